@@ -1,0 +1,19 @@
+"""The entry point when installed: `flatzero ...` or `torchrun -m flatzero.launch ...`.
+
+The modules import each other by their bare names. Putting their folder first on the path keeps
+that working, without a bare `model` or `distributed` in site-packages.
+"""
+
+import runpy
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    folder = Path(__file__).resolve().parent
+    sys.path.insert(0, str(folder))
+    runpy.run_path(str(folder / "train.py"), run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()
