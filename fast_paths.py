@@ -1,0 +1,136 @@
+"""Choose the attention kernel and the sampler. A fast path must first agree with the stock one.
+
+`auto` takes the first candidate that passes on every rank, and gives the reasons for those that
+did not. An explicit choice that fails is an error.
+"""
+
+import random
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import attention
+import distributed
+from attention import Unsupported
+from config import RolloutConfig, require
+from model import Pair, Policy
+from rollout import HFSampler, Sampler, SharedSampler, UnpaddedHFSampler
+
+# In fp32, rounding stays far below this, and a wrong mask or position lands far above it.
+TOLERANCE = 1e-3
+BF16_SLACK = 4  # a bf16 kernel may be this many times further from fp32 than stock bf16 is
+
+
+def choose_attention(policy: Policy, requested: str) -> str:
+    """Switch `policy` to the best kernel that works, and describe the choice."""
+    rejected: list[str] = []
+    for kernel in ("flash", "sdpa") if requested == "auto" else (requested,):
+        problem = problem_on_any_rank(check_kernel, policy, kernel)
+        if problem is None:
+            policy.use(kernel)
+            return "; ".join([f"{kernel}, prompts shared (agrees with stock attention)", *rejected])
+        require(requested == "auto", f"model.attention={kernel} cannot be used: {problem}")
+        rejected.append(f"not {kernel}: {problem}")
+    return "; ".join(["stock, on padded rows", *rejected])
+
+
+def choose_sampler(policy: Policy, tokenizer: Any, config: RolloutConfig) -> tuple[Sampler, str]:
+    """The best sampler that works, and a description of the choice."""
+    reason = "as set"
+    if config.backend != "hf":
+        problem = problem_on_any_rank(check_sampler, SharedSampler, policy, tokenizer, config)
+        if problem is None:
+            return SharedSampler(policy, tokenizer, config), "shared (agrees with stock attention)"
+        require(config.backend == "auto", f"rollout.backend=shared cannot be used: {problem}")
+        reason = f"not shared: {problem}"
+    if problem_on_any_rank(check_sampler, HFSampler, policy, tokenizer, config) is None:
+        return HFSampler(policy, tokenizer, config), f"hf ({reason})"
+    reason += "; one prompt at a time, because padding changes this model's output"
+    return UnpaddedHFSampler(policy, tokenizer, config), f"hf ({reason})"
+
+
+def problem_on_any_rank(check: Callable[..., None], *args: Any) -> str | None:
+    problems = []
+    try:
+        check(*args)
+    except Unsupported as error:
+        problems.append(str(error))
+    except Exception as error:  # a model or library that does not fit can fail in any way
+        problems.append(f"{type(error).__name__}: {error}".splitlines()[0])
+    return next(iter(distributed.gather(problems)), None)
+
+
+def check_flash_can_run(device: torch.device, dtype: torch.dtype) -> None:
+    if device.type != "cuda":
+        raise Unsupported("it needs a CUDA GPU")
+    if dtype != torch.bfloat16:
+        raise Unsupported("it needs bf16")
+    try:
+        import flash_attn  # noqa: F401
+    except ImportError as error:
+        raise Unsupported(f"flash-attn does not import ({error})") from error
+
+
+def check_kernel(policy: Policy, kernel: str) -> None:
+    if kernel == "flash":
+        check_flash_can_run(policy.device, policy.dtype)
+    attention.check_architecture(policy.lm.config)
+    if not policy.lm._can_set_attn_implementation():
+        raise Unsupported("the model has attention code of its own")
+    # Whether the layout suits the model shows best in fp32, where only SDPA runs.
+    exact = probe(policy, None, torch.float32)
+    compare(probe(policy, "sdpa", torch.float32), exact, dict.fromkeys(exact, TOLERANCE))
+    if policy.dtype != torch.float32:
+        stock = probe(policy, None, policy.dtype)
+        bounds = {k: TOLERANCE + BF16_SLACK * distance(stock[k], exact[k]) for k in exact}
+        compare(probe(policy, kernel, policy.dtype), exact, bounds)
+
+
+def probe_pairs(policy: Policy) -> list[Pair]:
+    """Three prompts of different lengths, two that begin alike, with two uneven replies each."""
+    rng = random.Random(0)
+    ids = range(min(policy.vocab_size, 1000))
+    opening = rng.choices(ids, k=3)
+    prompts = [opening + rng.choices(ids, k=6), opening + rng.choices(ids, k=2), [ids[-1]] * 2]
+    return [(prompt, rng.choices(ids, k=length)) for prompt in prompts for length in (5, 2)]
+
+
+def probe(policy: Policy, kernel: str | None, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Log-probs of a small batch, and a gradient that has come back through every layer."""
+    with policy.using(kernel, dtype):
+        logprobs, _ = policy(probe_pairs(policy), temperature=1.0)
+        (gradient,) = torch.autograd.grad(logprobs.sum(), policy.lm.get_input_embeddings().weight)
+    return {"log-probs": logprobs.detach(), "gradients": gradient.sum(dim=0)}
+
+
+def distance(found: Tensor, expected: Tensor) -> float:
+    """The largest difference, relative to the spread of the values."""
+    return ((found - expected).abs().max() / expected.std().clamp(min=1e-6)).item()
+
+
+def compare(found: dict[str, Tensor], exact: dict[str, Tensor], bounds: dict[str, float]) -> None:
+    for name, bound in bounds.items():
+        error = distance(found[name], exact[name])
+        if not error <= bound:  # NaN fails too
+            raise Unsupported(f"{name} differ from stock attention's by {error:.1g}")
+
+
+@torch.no_grad()
+def check_sampler(
+    kind: type[Sampler], policy: Policy, tokenizer: Any, config: RolloutConfig
+) -> None:
+    """Sample a few tokens in fp32, and have stock attention score them."""
+    if kind is SharedSampler and policy.kernel is None:
+        raise Unsupported("it needs shared-prompt attention")
+    prompts = [prompt for prompt, _ in probe_pairs(policy)[::2]]
+    sampler = kind(policy, tokenizer, replace(config, max_tokens=4, max_batch=2 * len(prompts)))
+    with policy.using(policy.kernel and "sdpa", torch.float32):
+        groups = sampler.sample(prompts, range(len(prompts)), samples=2, temperature=1.0)
+    pairs = [(p, reply.ids) for p, group in zip(prompts, groups, strict=True) for reply in group]
+    with policy.using(None, torch.float32):
+        exact, _ = policy(pairs, temperature=1.0)
+    found = exact.new_tensor([x for group in groups for reply in group for x in reply.logprobs])
+    compare({"log-probs": found}, {"log-probs": exact}, {"log-probs": TOLERANCE})
