@@ -249,16 +249,16 @@ def shared_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    window: int | None,
+    attention_mask: int | None,
     *,
     layout: Packed | Decoding | None = None,
     scaling: float | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
-    """What each attention layer calls. `window` arrives in the place of the mask."""
+    """What each attention layer calls. In place of a mask, it gets the layer's window."""
     if layout is None:
         raise Unsupported("the model does not pass the layout on to its attention layers")
-    if not isinstance(window, int | None):
+    if not isinstance(attention_mask, int | None):
         raise Unsupported("the model builds its own attention mask")
     for name, meaning in (("softcap", "soft-capped scores"), ("s_aux", "attention sinks")):
         if extras.get(name) is not None:
@@ -267,7 +267,7 @@ def shared_attention(
     if torch.is_autocast_enabled(device):  # rotary embeddings leave Q and K in fp32
         query, key, value = (x.to(torch.get_autocast_dtype(device)) for x in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return layout.attend(query, key, value, scale, window), None
+    return layout.attend(query, key, value, scale, window=attention_mask), None
 
 
 def layer_window(*, local_size: int | None = None, **_: Any) -> int | None:

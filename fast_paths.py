@@ -17,7 +17,7 @@ import distributed
 from attention import Unsupported
 from config import RolloutConfig, require
 from model import Pair, Policy
-from rollout import HFSampler, Sampler, SharedSampler, UnpaddedHFSampler
+from rollout import HFSampler, Sampler, SharedSampler, UncachedSampler
 
 # In fp32, rounding stays far below this, and a wrong mask or position lands far above it.
 TOLERANCE = 1e-3
@@ -46,10 +46,11 @@ def choose_sampler(policy: Policy, tokenizer: Any, config: RolloutConfig) -> tup
             return SharedSampler(policy, tokenizer, config), "shared (agrees with stock attention)"
         require(config.backend == "auto", f"rollout.backend=shared cannot be used: {problem}")
         reason = f"not shared: {problem}"
-    if problem_on_any_rank(check_sampler, HFSampler, policy, tokenizer, config) is None:
+    problem = problem_on_any_rank(check_sampler, HFSampler, policy, tokenizer, config)
+    if problem is None:
         return HFSampler(policy, tokenizer, config), f"hf ({reason})"
-    reason += "; one prompt at a time, because padding changes this model's output"
-    return UnpaddedHFSampler(policy, tokenizer, config), f"hf ({reason})"
+    reason += f"; not generate: {problem}"
+    return UncachedSampler(policy, tokenizer, config), f"hf without a cache, slow ({reason})"
 
 
 def problem_on_any_rank(check: Callable[..., None], *args: Any) -> str | None:

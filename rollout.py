@@ -5,6 +5,7 @@ A reply's random numbers are fixed before decoding starts, by its prompt's seed 
 the batch, the rank and the sampler change a reply only where rounding flips a token.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -49,7 +50,7 @@ def draw(logits: Tensor, uniform: Tensor, temperature: float) -> tuple[Tensor, T
     return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
 
 
-class Sampler:
+class Sampler(ABC):
     """`load` takes the policy's current weights, and `sample` writes replies with them."""
 
     def __init__(self, policy: Policy, tokenizer: Any, config: RolloutConfig) -> None:
@@ -62,7 +63,7 @@ class Sampler:
         self.load(policy)
 
     def load(self, policy: Policy) -> None:
-        """Call this after every update. These two samplers decode on the policy's own tensors."""
+        """Call this after every update. The samplers here decode on the policy's own tensors."""
         self.policy = policy
 
     @torch.no_grad()
@@ -110,12 +111,14 @@ class Sampler:
         drawn = enumerate(zip(requests, tokens.tolist(), logprobs.tolist(), strict=True))
         return tokens, [row for row, (request, *new) in drawn if self.extend(request.reply, *new)]
 
+    @abstractmethod
     def decode(self, groups: list[list[Request]], temperature: float) -> None:
         """Write the replies of one batch."""
-        raise NotImplementedError
 
 
 class SharedSampler(Sampler):
+    """One prefill for a batch's prompts, then a token a pass for the replies still going."""
+
     def decode(self, groups: list[list[Request]], temperature: float) -> None:
         policy = self.policy
         layout, logits = self.prefill(groups)
@@ -143,12 +146,11 @@ class SharedSampler(Sampler):
 
 
 class HFSampler(Sampler):
-    def decode(self, groups: list[list[Request]], temperature: float) -> None:
-        self.generate([request for group in groups for request in group], temperature)
+    """`generate` runs greedily, on logits in which only the token drawn here is left."""
 
-    def generate(self, requests: list[Request], temperature: float) -> None:
-        """`generate` runs greedily, on logits in which only the token drawn here is left."""
+    def decode(self, groups: list[list[Request]], temperature: float) -> None:
         policy = self.policy
+        requests = [request for group in groups for request in group]
         active = list(range(len(requests)))
 
         def force_drawn_token(_: Tensor, logits: Tensor) -> Tensor:
@@ -177,12 +179,20 @@ class HFSampler(Sampler):
             )
 
 
-class UnpaddedHFSampler(HFSampler):
-    """For models that ignore the padding mask, or count positions from the padding's start."""
+class UncachedSampler(Sampler):
+    """Reruns the whole text for each token: slow, and right even where `generate` is not.
+
+    Some models ignore its padding mask, count positions from the padding, or have a faulty cache.
+    """
 
     def decode(self, groups: list[list[Request]], temperature: float) -> None:
-        for group in groups:
-            self.generate(group, temperature)
+        requests = [request for group in groups for request in group]
+        while requests:
+            with self.policy.using(None, self.policy.dtype):
+                states, paths = self.policy.padded([r.prompt + r.reply.ids for r in requests])
+            last = states.flatten(0, 1)[[path[-1] for path in paths.values()]]
+            _, going_on = self.step(requests, self.policy.logits(last), temperature)
+            requests = [requests[row] for row in going_on]
 
 
 def stop_ids(policy: Policy, tokenizer: Any) -> set[int]:

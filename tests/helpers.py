@@ -1,0 +1,168 @@
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import cli
+import tiny
+import train
+from config import DataConfig
+from model import Policy
+
+ROOT = Path(__file__).parent.parent
+CPU = torch.device("cpu")
+SMALL_TINY = [
+    "tiny",
+    "model.device=cpu",
+    "data.max_number=9",
+    "data.max_target=27",
+    "tiny.width=32",
+    "tiny.heads=4",
+    "rollout.prompts=8",
+    "eval.size=20",
+    "steps=3",
+]
+TOKENIZER = tiny.build_tokenizer(DataConfig(prompt="{numbers} {target}", max_target=99))
+VOCAB = len(TOKENIZER)
+EOS = TOKENIZER.eos_token_id
+
+SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "initializer_range": 0.15,  # large, so that attending to a wrong token shows
+    "bos_token_id": None,
+    "pad_token_id": None,
+    "eos_token_id": EOS,
+}
+WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+SERVED = {
+    "llama": {},
+    "qwen2": {**WINDOWS, "use_sliding_window": True},
+    "qwen3": {},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "mistral": {"sliding_window": 5},
+    "phi3": {},
+    "olmo2": {},
+    "smollm3": {},
+    "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.2},
+    "cohere": {"logit_scale": 0.3},
+    "gemma3_text": {**WINDOWS, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
+    "gpt_neox": {},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+}
+NOT_SERVED = {  # with a word from the reason
+    "gemma2": ({"attn_logit_softcapping": 0.5}, "soft-capped"),
+    "gpt_oss": ({"num_local_experts": 2, "num_experts_per_tok": 1}, "sinks"),
+    "llama4_text": ({"num_local_experts": 2, "intermediate_size_mlp": 48}, "chunked"),
+    "lfm2": ({"layer_types": ["conv", "full_attention"]}, "conv"),
+    "bloom": ({}, "its own"),
+    "falcon": ({}, "layout|its own"),
+    "mamba": ({}, "linear_attention|its own"),
+}
+
+
+def random_lm(family="llama", **changes):
+    defaults = AutoConfig.for_model(family)
+    shape = {key: value for key, value in SHAPE.items() if hasattr(defaults, key)}
+    if family == "falcon":
+        del shape["head_dim"]
+    extras = SERVED[family] if family in SERVED else NOT_SERVED.get(family, [{}])[0]
+    config = AutoConfig.for_model(family, **shape | extras | changes)
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+def shared_policy(family="llama", **changes):
+    policy = Policy(random_lm(family, **changes))
+    policy.use("sdpa")
+    return policy
+
+
+def save_lm(lm, folder):
+    lm.save_pretrained(folder)
+    TOKENIZER.save_pretrained(folder)
+    return str(folder)
+
+
+def random_ids(seed, length):
+    return random.Random(seed).choices(range(2, VOCAB), k=length)
+
+
+def uneven_pairs():
+    """Prompts that begin alike, repeated and nested replies, and a reply of one token."""
+    opening = random_ids(0, 4)
+    prompts = [opening + random_ids(1, 7), opening + random_ids(2, 2), random_ids(3, 1), opening]
+    long = random_ids(4, 9)
+    replies = [long, random_ids(5, 1), long[:4], long, long[:2] + random_ids(6, 3)]
+    return [(prompt, reply) for prompt in prompts for reply in replies]
+
+
+def stock_distributions(lm, prompt, reply, temperature=1.0):
+    """The oracle: one sequence, alone, through the model's own forward."""
+    ids = torch.tensor([prompt + reply], device=lm.device)
+    logits = lm(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(dim=-1)
+
+
+def stock_logprobs(lm, pairs, temperature=1.0):
+    return torch.cat(
+        [stock_distributions(lm, p, r, temperature)[range(len(r)), r] for p, r in pairs]
+    )
+
+
+def flat_gradient(loss, module):
+    gradients = torch.autograd.grad(loss, list(module.parameters()), materialize_grads=True)
+    return torch.cat([gradient.flatten() for gradient in gradients])
+
+
+def assert_close_in_norm(found, expected, tolerance=1e-5):
+    assert expected.norm() > 0
+    assert (found - expected).norm() <= tolerance * expected.norm()
+
+
+def run_training(*args):
+    config = cli.load_config(args)
+    train.train(config)
+    return Path(config.out)
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+
+
+def metrics_of(run):
+    """Without the times, which no two runs share."""
+    records = read_jsonl(run / "metrics.jsonl")
+    return [{k: v for k, v in record.items() if not k.startswith("time/")} for record in records]
+
+
+def weights_of(folder):
+    weights = load_file(Path(folder) / "model.safetensors")
+    return torch.cat([weights[name].flatten() for name in sorted(weights)])
+
+
+def python(*args, cwd=ROOT):
+    return subprocess.run(
+        [sys.executable, *map(str, args)],
+        cwd=cwd,
+        env=os.environ | {"PYTHONPATH": str(ROOT), "PYTHONIOENCODING": "utf-8"},
+        capture_output=True,
+        encoding="utf-8",
+        timeout=300,
+    )
+
+
+def torchrun(ranks, *args):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return python(*launcher, f"--nproc-per-node={ranks}", *args)

@@ -1,0 +1,123 @@
+import re
+
+import pytest
+from helpers import ROOT, python
+
+import cli
+from config import Config, UserError, settings
+
+
+def from_file(tmp_path, content, *args):
+    path = tmp_path / "my config.yaml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return cli.load_config([str(path), *args])
+
+
+@pytest.mark.parametrize("recipe", cli.recipes())
+def test_every_recipe_loads(recipe):
+    assert cli.load_config([recipe]) != Config()
+
+
+def test_tiny_is_the_default_and_later_arguments_win(tmp_path):
+    assert cli.load_config([]) == cli.load_config(["tiny"])
+    path = tmp_path / "lr=1.yaml"
+    path.write_text("steps: 7\nseed: 1\noptim:\n  lr: 1e-5\n", "utf-8")
+    config = cli.load_config(["seed=2", "tiny", str(path)])
+    assert (config.steps, config.seed, config.optim.lr, config.data.numbers) == (7, 2, 1e-5, [3])
+
+
+@pytest.mark.parametrize("text", ["007", "no", "1e3", "${seed}", "???", "a=b", "größe", "1:30"])
+def test_text_stays_text(text, tmp_path):
+    config = cli.load_config([f"out={text}", f"rollout.stop={text}"])
+    assert (config.out, config.rollout.stop) == (text, [text])
+    assert from_file(tmp_path, f"out: {text}\n").out == text
+
+
+def test_lists_booleans_and_null(tmp_path):
+    args = ['rollout.stop=["\\n", </answer>, "null"]', "data.numbers=4", "reward.shuffle=True"]
+    config = cli.load_config(["smollm2", *args, "model.path=null"])
+    assert config.rollout.stop == ["\n", "</answer>", "null"]
+    assert (config.data.numbers, config.reward.shuffle, config.model.path) == ([4], True, None)
+    assert cli.load_config(["rollout.stop=[]"]).rollout.stop == []
+    assert from_file(tmp_path, "data:\n  chat_template: off\nalgo:\n").data.chat_template == "off"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_as_windows_saves_them(encoding, tmp_path):
+    text = "data:\r\n  prompt: |\r\n    {numbers} ×\r\n    {target}\r\n"
+    assert from_file(tmp_path, text.encode(encoding)).data.prompt == "{numbers} ×\n{target}\n"
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("rollout.sample=4", "Did you mean rollout.samples?"),
+        ("lr=1e-5", "Did you mean optim.lr?"),
+        ("model=gpt2", "Did you mean model.path"),
+        ("zzz=1", "--help lists"),
+        ("steps=many", "steps must be a whole number, not 'many'"),
+        ("steps=2.5", "whole number"),
+        ("steps=", "steps needs a value"),
+        ("steps", "write steps=VALUE"),
+        ("steps=0", "steps must be at least 1"),
+        ("optim.lr=nan", "finite"),
+        ("optim.lr=-1", "at least 0"),
+        ("optim.betas=[0.9]", "two numbers"),
+        ("rollout.temperature=0", "above 0"),
+        ("rollout.samples=1", "at least 2"),
+        ("rollout.stop=[a", "no list"),
+        ('rollout.stop=[""]', "empty"),
+        ("reward.shuffle=maybe", "true or false"),
+        ("model.attention=fast", "one of auto, flash, sdpa"),
+        ("data.numbers=[3,9]", "at most 6"),
+        ("data.numbers=[]", "at least one"),
+        ("data.operators=+^", "from +-*/"),
+        ("data.min_number=50", "above data.max_number"),
+        ("data.prompt=Solve it", "{numbers} and {target}"),
+        ("algo.minibatches=1000", "rollout.prompts"),
+        ("tiny.heads=5", "multiple"),
+        ("--steps=3", "key=value"),
+        ("missing.yaml", "no config file or recipe named 'missing.yaml'"),
+    ],
+)
+def test_bad_arguments_are_explained(argument, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        cli.load_config([argument])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("steps: 1\nsteps: 2\n", "line 2 repeats the key steps"),
+        ("optim:\n\tlr: 1\n", "bad YAML on line 2"),
+        ("- steps\n", "key: value"),
+        ("optim:\n  lrr: 1\n", "Did you mean optim.lr?"),
+        ("steps: [1, 2]\n", "takes one value"),
+        (b"seed: 1\nout: gr\xf6\xdfe\n", "line 2 is not UTF-8"),
+    ],
+)
+def test_bad_files_are_explained(content, message, tmp_path):
+    with pytest.raises(UserError, match=r"my config\.yaml: .*" + re.escape(message)):
+        from_file(tmp_path, content)
+
+
+@pytest.mark.parametrize("argument", ["stpes=3", "model.path=./nowhere", "nothing.yaml"])
+def test_bad_input_is_one_line_before_torch_and_leaves_nothing(argument, tmp_path):
+    result = python("-X", "importtime", ROOT / "train.py", argument, cwd=tmp_path)
+    lines = [line for line in result.stderr.splitlines() if not line.startswith("import time")]
+    assert (result.returncode, len(lines)) == (1, 1)
+    assert lines[0].startswith("error: ")
+    assert not re.search(r"\| +torch\b", result.stderr)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("script", ["train.py", "launch.py"])
+def test_help_lists_every_setting_without_torch(script):
+    result = python("-X", "importtime", script, "--help")
+    assert result.returncode == 0
+    assert re.search(r"\| +yaml\b", result.stderr)
+    assert not re.search(r"\| +torch\b", result.stderr)
+    assert "rollout.max_tokens=1024   (tiny: 8)" in result.stdout
+    for key, spec, _ in settings(Config()):
+        assert f"  {key}=" in result.stdout
+        assert spec.metadata["text"][:30] in result.stdout
