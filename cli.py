@@ -101,7 +101,7 @@ def find_config(name: str) -> Path:
 
 def check_model_path(path: str | None) -> None:
     """Refuse a missing folder at once. Whether a hub name exists, only the hub can say."""
-    if path is None or os.path.isdir(path):
+    if path is None or os.path.isdir(os.path.expanduser(path)):
         return
     is_local = path.startswith((".", "/", "~")) or "\\" in path or ":" in path
     require(not is_local and path.count("/") <= 1, f"model.path: there is no folder {path}")

@@ -51,7 +51,7 @@ class ModelConfig:
 
 @dataclass
 class TinyConfig:
-    layers: int = setting(3, "Layers of the model built when model.path is unset", least=1)
+    layers: int = setting(2, "Layers of the model built when model.path is unset", least=1)
     width: int = setting(64, "Its hidden size; the head size is width / heads", least=2)
     heads: int = setting(8, "Its attention heads", least=1)
     warmup_steps: int = setting(400, "Supervised steps on the answer format alone", least=0)
@@ -105,8 +105,8 @@ class RewardConfig:
 
 @dataclass
 class AlgoConfig:
-    advantage: Literal["grpo", "centered", "relative"] = setting(
-        "grpo", "R - mean over the group, divided by the std (grpo), 1 (centered) or the mean"
+    advantage: Literal["grpo", "centered", "maxrl"] = setting(
+        "grpo", "R minus the group's mean, over its std (grpo), 1 (centered) or its mean (maxrl)"
     )
     average: Literal["reply", "token"] = setting(
         "reply", "What weighs the same in the loss: every reply, or every token"

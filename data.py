@@ -73,11 +73,15 @@ def draw_puzzle(
     for count in rng.sample(config.numbers, len(config.numbers)):
         for _ in range(MAX_DRAWS):
             nums = [rng.randint(config.min_number, config.max_number) for _ in range(count)]
-            values = reachable(tuple(sorted(nums)), config.operators)
-            targets = sorted(v for v in values if config.min_target <= v <= config.max_target)
+            targets = possible_targets(config, nums)
             if targets and accept(row := {"nums": nums, "target": rng.choice(targets)}):
                 return row
     return None
+
+
+def possible_targets(config: DataConfig, nums: list[int]) -> list[int]:
+    values = reachable(tuple(sorted(nums)), config.operators)
+    return sorted(value for value in values if config.min_target <= value <= config.max_target)
 
 
 def identity(row: Row) -> tuple[tuple[int, ...], int]:

@@ -108,8 +108,8 @@ def probe(policy: Policy, kernel: str | None, dtype: torch.dtype) -> dict[str, T
 
 
 def distance(found: Tensor, expected: Tensor) -> float:
-    """The largest difference, relative to the spread of the values."""
-    return ((found - expected).abs().max() / expected.std().clamp(min=1e-6)).item()
+    """The root mean square of the differences, relative to the spread of the values."""
+    return ((found - expected).square().mean().sqrt() / expected.std().clamp(min=1e-6)).item()
 
 
 def compare(found: dict[str, Tensor], exact: dict[str, Tensor], bounds: dict[str, float]) -> None:

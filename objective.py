@@ -31,7 +31,7 @@ def advantages(rewards: Tensor, estimator: str) -> Tensor:
     centered = torch.where(all_equal, 0.0, rewards - mean)
     if estimator == "grpo":
         return centered / (rewards.std(dim=1, keepdim=True) + EPSILON)
-    if estimator == "relative":  # the rarer a success, the more it counts
+    if estimator == "maxrl":  # arXiv 2602.02710: the rarer a success, the more it counts
         return centered / (mean.abs() + EPSILON)
     if estimator == "centered":
         return centered

@@ -1,5 +1,6 @@
 """Everything before the first step, with the quick checks first and each choice explained."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -47,14 +48,17 @@ def prepare(config: Config, device: torch.device) -> Run:
     """Load or build what a run needs. Its folder is made only when the input has proved good."""
     first_row = data.training_row(config.data, config.seed, step=1, index=0)
     held_out = data.held_out_rows(config.data, config.eval.size) if config.eval.every else []
+    say(f"task       {config.data.task}, evaluated on {len(held_out)} held-out puzzles")
     dtype, reason = distributed.choose_dtype(config.model.dtype, device)
     say(f"compute    {str(dtype).removeprefix('torch.')} ({reason})")
     if config.model.attention == "flash":
         problem = fast_paths.problem_on_any_rank(fast_paths.check_flash_can_run, device, dtype)
         require(problem is None, f"model.attention=flash cannot be used: {problem}")
 
-    folder, path = None, config.model.path
-    if path is None:
+    folder = None
+    if config.model.path is not None:
+        path = os.path.expanduser(config.model.path)
+    else:
         check_length(config, tiny.build_tokenizer(config.data), tiny.CONTEXT_LENGTH)
         folder = run_folder.create(config)
         path = str(create_tiny(config, folder / "init"))
@@ -90,11 +94,18 @@ def is_finished(config: Config) -> bool:
         return False
     folder = Path(config.out).expanduser()
     final = checkpoint.saved_step(folder / "final")
-    reached = max([final, *map(checkpoint.saved_step, checkpoint.complete_checkpoints(folder))])
+    newest = max(map(checkpoint.saved_step, checkpoint.complete_checkpoints(folder)), default=0)
+    reached = max(final, newest)
     require(reached <= config.steps, f"steps is {config.steps}, but {folder} is at step {reached}")
     if final == config.steps:
         say(f"The run in {folder} is finished, at step {final}. Raise steps to go on.")
-    return final == config.steps
+        return True
+    require(
+        final <= newest,
+        f"{folder} ended at step {final} without a checkpoint. To train its model further, set "
+        f"model.path={folder / 'final'} and another out",
+    )
+    return False
 
 
 @distributed.main_only

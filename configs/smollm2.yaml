@@ -1,4 +1,8 @@
-model: {path: HuggingFaceTB/SmolLM2-135M}
+# A pretrained base model on easy countdown, in about 15 minutes on 2 CPU cores.
+# The objective is that of tiny.yaml. The worked example is not a held-out puzzle.
+steps: 140
+model:
+  path: HuggingFaceTB/SmolLM2-135M
 data:
   numbers: [3]
   max_number: 9
@@ -12,7 +16,20 @@ data:
     <answer>7+6-4</answer>
 
     Numbers: {numbers}. Target: {target}.
-rollout: {prompts: 8, samples: 8, max_tokens: 12}
-reward: {format: 0}
-algo: {advantage: relative, average: token}
-optim: {lr: 3e-5}
+rollout:
+  prompts: 8
+  samples: 8
+  max_tokens: 12
+reward:
+  format: 0  # the example is enough to teach it
+algo:
+  advantage: maxrl
+  average: token
+optim:
+  lr: 3e-5
+  betas: [0.9, 0.95]
+eval:
+  every: 20
+  size: 117  # all that are held out of so few puzzles
+log:
+  show_every: 10

@@ -1,4 +1,10 @@
-steps: 1000
+# The default job: no download, and a few minutes on a CPU. A very small Llama is taught the answer
+# format alone (see tiny.py), and RL has to find the arithmetic.
+#
+# The objective is GRPO's loop with MaxRL's advantage, (R - mean) / mean, and a mean over tokens.
+# There is no KL term and no entropy bonus. That advantage gives the puzzles that are rarely solved
+# the most weight, which keeps the policy from settling on one pattern of signs.
+steps: 1400
 data:
   numbers: [3]
   max_number: 20
@@ -7,18 +13,24 @@ data:
   operators: "+-"
   prompt: "Make {target} from {numbers}:"
 rollout:
-  prompts: 32
+  prompts: 64
   samples: 8
   max_tokens: 8
-  max_batch: 1024
+  max_batch: 512
 reward:
-  format: 0
+  format: 0  # the warm-up has taught it
 algo:
-  advantage: relative
+  advantage: maxrl
   average: token
-  entropy_coef: 0.05
 optim:
   lr: 1e-3
+  betas: [0.9, 0.99]
+  weight_decay: 0.2
+  micro_batch_tokens: 8192
 eval:
-  every: 50
+  every: 100
   size: 500
+save:
+  every: 100
+log:
+  show_every: 200

@@ -26,6 +26,7 @@ SMALL_TINY = [
     "tiny.heads=4",
     "rollout.prompts=8",
     "eval.size=20",
+    "algo.entropy_coef=0.02",  # so that every step of a short test has a gradient
     "steps=3",
 ]
 TOKENIZER = tiny.build_tokenizer(DataConfig(prompt="{numbers} {target}", max_target=99))

@@ -35,7 +35,8 @@ def test_shared_equals_stock_in_logprobs_and_gradients(family):
 
 def test_shared_equals_stock_under_activation_checkpointing():
     policy = shared_policy()
-    policy.lm.gradient_checkpointing_enable()
+    lm = policy.lm  # newer transformers renames the method
+    getattr(lm, "activation_checkpointing_enable", lm.gradient_checkpointing_enable)()
     policy.train()
     assert_equals_stock(policy, random_lm())
 

@@ -73,7 +73,7 @@ def test_pruning_keeps_the_newest_and_a_users_copy(job):
     assert names(run / "checkpoints") == ["step-1-best", "step-10", "step-9"]
 
 
-def test_a_finished_run_says_so_and_can_be_extended(job, tmp_path, capsys):
+def test_a_finished_run_says_so_and_is_never_redone(job, capsys):
     run = run_training(*job, "steps=2", "save.every=0")
     assert not (run / "checkpoints").exists()
     log = (run / "metrics.jsonl").read_bytes()
@@ -81,8 +81,15 @@ def test_a_finished_run_says_so_and_can_be_extended(job, tmp_path, capsys):
     assert "is finished" in capsys.readouterr().out
     with pytest.raises(UserError, match="is at step 2"):
         run_training(*job, "steps=1")
+    with pytest.raises(UserError, match="without a checkpoint"):
+        run_training(*job, "steps=3")
     assert (run / "metrics.jsonl").read_bytes() == log
-    assert_identical(run_training(*job), run_training(*job, f"out={tmp_path / 'whole'}"))
+
+
+def test_a_finished_run_can_be_extended(job, tmp_path):
+    run_training(*job, "steps=2", "eval.every=2")
+    extended = run_training(*job, "eval.every=2")
+    assert_identical(extended, run_training(*job, "eval.every=2", f"out={tmp_path / 'whole'}"))
 
 
 def test_a_newer_format_is_refused(job):

@@ -4,7 +4,7 @@ import torch
 import objective
 from config import AlgoConfig
 
-ESTIMATORS = ["grpo", "centered", "relative"]
+ESTIMATORS = ["grpo", "centered", "maxrl"]
 
 
 @pytest.mark.parametrize(
@@ -12,7 +12,7 @@ ESTIMATORS = ["grpo", "centered", "relative"]
     [
         ("centered", [0.75, -0.25, -0.25, -0.25]),
         ("grpo", [1.5, -0.5, -0.5, -0.5]),
-        ("relative", [3.0, -1.0, -1.0, -1.0]),
+        ("maxrl", [3.0, -1.0, -1.0, -1.0]),
     ],
 )
 def test_advantages_of_one_success_in_four(estimator, expected):
