@@ -1,4 +1,4 @@
-"""Save and resume. A checkpoint is the weights, Adam's state and the step, and nothing else.
+"""Save and resume. A checkpoint is the weights, Adam's state, the KL coefficient and the step.
 
 Prompts and random numbers follow from the seed and the step, so they need no saving. All ranks
 hold the same state: rank 0 writes it, and any number of ranks can read it. Nothing is pickled.
@@ -15,22 +15,29 @@ from safetensors.torch import load_file, save_file
 
 import distributed
 from config import require
-from model import Policy, save_pretrained
+from learner import Learner
+from model import Network, Policy
+from pretrained import save_pretrained
 from run_folder import replacing
 
 FORMAT = 1
 MARKER = "flatzero.json"
 
 
-def write_marker(folder: Path, step: int) -> None:
-    (folder / MARKER).write_text(json.dumps({"format": FORMAT, "step": step}) + "\n", "utf-8")
+def write_marker(folder: Path, step: int, **state: float) -> None:
+    marker = {"format": FORMAT, "step": step, **state}
+    (folder / MARKER).write_text(json.dumps(marker) + "\n", "utf-8")
+
+
+def read_marker(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / MARKER).read_text("utf-8"))
 
 
 def saved_step(folder: Path) -> int:
     """The step at which `folder` was saved, or 0 if it is not complete."""
     if not (folder / MARKER).is_file():
         return 0
-    marker = json.loads((folder / MARKER).read_text("utf-8"))
+    marker = read_marker(folder)
     require(
         marker["format"] <= FORMAT,
         f"{folder} has format {marker['format']}, and this version reads up to {FORMAT}: "
@@ -45,42 +52,52 @@ def complete_checkpoints(run: Path) -> list[Path]:
     return sorted(filter(saved_step, folders), key=saved_step)
 
 
+def trained_networks(learner: Learner) -> dict[str, Network]:
+    networks = {"policy": learner.policy, "critic": learner.critic}
+    return {role: network for role, network in networks.items() if network is not None}
+
+
 @distributed.main_only
-def save(run: Path, step: int, policy: Policy, optimizer: torch.optim.Optimizer, keep: int) -> None:
-    parameters = dict(policy.lm.named_parameters())
-    state = {
-        f"{name}/{kind}": tensor.contiguous()
-        for name, parameter in parameters.items()
-        for kind, tensor in optimizer.state.get(parameter, {}).items()
-    }
+def save(run: Path, step: int, learner: Learner, keep: int) -> None:
     with replacing(run / "checkpoints" / f"step-{step}") as folder:
         folder.mkdir(parents=True)
-        save_file({k: p.contiguous() for k, p in parameters.items()}, folder / "policy.safetensors")
-        save_file(state, folder / "optimizer.safetensors")
-        write_marker(folder, step)
+        for role, network in trained_networks(learner).items():
+            weights = {name: p.contiguous() for name, p in network.named_parameters()}
+            adam = {
+                f"{name}/{kind}": tensor.contiguous()
+                for name, parameter in network.named_parameters()
+                for kind, tensor in learner.optimizers[network].state.get(parameter, {}).items()
+            }
+            save_file(weights, folder / f"{role}.safetensors")
+            save_file(adam, folder / f"{role}-optimizer.safetensors")
+        write_marker(folder, step, kl_coef=learner.kl_coef)
     for old in complete_checkpoints(run)[:-keep]:
         (old / MARKER).unlink()  # first, so that a half-deleted one is never taken for whole
         shutil.rmtree(old)
 
 
 @torch.no_grad()
-def resume(run: Path, policy: Policy, optimizer: torch.optim.Optimizer) -> int:
+def resume(run: Path, learner: Learner) -> int:
     """Load the newest complete checkpoint, and return its step: 0 if there is none."""
     checkpoints = complete_checkpoints(run)
     if not checkpoints:
         return 0
     folder = checkpoints[-1]
-    parameters = dict(policy.lm.named_parameters())
-    weights = load_file(folder / "policy.safetensors")
-    require(
-        {k: w.shape for k, w in weights.items()} == {k: p.shape for k, p in parameters.items()},
-        f"{folder} does not fit the model: what model.path names has changed since the run began",
-    )
-    for name, parameter in parameters.items():
-        parameter.copy_(weights[name])
-    for key, tensor in load_file(folder / "optimizer.safetensors").items():
-        name, kind = key.rsplit("/", 1)
-        optimizer.state[parameters[name]][kind] = tensor.to(policy.device, copy=True)
+    for role, network in trained_networks(learner).items():
+        parameters = dict(network.named_parameters())
+        weights = load_file(folder / f"{role}.safetensors")
+        shapes = {name: parameter.shape for name, parameter in parameters.items()}
+        require(
+            {name: weight.shape for name, weight in weights.items()} == shapes,
+            f"{folder} does not fit the {role}, whose model has changed since the run began",
+        )
+        for name, parameter in parameters.items():
+            parameter.copy_(weights[name])
+        state = learner.optimizers[network].state
+        for key, tensor in load_file(folder / f"{role}-optimizer.safetensors").items():
+            name, kind = key.rsplit("/", 1)
+            state[parameters[name]][kind] = tensor.to(network.device, copy=True)
+    learner.kl_coef = read_marker(folder)["kl_coef"]
     return saved_step(folder)
 
 

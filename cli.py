@@ -19,7 +19,8 @@ from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
-from config import Config, UserError, require, settings, validate
+from config import Config, UserError, require, settings
+from validation import validate
 
 RECIPES = Path(__file__).parent / "configs"
 SPECS = {key: spec for key, spec, _ in settings(Config())}
@@ -29,8 +30,10 @@ USAGE = """\
 usage: python train.py [CONFIG ...] [key=value ...]
        torchrun [torchrun flags] train.py [CONFIG ...] [key=value ...]
 
-CONFIG is a YAML file or a recipe ({recipes}). Later ones win, and key=value wins over all.
-With no CONFIG, the recipe is tiny. Write lists as [a,b], and null to unset a value.
+CONFIG is a YAML file or a recipe. Later ones win, and key=value wins over all. With no CONFIG, or
+only an algo/ overlay, the base is tiny. Write lists as [a,b], and null to unset a value.
+
+{recipes}
 
 Settings and their defaults, with what {chosen} makes of them:
 """
@@ -43,7 +46,9 @@ def read_command_line(args: Sequence[str]) -> Config:
             print(help_text([arg for arg in args if arg not in ("--help", "-h")]))
             sys.exit(0)
         config = load_config(args)
-        check_model_path(config.model.path)
+        check_model_path("model.path", config.model.path)
+        check_model_path("critic.path", config.critic.path)
+        check_model_path("reward.model", config.reward.model)
         return config
 
 
@@ -83,7 +88,8 @@ def split_arguments(args: Sequence[str]) -> tuple[list[str], list[str]]:
         require(not arg.startswith("-"), f"unknown option {arg}: write settings as key=value")
     # A path may hold "=" too, as in runs/lr=1e-5/config.yaml. os.path accepts names of any length.
     names = [arg for arg in args if "=" not in arg or os.path.isfile(arg)]
-    return names or ["tiny"], [arg for arg in args if arg not in names]
+    base = ["tiny"] if all(name.startswith("algo/") for name in names) else []
+    return base + names, [arg for arg in args if arg not in names]
 
 
 def recipes() -> list[str]:
@@ -99,12 +105,12 @@ def find_config(name: str) -> Path:
     raise UserError(f"no config file or recipe named {name!r}. Recipes: {', '.join(recipes())}")
 
 
-def check_model_path(path: str | None) -> None:
+def check_model_path(key: str, path: str | None) -> None:
     """Refuse a missing folder at once. Whether a hub name exists, only the hub can say."""
     if path is None or os.path.isdir(os.path.expanduser(path)):
         return
     is_local = path.startswith((".", "/", "~")) or "\\" in path or ":" in path
-    require(not is_local and path.count("/") <= 1, f"model.path: there is no folder {path}")
+    require(not is_local and path.count("/") <= 1, f"{key}: there is no folder {path}")
 
 
 def read_text(path: Path) -> str:
@@ -173,8 +179,8 @@ def assign(config: Config, key: str, value: Any) -> None:
 def suggestion(key: str) -> str:
     name = key.rsplit(".", 1)[-1]
     close = (
-        [known for known in SPECS if known.endswith(f".{name}") or known == name]
-        or [known for known in SPECS if known.startswith(f"{key}.")]
+        [known for known in SPECS if known.startswith(f"{key}.")]
+        or [known for known in SPECS if known.endswith(f".{name}") or known == name]
         or difflib.get_close_matches(key, SPECS, n=1)
     )
     return f"Did you mean {' or '.join(close)}?" if close else "--help lists the settings."
@@ -204,7 +210,9 @@ def convert(key: str, value: Any, kind: Any) -> Any:
 
 def help_text(args: Sequence[str]) -> str:
     chosen = " ".join(args) or "tiny"
-    lines = [USAGE.format(recipes=", ".join(recipes()), chosen=chosen)]
+    lines = [
+        USAGE.format(recipes=textwrap.fill("Recipes: " + ", ".join(recipes()), 96), chosen=chosen)
+    ]
     values = {key: value for key, _, value in settings(load_config(args))}
     for key, spec, default in settings(Config()):
         changed = f"   ({chosen}: {json.dumps(values[key])})" if values[key] != default else ""

@@ -100,27 +100,96 @@ class RolloutConfig:
 @dataclass
 class RewardConfig:
     format: float = setting(0.1, "Reward for a wrong answer in answer tags", least=0, most=1)
+    model: str | None = setting(
+        None, "Hub name or folder of a sequence classifier whose score replaces the grader's reward"
+    )
     shuffle: bool = setting(False, "A control: deal each group's rewards out at random")
 
 
 @dataclass
 class AlgoConfig:
-    advantage: Literal["grpo", "centered", "maxrl"] = setting(
-        "grpo", "R minus the group's mean, over its std (grpo), 1 (centered) or its mean (maxrl)"
+    advantage: Literal["grpo", "centered", "rloo", "maxrl", "reinforce", "gae"] = setting(
+        "grpo",
+        "R minus the group's mean, over its std (grpo), 1 (centered) or its mean (maxrl); R minus "
+        "the others' mean (rloo); the rewards to come (reinforce); or GAE, with a critic",
     )
-    average: Literal["reply", "token"] = setting(
-        "reply", "What weighs the same in the loss: every reply, or every token"
+    whiten: bool = setting(False, "Scale advantages to mean 0 and variance 1 over a step's tokens")
+    gamma: float = setting(1.0, "Discount for each token, for reinforce and gae", least=0, most=1)
+    gae_lambda: float = setting(1.0, "GAE's lambda", least=0, most=1)
+
+    loss: Literal["clip", "cispo"] = setting(
+        "clip", "PPO's clipped surrogate, or log-probs weighted by the clipped ratio"
     )
-    minibatches: int = setting(1, "Updates a rollout, each on its share of the prompts", least=1)
+    ratio: Literal["token", "reply"] = setting(
+        "token", "The ratio to the old policy: each token's own, or their geometric mean (GSPO)"
+    )
     clip_low: float = setting(0.2, "The ratio is clipped below 1 - clip_low", least=0, most=1)
     clip_high: float = setting(0.2, "The ratio is clipped above 1 + clip_high", least=0)
-    kl_coef: float = setting(0.0, "Weight of the k3 KL loss. At 0 no reference is loaded", least=0)
+    average: Literal["reply", "token", "constant", "sum"] = setting(
+        "reply",
+        "The loss is the mean over replies of their tokens' mean (reply), their sum (sum) or "
+        "their sum over rollout.max_tokens (constant); or the mean over all tokens",
+    )
     entropy_coef: float = setting(0.0, "Weight of the entropy bonus", least=0)
+    importance_cap: float | None = setting(
+        None, "Weight tokens by trainer's / sampler's probability, up to this. Often 2", above=0
+    )
+    minibatches: int = setting(1, "Updates an epoch, each on its share of the replies", least=1)
+    epochs: int = setting(1, "Passes over a rollout", least=1)
+
+    kl_coef: float = setting(0.0, "Weight of the KL term. At 0 no reference is loaded", least=0)
+    kl_estimator: Literal["k1", "k2", "k3"] = setting(
+        "k3", "In the loss, k1's gradient is zero on average: it belongs in the reward"
+    )
+    kl_in: Literal["loss", "reward"] = setting("loss", "Where the KL term goes")
+    kl_target: float | None = setting(
+        None, "Adapt kl_coef so that the KL a token approaches this. Unset: fixed", above=0
+    )
+    kl_horizon: int = setting(10_000, "Replies over which kl_coef adapts by up to 20%", least=1)
+    kl_stop: float | None = setting(
+        None,
+        "End a step's policy updates once the KL a token from the old policy passes this",
+        above=0,
+    )
+
+    value_clip: float | None = setting(0.5, "Clip on the change of the critic's values", above=0)
+    critic_warmup: int = setting(0, "Steps at the start in which only the critic learns", least=0)
+
+    dynamic_sampling: bool = setting(
+        False, "Drop groups that are all right or all wrong, and draw more prompts instead"
+    )
+    max_rounds: int = setting(
+        10, "Most draws of rollout.prompts a step; then it trains on what it has", least=1
+    )
+    overlong_buffer: float = setting(
+        0.0, "Share of rollout.max_tokens, at its end, that is penalised. 0: none", least=0, most=1
+    )
+    overlong_penalty: float = setting(0.5, "That penalty at rollout.max_tokens", least=0)
+    mask_cut_off: bool = setting(False, "Leave replies that were cut off out of the losses")
+
+    @property
+    def compares_replies(self) -> bool:
+        """Whether the advantage is one number a reply, from the rewards of its group."""
+        return self.advantage not in ("reinforce", "gae")
+
+
+@dataclass
+class CriticConfig:
+    path: str | None = setting(
+        None,
+        "What the critic starts from: a causal LM or a reward model with the policy's "
+        "vocabulary. Unset: the policy's first weights",
+    )
+    lr: float | None = setting(None, "Its learning rate. Unset: optim.lr", least=0)
 
 
 @dataclass
 class OptimConfig:
-    lr: float = setting(1e-6, "AdamW's learning rate, constant", least=0)
+    lr: float = setting(1e-6, "AdamW's learning rate", least=0)
+    warmup_steps: int = setting(0, "Steps over which learning rates rise from 0", least=0)
+    schedule: Literal["constant", "linear", "cosine"] = setting(
+        "constant", "How they fall to 0 between the warm-up and the end of the run"
+    )
     betas: list[float] = setting([0.9, 0.999], "AdamW's two decay rates", least=0)
     weight_decay: float = setting(0.0, "AdamW's weight decay", least=0)
     max_grad_norm: float = setting(1.0, "The gradient is clipped to this norm", above=0)
@@ -180,6 +249,7 @@ class Config:
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     algo: AlgoConfig = field(default_factory=AlgoConfig)
+    critic: CriticConfig = field(default_factory=CriticConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     save: SaveConfig = field(default_factory=SaveConfig)
@@ -199,46 +269,3 @@ def settings(section: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], 
 def require(condition: object, problem: str) -> None:
     if not condition:
         raise UserError(problem)
-
-
-def validate(config: Config) -> None:
-    """Refuse values that are out of bounds or cannot work together."""
-    for key, spec, value in settings(config):
-        least, above, most = (spec.metadata[bound] for bound in ("least", "above", "most"))
-        for item in value if isinstance(value, list) else [value]:
-            require(item != "", f"{key} cannot be empty text")
-            require(least is None or item >= least, f"{key} must be at least {least}, not {item}")
-            require(above is None or item > above, f"{key} must be above {above}, not {item}")
-            require(most is None or item <= most, f"{key} must be at most {most}, not {item}")
-
-    data, rollout, betas = config.data, config.rollout, config.optim.betas
-    require(data.numbers, "data.numbers needs at least one entry, such as [3]")
-    require(data.min_number <= data.max_number, "data.min_number is above data.max_number")
-    require(data.min_target <= data.max_target, "data.min_target is above data.max_target")
-    require(
-        set(data.operators) <= set("+-*/"),
-        f"data.operators takes characters from +-*/ only, not {data.operators!r}",
-    )
-    require(
-        data.prompt is None or ("{numbers}" in data.prompt and "{target}" in data.prompt),
-        "data.prompt must contain both {numbers} and {target}",
-    )
-    require(
-        rollout.samples >= 2,
-        "rollout.samples must be at least 2: an advantage compares the replies to one prompt",
-    )
-    require(
-        config.algo.minibatches <= rollout.prompts,
-        f"algo.minibatches cannot be more than rollout.prompts ({rollout.prompts})",
-    )
-    require(len(betas) == 2 and max(betas) < 1, "optim.betas must be two numbers below 1")
-    if config.model.path is None:
-        require(
-            config.tiny.width % (2 * config.tiny.heads) == 0,
-            "tiny.width must be a multiple of 2 x tiny.heads: rotary positions need an even "
-            "head size",
-        )
-        require(
-            data.chat_template != "on",
-            "data.chat_template is on, but the tiny model has no chat template",
-        )

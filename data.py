@@ -130,6 +130,11 @@ def fill_in(template: str, row: Row) -> str:
     return template.replace("{numbers}", numbers).replace("{target}", str(row["target"]))
 
 
+def question(config: DataConfig, row: Row) -> str:
+    """The puzzle as a user would put it, without any model's template."""
+    return fill_in(config.prompt or QUESTION, row)
+
+
 def build_prompt(config: DataConfig, tokenizer: Any, row: Row) -> tuple[str, list[int]]:
     """The prompt's text and its ids. This is the only place where a prompt is tokenised."""
     chat = uses_chat_template(config, tokenizer)

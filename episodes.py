@@ -1,79 +1,119 @@
 """From rows to graded episodes: the record that joins sampling to the update."""
 
-import random
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 import data
 import distributed
-import objective
 import reward
 from config import Config
 from data import Row
 from reward import Score
+from reward_model import RewardModel
 from rollout import Reply, Sampler
 
 
 @dataclass
 class Episode:
-    """One reply to one prompt."""
+    """One reply to one prompt. The lists have an entry for each token, or none if not needed."""
 
-    index: int  # the prompt's place in the step, over all ranks
+    index: int  # the prompt's place in the step, over all ranks and rounds
+    sample: int  # the reply's place in its group
     row: Row
     prompt: str
     prompt_ids: list[int]
     reply: Reply
     text: str
     score: Score
-    advantage: float = 0.0
-    old_logprobs: Tensor | None = None  # before the step's first update, if it has several
-    reference_logprobs: Tensor | None = None
+    old_logprobs: list[float] = field(default_factory=list)  # before the step's first update
+    reference_logprobs: list[float] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)  # the critic's, before its first update
+    returns: list[float] = field(default_factory=list)  # what it should have said
+    advantages: list[float] = field(default_factory=list)
 
 
 Group = list[Episode]  # the replies to one prompt
 
 
-def play(
-    sampler: Sampler,
-    rows: dict[int, Row],
-    config: Config,
-    step: int,
-    samples: int,
-    temperature: float,
-) -> list[Group]:
-    """Sample and grade replies to this rank's rows, which are keyed by their place in the step."""
-    prompts = [data.build_prompt(config.data, sampler.tokenizer, row) for row in rows.values()]
-    seeds = [data.derive_seed("reply", config.seed, step, index) for index in rows]
-    sampled = sampler.sample([ids for _, ids in prompts], seeds, samples, temperature)
-    groups = []
-    for (index, row), (prompt, ids), replies in zip(rows.items(), prompts, sampled, strict=True):
-        group = []
-        for reply in replies:
-            text = sampler.text(reply)
-            score = reward.grade_countdown(text, row, config.reward.format)
-            group.append(Episode(index, row, prompt, ids, reply, text, score))
-        groups.append(group)
-    return groups
+def flatten(groups: Iterable[Group]) -> list[Episode]:
+    return [episode for group in groups for episode in group]
 
 
-def collect(sampler: Sampler, config: Config, step: int) -> list[Group]:
-    """This rank's share of a training step's groups."""
-    indices = distributed.my_share(config.rollout.prompts)
-    rows = {index: data.training_row(config.data, config.seed, step, index) for index in indices}
-    return play(sampler, rows, config, step, config.rollout.samples, config.rollout.temperature)
+def lengths_of(episodes: Sequence[Episode], device: torch.device | None = None) -> Tensor:
+    return torch.tensor([len(episode.reply.ids) for episode in episodes], device=device)
 
 
-def assign_advantages(groups: list[Group], config: Config, step: int) -> None:
-    if not groups:
-        return
-    rewards = [[episode.score.reward for episode in group] for group in groups]
-    if config.reward.shuffle:
-        for group, values in zip(groups, rewards, strict=True):
-            seed = data.derive_seed("shuffle", config.seed, step, group[0].index)
-            random.Random(seed).shuffle(values)
-    advantages = objective.advantages(torch.tensor(rewards).float(), config.algo.advantage)
-    for group, values in zip(groups, advantages.tolist(), strict=True):
-        for episode, advantage in zip(group, values, strict=True):
-            episode.advantage = advantage
+def joined(lists: Iterable[list[float]], device: torch.device | None = None) -> Tensor:
+    """The episodes' lists as one flat tensor."""
+    return torch.tensor([value for values in lists for value in values], device=device)
+
+
+def by_episode(episodes: Sequence[Episode], tokens: Tensor) -> list[tuple[Episode, list[float]]]:
+    """A flat tensor, cut back into each episode's list."""
+    parts = tokens.cpu().split([len(episode.reply.ids) for episode in episodes])
+    return [(episode, part.tolist()) for episode, part in zip(episodes, parts, strict=True)]
+
+
+@dataclass
+class Actor:
+    """Samples replies and has them graded."""
+
+    sampler: Sampler
+    reward_model: RewardModel | None
+    config: Config
+
+    def play(
+        self, rows: dict[int, Row], step: int, samples: int, temperature: float
+    ) -> list[Group]:
+        """A group for each of this rank's rows, which are keyed by their place in the step."""
+        config, sampler = self.config, self.sampler
+        prompts = [data.build_prompt(config.data, sampler.tokenizer, row) for row in rows.values()]
+        seeds = [data.derive_seed("reply", config.seed, step, index) for index in rows]
+        sampled = sampler.sample([ids for _, ids in prompts], seeds, samples, temperature)
+        groups = []
+        for (index, row), prompt, replies in zip(rows.items(), prompts, sampled, strict=True):
+            group = []
+            for sample, reply in enumerate(replies):
+                text = sampler.text(reply)
+                score = reward.grade_countdown(text, row, config.reward.format)
+                group.append(Episode(index, sample, row, *prompt, reply, text, score))
+            groups.append(group)
+        if self.reward_model is not None:  # accuracy and format stay the grader's
+            episodes = flatten(groups)
+            exchanges = [(data.question(config.data, e.row), e.text) for e in episodes]
+            for episode, value in zip(episodes, self.reward_model.score(exchanges), strict=True):
+                episode.score = replace(episode.score, reward=value)
+        return groups
+
+    def draw_round(self, step: int, round_number: int) -> list[Group]:
+        config, rollout = self.config, self.config.rollout
+        first = round_number * rollout.prompts
+        indices = [first + index for index in distributed.my_share(rollout.prompts)]
+        rows = {i: data.training_row(config.data, config.seed, step, i) for i in indices}
+        return self.play(rows, step, rollout.samples, rollout.temperature)
+
+    def collect(self, step: int) -> tuple[list[Group], list[Group]]:
+        """This rank's share of a step: all the groups drawn, and those to learn from.
+
+        Dynamic sampling keeps the first rollout.prompts groups, in the order drawn over all
+        ranks, that have both right and wrong replies.
+        """
+        wanted = self.config.rollout.prompts
+        if not self.config.algo.dynamic_sampling:
+            groups = self.draw_round(step, 0)
+            return groups, groups
+        drawn: list[Group] = []
+        for round_number in range(self.config.algo.max_rounds):
+            drawn += self.draw_round(step, round_number)
+            mixed = distributed.gather([group[0].index for group in drawn if is_mixed(group)])
+            if len(mixed) >= wanted:
+                break
+        kept = set(sorted(mixed)[:wanted])
+        return drawn, [group for group in drawn if group[0].index in kept]
+
+
+def is_mixed(group: Group) -> bool:
+    return len({episode.score.correct for episode in group}) > 1

@@ -4,20 +4,16 @@ from pathlib import Path
 
 import distributed
 import metrics
-from config import Config
 from console import say
 from data import Row
-from episodes import play
-from rollout import Sampler
+from episodes import Actor
 from run_folder import replacing
 
 
-def evaluate(
-    sampler: Sampler, rows: list[Row], config: Config, run: Path, step: int
-) -> dict[str, float]:
+def evaluate(actor: Actor, rows: list[Row], run: Path, step: int) -> dict[str, float]:
     """The `eval/` metrics. Every reply is written to eval/step-N.jsonl."""
     mine = {index: rows[index] for index in distributed.my_share(len(rows))}
-    groups = play(sampler, mine, config, step, samples=1, temperature=0.0)
+    groups = actor.play(mine, step, samples=1, temperature=0.0)
     summary = metrics.summarize(groups)
     records = metrics.reply_records(group[0] for group in groups)
     if distributed.rank() == 0:

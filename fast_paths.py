@@ -16,7 +16,7 @@ import attention
 import distributed
 from attention import Unsupported
 from config import RolloutConfig, require
-from model import Pair, Policy
+from model import Network, Pair, Policy
 from rollout import HFSampler, Sampler, SharedSampler, UncachedSampler
 
 # In fp32, rounding stays far below this, and a wrong mask or position lands far above it.
@@ -24,13 +24,13 @@ TOLERANCE = 1e-3
 BF16_SLACK = 4  # a bf16 kernel may be this many times further from fp32 than stock bf16 is
 
 
-def choose_attention(policy: Policy, requested: str) -> str:
-    """Switch `policy` to the best kernel that works, and describe the choice."""
+def choose_attention(network: Network, requested: str) -> str:
+    """Switch `network` to the best kernel that works, and describe the choice."""
     rejected: list[str] = []
     for kernel in ("flash", "sdpa") if requested == "auto" else (requested,):
-        problem = problem_on_any_rank(check_kernel, policy, kernel)
+        problem = problem_on_any_rank(check_kernel, network, kernel)
         if problem is None:
-            policy.use(kernel)
+            network.use(kernel)
             return "; ".join([f"{kernel}, prompts shared (agrees with stock attention)", *rejected])
         require(requested == "auto", f"model.attention={kernel} cannot be used: {problem}")
         rejected.append(f"not {kernel}: {problem}")
@@ -75,36 +75,40 @@ def check_flash_can_run(device: torch.device, dtype: torch.dtype) -> None:
         raise Unsupported(f"flash-attn does not import ({error})") from error
 
 
-def check_kernel(policy: Policy, kernel: str) -> None:
+def check_kernel(network: Network, kernel: str) -> None:
     if kernel == "flash":
-        check_flash_can_run(policy.device, policy.dtype)
-    attention.check_architecture(policy.lm.config)
-    if not policy.lm._can_set_attn_implementation():
+        check_flash_can_run(network.device, network.dtype)
+    attention.check_architecture(network.lm.config)
+    if not network.lm._can_set_attn_implementation():
         raise Unsupported("the model has attention code of its own")
     # Whether the layout suits the model shows best in fp32, where only SDPA runs.
-    exact = probe(policy, None, torch.float32)
-    compare(probe(policy, "sdpa", torch.float32), exact, dict.fromkeys(exact, TOLERANCE))
-    if policy.dtype != torch.float32:
-        stock = probe(policy, None, policy.dtype)
+    exact = probe(network, None, torch.float32)
+    compare(probe(network, "sdpa", torch.float32), exact, dict.fromkeys(exact, TOLERANCE))
+    if network.dtype != torch.float32:
+        stock = probe(network, None, network.dtype)
         bounds = {k: TOLERANCE + BF16_SLACK * distance(stock[k], exact[k]) for k in exact}
-        compare(probe(policy, kernel, policy.dtype), exact, bounds)
+        compare(probe(network, kernel, network.dtype), exact, bounds)
 
 
-def probe_pairs(policy: Policy) -> list[Pair]:
+def probe_pairs(network: Network) -> list[Pair]:
     """Three prompts of different lengths, two that begin alike, with two uneven replies each."""
     rng = random.Random(0)
-    ids = range(min(policy.vocab_size, 1000))
+    ids = range(min(network.vocab_size, 1000))
     opening = rng.choices(ids, k=3)
     prompts = [opening + rng.choices(ids, k=6), opening + rng.choices(ids, k=2), [ids[-1]] * 2]
     return [(prompt, rng.choices(ids, k=length)) for prompt in prompts for length in (5, 2)]
 
 
-def probe(policy: Policy, kernel: str | None, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Log-probs of a small batch, and a gradient that has come back through every layer."""
-    with policy.using(kernel, dtype):
-        logprobs, _ = policy(probe_pairs(policy), temperature=1.0)
-        (gradient,) = torch.autograd.grad(logprobs.sum(), policy.lm.get_input_embeddings().weight)
-    return {"log-probs": logprobs.detach(), "gradients": gradient.sum(dim=0)}
+def probe(network: Network, kernel: str | None, dtype: torch.dtype) -> dict[str, Tensor]:
+    """The output for a small batch, and a gradient that has come back through every layer."""
+    pairs = probe_pairs(network)
+    with network.using(kernel, dtype):
+        if isinstance(network, Policy):
+            name, output = "log-probs", network(pairs, temperature=1.0)[0]
+        else:  # not its values: a new critic's are all 0
+            name, output = "states", network.reply_states(pairs)[:, :8].float()
+        (gradient,) = torch.autograd.grad(output.sum(), network.lm.get_input_embeddings().weight)
+    return {name: output.detach(), "gradients": gradient.sum(dim=0)}
 
 
 def distance(found: Tensor, expected: Tensor) -> float:

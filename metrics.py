@@ -10,7 +10,7 @@ from typing import Any
 import distributed
 from config import Config
 from console import Progress, quoted, say
-from episodes import Episode, Group
+from episodes import Episode, Group, flatten, is_mixed
 from plot import plot_curves
 from run_folder import replacing
 
@@ -23,13 +23,14 @@ SECONDS_BETWEEN_PLOTS = 60
 
 def summarize(groups: list[Group]) -> dict[str, float]:
     """Means over the groups of all ranks."""
-    episodes = [episode for group in groups for episode in group]
+    episodes = flatten(groups)
     total = distributed.sum_over_ranks(
         {
             "groups": len(groups),
             "tied": sum(len({e.score.reward for e in group}) == 1 for group in groups),
             "replies": len(episodes),
             "reward": math.fsum(e.score.reward for e in episodes),
+            "squares": math.fsum(e.score.reward**2 for e in episodes),
             "correct": sum(e.score.correct for e in episodes),
             "formatted": sum(e.score.formatted for e in episodes),
             "cut_off": sum(not e.reply.stopped for e in episodes),
@@ -37,8 +38,10 @@ def summarize(groups: list[Group]) -> dict[str, float]:
             "surprise": -sum(sum(e.reply.logprobs) for e in episodes),
         }
     )
+    mean = total["reward"] / total["replies"]
     return {
-        "reward/mean": total["reward"] / total["replies"],
+        "reward/mean": mean,
+        "reward/std": max(total["squares"] / total["replies"] - mean**2, 0) ** 0.5,
         "reward/accuracy": total["correct"] / total["replies"],
         "reward/format": total["formatted"] / total["replies"],
         "reward/tied_groups": total["tied"] / total["groups"],
@@ -46,6 +49,18 @@ def summarize(groups: list[Group]) -> dict[str, float]:
         "reply/cut_off": total["cut_off"] / total["replies"],
         # The mean of -log p over sampled tokens estimates the entropy, and costs nothing.
         "entropy": total["surprise"] / total["tokens"],
+    }
+
+
+def summarize_sampling(drawn: list[Group], config: Config) -> dict[str, float]:
+    """What dynamic sampling did, if it is on."""
+    if not config.algo.dynamic_sampling:
+        return {}
+    total = distributed.sum_over_ranks({"all": len(drawn), "mixed": sum(map(is_mixed, drawn))})
+    return {
+        "sampling/rounds": total["all"] // config.rollout.prompts,
+        "sampling/dropped_groups": 1 - total["mixed"] / total["all"],
+        "sampling/kept_groups": min(total["mixed"], config.rollout.prompts),
     }
 
 
@@ -98,8 +113,19 @@ def rewind(run: Path, step: int) -> None:
             path.unlink()
 
 
+def has_signal(metrics: Record, config: Config) -> bool:
+    """Whether the step's rewards could tell one reply from another."""
+    if metrics.get("sampling/kept_groups") == 0:
+        return False
+    if config.algo.mask_cut_off and metrics["reply/cut_off"] == 1:
+        return False
+    if config.algo.compares_replies:
+        return metrics["reward/tied_groups"] < 1
+    return metrics["reward/std"] > 1e-6
+
+
 def no_signal_cause(metrics: Record) -> str:
-    if metrics["reward/format"] == 0 and metrics["reply/cut_off"] > 0.5:
+    if metrics["reward/accuracy"] == 0 and metrics["reply/cut_off"] > 0.5:
         return "replies are cut off before they answer. Raise rollout.max_tokens"
     if metrics["reward/format"] == 0:
         return "no reply has answer tags. Show them in data.prompt, or take a stronger model"
@@ -119,7 +145,7 @@ class Log:
         self.progress = Progress(start, config.steps)
         self.began = self.last_plot = time.monotonic()
         self.steps_without_signal = 0
-        self.warned_of_gap = False
+        self.watch_gap = True
 
     def __enter__(self) -> "Log":
         return self
@@ -159,18 +185,18 @@ class Log:
             write_lines(self.run / name, ({"step": step, **record} for record in records), "a")
 
     def warn(self, step: int, metrics: Record) -> None:
-        tied = metrics["reward/tied_groups"] == 1
-        self.steps_without_signal = self.steps_without_signal + 1 if tied else 0
+        signal = has_signal(metrics, self.config)
+        self.steps_without_signal = 0 if signal else self.steps_without_signal + 1
         if self.steps_without_signal == STEPS_WITHOUT_SIGNAL:
             cause = no_signal_cause(metrics)
             say(f"warning: rewards have taught nothing for {STEPS_WITHOUT_SIGNAL} steps: {cause}")
-        if metrics["skipped_updates"]:
+        if metrics["skipped_updates"] or metrics.get("critic/skipped_updates"):
             say(f"warning: step {step} had a non-finite gradient, and that update was skipped")
-        if (gap := metrics["logprob_gap"]) > MAX_HEALTHY_GAP and not self.warned_of_gap:
-            self.warned_of_gap = True
+        if (gap := metrics["logprob_gap"]) > MAX_HEALTHY_GAP and self.watch_gap:
+            self.watch_gap = False
             say(
                 f"warning: the sampler's and the trainer's log-probs are {gap:.2f} apart "
-                "on average, which biases the gradient. Try model.dtype=fp32"
+                "on average, which biases the gradient. Try algo.importance_cap=2"
             )
 
     def plot(self) -> None:

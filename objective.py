@@ -1,8 +1,8 @@
-"""Advantages and losses, as pure tensor functions.
+"""Advantages and losses, as pure tensor functions. docs/objectives.md maps them to the papers.
 
-The default is GRPO (Shao et al. 2024, arXiv 2402.03300) without its KL term. Tokens lie in one
-flat tensor, reply after reply, so there are no masks. A loss is a weighted sum whose weights come
-from counts over the whole update: micro-batches and ranks then simply add up.
+Tokens lie in one flat tensor (T,), reply after reply, and `lengths` (N,) says where each ends.
+A loss is a weighted sum whose weights come from counts over the whole update, so micro-batches
+and ranks simply add up.
 """
 
 from typing import NamedTuple
@@ -19,11 +19,12 @@ MAX_LOG_RATIO = 20.0  # clamped before exp: afterwards, an overflow would leave 
 class Counts(NamedTuple):
     """The size of one update, over all ranks and micro-batches."""
 
-    replies: float
-    tokens: float
+    replies: int
+    tokens: int
+    max_tokens: int  # the limit on a reply's length
 
 
-def advantages(rewards: Tensor, estimator: str) -> Tensor:
+def group_advantages(rewards: Tensor, estimator: str) -> Tensor:
     """Rewards (groups, samples) to advantages of the same shape."""
     mean = rewards.mean(dim=1, keepdim=True)
     # The mean of equal rewards such as 0.1 is off by rounding, and dividing would magnify that.
@@ -31,49 +32,107 @@ def advantages(rewards: Tensor, estimator: str) -> Tensor:
     centered = torch.where(all_equal, 0.0, rewards - mean)
     if estimator == "grpo":
         return centered / (rewards.std(dim=1, keepdim=True) + EPSILON)
-    if estimator == "maxrl":  # arXiv 2602.02710: the rarer a success, the more it counts
-        return centered / (mean.abs() + EPSILON)
     if estimator == "centered":
         return centered
+    if estimator == "rloo":  # R minus the mean of the others
+        return centered * rewards.shape[1] / (rewards.shape[1] - 1)
+    if estimator == "maxrl":  # the rarer a success, the more it counts
+        return centered / (mean.abs() + EPSILON)
     raise ValueError(f"unknown advantage estimator {estimator!r}")
 
 
-def token_weights(lengths: Tensor, counts: Counts, average: str) -> Tensor:
-    """Each token's share of the update's loss, from the replies' lengths."""
-    own_length = lengths.repeat_interleave(lengths)  # (T,)
-    if average == "reply":
-        return 1 / (own_length * counts.replies)
-    if average == "token":
-        return torch.ones_like(own_length) / counts.tokens
-    raise ValueError(f"unknown loss average {average!r}")
+def gae(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, lam: float) -> Tensor:
+    """Each token's advantage. `values[t]` is read just before token t, and is 0 after the end."""
+    rewards, values = as_rows(rewards, lengths), as_rows(values, lengths)  # (N, L)
+    next_values = torch.nn.functional.pad(values[:, 1:], (0, 1))
+    advantages = rewards + gamma * next_values - values
+    for t in reversed(range(advantages.shape[1] - 1)):
+        advantages[:, t] += gamma * lam * advantages[:, t + 1]
+    return advantages[in_reply(lengths)]
 
 
-def clip_loss(log_ratio: Tensor, advantage: Tensor, algo: AlgoConfig) -> tuple[Tensor, Tensor]:
-    """PPO's clipped surrogate for each token, and where the clip removed its gradient."""
-    ratio = log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
-    plain = ratio * advantage
-    clipped = ratio.clamp(1 - algo.clip_low, 1 + algo.clip_high) * advantage
-    return -torch.minimum(plain, clipped), clipped < plain
+def whiten(values: Tensor, count: float, total: float, squares: float) -> Tensor:
+    """To mean 0 and variance 1, given the count, sum and sum of squares over all ranks."""
+    mean = total / count
+    variance = max(squares - count * mean**2, 0) / max(count - 1, 1)
+    return (values - mean) / (variance + 1e-8) ** 0.5
 
 
-def k3(logprobs: Tensor, reference: Tensor) -> Tensor:
-    """An estimate of KL(policy, reference) that is unbiased and never negative."""
-    log_ratio = (reference - logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
-    return log_ratio.exp() - 1 - log_ratio
+def overlong_penalty(lengths: Tensor, max_tokens: int, buffer: float) -> Tensor:
+    """DAPO's ramp: 0 until the last `buffer` share of max_tokens, and 1 at max_tokens."""
+    return (1 - (max_tokens - lengths) / (buffer * max_tokens)).clamp(min=0)
 
 
-def token_losses(
-    logprobs: Tensor,
-    entropy: Tensor,
-    advantage: Tensor,
-    old: Tensor,
-    reference: Tensor | None,
-    algo: AlgoConfig,
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """Each token's loss, and the values for each token whose means are logged. All are (T,)."""
-    losses, was_clipped = clip_loss(logprobs - old, advantage, algo)
-    logged = {"clip_fraction": was_clipped}
-    if reference is not None:
-        logged["kl"] = k3(logprobs, reference)
-        losses = losses + algo.kl_coef * logged["kl"]
-    return losses - algo.entropy_coef * entropy, logged
+def kl(logprobs: Tensor, reference: Tensor, estimator: str) -> Tensor:
+    """Schulman's estimates of KL(policy, reference), at tokens that the policy sampled."""
+    difference = logprobs - reference
+    if estimator == "k1":
+        return difference
+    if estimator == "k2":
+        return difference**2 / 2
+    if estimator == "k3":
+        difference = difference.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+        return (-difference).expm1() + difference
+    raise ValueError(f"unknown KL estimator {estimator!r}")
+
+
+def adapted_kl_coef(coef: float, kl: float, target: float, replies: int, horizon: int) -> float:
+    """The controller of Ziegler et al. (arXiv 1909.08593), after a step of `replies` replies."""
+    return coef * (1 + min(max(kl / target - 1, -0.2), 0.2) * replies / horizon)
+
+
+def ratio(logprobs: Tensor, old: Tensor, lengths: Tensor, level: str) -> Tensor:
+    """The policy's probability over the old policy's, for each token."""
+    log_ratio = logprobs - old
+    if level == "reply":  # GSPO: the reply's mean as the value, the token's own gradient
+        mean = as_rows(log_ratio.detach(), lengths).sum(dim=1) / lengths
+        log_ratio = logprobs - logprobs.detach() + mean.repeat_interleave(lengths)
+    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+
+
+def policy_loss(
+    logprobs: Tensor, ratio: Tensor, advantages: Tensor, algo: AlgoConfig
+) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and whether the clip changed it."""
+    plain = ratio * advantages
+    clipped = ratio.clamp(1 - algo.clip_low, 1 + algo.clip_high) * advantages
+    if algo.loss == "clip":
+        return -torch.minimum(plain, clipped), clipped < plain
+    if algo.loss == "cispo":  # the clip bounds a weight, so every token keeps a gradient
+        return -clipped.detach() * logprobs, clipped != plain
+    raise ValueError(f"unknown loss {algo.loss!r}")
+
+
+def importance_weights(old: Tensor, sampled: Tensor, cap: float) -> Tensor:
+    """Truncated importance sampling, for a sampler that differs from the trainer."""
+    return (old - sampled).exp().clamp(max=cap)
+
+
+def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float | None) -> Tensor:
+    errors = (values - returns) ** 2
+    if clip is not None:
+        errors = torch.maximum(errors, (values.clamp(old - clip, old + clip) - returns) ** 2)
+    return errors / 2
+
+
+def average(losses: Tensor, lengths: Tensor, counts: Counts, method: str) -> Tensor:
+    """These tokens' share of the update's loss."""
+    if method == "reply":
+        return (losses / lengths.repeat_interleave(lengths)).sum() / counts.replies
+    if method == "token":
+        return losses.sum() / counts.tokens
+    if method == "constant":
+        return losses.sum() / (counts.replies * counts.max_tokens)
+    if method == "sum":
+        return losses.sum() / counts.replies
+    raise ValueError(f"unknown loss average {method!r}")
+
+
+def in_reply(lengths: Tensor) -> Tensor:
+    return torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]  # (N, L)
+
+
+def as_rows(tokens: Tensor, lengths: Tensor) -> Tensor:
+    """(T,) to (N, L): a row for each reply, with zeros after its end."""
+    mask = in_reply(lengths)
+    return tokens.new_zeros(mask.shape).masked_scatter(mask, tokens)

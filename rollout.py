@@ -19,7 +19,8 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from attention import Decoding, Packed
 from batching import pack
 from config import RolloutConfig
-from model import Policy, without_sampling_defaults
+from model import Policy
+from pretrained import without_sampling_defaults
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Everything before the first step, with the quick checks first and each choice explained."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,24 +12,23 @@ import checkpoint
 import data
 import distributed
 import fast_paths
-import model
+import pretrained
 import run_folder
 import tiny
 from config import Config, require
 from console import quoted, say
-from model import Policy
-from rollout import Sampler
-from update import make_optimizer
+from critic import load_critic
+from episodes import Actor
+from learner import Learner, make_learner
+from reward_model import RewardModel
 
 
 @dataclass
 class Run:
     folder: Path
     start: int  # the steps already done
-    policy: Policy
-    reference: Policy | None
-    optimizer: torch.optim.Optimizer
-    sampler: Sampler
+    learner: Learner
+    actor: Actor
     held_out: list[data.Row]
 
 
@@ -55,35 +53,49 @@ def prepare(config: Config, device: torch.device) -> Run:
         problem = fast_paths.problem_on_any_rank(fast_paths.check_flash_can_run, device, dtype)
         require(problem is None, f"model.attention=flash cannot be used: {problem}")
 
-    folder = None
-    if config.model.path is not None:
-        path = os.path.expanduser(config.model.path)
-    else:
-        check_length(config, tiny.build_tokenizer(config.data), tiny.CONTEXT_LENGTH)
+    reward_model = None
+    if config.reward.model is not None:
+        reward_model = RewardModel(config.reward.model, device, dtype)
+        say(f"reward     {config.reward.model}; accuracy is still the grader's")
+
+    folder, path = None, config.model.path
+    if path is None:
+        check_models(config, tiny.build_tokenizer(config.data), tiny.CONTEXT_LENGTH)
         folder = run_folder.create(config)
         path = str(create_tiny(config, folder / "init"))
-    context_length = model.context_length(path)
-    tokenizer = model.load_tokenizer(path)
-    check_length(config, tokenizer, context_length)
-    policy = model.load_policy(path, device, dtype)
+    tokenizer = pretrained.load_tokenizer(path)
+    check_models(config, tokenizer, pretrained.context_length(path))
+    learner = load_learner(config, path, device, dtype)
+    sampler, choice = fast_paths.choose_sampler(learner.policy, tokenizer, config.rollout)
+    say(f"sampler    {choice}")
+
+    folder = folder or run_folder.create(config)
+    start = checkpoint.resume(folder, learner)
+    sampler.load(learner.policy)
+    say(f"folder     {folder}" + (f" (resuming after step {start})" if start else ""))
+    show_prompt(config, tokenizer, first_row)
+    return Run(folder, start, learner, Actor(sampler, reward_model, config), held_out)
+
+
+def load_learner(config: Config, path: str, device: torch.device, dtype: torch.dtype) -> Learner:
+    policy = pretrained.load_policy(path, device, dtype)
     say(f"model      {path} ({policy.lm.num_parameters() / 1e6:.3g}M parameters)")
     say(f"attention  {fast_paths.choose_attention(policy, config.model.attention)}")
     if policy.head is None:
         say("logits     not in chunks: this model's last layers cannot be run apart from it")
-    sampler, choice = fast_paths.choose_sampler(policy, tokenizer, config.rollout)
-    say(f"sampler    {choice}")
-    reference = None
+    reference = critic = None
     if config.algo.kl_coef:  # from `path`, so that a resumed run is held to the same model
-        reference = model.load_policy(path, device, dtype).requires_grad_(False)
+        reference = pretrained.load_policy(path, device, dtype).requires_grad_(False)
         reference.use(policy.kernel)
-
-    folder = folder or run_folder.create(config)
-    optimizer = make_optimizer(policy, config.optim)
-    start = checkpoint.resume(folder, policy, optimizer)
-    sampler.load(policy)
-    say(f"folder     {folder}" + (f" (resuming after step {start})" if start else ""))
-    show_prompt(config, tokenizer, first_row)
-    return Run(folder, start, policy, reference, optimizer, sampler, held_out)
+    if config.algo.advantage == "gae":
+        source = config.critic.path or path
+        critic = load_critic(source, device, dtype)
+        require(
+            critic.vocab_size >= policy.vocab_size,
+            f"critic.path: {source} embeds fewer ids than the policy can sample",
+        )
+        say(f"critic     {source}; {fast_paths.choose_attention(critic, config.model.attention)}")
+    return make_learner(policy, reference, critic, config)
 
 
 @distributed.main_only
@@ -117,15 +129,25 @@ def create_tiny(config: Config, target: Path) -> Path:
     return target
 
 
-def check_length(config: Config, tokenizer: Any, context_length: int | None) -> None:
+def check_models(config: Config, tokenizer: Any, context_length: int | None) -> None:
+    """What can be checked of the policy and the critic before their weights are loaded."""
+    limits = {"model": context_length}
+    if (path := config.critic.path) is not None:
+        theirs = pretrained.load_tokenizer(path, "critic.path").get_vocab()
+        require(
+            tokenizer.get_vocab().items() <= theirs.items(),
+            f"critic.path: the critic reads the policy's ids, but {path} has another vocabulary",
+        )
+        limits["critic"] = pretrained.context_length(path, "critic.path")
     numbers = [config.data.max_number] * max(config.data.numbers)
     longest = {"nums": numbers, "target": config.data.max_target}
     _, ids = data.build_prompt(config.data, tokenizer, longest)
-    require(
-        context_length is None or len(ids) + config.rollout.max_tokens <= context_length,
-        f"a prompt of {len(ids)} tokens and rollout.max_tokens={config.rollout.max_tokens} do "
-        f"not fit in the model's {context_length} positions",
-    )
+    for name, limit in limits.items():
+        require(
+            limit is None or len(ids) + config.rollout.max_tokens <= limit,
+            f"a prompt of {len(ids)} tokens and rollout.max_tokens={config.rollout.max_tokens} "
+            f"do not fit in the {name}'s {limit} positions",
+        )
 
 
 def show_prompt(config: Config, tokenizer: Any, row: data.Row) -> None:

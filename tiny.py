@@ -15,7 +15,8 @@ import data
 import reward
 from config import Config, DataConfig, UserError, require
 from data import Row
-from model import Policy, save_pretrained
+from model import Policy
+from pretrained import save_pretrained
 
 BATCH_SIZE = 64
 LEARNING_RATE = 2e-3

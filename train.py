@@ -1,11 +1,12 @@
-"""R1-Zero-style reinforcement learning: GRPO on countdown, from the grader's reward alone.
+"""R1-Zero-style reinforcement learning on countdown, from the grader's reward alone.
 
     torchrun train.py                                # a tiny model, on a CPU, in minutes
     torchrun train.py smollm2                        # a pretrained one
-    torchrun --nproc-per-node=8 train.py countdown model.path=NAME_OR_FOLDER
+    torchrun --nproc-per-node=8 train.py countdown algo/dapo model.path=NAME_OR_FOLDER
     python train.py --help
 
-Unlike the GRPO paper, there is no KL term unless algo.kl_coef is set.
+One loop serves GRPO, PPO and their kin. Each file in configs/algo/ says how it departs from its
+paper.
 """
 
 import sys
@@ -19,11 +20,12 @@ if __name__ == "__main__":
 import time
 
 import checkpoint
-import episodes
 import startup
+from advantage import assign_advantages
 from config import Config
 from evaluate import evaluate
-from metrics import Log, summarize
+from metrics import Log, summarize, summarize_sampling
+from passes import annotate
 from update import update
 
 
@@ -34,31 +36,32 @@ def train(config: Config) -> None:
 
 
 def loop(run: startup.Run, config: Config) -> None:
-    policy, optimizer, sampler = run.policy, run.optimizer, run.sampler
+    actor, learner = run.actor, run.learner
     with Log(run.folder, config, run.start) as log:
         if config.eval.every and run.start == 0:
-            log.baseline(evaluate(sampler, run.held_out, config, run.folder, step=0))
+            log.baseline(evaluate(actor, run.held_out, run.folder, step=0))
 
         for step in range(run.start + 1, config.steps + 1):
             began = time.perf_counter()
-            groups = episodes.collect(sampler, config, step)  # this rank's, sampled and graded
+            drawn, groups = actor.collect(step)  # sample and grade; keep the groups to learn from
             sampled = time.perf_counter()
 
-            episodes.assign_advantages(groups, config, step)
-            learned = update(policy, run.reference, optimizer, groups, config)
-            sampler.load(policy)
+            annotate(learner, groups, config)  # reference log-probs and values, if any are needed
+            groups = assign_advantages(groups, learner.kl_coef, config, step)
+            learned = update(learner, groups, drawn, config, step)
+            actor.sampler.load(learner.policy)
 
-            metrics = summarize(groups) | learned
+            metrics = summarize(drawn) | summarize_sampling(drawn, config) | learned
             metrics["time/rollout"] = sampled - began
             metrics["time/step"] = time.perf_counter() - began
             if is_due(step, config.eval.every, config.steps):
-                metrics |= evaluate(sampler, run.held_out, config, run.folder, step)
-            log.step(step, metrics, groups)
+                metrics |= evaluate(actor, run.held_out, run.folder, step)
+            log.step(step, metrics, drawn)
             if is_due(step, config.save.every, config.steps):
-                checkpoint.save(run.folder, step, policy, optimizer, config.save.keep)
+                checkpoint.save(run.folder, step, learner, config.save.keep)
 
         log.plot()
-        checkpoint.save_final(run.folder, config.steps, policy, sampler.tokenizer)
+        checkpoint.save_final(run.folder, config.steps, learner.policy, actor.sampler.tokenizer)
 
 
 def is_due(step: int, every: int, last_step: int) -> bool:

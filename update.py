@@ -1,148 +1,175 @@
-"""The optimizer's part of a step: mini-batches, micro-batches, one sum over ranks, AdamW."""
+"""A step's updates: mini-batches, the policy's and the critic's losses, and their metrics."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+import math
+from collections import Counter
+from functools import partial
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 import distributed
 import objective
-from batching import pack
-from config import Config, OptimConfig
-from episodes import Episode, Group
-from model import Pair, Policy
+from advantage import kl_to_reference
+from config import Config
+from critic import Critic
+from episodes import Episode, Group, by_episode, flatten, joined, lengths_of
+from learner import Learner, apply_gradient, lr_factor
 from objective import Counts
+from passes import accumulate_gradient, logprobs_under, pairs
+
+Metrics = dict[str, float]
 
 
-def make_optimizer(policy: Policy, config: OptimConfig) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(
-        [parameter for parameter in policy.parameters() if parameter.requires_grad],
-        lr=config.lr,
-        betas=(config.betas[0], config.betas[1]),
-        weight_decay=config.weight_decay,
-        fused=True,
-    )
+class Minibatch(NamedTuple):
+    groups: list[Group]  # this rank's part, which may be empty
+    counts: Counts
 
 
 def update(
-    policy: Policy,
-    reference: Policy | None,
-    optimizer: torch.optim.Optimizer,
-    groups: list[Group],
-    config: Config,
-) -> dict[str, float]:
-    """Learn from this rank's `groups`, together with the other ranks. Returns the metrics."""
-    # Cut from the order over all ranks, so that their number does not matter.
-    minibatches: list[list[Group]] = [[] for _ in range(config.algo.minibatches)]
-    for group in groups:
-        minibatches[group[0].index * len(minibatches) // config.rollout.prompts].append(group)
-
-    # The first mini-batch meets the weights that sampled it, and needs no pass for old log-probs.
-    later = [group for minibatch in minibatches[1:] for group in minibatch]
-    for episode, logprobs in score_replies(policy, worth_scoring(later, config), config):
-        episode.old_logprobs = logprobs
-    if reference is not None:
-        for episode, logprobs in score_replies(reference, groups, config):
-            episode.reference_logprobs = logprobs
-
-    sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=policy.device))
-    norms = []
-    for minibatch in minibatches:
-        accumulate_gradient(policy, minibatch, config, sums)
-        norms.append(apply_gradient(policy, optimizer, config.optim.max_grad_norm))
-
-    totals = distributed.sum_over_ranks({name: value.item() for name, value in sums.items()})
-    tokens, scored, loss, gap = (totals.pop(name) for name in ("tokens", "scored", "loss", "gap"))
-    return {
-        "loss": loss / len(minibatches),
-        "grad_norm": torch.stack(norms).mean().item(),
-        "skipped_updates": sum(not norm.isfinite() for norm in norms),
-        "lr": optimizer.param_groups[0]["lr"],
-        "logprob_gap": gap / scored,
-        **{name: total / tokens for name, total in totals.items()},
-    }
+    learner: Learner, groups: list[Group], drawn: list[Group], config: Config, step: int
+) -> Metrics:
+    """Learn from `groups`, which are among the groups that this rank has `drawn`."""
+    minibatches = cut(groups, config)
+    factor = lr_factor(config.optim, step, config.steps)
+    for_policy = minibatches if step > config.algo.critic_warmup else []
+    metrics = update_policy(learner, for_policy, drawn, factor * config.optim.lr, config)
+    if learner.critic is not None and minibatches:
+        lr = factor * (config.optim.lr if config.critic.lr is None else config.critic.lr)
+        metrics |= update_critic(learner, learner.critic, minibatches, lr, config)
+    if learner.reference is not None and minibatches:
+        metrics |= control_kl(learner, flatten(groups), config)
+    return metrics
 
 
-def accumulate_gradient(
-    policy: Policy, groups: list[Group], config: Config, sums: dict[str, Tensor]
-) -> None:
-    """Leave one update's gradient, summed over ranks, in `.grad`, and add its metrics to `sums`."""
-    lengths = [len(episode.reply.ids) for group in groups for episode in group]
-    counts = Counts(**distributed.sum_over_ranks({"replies": len(lengths), "tokens": sum(lengths)}))
-    sums["tokens"] += sum(lengths)
-    with distributed.summed_gradients([p for p in policy.parameters() if p.requires_grad]):
-        for batch in micro_batches(policy, worth_scoring(groups, config), config):
-            loss, logged = batch_loss(policy, batch, counts, config)
-            loss.backward()
-            for name, values in logged.items():
-                sums[name] += values.detach().sum()
-
-
-def batch_loss(
-    policy: Policy, batch: list[Episode], counts: Counts, config: Config
-) -> tuple[Tensor, dict[str, Tensor]]:
-    algo, device = config.algo, policy.device
-    logprobs, entropy = policy(pairs(batch), config.rollout.temperature, algo.entropy_coef > 0)
-    lengths = torch.tensor([len(episode.reply.ids) for episode in batch], device=device)
-    advantage = logprobs.new_tensor([e.advantage for e in batch]).repeat_interleave(lengths)
-    sampled = logprobs.new_tensor([value for e in batch for value in e.reply.logprobs])
-    reference = joined([episode.reference_logprobs for episode in batch])
-    old = joined([episode.old_logprobs for episode in batch])
-    if old is None:
-        old = logprobs.detach()
-
-    losses, logged = objective.token_losses(logprobs, entropy, advantage, old, reference, algo)
-    loss = (losses * objective.token_weights(lengths, counts, algo.average)).sum()
-    return loss, {**logged, "loss": loss, "gap": (old - sampled).abs(), "scored": lengths}
-
-
-def apply_gradient(policy: Policy, optimizer: torch.optim.Optimizer, max_norm: float) -> Tensor:
-    """Clip and step. The gradient is the same on all ranks, so all skip a non-finite one."""
-    norm = torch.nn.utils.clip_grad_norm_(policy.parameters(), max_norm)
-    if norm.isfinite():
-        optimizer.step()
-    optimizer.zero_grad()  # frees the gradients' memory for sampling
-    return norm
+def cut(groups: list[Group], config: Config) -> list[Minibatch]:
+    """Even shares of the replies, in their order over all ranks. All get the same number."""
+    everyone = sorted(
+        distributed.gather([(e.index, e.sample, len(e.reply.ids)) for e in flatten(groups)])
+    )
+    count = min(config.algo.minibatches, len(everyone))
+    minibatches = []
+    for number in range(count):
+        share = everyone[len(everyone) * number // count : len(everyone) * (number + 1) // count]
+        members = {(index, sample) for index, sample, _ in share}
+        mine = ([e for e in group if (e.index, e.sample) in members] for group in groups)
+        counts = Counts(len(share), sum(n for _, _, n in share), config.rollout.max_tokens)
+        minibatches.append(Minibatch([group for group in mine if group], counts))
+    return minibatches
 
 
 def worth_scoring(groups: list[Group], config: Config) -> list[Group]:
-    """Without KL or entropy terms, a group with no advantage adds exactly nothing to the gradient.
-
-    The step's first group always stays, so that the gap to the sampler is always measured.
-    """
-    if config.algo.kl_coef or config.algo.entropy_coef:
+    """Leave out replies without an advantage, unless another term needs their log-probs."""
+    algo = config.algo
+    if (algo.kl_coef and algo.kl_in == "loss") or algo.entropy_coef or algo.kl_stop:
         return groups
-    return [g for g in groups if g[0].index == 0 or any(episode.advantage for episode in g)]
+    useful = ([episode for episode in group if any(episode.advantages)] for group in groups)
+    return [group for group in useful if group]
 
 
-def micro_batches(policy: Policy, groups: list[Group], config: Config) -> list[list[Episode]]:
-    widest = max((len(e.prompt_ids) + len(e.reply.ids) for g in groups for e in g), default=0)
+def update_policy(
+    learner: Learner, minibatches: list[Minibatch], drawn: list[Group], lr: float, config: Config
+) -> Metrics:
+    policy, algo = learner.policy, config.algo
+    minibatches = [Minibatch(worth_scoring(groups, config), n) for groups, n in minibatches]
+    # The first mini-batch meets the weights that sampled it, and needs no pass for old log-probs.
+    ahead = [group for groups, _ in minibatches[1:] for group in groups]
+    if not any(distributed.gather([bool(groups) for groups, _ in minibatches])):
+        ahead = [group for group in drawn if group[0].index == 0]  # so that the gap is measured
+    for episode, logprobs in logprobs_under(policy, ahead, config):
+        episode.old_logprobs = logprobs
 
-    def tokens(group: Group) -> int:
-        if policy.kernel is None:
-            return len(group) * widest
-        return len(group[0].prompt_ids) + sum(len(episode.reply.ids) for episode in group)
-
-    batches = pack(groups, config.optim.micro_batch_tokens, tokens)
-    return [[episode for group in batch for episode in group] for batch in batches]
-
-
-@torch.no_grad()
-def score_replies(
-    policy: Policy, groups: list[Group], config: Config
-) -> list[tuple[Episode, Tensor]]:
-    scored: list[tuple[Episode, Tensor]] = []
-    for batch in micro_batches(policy, groups, config):
-        logprobs, _ = policy(pairs(batch), config.rollout.temperature)
-        scored += zip(batch, logprobs.split([len(e.reply.ids) for e in batch]), strict=True)
-    return scored
-
-
-def pairs(batch: list[Episode]) -> list[Pair]:
-    return [(episode.prompt_ids, episode.reply.ids) for episode in batch]
+    totals: Counter[str] = Counter()
+    norms: list[float] = []
+    for groups, counts in minibatches * algo.epochs:
+        loss_function = partial(policy_batch_loss, learner, counts, config)
+        sums = accumulate_gradient(policy, groups, loss_function, config)
+        if algo.kl_stop and sums["drift"] / counts.tokens > algo.kl_stop:
+            policy.zero_grad()
+            break
+        norms.append(apply_gradient(policy, learner, lr, config.optim.max_grad_norm))
+        totals.update({**sums, "tokens": counts.tokens})
+    return {
+        "loss": totals["loss"] / max(len(norms), 1),
+        "clip_fraction": totals["clipped"] / max(totals["tokens"], 1),
+        "logprob_gap": logprob_gap(flatten(drawn)),
+        "lr": lr,
+        "updates": len(norms),
+        **gradient_metrics(norms),
+    }
 
 
-def joined(parts: Sequence[Tensor | None]) -> Tensor | None:
-    present = [part for part in parts if part is not None]
-    return torch.cat(present) if present else None
+def policy_batch_loss(
+    learner: Learner, counts: Counts, config: Config, batch: list[Episode]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    policy, algo, device = learner.policy, config.algo, learner.policy.device
+    logprobs, entropy = policy(pairs(batch), config.rollout.temperature, algo.entropy_coef > 0)
+    if not batch[0].old_logprobs:
+        for episode, own in by_episode(batch, logprobs.detach()):
+            episode.old_logprobs = own
+    old = joined((episode.old_logprobs for episode in batch), device)
+    advantages = joined((episode.advantages for episode in batch), device)
+    lengths = lengths_of(batch, device)
+
+    ratio = objective.ratio(logprobs, old, lengths, algo.ratio)
+    losses, clipped = objective.policy_loss(logprobs, ratio, advantages, algo)
+    if algo.importance_cap is not None:
+        sampled = joined((episode.reply.logprobs for episode in batch), device)
+        losses = losses * objective.importance_weights(old, sampled, algo.importance_cap)
+    if learner.kl_coef and algo.kl_in == "loss":
+        reference = joined((episode.reference_logprobs for episode in batch), device)
+        losses = losses + learner.kl_coef * objective.kl(logprobs, reference, algo.kl_estimator)
+    losses = losses - algo.entropy_coef * entropy
+
+    logged = {"clipped": clipped, "drift": objective.kl(old, logprobs.detach(), "k3")}
+    return objective.average(losses, lengths, counts, algo.average), logged
+
+
+def update_critic(
+    learner: Learner, critic: Critic, minibatches: list[Minibatch], lr: float, config: Config
+) -> Metrics:
+    losses, norms = [], []
+    for groups, counts in minibatches * config.algo.epochs:
+        loss_function = partial(critic_batch_loss, critic, counts, config)
+        losses.append(accumulate_gradient(critic, groups, loss_function, config)["loss"])
+        norms.append(apply_gradient(critic, learner, lr, config.optim.max_grad_norm))
+    metrics = {"loss": sum(losses) / len(losses), "lr": lr, **gradient_metrics(norms)}
+    return {f"critic/{name}": value for name, value in metrics.items()}
+
+
+def critic_batch_loss(
+    critic: Critic, counts: Counts, config: Config, batch: list[Episode]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    old = joined((episode.values for episode in batch), critic.device)
+    returns = joined((episode.returns for episode in batch), critic.device)
+    losses = objective.value_loss(critic(pairs(batch)), old, returns, config.algo.value_clip)
+    return objective.average(losses, lengths_of(batch, critic.device), counts, "token"), {}
+
+
+def gradient_metrics(norms: list[float]) -> Metrics:
+    return {
+        "grad_norm": sum(norms) / max(len(norms), 1),
+        "skipped_updates": sum(not math.isfinite(norm) for norm in norms),
+    }
+
+
+def control_kl(learner: Learner, episodes: list[Episode], config: Config) -> Metrics:
+    """Measure the rollout's KL to the reference, and adapt the coefficient for the next step."""
+    algo, coef = config.algo, learner.kl_coef
+    estimates = kl_to_reference(episodes, algo.kl_estimator)
+    totals = distributed.sum_over_ranks(
+        {"kl": estimates.double().sum().item(), "tokens": len(estimates), "replies": len(episodes)}
+    )
+    kl, replies = totals["kl"] / totals["tokens"], int(totals["replies"])
+    if algo.kl_target is not None and math.isfinite(kl):
+        learner.kl_coef = objective.adapted_kl_coef(
+            coef, kl, algo.kl_target, replies, algo.kl_horizon
+        )
+    return {"kl": kl, "kl_coef": coef}
+
+
+def logprob_gap(episodes: list[Episode]) -> float:
+    """The mean distance between the sampler's and the trainer's log-probs, where both are known."""
+    scored = [episode for episode in episodes if episode.old_logprobs]
+    gaps = joined(e.old_logprobs for e in scored) - joined(e.reply.logprobs for e in scored)
+    totals = distributed.sum_over_ranks({"gap": gaps.abs().sum().item(), "tokens": len(gaps)})
+    return totals["gap"] / totals["tokens"]

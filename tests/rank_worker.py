@@ -6,7 +6,7 @@ import sys
 from helpers import CPU, run_training
 
 import distributed
-import episodes
+import train
 
 VARIANTS = {
     "plain": ["rollout.prompts=7", "algo.advantage=grpo", "algo.entropy_coef=0"],
@@ -20,6 +20,20 @@ VARIANTS = {
         "algo.kl_coef=0.1",
         "optim.micro_batch_tokens=50",
     ],
+    "ppo": [
+        "algo/ppo",
+        "rollout.prompts=5",
+        "rollout.samples=3",
+        "rollout.max_tokens=12",
+        "rollout.temperature=1.5",
+        "reward.format=0.1",
+        "algo.gae_lambda=0.9",
+        "algo.kl_target=0.1",
+        "algo.kl_horizon=20",
+        "algo.kl_stop=0.02",
+    ],
+    "dapo": ["algo/dapo", "rollout.prompts=5", "algo.mask_cut_off=true", "algo.entropy_coef=0"],
+    "idle-ppo": ["algo/ppo", "rollout.prompts=1", "reward.format=0.1", "algo.epochs=2"],
     "idle": ["rollout.prompts=1", "eval.size=1", "rollout.backend=hf"],  # no work but on rank 0
 }
 
@@ -29,17 +43,21 @@ def main(folder, *job):
         for name, args in VARIANTS.items():
             run_training(*job, *args, "steps=1", f"out={folder}/{name}-first")
             run_training(*job, *args, f"out={folder}/{name}")
-        run_training(*job, *VARIANTS["full"], "steps=2", f"out={folder}/resumed")
-        run_training(*job, *VARIANTS["full"], f"out={folder}/resumed")
+        for name in ("full", "ppo", "dapo"):
+            for steps in (2, 3):
+                run_training(
+                    *job, *VARIANTS[name], f"steps={steps}", f"out={folder}/{name}-resumed"
+                )
 
-        assign = episodes.assign_advantages
+        assign = train.assign_advantages
 
-        def poison_last_rank(groups, config, step):
-            assign(groups, config, step)
+        def poison_last_rank(*args):
+            groups = assign(*args)
             if distributed.rank() == distributed.world_size() - 1:
-                groups[0][0].advantage = math.nan
+                groups[0][0].advantages[0] = math.nan
+            return groups
 
-        episodes.assign_advantages = poison_last_rank
+        train.assign_advantages = poison_last_rank
         run_training(*job, f"out={folder}/nan")
 
 

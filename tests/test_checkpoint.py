@@ -23,18 +23,28 @@ def assert_identical(found, expected):
     assert names(found / "eval") == names(expected / "eval")
 
 
-@pytest.mark.parametrize("fatal_step", [1, 2, 3, 4, 6])  # before, on and after a checkpoint
-def test_resumed_equals_uninterrupted_bit_for_bit(fatal_step, job, tmp_path, monkeypatch, capsys):
-    whole = run_training(*job, *JOB, f"out={tmp_path / 'whole'}")
-    collect = episodes.collect
+PPO = ["algo/ppo", "algo.kl_target=0.01", "algo.kl_horizon=64", "algo.critic_warmup=2"]
+PPO += ["algo.epochs=2", "optim.warmup_steps=3", "optim.schedule=cosine"]
 
-    def crash(sampler, config, step):
+
+@pytest.mark.parametrize(
+    ("objective", "fatal_step"),  # before, on and after a checkpoint
+    [([], 1), ([], 2), ([], 3), ([], 6), (PPO, 3), (PPO, 6), (["algo/dapo"], 4)],
+)
+def test_resumed_equals_uninterrupted_bit_for_bit(
+    objective, fatal_step, job, tmp_path, monkeypatch, capsys
+):
+    job = [*job, *objective]
+    whole = run_training(*job, *JOB, f"out={tmp_path / 'whole'}")
+    collect = episodes.Actor.collect
+
+    def crash(actor, step):
         if step == fatal_step:
             raise KeyboardInterrupt
-        return collect(sampler, config, step)
+        return collect(actor, step)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(episodes, "collect", crash)
+        patch.setattr(episodes.Actor, "collect", crash)
         run_training(*job, *JOB)
     assert "To resume" in capsys.readouterr().out
     run = tmp_path / "run"
@@ -95,7 +105,7 @@ def test_a_finished_run_can_be_extended(job, tmp_path):
 def test_a_newer_format_is_refused(job):
     run = run_training(*job, "steps=1")
     marker = run / "checkpoints/step-1" / checkpoint.MARKER
-    assert json.loads(marker.read_text("utf-8")) == {"format": 1, "step": 1}
+    assert json.loads(marker.read_text("utf-8")) == {"format": 1, "step": 1, "kl_coef": 0}
     marker.write_text('{"format": 99, "step": 1}', "utf-8")
     with pytest.raises(UserError, match="format 99"):
         run_training(*job)

@@ -18,6 +18,25 @@ def test_every_recipe_loads(recipe):
     assert cli.load_config([recipe]) != Config()
 
 
+@pytest.mark.parametrize("overlay", [name for name in cli.recipes() if name.startswith("algo/")])
+def test_an_overlay_sets_every_algo_key_and_nothing_else(overlay):
+    keys = [key for key, _ in cli.flatten(cli.parse_yaml(cli.read_text(cli.find_config(overlay))))]
+    assert sorted(keys) == sorted(key for key in cli.SPECS if key.startswith("algo."))
+    alone = cli.load_config([overlay])
+    assert alone == cli.load_config(["tiny", overlay])
+    assert alone.algo == cli.load_config(["smollm2", "algo/ppo", "algo/dapo", overlay]).algo
+
+
+def test_tinyzeros_recipe_is_the_ppo_overlay_and_refuses_a_group_baseline():
+    assert cli.load_config(["tinyzero"]).algo == cli.load_config(["algo/ppo"]).algo
+    with pytest.raises(
+        UserError, match=r"rollout\.samples must be at least 2: algo\.advantage=rloo"
+    ):
+        cli.load_config(["tinyzero", "algo/rloo"])
+    with pytest.raises(UserError, match="dynamic_sampling"):
+        cli.load_config(["tinyzero", "algo.dynamic_sampling=true"])
+
+
 def test_tiny_is_the_default_and_later_arguments_win(tmp_path):
     assert cli.load_config([]) == cli.load_config(["tiny"])
     path = tmp_path / "lr=1.yaml"
@@ -52,7 +71,7 @@ def test_files_as_windows_saves_them(encoding, tmp_path):
     ("argument", "message"),
     [
         ("rollout.sample=4", "Did you mean rollout.samples?"),
-        ("lr=1e-5", "Did you mean optim.lr?"),
+        ("lr=1e-5", "Did you mean critic.lr or optim.lr?"),
         ("model=gpt2", "Did you mean model.path"),
         ("zzz=1", "--help lists"),
         ("steps=many", "steps must be a whole number, not 'many'"),
@@ -74,7 +93,14 @@ def test_files_as_windows_saves_them(encoding, tmp_path):
         ("data.operators=+^", "from +-*/"),
         ("data.min_number=50", "above data.max_number"),
         ("data.prompt=Solve it", "{numbers} and {target}"),
-        ("algo.minibatches=1000", "rollout.prompts"),
+        ("algo.minibatches=1000", "only 512 replies"),
+        ("algo.critic_warmup=5", "needs algo.advantage=gae"),
+        ("critic.path=gpt2", "needs algo.advantage=gae"),
+        ("algo.gamma=0.9", "reinforce or gae"),
+        ("algo.kl_stop=0.1", "several updates"),
+        ("algo.kl_stop=0", "above 0"),
+        ("algo.kl_target=0.1", "kl_coef above 0"),
+        ("algo.overlong_buffer=0.2", "negative rewards"),
         ("tiny.heads=5", "multiple"),
         ("--steps=3", "key=value"),
         ("missing.yaml", "no config file or recipe named 'missing.yaml'"),

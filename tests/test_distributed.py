@@ -28,10 +28,11 @@ def on_ranks(request, warm_model, tmp_path_factory):
     return folder
 
 
-def momentum(run):
-    """After one update, this is the gradient times a constant."""
-    state = load_file(run / "checkpoints/step-1/optimizer.safetensors")
-    return torch.cat([state[key].flatten() for key in sorted(state) if key.endswith("/exp_avg")])
+def momenta(run):
+    """Of each network. After the first step, they are linear in that step's gradients."""
+    for path in sorted(run.glob("checkpoints/step-1/*-optimizer.safetensors")):
+        state = load_file(path)
+        yield torch.cat([state[key].flatten() for key in sorted(state) if key.endswith("/exp_avg")])
 
 
 def assert_same_run(found, expected):
@@ -43,7 +44,10 @@ def assert_same_run(found, expected):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_any_number_of_ranks_gives_one_process_s_gradient(variant, on_ranks, job):
     alone = run_training(*job, *VARIANTS[variant], "steps=1", "optim.micro_batch_tokens=999")
-    assert_close_in_norm(momentum(on_ranks / f"{variant}-first"), momentum(alone), 2e-5)
+    pairs = list(zip(momenta(on_ranks / f"{variant}-first"), momenta(alone), strict=True))
+    assert len(pairs) == (2 if "ppo" in variant else 1)
+    for found, expected in pairs:
+        assert_close_in_norm(found, expected, 2e-5)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -51,8 +55,9 @@ def test_any_number_of_ranks_gives_one_process_s_logs(variant, on_ranks, job):
     assert_same_run(on_ranks / variant, run_training(*job, *VARIANTS[variant]))
 
 
-def test_resuming_on_several_ranks_is_exact(on_ranks):
-    resumed, whole = (weights_of(on_ranks / name / "final") for name in ("resumed", "full"))
+@pytest.mark.parametrize("variant", ["full", "ppo", "dapo"])
+def test_resuming_on_several_ranks_is_exact(variant, on_ranks):
+    resumed, whole = (weights_of(on_ranks / f"{variant}{end}/final") for end in ("-resumed", ""))
     assert torch.equal(resumed, whole)
 
 

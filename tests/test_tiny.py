@@ -9,7 +9,7 @@ import cli
 import data
 import tiny
 from config import UserError
-from model import load_policy, load_tokenizer
+from pretrained import load_policy, load_tokenizer
 from reward import calculate, grade_countdown, last_answer
 
 

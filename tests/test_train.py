@@ -20,11 +20,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import cli
 import data
-import episodes
 import metrics
+import pretrained
 import reward
 import rollout
 import startup
+from advantage import assign_advantages
 from config import UserError
 
 STEP_METRICS = {"step", "reward/mean", "reward/accuracy", "reward/format", "reply/length"}
@@ -101,12 +102,12 @@ def test_reward_falls_when_negated(job, monkeypatch):
 
 def test_shuffled_rewards_say_nothing_about_the_reply(job):
     config = cli.load_config([*job, "rollout.prompts=200", "algo.advantage=centered"])
-    groups = episodes.collect(startup.prepare(config, CPU).sampler, config, step=1)
+    groups, _ = startup.prepare(config, CPU).actor.collect(step=1)
 
     def assigned(shuffle):
         config.reward.shuffle = shuffle
-        episodes.assign_advantages(groups, config, step=1)
-        return torch.tensor([[episode.advantage for episode in group] for group in groups])
+        assign_advantages(groups, 0, config, step=1)
+        return torch.tensor([[episode.advantages[0] for episode in group] for group in groups])
 
     true, shuffled = assigned(False), assigned(True)
     assert torch.equal(true.sort().values, shuffled.sort().values)
@@ -119,8 +120,8 @@ def test_sampler_policy_and_reference_agree_despite_dropout(temperature, backend
     path = save_lm(random_lm("gpt2", attn_pdrop=0.1, resid_pdrop=0.1), tmp_path / "model")
     args = [f"rollout.temperature={temperature}", f"rollout.backend={backend}", "algo.kl_coef=0.1"]
     steps = metrics_of(run_training(*job, *args, f"model.path={path}", "eval.every=0"))
-    assert steps[0]["kl"] == 0
-    assert steps[1]["kl"] > 0
+    assert steps[0]["kl"] < 1e-10  # the square of rounding
+    assert steps[1]["kl"] > 1e-5
     assert max(step["logprob_gap"] for step in steps) < 1e-5
 
 
@@ -137,13 +138,13 @@ def test_a_model_that_shared_cannot_serve_trains_through_hf(job, tmp_path, capsy
 def test_replies_differ_by_seed_step_prompt_and_sample(job):
     config = cli.load_config([*job, "rollout.stop=[]"])
     run, row = startup.prepare(config, CPU), {"nums": [1, 2, 3], "target": 6}
-    assert run.reference is None
+    assert (run.learner.reference, run.learner.critic) == (None, None)
     replies = [
         tuple(episode.reply.ids)
         for seed in (0, 1)
         for step in (1, 2)
-        for group in episodes.play(
-            run.sampler, {0: row, 1: row}, replace(config, seed=seed), step, 3, temperature=9.0
+        for group in replace(run.actor, config=replace(config, seed=seed)).play(
+            {0: row, 1: row}, step, samples=3, temperature=9.0
         )
         for episode in group
     ]
@@ -159,7 +160,7 @@ def test_a_run_without_signal_warns_once_and_names_the_cause(job, capsys):
 def test_a_sampler_with_stale_weights_is_noticed(job, monkeypatch, capsys):
     def keep_the_first_weights(self, policy):
         if not hasattr(self, "policy"):
-            self.policy = startup.model.load_policy(policy.lm.name_or_path, CPU, policy.dtype)
+            self.policy = pretrained.load_policy(policy.lm.name_or_path, CPU, policy.dtype)
             self.policy.use(policy.kernel)
 
     monkeypatch.setattr(rollout.Sampler, "load", keep_the_first_weights)
@@ -182,6 +183,43 @@ def test_bad_input_leaves_no_run_folder(argument, message, model, job, tmp_path)
     with pytest.raises(UserError, match=message):
         run_training(*job, *model, argument)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("overlay", [name for name in cli.recipes() if name.startswith("algo/")])
+def test_every_objective_raises_the_reward(overlay, job):
+    sums = ["data.operators=+", "rollout.prompts=16", "steps=20", "eval.every=0", "optim.lr=5e-4"]
+    steps = metrics_of(run_training(*job, overlay, *sums, "algo.entropy_coef=0"))
+    accuracy = [step["reward/accuracy"] for step in steps]
+    assert statistics.mean(accuracy[-3:]) > accuracy[0] + 0.15
+    assert ("critic/loss" in steps[0]) == (overlay == "algo/ppo")
+
+
+def test_tinyzeros_recipe_starts_on_a_cpu(warm_model, tmp_path):
+    small = ["rollout.prompts=4", "rollout.max_tokens=8", "eval.size=4", "steps=2"]
+    run = run_training("tinyzero", *small, f"model.path={warm_model}", f"out={tmp_path}")
+    last = metrics_of(run)[-1]
+    assert (last["updates"], last["lr"], last["critic/lr"]) == (4, 1e-6, 1e-5)
+
+
+def test_only_the_critic_learns_during_its_warm_up(job, warm_model):
+    run = run_training(*job, "algo/ppo", "algo.critic_warmup=3", "eval.every=0")
+    assert torch.equal(weights_of(run / "final"), weights_of(warm_model))
+    for step in metrics_of(run):
+        assert (step["updates"], step["critic/grad_norm"] > 0) == (0, True)
+        assert 0 < step["logprob_gap"] < 1e-5
+    assert (
+        metrics_of(run_training(*job, "algo/ppo", "algo.critic_warmup=3", "steps=4"))[-1]["updates"]
+        == 4
+    )
+
+
+@pytest.mark.parametrize("objective", ["algo/dapo", "algo/ppo", "algo/grpo"])
+def test_a_step_with_nothing_to_learn_from_changes_nothing(objective, job, warm_model, capsys):
+    cut_off = ["rollout.max_tokens=3", "algo.mask_cut_off=true", "algo.max_rounds=2", "steps=5"]
+    run = run_training(*job, objective, *cut_off, "rollout.temperature=0.3", "eval.every=0")
+    assert torch.equal(weights_of(run / "final"), weights_of(warm_model))
+    assert [step["updates"] for step in metrics_of(run)] == [0] * 5
+    assert "cut off before they answer" in capsys.readouterr().out
 
 
 @pytest.mark.gpu

@@ -1,6 +1,8 @@
+import functools
 import random
 import statistics
 
+import papers
 import pytest
 import torch
 from helpers import (
@@ -9,30 +11,52 @@ from helpers import (
     random_ids,
     random_lm,
     shared_policy,
-    stock_distributions,
     stock_logprobs,
 )
 
 import cli
-import episodes
 import update
+from advantage import assign_advantages
+from critic import Critic
+from episodes import Episode, flatten
+from learner import lr_factor, make_learner
+from passes import annotate
 from reward import Score
 from rollout import Reply
 
-BASE = ["countdown", "rollout.prompts=4", "rollout.temperature=0.8", "optim.max_grad_norm=1e9"]
+BASE = ["countdown", "rollout.prompts=4", "rollout.samples=3", "rollout.max_tokens=9"]
+BASE += ["rollout.temperature=0.8", "optim.max_grad_norm=1e9"]
 REWARDS = [[0.1, 0.1, 0.1], [1.0, 0.0, 0.1], [1.0, 1.0, 1.0], [0.0, 1.0, 1.0]]
+OFF_POLICY = "algo.minibatches=2 algo.epochs=2"
+OBJECTIVES = [f"{name} {OFF_POLICY}" for name in cli.recipes() if name.startswith("algo/")] + [
+    "algo.advantage=maxrl algo.average=token",  # the tiny job's
+    f"algo/grpo {OFF_POLICY} algo.kl_estimator=k2 algo.importance_cap=1.1 algo.entropy_coef=0.1",
+    f"algo/grpo {OFF_POLICY} algo.kl_in=reward algo.kl_coef=0.3",
+    f"algo/dapo {OFF_POLICY} algo.mask_cut_off=true algo.overlong_buffer=0.5",
+    f"algo/cispo {OFF_POLICY} algo.clip_high=0.05",
+    f"algo/reinforce_pp {OFF_POLICY} algo.gamma=0.9 algo.kl_coef=0.3",
+    f"algo/reinforce_pp {OFF_POLICY} algo.advantage=centered algo.kl_in=loss algo.kl_estimator=k2",
+    f"algo/ppo {OFF_POLICY} algo.gamma=0.95 algo.gae_lambda=0.8 algo.value_clip=0.02"
+    " algo.kl_coef=0.3",
+    f"algo/ppo {OFF_POLICY} algo.value_clip=null algo.mask_cut_off=true",
+]
+STEP = 0.02  # how far each plain descent step goes: far enough to reach the clips
 
 
-def uneven_groups(config):
-    rng, groups = random.Random(0), []
+def uneven_groups():
+    """The sampler's log-probs are a little off the policy's, as another engine's would be."""
+    rng, lm, groups = random.Random(0), random_lm(), []
     for index, rewards in enumerate(REWARDS):
         prompt, group = random_ids(index, rng.randint(2, 9)), []
-        for value in rewards:
-            ids = random_ids(rng.random(), rng.randint(1, 12))
-            reply, score = Reply(ids, [0.0] * len(ids)), Score(value, value == 1, True)
-            group.append(episodes.Episode(index, {}, "", prompt, reply, "", score))
+        for sample, value in enumerate(rewards):
+            ids = random_ids(rng.random(), min(rng.randint(1, 11), 9))
+            exact = stock_logprobs(lm, [(prompt, ids)], 0.8).tolist()
+            reply = Reply(ids, [x + rng.gauss(0, 0.1) for x in exact], stopped=len(ids) < 9)
+            group.append(
+                Episode(index, sample, {}, "", prompt, reply, "", Score(value, value == 1, True))
+            )
         groups.append(group)
-    episodes.assign_advantages(groups, config, step=1)
+    assert {episode.reply.stopped for episode in flatten(groups)} == {True, False}
     return groups
 
 
@@ -47,110 +71,186 @@ def perturbed(module):
     return module
 
 
-def papers_loss(lm, old_lm, reference, groups, config):
-    """GRPO's equation 3, a token at a time, with an entropy bonus."""
-    algo, temperature, by_reply = config.algo, config.rollout.temperature, []
-    for group in groups:
-        rewards = [episode.score.reward for episode in group]
-        for episode, value in zip(group, rewards, strict=True):
-            advantage = (value - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-6)
-            pair = episode.prompt_ids, episode.reply.ids
-            now = stock_distributions(lm, *pair, temperature)
-            old = stock_logprobs(old_lm, [pair], temperature).detach()
-            ref = stock_logprobs(reference, [pair], temperature).detach()
-            losses = []
-            for t, token in enumerate(episode.reply.ids):
-                ratio, to_ref = (now[t, token] - old[t]).exp(), (ref[t] - now[t, token]).exp()
-                clipped = ratio.clamp(1 - algo.clip_low, 1 + algo.clip_high)
-                gain = min(ratio * advantage, clipped * advantage)
-                gain = gain - algo.kl_coef * (to_ref - to_ref.log() - 1)
-                losses.append(-gain + algo.entropy_coef * (now[t].exp() @ now[t]))
-            by_reply.append(torch.stack(losses))
-    if algo.average == "token":
-        return torch.cat(by_reply).mean()
-    return torch.stack([losses.mean() for losses in by_reply]).mean()
+def new_critic():
+    return perturbed(Critic(random_lm().model))
 
 
-@pytest.mark.parametrize("kernel", ["sdpa", None])
-@pytest.mark.parametrize("budget", [1, 25, 10_000])
-@pytest.mark.parametrize(
-    "objective",
-    [
-        [],  # here, groups without an advantage are left out
-        ["algo.average=token", "algo.kl_coef=0.3", "algo.entropy_coef=0.1"],
-        ["algo.minibatches=2", "algo.kl_coef=0.3", "algo.clip_high=0.1"],
-    ],
-)
-def test_any_micro_batch_size_follows_a_plain_loop_over_the_paper(objective, budget, kernel):
-    config = cli.load_config([*BASE, *objective, f"optim.micro_batch_tokens={budget}"])
-    groups, policy = uneven_groups(config), shared_policy()
-    policy.use(kernel)
+def learner_for(config, kernel="sdpa"):
     reference = perturbed(shared_policy()) if config.algo.kl_coef else None
-    before = flat_weights(policy)
-    descent = torch.optim.SGD(policy.parameters(), lr=0.5)  # shows the gradient, unlike Adam
-    found = update.update(policy, reference, descent, groups, config)
+    critic = new_critic() if config.algo.advantage == "gae" else None
+    learner = make_learner(shared_policy(), reference, critic, config)
+    for network in filter(None, (learner.policy, reference, critic)):
+        network.use(kernel)
+    return learner
 
-    lm, size, losses, norms = random_lm(), 4 // config.algo.minibatches, [], []
-    for start in range(0, 4, size):
-        minibatch = groups[start : start + size]
-        loss = papers_loss(lm, random_lm(), perturbed(random_lm()), minibatch, config)
-        gradient = flat_gradient(loss, lm)
-        torch.nn.utils.vector_to_parameters(flat_weights(lm) - 0.5 * gradient, lm.parameters())
+
+def run_step(learner, config, step=1):
+    drawn = uneven_groups()
+    annotate(learner, drawn, config)
+    groups = assign_advantages(drawn, learner.kl_coef, config, step)
+    return update.update(learner, groups, drawn, config, step), flatten(groups)
+
+
+def descend(module, loss_of, episodes, config, lr):
+    """Plain gradient descent over the mini-batches. Returns the change, mean loss and mean norm."""
+    count, before, losses, norms = config.algo.minibatches, flat_weights(module), [], []
+    for k in list(range(count)) * config.algo.epochs:
+        share = episodes[len(episodes) * k // count : len(episodes) * (k + 1) // count]
+        loss = loss_of(module, share, config)
+        gradient = flat_gradient(loss, module)
+        torch.nn.utils.vector_to_parameters(
+            flat_weights(module) - lr * gradient, module.parameters()
+        )
         losses.append(loss.item())
         norms.append(gradient.norm().item())
-    assert_close_in_norm(flat_weights(policy) - before, flat_weights(lm) - before, 2e-5)
-    assert found["loss"] == pytest.approx(statistics.mean(losses), abs=1e-5)
-    assert found["grad_norm"] == pytest.approx(statistics.mean(norms), rel=1e-5)
-    assert (found["clip_fraction"] > 0) == (config.algo.minibatches > 1)
+    return flat_weights(module) - before, statistics.mean(losses), statistics.mean(norms)
 
 
-def updated(*args, policy=None):
+@functools.cache
+def by_the_papers(objective):
+    config = cli.load_config([*BASE, *objective.split()])
+    groups, lm, reference, critic = (
+        uneven_groups(),
+        random_lm(),
+        perturbed(random_lm()),
+        new_critic(),
+    )
+    for episode in flatten(groups):
+        pair = episode.prompt_ids, episode.reply.ids
+        episode.old_logprobs = stock_logprobs(lm, [pair], 0.8).tolist()
+        episode.reference_logprobs = stock_logprobs(reference, [pair], 0.8).tolist()
+        if config.algo.advantage == "gae":
+            episode.values = [value.item() for value in papers.values_of(critic, episode)]
+    episodes = papers.assign(groups, config)
+    lr = 5 * STEP / flat_gradient(papers.policy_loss(lm, episodes, config), lm).norm().item()
+    results = {"": descend(lm, papers.policy_loss, episodes, config, lr)}
+    if config.algo.advantage == "gae":
+        results["critic/"] = descend(critic, papers.critic_loss, episodes, config, STEP)
+    return episodes, lr, results
+
+
+@pytest.mark.parametrize(
+    ("budget", "kernel"), [(1, "sdpa"), (25, "sdpa"), (999, "sdpa"), (40, None)]
+)
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_any_micro_batch_size_follows_a_plain_loop_over_the_paper(objective, budget, kernel):
+    expected_episodes, lr, expected = by_the_papers(objective)
+    rates = [f"optim.lr={lr}", f"critic.lr={STEP}", f"optim.micro_batch_tokens={budget}"]
+    config = cli.load_config([*BASE, *objective.split(), *rates])
+    learner = learner_for(config, kernel)
+    before = {network: flat_weights(network) for network in learner.optimizers}
+    learner.optimizers = {n: torch.optim.SGD(n.parameters()) for n in before}  # Adam hides scale
+    metrics, episodes = run_step(learner, config)
+
+    for found, plain in zip(episodes, expected_episodes, strict=True):
+        assert found.advantages == pytest.approx(plain.advantages, abs=2e-5)
+        assert found.returns == pytest.approx(plain.returns, abs=2e-5)
+    for network, (prefix, (change, loss, norm)) in zip(before, expected.items(), strict=True):
+        assert_close_in_norm(flat_weights(network) - before[network], change, 2e-5)
+        assert metrics[f"{prefix}loss"] == pytest.approx(loss, abs=1e-5)
+        assert metrics[f"{prefix}grad_norm"] == pytest.approx(norm, rel=2e-5)
+    if config.algo.minibatches > 1 and config.algo.clip_high < 1:
+        assert metrics["clip_fraction"] > 0
+
+
+def updated(*args):
     config = cli.load_config([*BASE, *args])
-    policy = policy or shared_policy()
-    optimizer = update.make_optimizer(policy, config.optim)
-    metrics = update.update(policy, None, optimizer, uneven_groups(config), config)
-    return flat_weights(policy), optimizer, metrics
+    learner = learner_for(config)
+    metrics, _ = run_step(learner, config)
+    return learner, metrics
 
 
-@pytest.mark.parametrize(("minibatches", "matters"), [(1, False), (2, True)])
-def test_the_clip_matters_from_the_second_update_on(minibatches, matters):
-    args = "optim.lr=1e-2", f"algo.minibatches={minibatches}"
-    narrow, *_ = updated(*args, "algo.clip_low=0.01", "algo.clip_high=0.01")
-    assert (not torch.equal(narrow, updated(*args)[0])) == matters
+@pytest.mark.parametrize(
+    ("updates", "matters"),
+    [("algo.epochs=1", False), ("algo.epochs=2", True), ("algo.minibatches=2", True)],
+)
+def test_the_clip_matters_from_the_second_update_on(updates, matters):
+    wide, _ = updated("optim.lr=1e-2", updates, "algo.clip_low=1", "algo.clip_high=9")
+    narrow, _ = updated("optim.lr=1e-2", updates, "algo.clip_low=0.01", "algo.clip_high=0.01")
+    assert (not torch.equal(flat_weights(narrow.policy), flat_weights(wide.policy))) == matters
 
 
 def test_bf16_compute_keeps_fp32_state_and_small_steps():
-    policy = shared_policy()
-    policy.dtype, before = torch.bfloat16, flat_weights(policy)
-    after, optimizer, metrics = updated("optim.lr=1e-6", policy=policy)
-    assert {t.dtype for s in optimizer.state.values() for t in s.values()} == {torch.float32}
-    assert (after - before).abs().median() == pytest.approx(metrics["lr"], rel=0.02)
-    assert metrics["lr"] == 1e-6
+    config = cli.load_config([*BASE, "algo/ppo", "algo.minibatches=1", "optim.lr=1e-6"])
+    learner = learner_for(config)
+    before = {network: flat_weights(network) for network in learner.optimizers}
+    learner.policy.dtype = learner.critic.dtype = torch.bfloat16
+    run_step(learner, config)
+    for network, optimizer in learner.optimizers.items():
+        assert {t.dtype for s in optimizer.state.values() for t in s.values()} == {torch.float32}
+        assert (flat_weights(network) - before[network]).abs().median() == pytest.approx(1e-6, 0.02)
 
 
 def test_the_optimizers_settings_are_applied():
     args = "optim.betas=[0.5,0.6]", "optim.weight_decay=0.2", "optim.max_grad_norm=0.01"
-    _, optimizer, metrics = updated(*args)
+    learner, metrics = updated(*args)
+    optimizer = learner.optimizers[learner.policy]
     assert (optimizer.defaults["betas"], optimizer.defaults["weight_decay"]) == ((0.5, 0.6), 0.2)
     momentum = torch.cat([state["exp_avg"].flatten() for state in optimizer.state.values()])
     assert momentum.norm() == pytest.approx(0.5 * 0.01, rel=1e-3)
     assert metrics["grad_norm"] > 0.1  # from before clipping
 
 
+def test_the_logged_lr_is_the_applied_lr():
+    learner, metrics = updated("optim.lr=1e-3", "optim.warmup_steps=4")
+    moved = (flat_weights(learner.policy) - flat_weights(random_lm())).abs().median().item()
+    assert metrics["lr"] == 2.5e-4 == pytest.approx(moved, rel=0.01)  # Adam's first step is lr long
+
+
+@pytest.mark.parametrize(
+    ("schedule", "decay"),
+    [("constant", [1, 1, 1]), ("linear", [1, 2 / 3, 1 / 3]), ("cosine", [1, 0.75, 0.25])],
+)
+def test_schedules(schedule, decay):
+    optim = cli.load_config([f"optim.schedule={schedule}", "optim.warmup_steps=2"]).optim
+    assert [lr_factor(optim, step, 5) for step in range(1, 6)] == pytest.approx([0.5, 1, *decay])
+
+
+def test_early_stop_drops_the_update_that_drifted_and_spares_the_critic():
+    args = "algo/ppo", "optim.lr=1e-2", "algo.minibatches=1"
+    stopped, metrics = updated(*args, "algo.epochs=3", "algo.kl_stop=1e-3")
+    assert metrics["updates"] == 1
+    assert torch.equal(flat_weights(stopped.policy), flat_weights(updated(*args)[0].policy))
+    free, metrics = updated(*args, "algo.epochs=3", "algo.kl_stop=1e9")
+    assert metrics["updates"] == 3
+    assert torch.equal(flat_weights(stopped.critic), flat_weights(free.critic))
+
+
+@pytest.mark.parametrize(("target", "factor"), [("null", 1), ("1e-6", 1.1), ("1e6", 0.9)])
+def test_the_kl_coefficient_adapts_towards_the_target(target, factor):
+    learner, metrics = updated("algo/grpo", f"algo.kl_target={target}", "algo.kl_horizon=24")
+    assert (metrics["kl_coef"], learner.kl_coef) == (0.04, pytest.approx(0.04 * factor))
+
+
+def forward_passes(*args, kernel="sdpa"):
+    """The policy's: whether each had gradients on, its replies, and its tokens."""
+    config = cli.load_config([*BASE, *args])
+    learner, calls, sizes = learner_for(config, kernel), [], []
+    learner.policy.register_forward_pre_hook(
+        lambda _, args: calls.append((torch.is_grad_enabled(), len(args[0])))
+    )
+    embedding = learner.policy.lm.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, args: sizes.append(args[0].numel()))
+    run_step(learner, config)
+    return calls, sizes
+
+
 @pytest.mark.parametrize("kernel", ["sdpa", None])
 def test_no_forward_pass_exceeds_the_token_budget(kernel):
-    policy, sizes = shared_policy(), []
-    policy.use(kernel)
-    embedding = policy.lm.get_input_embeddings()
-    embedding.register_forward_pre_hook(lambda _, args: sizes.append(args[0].numel()))
-    updated("optim.micro_batch_tokens=40", "algo.entropy_coef=0.1", policy=policy)
+    _, sizes = forward_passes("optim.micro_batch_tokens=40", "algo.entropy_coef=0.1", kernel=kernel)
     assert 20 < max(sizes) <= 40
 
 
-def test_groups_without_an_advantage_are_scored_only_if_the_loss_needs_them():
-    def scored(*args):
-        config = cli.load_config([*BASE, *args])
-        return [group[0].index for group in update.worth_scoring(uneven_groups(config), config)]
-
-    assert scored() == [0, 1, 3]
-    assert scored("algo.kl_coef=0.1") == scored("algo.entropy_coef=0.1") == [0, 1, 2, 3]
+@pytest.mark.parametrize(
+    ("objective", "expected"),
+    [
+        ("algo.kl_coef=0", [(True, 6)]),  # half of the replies have no advantage
+        ("algo/grpo", [(True, 12)]),
+        ("algo.entropy_coef=0.1", [(True, 12)]),
+        ("algo/rloo", [(True, 12)]),  # KL in the reward needs no pass of the policy
+        ("algo.epochs=2", [(True, 6), (True, 6)]),
+        ("algo.minibatches=2", [(False, 3), (True, 3), (True, 3)]),
+    ],
+)
+def test_no_needless_forward_pass(objective, expected):
+    assert forward_passes(objective)[0] == expected

@@ -1,0 +1,33 @@
+# PPO with GAE (Schulman et al. 2017, arXiv 1707.06347), as TinyZero runs it.
+# Departures from TinyZero: losses are means over all of an update's tokens, not means of micro-batch
+# means; values line up with their tokens; the value head starts at zero; and the KL penalty is
+# computed from the sampler's log-probs.
+algo:
+  advantage: gae
+  whiten: true
+  gamma: 1
+  gae_lambda: 1
+  clip_low: 0.2
+  clip_high: 0.2
+  value_clip: 0.5
+  average: token
+  entropy_coef: 0.001
+  kl_coef: 0.001
+  kl_estimator: k1
+  kl_in: reward
+  minibatches: 4
+
+  # The rest are at their defaults, and set so that no earlier config shows through.
+  loss: clip
+  ratio: token
+  importance_cap: null
+  epochs: 1
+  kl_target: null
+  kl_horizon: 10000
+  kl_stop: null
+  critic_warmup: 0
+  dynamic_sampling: false
+  max_rounds: 10
+  overlong_buffer: 0
+  overlong_penalty: 0.5
+  mask_cut_off: false

@@ -1,0 +1,66 @@
+"""Run a network over episodes, in micro-batches under the token budget."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+import distributed
+from batching import pack
+from config import Config
+from episodes import Episode, Group, by_episode, flatten
+from learner import Learner
+from model import Network, Pair, Policy
+
+# A micro-batch to its share of the loss, and to tensors whose sums are wanted.
+LossFunction = Callable[[list[Episode]], tuple[Tensor, dict[str, Tensor]]]
+
+
+def pairs(batch: list[Episode]) -> list[Pair]:
+    return [(episode.prompt_ids, episode.reply.ids) for episode in batch]
+
+
+def micro_batches(network: Network, groups: list[Group], config: Config) -> list[list[Episode]]:
+    widest = max((len(e.prompt_ids) + len(e.reply.ids) for e in flatten(groups)), default=0)
+
+    def tokens(group: Group) -> int:
+        if network.kernel is None:
+            return len(group) * widest
+        return len(group[0].prompt_ids) + sum(len(episode.reply.ids) for episode in group)
+
+    return [flatten(batch) for batch in pack(groups, config.optim.micro_batch_tokens, tokens)]
+
+
+@torch.no_grad()
+def logprobs_under(
+    policy: Policy, groups: list[Group], config: Config
+) -> Iterator[tuple[Episode, list[float]]]:
+    for batch in micro_batches(policy, groups, config):
+        logprobs, _ = policy(pairs(batch), config.rollout.temperature)
+        yield from by_episode(batch, logprobs)
+
+
+@torch.no_grad()
+def annotate(learner: Learner, groups: list[Group], config: Config) -> None:
+    """Give the episodes the reference's log-probs and the critic's values, if there are such."""
+    if learner.reference is not None:
+        for episode, logprobs in logprobs_under(learner.reference, groups, config):
+            episode.reference_logprobs = logprobs
+    if learner.critic is not None:
+        for batch in micro_batches(learner.critic, groups, config):
+            for episode, values in by_episode(batch, learner.critic(pairs(batch))):
+                episode.values = values
+
+
+def accumulate_gradient(
+    network: Network, groups: list[Group], loss_function: LossFunction, config: Config
+) -> dict[str, float]:
+    """Leave one update's gradient in `.grad`, and return its sums. Both are over all ranks."""
+    sums: dict[str, Tensor] = {}
+    with distributed.summed_gradients(network.trainable()):
+        for batch in micro_batches(network, groups, config):
+            loss, logged = loss_function(batch)
+            loss.backward()
+            for name, values in {"loss": loss, **logged}.items():
+                sums[name] = sums.get(name, 0) + values.detach().sum()
+    return distributed.sum_over_ranks({name: total.item() for name, total in sums.items()})
