@@ -5,11 +5,11 @@ import random
 import torch
 from torch import Tensor
 
-import data
 import distributed
 import objective
 from config import Config
 from episodes import Episode, Group, by_episode, flatten, joined, lengths_of
+from rows import derive_seed
 
 
 def assign_advantages(
@@ -56,7 +56,7 @@ def shaped_scores(groups: list[Group], config: Config, step: int) -> Tensor:
     rewards = [[float(episode.score.reward) for episode in group] for group in groups]
     if config.reward.shuffle:
         for group, values in zip(groups, rewards, strict=True):
-            seed = data.derive_seed("shuffle", config.seed, step, group[0].index)
+            seed = derive_seed("shuffle", config.seed, step, group[0].index)
             random.Random(seed).shuffle(values)
     scores, algo = joined(rewards), config.algo
     if algo.overlong_buffer:

@@ -24,11 +24,12 @@ from validation import validate
 
 RECIPES = Path(__file__).parent / "configs"
 SPECS = {key: spec for key, spec, _ in settings(Config())}
+RUN_HEADER = "# Written by flatzero. Pass this file as CONFIG to repeat the run."
 NULLS = ("", "~", "null")
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 USAGE = """\
-usage: python train.py [CONFIG ...] [key=value ...]
-       torchrun [torchrun flags] train.py [CONFIG ...] [key=value ...]
+usage: python {script} [CONFIG ...] [key=value ...]
+       torchrun [torchrun flags] {script} [CONFIG ...] [key=value ...]
 
 CONFIG is a YAML file or a recipe. Later ones win, and key=value wins over all. With no CONFIG, or
 only an algo/ overlay, the base is tiny. Write lists as [a,b], and null to unset a value.
@@ -39,17 +40,32 @@ Settings and their defaults, with what {chosen} makes of them:
 """
 
 
-def read_command_line(args: Sequence[str]) -> Config:
+def read_command_line(args: Sequence[str], script: str = "train.py") -> Config:
     """The config that `args` describe. Exits after --help or on bad input."""
     with plain_errors():
         if "--help" in args or "-h" in args:
-            print(help_text([arg for arg in args if arg not in ("--help", "-h")]))
+            print(help_text([arg for arg in args if arg not in ("--help", "-h")], script))
             sys.exit(0)
         config = load_config(args)
         check_model_path("model.path", config.model.path)
         check_model_path("critic.path", config.critic.path)
         check_model_path("reward.model", config.reward.model)
         return config
+
+
+def with_run_settings(args: Sequence[str]) -> list[str]:
+    """With no CONFIG, a model in a run folder is evaluated under that run's settings."""
+    paths = [arg.removeprefix("model.path=") for arg in args if arg.startswith("model.path=")]
+    if paths and os.path.isdir(folder := os.path.expanduser(paths[-1])):
+        saved = Path(folder).resolve().parent / "config.yaml"
+        has_config = any("=" not in arg or os.path.isfile(arg) for arg in args)
+        if not has_config and is_run_config(saved):
+            return [str(saved), *args]
+    return list(args)
+
+
+def is_run_config(path: Path) -> bool:
+    return path.is_file() and RUN_HEADER.encode() in path.read_bytes()
 
 
 @contextmanager
@@ -208,17 +224,17 @@ def convert(key: str, value: Any, kind: Any) -> Any:
     return converted
 
 
-def help_text(args: Sequence[str]) -> str:
+def help_text(args: Sequence[str], script: str) -> str:
     chosen = " ".join(args) or "tiny"
-    lines = [
-        USAGE.format(recipes=textwrap.fill("Recipes: " + ", ".join(recipes()), 96), chosen=chosen)
-    ]
+    listed = textwrap.fill("Recipes: " + ", ".join(recipes()), 96)
+    lines = [USAGE.format(script=script, recipes=listed, chosen=chosen)]
     values = {key: value for key, _, value in settings(load_config(args))}
     for key, spec, default in settings(Config()):
         changed = f"   ({chosen}: {json.dumps(values[key])})" if values[key] != default else ""
         text = spec.metadata["text"]
-        if get_origin(spec.type) is Literal:
-            text += f". One of: {', '.join(get_args(spec.type))}"
+        for kind in (spec.type, *get_args(spec.type)):
+            if get_origin(kind) is Literal:
+                text += f". One of: {', '.join(get_args(kind))}"
         lines.append(f"  {key}={json.dumps(default)}{changed}")
         lines.append(textwrap.indent(textwrap.fill(text, 90), " " * 6))
     return "\n".join(lines)

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
+Task = Literal["countdown", "multiply", "math", "code"]
+
 
 class UserError(Exception):
     """A problem that the user can mend. It is shown as one line, without a traceback."""
@@ -59,7 +61,24 @@ class TinyConfig:
 
 @dataclass
 class DataConfig:
-    task: Literal["countdown"] = setting("countdown", "The task")
+    task: Task | None = setting(
+        None, "Unset: what a file's rows show themselves to be, and without files, countdown"
+    )
+    train: list[str] = setting(
+        [],
+        "Parquet, JSON, JSON Lines, CSV or TSV files, or data sets as NAME[:SUBSET][@SPLIT]. "
+        "Unset: countdown and multiply generate their puzzles",
+        may_change=True,  # the files may move: it is their rows that a resumed run compares
+    )
+    eval: list[str] = setting([], "The same, for evaluation. Unset: rows are held out")
+    columns: list[str] = setting([], "Unusual column names, as in [question=Frage,answer=Lösung]")
+    decimal_comma: bool | None = setting(
+        None, "Whether an answer like 1,250 has a decimal comma. CSV with semicolons needs it set"
+    )
+    max_prompt_tokens: int | None = setting(
+        None, "Rows with longer prompts are skipped. Unset: whatever fits in the model", least=1
+    )
+    digits: int = setting(3, "Digits of each factor in multiply", least=1, most=100)
     numbers: list[int] = setting(
         [3, 4], "How many numbers a puzzle has; one entry is drawn for each", least=2, most=6
     )
@@ -71,7 +90,9 @@ class DataConfig:
         "+-*/", "Every puzzle can be solved with these. The grader accepts all four regardless"
     )
     prompt: str | None = setting(
-        None, "Prompt text, in which {numbers} and {target} are filled in. Unset: the built-in one"
+        None,
+        "Wording with {numbers} and {target} for countdown rows, or {question} for the others. "
+        "Unset: the built-in one. A prompt that a file supplies is never reworded",
     )
     chat_template: Literal["auto", "on", "off"] = setting(
         "auto",
@@ -99,7 +120,25 @@ class RolloutConfig:
 
 @dataclass
 class RewardConfig:
-    format: float = setting(0.1, "Reward for a wrong answer in answer tags", least=0, most=1)
+    function: str | None = setting(
+        None, "file.py:name of your own grade(reply, row), which returns a number, bool or Score"
+    )
+    format: float | None = setting(
+        None,
+        "Reward for a wrong answer in the right form. Unset: 0.1 in countdown and multiply, and 0 "
+        "in math and code",
+        least=0,
+        most=1,
+    )
+    timeout: float = setting(
+        5.0, "Seconds to compare two math answers, or for one run of a program", above=0, most=3600
+    )
+    memory_mb: int = setting(1024, "Memory for a program of the code task", least=64)
+    unsafe_code: bool = setting(
+        False,
+        "Run the model's programs without bubblewrap, with your files and network open to them",
+        may_change=True,
+    )
     model: str | None = setting(
         None, "Hub name or folder of a sequence classifier whose score replaces the grader's reward"
     )
@@ -210,7 +249,25 @@ class EvalConfig:
         least=0,
         may_change=True,
     )
-    size: int = setting(256, "Held-out puzzles to evaluate on", least=1)
+    size: int | None = setting(
+        None,
+        "Most problems to evaluate on. Unset: all of data.eval, or else 256. At most a tenth of "
+        "data.train is held out",
+        least=1,
+    )
+    samples: int = setting(
+        0, "evaluate.py: sampled replies a problem, for avg@k and pass@k", least=0, may_change=True
+    )
+    temperature: float | None = setting(
+        None, "evaluate.py: their temperature. Unset: rollout's", above=0, may_change=True
+    )
+    top_p: float = setting(1.0, "evaluate.py: their top-p", above=0, most=1, may_change=True)
+    top_k: int = setting(0, "evaluate.py: their top-k. 0: none", least=0, may_change=True)
+    problem: str | None = setting(
+        None,
+        "evaluate.py: answer only this question, or puzzle like '3 7 12 = 16'",
+        may_change=True,
+    )
 
 
 @dataclass

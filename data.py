@@ -1,150 +1,198 @@
-"""Countdown puzzles and their prompts. Imports no torch.
+"""Which rows a run trains and is evaluated on: generated, or read from files. Imports no torch.
 
-There is no data set to store or to walk through: the puzzle at (seed, step, index) is drawn from
-those three values. A hash of a puzzle's sorted numbers and target holds one in five out, so no
-seed, order of the numbers or evaluation size can bring a held-out puzzle into training.
+    python data.py FILE [key=value ...]     # each usable row as it was understood, as JSON
+
+A step's rows follow from the seed and the step, so a checkpoint needs no loader state.
 """
 
 import hashlib
-import itertools
-import random
-import re
-from collections.abc import Callable
+import heapq
+import json
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
 
-from config import DataConfig, UserError, require
+import numpy as np
 
-Row = dict[str, Any]
+import cli
+import puzzles
+import readers
+from config import Config, UserError, require
+from readers import Notify
+from rows import Row, Unusable, derive_seed, identity, known_columns, understand
 
-HELD_OUT_ONE_IN = 5
-MAX_DRAWS = 5000
-QUESTION = (
-    "Combine the numbers {numbers} into an expression that equals {target}. Use each number "
-    "exactly once, and nothing else but + - * / and parentheses. Think it through first if that "
-    "helps. Then write the expression in answer tags, like <answer>(7 - 2) * 3</answer>. Only "
-    "your last answer counts."
-)
-DIALOGUE = f"A user sets a puzzle and an assistant solves it.\n\nUser: {QUESTION}\n\nAssistant:"
-# A special token such as <|im_start|>, a Mistral or Gemma turn, or a line opened by "Assistant:".
-CHAT_MARKUP = re.compile(
-    r"<[|｜][^\s|｜]+[|｜]>|\[INST\]|<start_of_turn>|^Assistant:", re.MULTILINE
-)
+DEFAULT_EVAL_SIZE = 256
+HOLD_OUT_ONE_IN = 10  # at most
+SHOWN = {"countdown": ["nums", "target"], "code": ["question", "tests"]}
+
+Fits = Callable[[Row], bool]
 
 
-def derive_seed(*parts: object) -> int:
-    """A 63-bit seed that is the same on every machine and unrelated to that of other parts."""
-    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "big") >> 1
+@dataclass
+class Table:
+    """Rows as JSON text, which takes a fraction of the memory of dicts."""
+
+    texts: list[str | None] = field(default_factory=list)  # None: its prompt is too long
+    identities: list[int] = field(default_factory=list)
+    tasks: set[str] = field(default_factory=set)
+
+    def choose(self, count: int) -> set[int]:
+        """`count` problems, by their hashes. Length matters only if none of them would fit."""
+        pairs = zip(self.texts, self.identities, strict=True)
+        fitting = {problem for text, problem in pairs if text is not None}
+        chosen = set(heapq.nsmallest(count, set(self.identities)))
+        return chosen if chosen & fitting else set(heapq.nsmallest(count, fitting))
+
+    def rows(self, wanted: Callable[[int], bool]) -> list[str]:
+        pairs = zip(self.texts, self.identities, strict=True)
+        return [text for text, problem in pairs if text is not None and wanted(problem)]
 
 
-def training_row(config: DataConfig, seed: int, step: int, index: int) -> Row:
-    rng = random.Random(derive_seed("puzzle", seed, step, index))
-    row = draw_puzzle(config, rng, accept=lambda row: not is_held_out(row))
-    if row is None:
-        raise UserError(
-            f"found no training puzzle in {MAX_DRAWS} draws: with data.operators="
-            f"{config.operators}, numbers from {config.min_number} to {config.max_number} hardly "
-            f"ever reach a target from {config.min_target} to {config.max_target}"
-        )
-    return row
+@dataclass
+class Data:
+    config: Config
+    training: list[str] | None  # None: generated
+    held_out: list[Row]
+    tasks: set[str]
+    avoid: set[int]  # the problems of data.eval, which the generator leaves out
+
+    def training_row(self, step: int, index: int) -> Row:
+        """Files are walked in epochs, each in a new order. Each refill round has its own walk."""
+        config, prompts = self.config, self.config.rollout.prompts
+        if self.training is None:
+            return puzzles.training_row(config.data, config.seed, step, index, self.avoid)
+        refill, index = divmod(index, prompts)
+        epoch, position = divmod((step - 1) * prompts + index, len(self.training))
+        order = shuffled(len(self.training), derive_seed("epoch", config.seed, refill, epoch))
+        return json.loads(self.training[order[position]])
+
+    def fingerprint(self) -> str:
+        """Changes when the rows trained on do, or their order in the files."""
+        digest = hashlib.sha256()
+        for text in self.training or []:
+            digest.update(text.encode())
+        return f"{len(self.training or [])} rows, {digest.hexdigest()[:16]}"
 
 
-def held_out_rows(config: DataConfig, size: int) -> list[Row]:
-    """`size` different puzzles, the same for every run with these `data` settings."""
-    rng = random.Random(derive_seed("held out"))
-    rows: dict[object, Row] = {}
-    while len(rows) < size:
-        row = draw_puzzle(config, rng, lambda row: is_held_out(row) and identity(row) not in rows)
-        if row is None:
-            raise UserError(
-                f"eval.size is {size}, but only {len(rows)} held-out puzzles were found: lower "
-                "it, or widen the ranges of numbers and targets under data"
-            )
-        rows[identity(row)] = row
-    return list(rows.values())
+@lru_cache(maxsize=32)
+def shuffled(count: int, seed: int) -> np.ndarray:
+    # RandomState, because NumPy promises never to change its numbers.
+    return np.random.RandomState(seed % 2**32).permutation(count).astype(np.int32)
 
 
-def draw_puzzle(
-    config: DataConfig, rng: random.Random, accept: Callable[[Row], bool]
-) -> Row | None:
-    """Random numbers and one of the targets that they reach, redrawn until `accept` holds."""
-    # Each count gets its turn whole: few numbers reach fewer targets, and would lose their share.
-    for count in rng.sample(config.numbers, len(config.numbers)):
-        for _ in range(MAX_DRAWS):
-            nums = [rng.randint(config.min_number, config.max_number) for _ in range(count)]
-            targets = possible_targets(config, nums)
-            if targets and accept(row := {"nums": nums, "target": rng.choice(targets)}):
-                return row
-    return None
-
-
-def possible_targets(config: DataConfig, nums: list[int]) -> list[int]:
-    values = reachable(tuple(sorted(nums)), config.operators)
-    return sorted(value for value in values if config.min_target <= value <= config.max_target)
-
-
-def identity(row: Row) -> tuple[tuple[int, ...], int]:
-    return tuple(sorted(row["nums"])), row["target"]
-
-
-def is_held_out(row: Row) -> bool:
-    return derive_seed(identity(row)) % HELD_OUT_ONE_IN == 0
-
-
-@lru_cache(maxsize=2048)
-def reachable(nums: tuple[int, ...], operators: str) -> set[int]:
-    """The values of all expressions that use each of `nums` once and whose divisions are exact."""
-    if len(nums) == 1:
-        return set(nums)
-    values: set[int] = set()
-    for subset in range(1, 2 ** len(nums) - 1):
-        left = tuple(n for i, n in enumerate(nums) if subset >> i & 1)
-        right = tuple(n for i, n in enumerate(nums) if not subset >> i & 1)
-        pairs = list(itertools.product(reachable(left, operators), reachable(right, operators)))
-        if "+" in operators:
-            values.update(a + b for a, b in pairs)
-        if "-" in operators:
-            values.update(a - b for a, b in pairs if a >= b)
-        if "*" in operators:
-            values.update(a * b for a, b in pairs)
-        if "/" in operators:
-            values.update(a // b for a, b in pairs if b and a % b == 0)
-    return values
-
-
-def uses_chat_template(config: DataConfig, tokenizer: Any) -> bool:
-    has_template = bool(tokenizer.chat_template)
-    if config.chat_template == "auto":
-        return has_template and not CHAT_MARKUP.search(config.prompt or QUESTION)
+def load(config: Config, fits: Fits, notify: Notify, evaluating: bool = True) -> Data:
+    """`fits` says whether a prompt is short enough. Which rows are held out does not rest on it."""
+    size, files = config.eval.size, config.data
+    train = read_table(files.train, "train", config, fits, notify)
+    test = read_table(files.eval, "test", config, fits, notify)
+    chosen: set[int] = set()
+    if files.eval:
+        chosen = test.choose(size or len(test.identities))
+        held_out = [json.loads(text) for text in test.rows(chosen.__contains__)]
+        if shared := len(chosen.intersection(train.identities)):
+            notify(f"warning: {shared:,} of {len(chosen):,} evaluation problems are in data.train")
+        chosen = set()
+    elif files.train:
+        problems = set(train.identities)
+        most = max(len(problems) // HOLD_OUT_ONE_IN, len(problems) > 1)
+        chosen = train.choose(min(size or DEFAULT_EVAL_SIZE, most))
+        held_out = [json.loads(text) for text in train.rows(chosen.__contains__)]
+    else:
+        held_out = puzzles.held_out_rows(files, (size or DEFAULT_EVAL_SIZE) * evaluating)
     require(
-        has_template or config.chat_template == "off",
-        "data.chat_template is on, but this model's tokenizer has no chat template",
+        held_out or not evaluating, "no row is left to evaluate on: set data.eval or eval.every=0"
     )
-    return config.chat_template == "on"
+
+    if files.train:
+        training = train.rows(lambda problem: problem not in chosen)
+        require(training, "no row is left to train on, once some are held out: set data.eval")
+        return Data(config, training, held_out, train.tasks | test.tasks, set())
+    generated = {files.task or "countdown"} & {"countdown", "multiply"}
+    return Data(config, None, held_out, test.tasks | generated, set(test.identities))
 
 
-def fill_in(template: str, row: Row) -> str:
-    """Not str.format: other braces, as in \\boxed{}, are the user's text."""
-    numbers = ", ".join(str(number) for number in row["nums"])
-    return template.replace("{numbers}", numbers).replace("{target}", str(row["target"]))
+def read_table(sources: list[str], split: str, config: Config, fits: Fits, notify: Notify) -> Table:
+    table = Table()
+    for source in sources:
+        long = []
+        before = len(table.texts)
+        for place, row, text in usable_rows(source, split, config, notify):
+            if not fits(row):
+                long.append(place)
+            table.texts.append(None if long[-1:] == [place] else text)
+            table.identities.append(identity(row))
+            table.tasks.add(row["task"])
+        if long:
+            notice = (
+                f"{source}: skipped {len(long):,} row(s), such as {long[0]}: the prompt is over "
+                "data.max_prompt_tokens, or leaves no room in the model for rollout.max_tokens"
+            )
+            require(len(long) < len(table.texts) - before, f"{notice}. No row is left")
+            notify(notice)
+    return table
 
 
-def question(config: DataConfig, row: Row) -> str:
-    """The puzzle as a user would put it, without any model's template."""
-    return fill_in(config.prompt or QUESTION, row)
+def usable_rows(
+    source: str, split: str, config: Config, notify: Notify
+) -> Iterator[tuple[str, Row, str]]:
+    """Each row's place, the row and its JSON. The others are counted, with an example."""
+    counts: Counter[bool] = Counter()  # by whether usable
+    example = ""
+    for record in readers.read(source, split, known_columns(config.data.columns), notify):
+        try:
+            require(not is_too_deep(record.columns), readers.TOO_DEEP)
+            row = understand(record, config)
+            text = json.dumps(row, default=str)
+            # Escapes and copied fields make the text several times as long as the record.
+            if len(text) > readers.MAX_ROW_SIZE:
+                size = len(json.dumps(record.columns, default=str, ensure_ascii=False))
+                require(size <= readers.MAX_ROW_SIZE, readers.TOO_LARGE)
+        except Unusable as error:
+            counts[False] += 1
+            example = example or f"{record.place}: {error}"
+            columns = list(record.columns)
+        except UserError as error:
+            raise UserError(f"{source}: {record.place}: {error}") from None
+        else:
+            counts[True] += 1
+            yield record.place, row, text
+    require(counts, f"{source} has no rows")
+    if not counts[True]:
+        raise UserError(
+            f"{source} has no usable row. {example[0].upper()}{example[1:]}. Its columns are "
+            f"{columns!r:.300}; name others with data.columns=[question=A,answer=B]"
+        )
+    if counts[False]:
+        notify(f"{source}: skipped {counts[False]:,} unusable row(s), such as {example}")
 
 
-def build_prompt(config: DataConfig, tokenizer: Any, row: Row) -> tuple[str, list[int]]:
-    """The prompt's text and its ids. This is the only place where a prompt is tokenised."""
-    chat = uses_chat_template(config, tokenizer)
-    text = fill_in(config.prompt or (QUESTION if chat else DIALOGUE), row)
-    if chat:
-        messages = [{"role": "user", "content": text}]
-        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    ids = tokenizer.encode(text, add_special_tokens=False)
-    # Plain text gets a BOS if the tokenizer would add one, but never a second BOS or an EOS.
-    bos = [tokenizer.bos_token_id]
-    if not chat and ids[:1] != bos and tokenizer.encode("a")[:1] == bos:
-        ids = bos + ids
-    return text, ids
+def is_too_deep(columns: dict[str, object]) -> bool:
+    level: list[object] = [columns]
+    for _ in range(readers.MAX_NESTING):
+        parts = (part.values() if isinstance(part, dict) else part for part in level)
+        level = [x for part in parts for x in part if type(x) in (dict, list)]  # type: ignore[attr-defined]
+        if not level:
+            return False
+    return True
+
+
+def main(args: list[str]) -> None:
+    require(args and not args[0].startswith("-"), "usage: python data.py FILE [key=value ...]")
+    config = cli.load_config([*args[1:], f"data.train={json.dumps(args[:1], ensure_ascii=False)}"])
+    for _, row, _ in usable_rows(
+        args[0], "train", config, lambda text: print(text, file=sys.stderr)
+    ):
+        keys = ["task", *SHOWN.get(row["task"], ["question", "answer"]), "prompt"]
+        print(json.dumps({key: row[key] for key in keys if key in row}, default=str))
+
+
+if __name__ == "__main__":
+    with cli.plain_errors():
+        try:
+            main(sys.argv[1:])
+            sys.stdout.flush()
+        except BrokenPipeError:  # as under `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -6,14 +6,16 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-import data
 import distributed
-import reward
+import grading
+import prompts
+from clock import Clock
 from config import Config
-from data import Row
-from reward import Score
+from data import Data
+from reward import NO_ANSWER, Score
 from reward_model import RewardModel
 from rollout import Reply, Sampler
+from rows import Row, derive_seed
 
 
 @dataclass
@@ -27,7 +29,7 @@ class Episode:
     prompt_ids: list[int]
     reply: Reply
     text: str
-    score: Score
+    score: Score = NO_ANSWER
     old_logprobs: list[float] = field(default_factory=list)  # before the step's first update
     reference_logprobs: list[float] = field(default_factory=list)
     values: list[float] = field(default_factory=list)  # the critic's, before its first update
@@ -63,36 +65,44 @@ class Actor:
 
     sampler: Sampler
     reward_model: RewardModel | None
+    data: Data
     config: Config
+    clock: Clock = field(default_factory=Clock)
 
     def play(
         self, rows: dict[int, Row], step: int, samples: int, temperature: float
     ) -> list[Group]:
         """A group for each of this rank's rows, which are keyed by their place in the step."""
         config, sampler = self.config, self.sampler
-        prompts = [data.build_prompt(config.data, sampler.tokenizer, row) for row in rows.values()]
-        seeds = [data.derive_seed("reply", config.seed, step, index) for index in rows]
-        sampled = sampler.sample([ids for _, ids in prompts], seeds, samples, temperature)
-        groups = []
-        for (index, row), prompt, replies in zip(rows.items(), prompts, sampled, strict=True):
-            group = []
-            for sample, reply in enumerate(replies):
-                text = sampler.text(reply)
-                score = reward.grade_countdown(text, row, config.reward.format)
-                group.append(Episode(index, sample, row, *prompt, reply, text, score))
-            groups.append(group)
-        if self.reward_model is not None:  # accuracy and format stay the grader's
-            episodes = flatten(groups)
-            exchanges = [(data.question(config.data, e.row), e.text) for e in episodes]
-            for episode, value in zip(episodes, self.reward_model.score(exchanges), strict=True):
-                episode.score = replace(episode.score, reward=value)
+        built = [prompts.build_prompt(config.data, sampler.tokenizer, row) for row in rows.values()]
+        seeds = [derive_seed("reply", config.seed, step, index) for index in rows]
+        with self.clock("sample"):
+            sampled = sampler.sample([ids for _, ids in built], seeds, samples, temperature)
+        groups = [
+            [
+                Episode(index, sample, row, *prompt, reply, sampler.text(reply))
+                for sample, reply in enumerate(replies)
+            ]
+            for (index, row), prompt, replies in zip(rows.items(), built, sampled, strict=True)
+        ]
+        with self.clock("grade"):
+            self.grade(flatten(groups))
         return groups
 
+    def grade(self, episodes: list[Episode]) -> None:
+        scores = grading.grade_all([(e.text, e.row) for e in episodes], self.config.reward)
+        if self.reward_model is not None:  # accuracy and format stay the grader's
+            exchanges = [(prompts.question(self.config.data, e.row), e.text) for e in episodes]
+            values = self.reward_model.score(exchanges)
+            scores = [replace(s, reward=value) for s, value in zip(scores, values, strict=True)]
+        for episode, score in zip(episodes, scores, strict=True):
+            episode.score = score
+
     def draw_round(self, step: int, round_number: int) -> list[Group]:
-        config, rollout = self.config, self.config.rollout
+        rollout = self.config.rollout
         first = round_number * rollout.prompts
         indices = [first + index for index in distributed.my_share(rollout.prompts)]
-        rows = {i: data.training_row(config.data, config.seed, step, i) for i in indices}
+        rows = {i: self.data.training_row(step, i) for i in indices}
         return self.play(rows, step, rollout.samples, rollout.temperature)
 
     def collect(self, step: int) -> tuple[list[Group], list[Group]]:

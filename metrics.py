@@ -33,6 +33,8 @@ def summarize(groups: list[Group]) -> dict[str, float]:
             "squares": math.fsum(e.score.reward**2 for e in episodes),
             "correct": sum(e.score.correct for e in episodes),
             "formatted": sum(e.score.formatted for e in episodes),
+            "timeouts": sum(e.score.failure == "timeout" for e in episodes),
+            "errors": sum(e.score.failure == "error" for e in episodes),
             "cut_off": sum(not e.reply.stopped for e in episodes),
             "tokens": sum(len(e.reply.ids) for e in episodes),
             "surprise": -sum(sum(e.reply.logprobs) for e in episodes),
@@ -44,12 +46,21 @@ def summarize(groups: list[Group]) -> dict[str, float]:
         "reward/std": max(total["squares"] / total["replies"] - mean**2, 0) ** 0.5,
         "reward/accuracy": total["correct"] / total["replies"],
         "reward/format": total["formatted"] / total["replies"],
+        "reward/timeouts": total["timeouts"],
+        "reward/errors": total["errors"],
         "reward/tied_groups": total["tied"] / total["groups"],
         "reply/length": total["tokens"] / total["replies"],
         "reply/cut_off": total["cut_off"] / total["replies"],
         # The mean of -log p over sampled tokens estimates the entropy, and costs nothing.
         "entropy": total["surprise"] / total["tokens"],
     }
+
+
+def summarize_time(drawn: list[Group], seconds: dict[str, float]) -> dict[str, float]:
+    """Rank 0's seconds in each phase of the step, and the reply tokens a second of all ranks."""
+    tokens = sum(distributed.gather([sum(len(e.reply.ids) for e in flatten(drawn))]))
+    seconds["tokens_per_second"] = tokens / seconds["step"]
+    return {f"time/{phase}": value for phase, value in seconds.items()}
 
 
 def summarize_sampling(drawn: list[Group], config: Config) -> dict[str, float]:
@@ -86,12 +97,8 @@ def write_lines(path: Path, records: Iterable[Record], mode: str = "w") -> None:
     with path.open(mode, encoding="utf-8", newline="\n") as file:
         for record in records:
             # JSON has no NaN. Its ASCII escapes keep a reply on one line for any reader.
-            valid = {key: None if is_non_finite(value) else value for key, value in record.items()}
+            valid = json.loads(json.dumps(record), parse_constant=lambda _: None)
             file.write(json.dumps(valid) + "\n")
-
-
-def is_non_finite(value: object) -> bool:
-    return isinstance(value, float) and not math.isfinite(value)
 
 
 def read_lines(path: Path) -> list[Record]:
@@ -125,14 +132,16 @@ def has_signal(metrics: Record, config: Config) -> bool:
 
 
 def no_signal_cause(metrics: Record) -> str:
+    if metrics["reward/accuracy"] == 0 and metrics["reward/errors"]:
+        return "the grader fails on some replies: see reward/errors, and check the rows' answers"
     if metrics["reward/accuracy"] == 0 and metrics["reply/cut_off"] > 0.5:
         return "replies are cut off before they answer. Raise rollout.max_tokens"
     if metrics["reward/format"] == 0:
-        return "no reply has answer tags. Show them in data.prompt, or take a stronger model"
+        return "no reply marks its answer. Show how in data.prompt, or take a stronger model"
     if metrics["reward/accuracy"] == 1:
-        return "every reply is right. Make the puzzles harder"
+        return "every reply is right. Make the problems harder"
     if metrics["reward/accuracy"] == 0:
-        return "every reply is wrong. Make the puzzles easier, or raise rollout.samples"
+        return "every reply is wrong. Make the problems easier, or raise rollout.samples"
     return "a prompt's replies are all alike. Raise algo.entropy_coef or lower optim.lr"
 
 
@@ -170,7 +179,9 @@ class Log:
             return
         if show_every and step % show_every == 0:
             shown = groups[0][0]
-            say(f"step {step} sample: {shown.row}, reward {shown.score.reward:g}")
+            keys = ("nums", "target") if "nums" in shown.row else ("question", "answer")
+            posed = ", ".join(f"{key} {shown.row[key]!r:.150}" for key in keys if key in shown.row)
+            say(f"step {step} sample: {posed}, reward {shown.score.reward:g}")
             say(quoted(shown.text))
         self.warn(step, metrics)
         status = (

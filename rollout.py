@@ -51,6 +51,14 @@ def draw(logits: Tensor, uniform: Tensor, temperature: float) -> tuple[Tensor, T
     return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
 
 
+def truncate(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
+    """Keep the top_k likeliest tokens, and of those the fewest that hold top_p of the mass."""
+    ranked = logits.topk(min(top_k or logits.shape[-1], logits.shape[-1])).values
+    probabilities = (ranked / temperature).softmax(dim=-1)
+    kept = (probabilities.cumsum(dim=-1) - probabilities < top_p).sum(dim=-1, keepdim=True)
+    return logits.masked_fill(logits < ranked.gather(1, (kept - 1).clamp(min=0)), -torch.inf)
+
+
 class Sampler(ABC):
     """`load` takes the policy's current weights, and `sample` writes replies with them."""
 
@@ -61,6 +69,7 @@ class Sampler(ABC):
         self.stop_span = 1 + max((len(stop.encode()) for stop in config.stop), default=0)
         self.may_end_stop = cache(self.may_end_stop_string)
         self.known_ids = len(tokenizer)
+        self.top_k, self.top_p = 0, 1.0  # only evaluate.py sets these: they would bias a gradient
         self.load(policy)
 
     def load(self, policy: Policy) -> None:
@@ -107,6 +116,8 @@ class Sampler(ABC):
         self, requests: list[Request], logits: Tensor, temperature: float
     ) -> tuple[Tensor, list[int]]:
         """Draw each request's next token. Returns the tokens, and the rows that go on."""
+        if temperature and (self.top_k or self.top_p < 1):
+            logits = truncate(logits, temperature, self.top_k, self.top_p)
         uniform = np.array([request.draws[len(request.reply.ids)] for request in requests])
         tokens, logprobs = draw(logits, torch.from_numpy(uniform).to(logits.device), temperature)
         drawn = enumerate(zip(requests, tokens.tolist(), logprobs.tolist(), strict=True))

@@ -15,7 +15,6 @@ import cli
 import distributed
 from config import Config, UserError, require, settings
 
-HEADER = "# Written by flatzero. Pass this file as CONFIG to repeat the run."
 ENTRIES = (
     "config.yaml",
     "metrics.jsonl",
@@ -26,6 +25,7 @@ ENTRIES = (
     "init",
     "final",
 )
+RESULTS = ("greedy.jsonl", "sampled.jsonl", "summary.json")  # of evaluate.py
 
 
 def check(config: Config) -> None:
@@ -35,7 +35,7 @@ def check(config: Config) -> None:
     folder = Path(config.out).expanduser()
     require(not folder.is_file(), f"out: {folder} is a file, not a folder")
     saved = folder / "config.yaml"
-    if not (saved.is_file() and HEADER.encode() in saved.read_bytes()):
+    if not cli.is_run_config(saved):
         taken = [name for name in ENTRIES if (folder / name).exists()]
         require(not taken, f"out: {folder} holds {', '.join(taken)} but no run: choose another")
         return
@@ -55,21 +55,33 @@ def check(config: Config) -> None:
 @distributed.main_only
 def create(config: Config) -> Path:
     """Make the folder if it is new, and record the settings in it."""
+    return make_folder(config, "", "config.yaml", cli.RUN_HEADER)
+
+
+@distributed.main_only
+def create_for_evaluation(config: Config) -> Path:
+    if config.out is not None:
+        taken = [name for name in RESULTS if Path(config.out, name).expanduser().exists()]
+        require(not taken, f"out: {config.out} holds {', '.join(taken)} already: choose another")
+    return make_folder(config, "eval-", "evaluation.yaml", "# Pass this file to evaluate.py.")
+
+
+def make_folder(config: Config, prefix: str, name: str, header: str) -> Path:
     values = asdict(config)
     del values["out"]
     try:
-        folder = Path(config.out).expanduser() if config.out else new_folder(Path("runs"))
+        folder = Path(config.out).expanduser() if config.out else new_folder(Path("runs"), prefix)
         folder.mkdir(parents=True, exist_ok=True)
-        with replacing(folder / "config.yaml") as path:
-            path.write_text(f"{HEADER}\n{yaml.safe_dump(values, sort_keys=False)}", "utf-8")
+        with replacing(folder / name) as path:
+            path.write_text(f"{header}\n{yaml.safe_dump(values, sort_keys=False)}", "utf-8")
     except OSError as error:
         raise UserError(f"out: cannot write to {error.filename}: {error.strerror}") from None
     return folder
 
 
-def new_folder(parent: Path) -> Path:
+def new_folder(parent: Path, prefix: str) -> Path:
     parent.mkdir(exist_ok=True)
-    name = time.strftime("%Y%m%d-%H%M%S")
+    name = prefix + time.strftime("%Y%m%d-%H%M%S")
     for attempt in itertools.count(1):
         folder = parent / (name if attempt == 1 else f"{name}-{attempt}")
         try:

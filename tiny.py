@@ -11,12 +11,14 @@ import torch
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-import data
+import answers
+import prompts
+import puzzles
 import reward
 from config import Config, DataConfig, UserError, require
-from data import Row
 from model import Policy
 from pretrained import save_pretrained
+from rows import Row, derive_seed
 
 BATCH_SIZE = 64
 LEARNING_RATE = 2e-3
@@ -34,8 +36,8 @@ def build_tokenizer(config: DataConfig) -> PreTrainedTokenizerFast:
         "data.max_number and data.max_target, or set model.path",
     )
     splitter = pre_tokenizers.Split(Regex(r"</?answer>|\d+|\p{L}+|\S"), "removed", invert=True)
-    prompt = data.fill_in(config.prompt or data.DIALOGUE, {"nums": [0, 0], "target": 0})
-    words = [EOS, UNKNOWN, reward.OPEN, reward.CLOSE, *"+-*/()", *map(str, range(largest + 1))]
+    prompt = prompts.plain(config, puzzles.countdown_row([0, 0], 0))
+    words = [EOS, UNKNOWN, answers.OPEN, answers.CLOSE, *"+-*/()", *map(str, range(largest + 1))]
     words += [word for word, _ in splitter.pre_tokenize_str(prompt)]
     vocabulary = {word: index for index, word in enumerate(dict.fromkeys(words))}
     backend = Tokenizer(models.WordLevel(vocabulary, unk_token=UNKNOWN))
@@ -59,33 +61,33 @@ def build_model(config: Config, tokenizer: PreTrainedTokenizerFast) -> LlamaForC
         eos_token_id=tokenizer.eos_token_id,
     )
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(data.derive_seed("tiny model", config.seed))
+        torch.manual_seed(derive_seed("tiny model", config.seed))
         return LlamaForCausalLM(shape)
 
 
 def format_example(config: DataConfig, rng: random.Random) -> tuple[Row, str]:
     """A row and a well-formed reply that does not solve it."""
-    for _ in range(data.MAX_DRAWS):
+    for _ in range(puzzles.MAX_DRAWS):
         count = rng.choice(config.numbers)
         nums = [rng.randint(config.min_number, config.max_number) for _ in range(count)]
-        row = {"nums": nums, "target": rng.randint(config.min_target, config.max_target)}
+        row = puzzles.countdown_row(nums, rng.randint(config.min_target, config.max_target))
         first, *rest = rng.sample(nums, count)
         expression = str(first) + "".join(f" {rng.choice(config.operators)} {n}" for n in rest)
-        reply = f"{reward.OPEN} {expression} {reward.CLOSE}"
-        if not data.is_held_out(row) and not reward.grade_countdown(reply, row).correct:
+        reply = f"{answers.OPEN} {expression} {answers.CLOSE}"
+        if not puzzles.is_held_out(row) and not reward.grade_countdown(reply, row).correct:
             return row, reply
     raise UserError("every expression solves these puzzles: widen the ranges under data")
 
 
 def warm_up(policy: Policy, tokenizer: PreTrainedTokenizerFast, config: Config) -> None:
-    rng = random.Random(data.derive_seed("warm-up", config.seed))
+    rng = random.Random(derive_seed("warm-up", config.seed))
     optimizer = torch.optim.AdamW(policy.parameters(), LEARNING_RATE, (0.9, 0.95), fused=True)
     steps = config.tiny.warmup_steps
     for step in range(steps):
         pairs = []
         for _ in range(BATCH_SIZE):
             row, reply = format_example(config.data, rng)
-            _, prompt = data.build_prompt(config.data, tokenizer, row)
+            _, prompt = prompts.build_prompt(config.data, tokenizer, row)
             pairs.append((prompt, tokenizer.encode(reply + EOS)))
         logprobs, _ = policy(pairs, temperature=1.0)
         (-logprobs.mean()).backward()

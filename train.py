@@ -1,4 +1,4 @@
-"""R1-Zero-style reinforcement learning on countdown, from the grader's reward alone.
+"""R1-Zero-style reinforcement learning from the grader's reward alone.
 
     torchrun train.py                                # a tiny model, on a CPU, in minutes
     torchrun train.py smollm2                        # a pretrained one
@@ -17,14 +17,12 @@ if __name__ == "__main__":
     # Ahead of the other imports, so that --help and a mistyped key do not wait for torch.
     command_line_config = cli.read_command_line(sys.argv[1:])
 
-import time
-
 import checkpoint
 import startup
 from advantage import assign_advantages
 from config import Config
 from evaluate import evaluate
-from metrics import Log, summarize, summarize_sampling
+from metrics import Log, summarize, summarize_sampling, summarize_time
 from passes import annotate
 from update import update
 
@@ -36,26 +34,24 @@ def train(config: Config) -> None:
 
 
 def loop(run: startup.Run, config: Config) -> None:
-    actor, learner = run.actor, run.learner
+    actor, learner, clock = run.actor, run.learner, run.actor.clock
     with Log(run.folder, config, run.start) as log:
         if config.eval.every and run.start == 0:
-            log.baseline(evaluate(actor, run.held_out, run.folder, step=0))
+            log.baseline(evaluate(actor, actor.data.held_out, run.folder, step=0))
 
         for step in range(run.start + 1, config.steps + 1):
-            began = time.perf_counter()
+            clock.reset()
             drawn, groups = actor.collect(step)  # sample and grade; keep the groups to learn from
-            sampled = time.perf_counter()
-
-            annotate(learner, groups, config)  # reference log-probs and values, if any are needed
-            groups = assign_advantages(groups, learner.kl_coef, config, step)
-            learned = update(learner, groups, drawn, config, step)
-            actor.sampler.load(learner.policy)
+            with clock("update"):
+                annotate(learner, groups, config)  # reference log-probs and values, if needed
+                groups = assign_advantages(groups, learner.kl_coef, config, step)
+                learned = update(learner, groups, drawn, config, step)
+                actor.sampler.load(learner.policy)
 
             metrics = summarize(drawn) | summarize_sampling(drawn, config) | learned
-            metrics["time/rollout"] = sampled - began
-            metrics["time/step"] = time.perf_counter() - began
+            metrics |= summarize_time(drawn, clock.read())
             if is_due(step, config.eval.every, config.steps):
-                metrics |= evaluate(actor, run.held_out, run.folder, step)
+                metrics |= evaluate(actor, actor.data.held_out, run.folder, step)
             log.step(step, metrics, drawn)
             if is_due(step, config.save.every, config.steps):
                 checkpoint.save(run.folder, step, learner, config.save.keep)

@@ -1,5 +1,7 @@
 """Refuse settings that are out of bounds or cannot work together. Needs no model or ranks."""
 
+import re
+
 from config import Config, require, settings
 
 
@@ -41,10 +43,16 @@ def check_data(config: Config) -> None:
         set(data.operators) <= set("+-*/"),
         f"data.operators takes characters from +-*/ only, not {data.operators!r}",
     )
-    require(
-        data.prompt is None or ("{numbers}" in data.prompt and "{target}" in data.prompt),
-        "data.prompt must contain both {numbers} and {target}",
-    )
+    if (prompt := data.prompt) is not None:
+        require(
+            ("{numbers}" in prompt and "{target}" in prompt) or "{question}" in prompt,
+            "data.prompt must contain both {numbers} and {target}, or else {question}",
+        )
+    if (function := config.reward.function) is not None:
+        require(
+            re.fullmatch(r".+\.py:\w+", function),
+            f"reward.function must have the form file.py:name, not {function!r}",
+        )
 
 
 def check_objective(config: Config) -> None:

@@ -19,13 +19,14 @@ sys.path.insert(0, str(ROOT))
 
 import cli
 import data
+import puzzles
 from config import DataConfig
-from data import Row
+from rows import Row
 
 
 def guessing_accuracy(config: DataConfig, rows: list[Row]) -> float:
     """The generator picks evenly among the targets in reach, so no guess at one beats another."""
-    return statistics.mean(1 / len(data.possible_targets(config, row["nums"])) for row in rows)
+    return statistics.mean(1 / len(puzzles.possible_targets(config, row["nums"])) for row in rows)
 
 
 def best_fixed_signs(rows: list[Row]) -> float:
@@ -60,7 +61,7 @@ def main() -> None:
     if not config.eval.every:
         parser.error("eval.every must be above 0")
     folder = Path("runs") / time.strftime("learning-%Y%m%d-%H%M%S")
-    rows = data.held_out_rows(config.data, config.eval.size)
+    rows = puzzles.held_out_rows(config.data, config.eval.size or data.DEFAULT_EVAL_SIZE)
 
     table = [
         f"| Accuracy on {len(rows)} held-out puzzles | Before | After | Time |",

@@ -22,21 +22,21 @@ sys.path.insert(0, str(ROOT))
 from learning import best_fixed_signs, guessing_accuracy
 
 import cli
-import data
+import puzzles
 import tiny
 from metrics import read_lines
 from plot import series
 
-# What each run changes beyond `tiny algo/NAME`.
+# What each run changes beyond `tiny algo/NAME`. Chosen on training puzzles, under another seed.
 SETTINGS: dict[str, list[str]] = {
-    "ppo": [],
-    "dapo": [],
+    "ppo": ["optim.lr=5e-4", "algo.entropy_coef=0.02"],
+    "dapo": ["optim.lr=2e-4", "algo.entropy_coef=0.02"],
     "grpo": [],
-    "dr_grpo": [],
+    "dr_grpo": ["optim.lr=3e-4", "algo.entropy_coef=0.005"],
     "rloo": [],
-    "reinforce_pp": [],
-    "gspo": [],
-    "cispo": [],
+    "reinforce_pp": ["algo.entropy_coef=0.03"],
+    "gspo": ["optim.lr=5e-4", "algo.entropy_coef=0.02"],
+    "cispo": ["optim.lr=5e-4", "algo.entropy_coef=0.03"],
 }
 
 
@@ -97,7 +97,7 @@ def main() -> None:
     runs = {name: [job.result() for job in started] for name, started in jobs.items()}
 
     config = cli.load_config([])
-    rows = data.held_out_rows(config.data, config.eval.size)
+    rows = puzzles.held_out_rows(config.data, config.eval.size or 0)
     blind = max(guessing_accuracy(config.data, rows), best_fixed_signs(rows))
     plot(runs, blind, args.plot or folder / "objectives.png")
     print("| Objective | Settings | " + " | ".join(f"Seed {seed}" for seed in args.seeds) + " |")

@@ -22,10 +22,11 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import cli
-import data
 import objective
 import passes
 import pretrained
+import prompts as wording
+import puzzles
 import tiny
 import update
 from advantage import assign_advantages
@@ -115,8 +116,10 @@ def compare(name: str, path: str) -> tuple[float, float]:
     learner = make_learner(policy, reference, None, config)
 
     move_alike([trainer.model, policy.lm], 0.01)  # away from the reference
-    rows = [data.training_row(config.data, 0, 1, index) for index in range(prompts)]
-    inputs = [{"prompt": data.question(config.data, row)} for row in rows for _ in range(samples)]
+    rows = [puzzles.training_row(config.data, 0, 1, index) for index in range(prompts)]
+    inputs = [
+        {"prompt": wording.question(config.data, row)} for row in rows for _ in range(samples)
+    ]
     batch = trainer._generate_and_score_completions(inputs)
     groups = as_groups(batch, rewards, samples)
     passes.annotate(learner, groups, config)

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import metrics_of, read_jsonl, run_training, weights_of
+from helpers import metrics_of, read_jsonl, run_training, weights_of, write_jsonl
 
 import checkpoint
 import episodes
@@ -109,3 +109,12 @@ def test_a_newer_format_is_refused(job):
     marker.write_text('{"format": 99, "step": 1}', "utf-8")
     with pytest.raises(UserError, match="format 99"):
         run_training(*job)
+
+
+@pytest.mark.parametrize("pause", [1, 2, 3])
+def test_resuming_before_on_and_after_an_epochs_end(pause, job, tmp_path):
+    rows = [{"nums": [1, 2, n], "target": n + 3} for n in range(1, 10)]  # 8, and one held out
+    job = [*job, f"data.train={write_jsonl(tmp_path / 'a.jsonl', rows)}", "rollout.prompts=4"]
+    job += ["eval.every=1", "steps=4"]
+    run_training(*job, f"steps={pause}")
+    assert_identical(run_training(*job), run_training(*job, f"out={tmp_path / 'whole'}"))

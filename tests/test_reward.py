@@ -1,10 +1,13 @@
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import pytest
+from helpers import python
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reward import Score, calculate, grade_countdown
+import reward
+from reward import Score, calculate, grade_countdown, grade_math, grade_multiply
 
 RIGHT, WRONG, NO_ANSWER = Score(1.0, True, True), Score(0.1, False, True), Score(0.0, False, False)
 ROW = {"nums": [4, 6, 9], "target": 30}
@@ -111,3 +114,100 @@ def test_no_text_makes_the_grader_raise(answer):
     score = grade_countdown(f"<answer>{answer}</answer>", {"nums": [7], "target": 7})
     assert score.formatted
     assert not score.correct or (answer.count("7") in (1, 2) and not set(answer) & set("+*/x"))
+
+
+@pytest.mark.parametrize(
+    ("reply", "gold"),
+    [
+        (r"\boxed{3} no wait \boxed{4}", "4"),
+        (r"\boxed{25}", "025"),
+        (r"\boxed{10000}", "10{,}000"),
+        (r"\boxed{32348}", r"\$32,\!348"),
+        (r"\boxed{-0.75}", r"-\dfrac{3}{4}"),
+        ("#### 3\n<answer> $1,250.50 </answer>", "1250.5"),
+        ("<answer>3</answer> So\n#### 18.", 18),
+        ("#### 18\nQuestion: and then?", "18"),
+        (r"<answer>It is $\boxed{\frac{1}{2}}$.</answer>", "0.5"),
+        ("\\boxed{4}\n#### Checking the result\nIt holds.", "4"),
+        (r"\boxed{4} and so \boxed{5", "4"),
+        (r"\boxed{\{2, 1\}}", r"\{1,2\}"),
+        (r"\boxed{2\sqrt{2}}", r"\sqrt{8}"),
+        (r"\boxed{1.414214}", r"\sqrt{2}"),
+        (r"\boxed{(x+1)^2}", "x^2+2x+1"),
+        (r"\boxed{3^{-61}}", r"\frac{1}{3^{61}}"),
+        (r"\boxed{5.4}", r"5.4 \text{ cents}"),
+        (r"\boxed{10\%}", "10"),
+    ],
+)
+def test_right_math(reply, gold):
+    assert grade_math(reply, {"answer": gold}) == RIGHT
+
+
+@pytest.mark.parametrize(
+    ("reply", "gold"),
+    [
+        (r"\boxed{\frac{1}{3^{60}}}", r"\frac{1}{3^{61}}"),
+        (r"\boxed{(1, \frac{1}{3^{60}})}", r"(1, \frac{1}{3^{61}})"),
+        (r"\boxed{1.5 \times 10^{-8}}", r"2.5 \times 10^{-8}"),
+        (r"\boxed{0.0000001}", r"3^{-60}"),
+        (r"\boxed{0.0000001}", "0.0000002"),
+        (r"\boxed{0.333333}", "1/3"),
+        (r"\boxed{4} no wait \boxed{3}", "4"),
+        (r"\boxed{3, 4}", "4"),
+        (r"\boxed{1 2}", "12"),
+        (r"\boxed{1/0}", "0"),
+        (r"\boxed{100000000000000000001}", "100000000000000000000"),
+        pytest.param("\\boxed{" + "9" * 10_000 + "}", "9", id="too long"),
+    ],
+)
+def test_wrong_math(reply, gold):
+    assert grade_math(reply, {"answer": gold}) == Score(0.0, False, True)
+
+
+@pytest.mark.parametrize(
+    "reply", ["It is 4.", r"\boxed{}", r"\boxed{4", "####", "\\boxed{" * 10**5]
+)
+def test_math_without_a_marked_answer(reply):
+    assert grade_math(reply, {"answer": "4"}, format_reward=0.1) == NO_ANSWER
+
+
+@pytest.mark.parametrize("gold", ["", " ", None])
+def test_an_empty_gold_is_never_a_reward(gold):
+    with pytest.raises(ValueError, match="empty"):
+        grade_math(r"\boxed{}", {"answer": gold})
+
+
+def test_a_power_tower_times_out_off_the_main_thread_and_the_next_reply_is_graded():
+    with ThreadPoolExecutor() as pool:
+        tower = pool.submit(grade_math, r"\boxed{7^{7^{7^{7}}}}", {"answer": "12"}, timeout=0.5)
+    assert tower.result() == Score(0.0, False, True, failure="timeout")
+    assert grade_math(r"\boxed{\sqrt{144}}", {"answer": "12"}) == RIGHT
+
+
+def test_a_dead_worker_is_an_error_not_a_wrong_answer_and_is_replaced():
+    assert grade_math(r"\boxed{\sqrt{9}}", {"answer": "3"}) == RIGHT
+    reward.math_worker().process.kill()
+    assert grade_math(r"\boxed{\sqrt{25}}", {"answer": "5"}).failure == "error"
+    assert grade_math(r"\boxed{\sqrt{25}}", {"answer": "5"}) == RIGHT
+
+
+def test_no_part_of_an_answer_is_compiled_as_python():
+    script = r"""if True:
+        import contextlib, sys, math_worker
+        math_worker.prepare()
+        seen = []
+        sys.addaudithook(lambda event, args: event == "compile" and seen.append(str(args[0])))
+        for text in ["4711.5x", "4711e2", "__import__('4711')", r"\text{print(4711)}", "4711**2"]:
+            with contextlib.suppress(Exception):
+                math_worker.equivalent("x", text)
+        eval("4711")
+        print(sum("4711" in source and len(source) < 200 for source in seen))
+    """
+    assert python("-c", script).stdout == "1\n"  # the script's own
+
+
+def test_a_product_must_be_worked_out():
+    row = {"answer": "5535"}
+    assert grade_multiply("<answer>5,535</answer>", row) == RIGHT
+    assert grade_multiply("<answer>123 * 45</answer>", row) == WRONG
+    assert grade_multiply("5535", row) == NO_ANSWER

@@ -7,14 +7,13 @@ from helpers import (
     SERVED,
     TOKENIZER,
     VOCAB,
+    byte_tokenizer,
     random_ids,
     random_lm,
     shared_policy,
     stock_distributions,
     stock_logprobs,
 )
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from config import RolloutConfig
 from reward import grade_countdown
@@ -134,11 +133,7 @@ def test_a_reply_ends_at_its_first_stop_string(kind):
 
 @pytest.mark.parametrize("stop", ["</answer>", "終わり", "\n\n", " x "])
 def test_a_stop_string_is_found_across_byte_tokens(stop):
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(models.BPE({char: index for index, char in enumerate(alphabet)}, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
+    tokenizer = byte_tokenizer()
     sampler = make(SharedSampler, shared_policy(), tokenizer, stop=[stop], max_tokens=99)
     reply = Reply()
     for token in tokenizer.encode(f"é , a{stop}more"):

@@ -19,9 +19,10 @@ from matplotlib.image import imread
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import cli
-import data
+import grading
 import metrics
 import pretrained
+import puzzles
 import reward
 import rollout
 import startup
@@ -66,7 +67,7 @@ def test_stock_transformers_repeats_the_last_evaluation_from_final(job):
     records = read_jsonl(run / "eval/step-3.jsonl")
     for record in records:
         assert record.keys() == REPLY_FIELDS
-        assert data.is_held_out(record["row"])
+        assert puzzles.is_held_out(record["row"])
         ids = torch.tensor([tokenizer.encode(record["prompt"])])
         reply = tokenizer.decode(lm.generate(ids, max_new_tokens=7)[0, ids.shape[1] :])
         assert reply == record["reply"]
@@ -92,9 +93,9 @@ def test_reward_rises(job):
 
 
 def test_reward_falls_when_negated(job, monkeypatch):
-    grade = reward.grade_countdown
+    grade = grading.grade
     monkeypatch.setattr(
-        reward, "grade_countdown", lambda *args: replace(grade(*args), reward=-grade(*args).reward)
+        grading, "grade", lambda *args: replace(grade(*args), reward=-grade(*args).reward)
     )
     before, after = accuracy_change(job)
     assert after < before / 4
@@ -137,7 +138,7 @@ def test_a_model_that_shared_cannot_serve_trains_through_hf(job, tmp_path, capsy
 
 def test_replies_differ_by_seed_step_prompt_and_sample(job):
     config = cli.load_config([*job, "rollout.stop=[]"])
-    run, row = startup.prepare(config, CPU), {"nums": [1, 2, 3], "target": 6}
+    run, row = startup.prepare(config, CPU), puzzles.countdown_row([1, 2, 3], 6)
     assert (run.learner.reference, run.learner.critic) == (None, None)
     replies = [
         tuple(episode.reply.ids)

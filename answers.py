@@ -1,0 +1,95 @@
+"""Find the answer in a reply, and read plain numbers exactly. Linear time on any text."""
+
+import re
+import textwrap
+from fractions import Fraction
+
+OPEN, CLOSE = "<answer>", "</answer>"
+MAX_LENGTH = 1000  # of a mathematical answer
+BOX_PARTS = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]", re.DOTALL)
+HASHES = re.compile(r"(?<!#)####(?!#)((?:(?!####).)*)")
+HEADING = re.compile(r"\s*[*_]*(\d+[.)]\s+[*_]*)?[^\W\d_]{3}")
+FENCE = re.compile(r"[ \t]*(?:<answer>)?(`{3,})[ \t]*([\w+#-]*)[^`]*")
+DECORATION = re.compile(r"\\[$!,; ]|\\[()[\]]|\$|^\*+|\*+$")
+NUMBER = r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?"
+QUOTIENTS = [
+    re.compile(rf"(?P<sign>)(?P<top>{NUMBER})(?:\s*/\s*(?P<bottom>{NUMBER}))?", re.ASCII),
+    re.compile(
+        rf"(?P<sign>-?)\s*\\[dt]?frac\{{(?P<top>{NUMBER})\}}\{{(?P<bottom>{NUMBER})\}}", re.ASCII
+    ),
+]
+
+Found = tuple[int, str]  # where an answer ends, and its text
+
+
+def last_tags(reply: str) -> Found | None:
+    before_close, _, _ = reply.rpartition(CLOSE)
+    before_open, opened, answer = before_close.rpartition(OPEN)
+    answer = answer.partition(CLOSE)[0]
+    return (len(before_open + OPEN + answer + CLOSE), answer) if opened else None
+
+
+def last_box(reply: str) -> Found | None:
+    """The last \\boxed{} that is closed. Of boxes within boxes, the outer one."""
+    starts: list[int | None] = []  # for each open brace: where its box's content begins
+    span = None
+    for part in BOX_PARTS.finditer(reply):
+        if part[0] == "}":
+            if starts and (start := starts.pop()) is not None:
+                span = start, part.start()
+        elif part[0] != "\\{" and part[0].endswith("{"):
+            starts.append(None if part[0] == "{" else part.end())
+    return None if span is None else (span[1] + 1, reply[span[0] : span[1]])
+
+
+def last_hashes(reply: str) -> Found | None:
+    """The rest of the line after ####, unless it is a Markdown heading: words, and text below."""
+    end = len(reply.rstrip())
+    for found in reversed(list(HASHES.finditer(reply))):
+        text = found[1].partition(CLOSE)[0]
+        if text.strip() and not (HEADING.match(text) and found.end() < end):
+            return found.start(1) + len(text), text
+    return None
+
+
+def final_answer(reply: str) -> str | None:
+    """The last \\boxed{}, <answer> or ####. Where one holds another, the inner one."""
+    answer = None
+    for _ in range(4):
+        text = reply if answer is None else answer
+        found = [item for find in (last_tags, last_box, last_hashes) if (item := find(text))]
+        if not found:
+            break
+        answer = max(found)[1].strip()
+    return answer
+
+
+def exact_value(answer: str) -> Fraction | None:
+    """The value of a plain number or fraction, such as 1,250.50, 025, -3/4 or \\frac{3}{4}."""
+    if len(answer) > MAX_LENGTH:
+        return None
+    text = DECORATION.sub("", answer.strip().removesuffix(".")).strip()
+    text = text.replace("{,}", ",").replace("−", "-")
+    for pattern in QUOTIENTS:
+        if parts := pattern.fullmatch(text):
+            top, bottom = (Fraction((parts[k] or "1").replace(",", "")) for k in ("top", "bottom"))
+            return (-1 if parts["sign"] else 1) * top / bottom if bottom else None
+    return None
+
+
+def last_code(reply: str) -> str | None:
+    """The last closed fenced block that is marked as Python; failing that, the last unmarked."""
+    blocks: dict[bool, str] = {}  # by whether it is marked
+    opening, lines = None, []
+    for line in reply.replace("\r\n", "\n").split("\n"):
+        if opening is None:
+            opening, lines = FENCE.fullmatch(line), [line]
+        elif line.strip().removesuffix(CLOSE).strip() != opening[1]:
+            lines.append(line)
+        else:
+            language = opening[2].lower()
+            if language in ("python", "python3", "py", ""):
+                # With the fence's own line, so that only the fence's indentation goes.
+                blocks[bool(language)] = textwrap.dedent("\n".join(lines)).partition("\n")[2] + "\n"
+            opening = None
+    return blocks.get(True, blocks.get(False))

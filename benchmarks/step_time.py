@@ -1,0 +1,246 @@
+"""Time and peak memory of a training step: flatzero against TRL, on the same work.
+
+    pip install trl==1.20.0      # for this script only
+    python benchmarks/step_time.py [--prompts 4 --samples 8 --tokens 64] [key=value ...]
+
+GRPO without KL, with random rewards, so that no group is skipped, and without EOS, so that every
+reply has all its tokens. Each contender runs its own training loop in a process of its own, and its
+first step is not counted. Keep the machine otherwise idle. key=value changes flatzero's settings.
+
+On a GPU the model is a random one of Qwen2.5-0.5B's shape, and nothing is downloaded. Where TRL is
+absent, the baseline is flatzero's own `hf` sampler with padded training.
+"""
+
+import argparse
+import importlib.util
+import json
+import random
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import cli
+import prompts
+import puzzles
+import tiny
+import train
+from config import Config
+from metrics import read_lines
+
+PHASES = ("step", "sample", "grade", "update")
+# About 150 tokens, of which the first third is common to all prompts, as in TinyZero's.
+PROMPT = (
+    "Below, a user sets an arithmetic puzzle and an assistant solves it. The assistant is careful: "
+    "it first tries out combinations of the numbers, checks the value of each, and only then "
+    "commits itself to one of them as its answer.\n\n"
+    f"User: {prompts.WORDING['countdown']}\n\nAssistant: Let me try some combinations in turn."
+)
+QWEN_SHAPE = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24}
+QWEN_SHAPE |= {"num_attention_heads": 14, "num_key_value_heads": 2, "vocab_size": 151_936}
+
+Times = list[dict[str, float]]  # for each step, the seconds of each phase
+
+
+def random_reward(reply: str, row: Any) -> float:
+    return random.random()
+
+
+def job(args: argparse.Namespace, *more: str) -> Config:
+    work = {"prompts": args.prompts, "samples": args.samples, "max_tokens": args.tokens, "stop": []}
+    settings = [f"rollout.{key}={value}" for key, value in work.items()]
+    settings += [f"model.path={args.model}", f"data.prompt={PROMPT}", f"steps={args.steps + 1}"]
+    settings += [f"reward.function={__file__}:random_reward", "eval.every=0", "save.every=0"]
+    if args.samples == 1:  # no group to compare within
+        settings.append("algo.advantage=reinforce")
+    return cli.load_config(["countdown", *settings, *more])
+
+
+def questions(config: Config, step: int) -> list[str]:
+    rows = [puzzles.training_row(config.data, 0, step, i) for i in range(config.rollout.prompts)]
+    return [prompts.question(config.data, row) for row in rows]
+
+
+def run_flatzero(args: argparse.Namespace, folder: Path, *settings: str) -> Times:
+    with mock.patch("rollout.stop_ids", return_value=set()):
+        train.train(job(args, *settings, f"out={folder}"))
+    lines = read_lines(folder / "metrics.jsonl")
+    assert all(line["reply/length"] == args.tokens and line["grad_norm"] for line in lines)
+    return [{phase: line[f"time/{phase}"] for phase in PHASES} for line in lines]
+
+
+def run_padded(args: argparse.Namespace, folder: Path) -> Times:
+    with mock.patch("fast_paths.choose_attention", return_value="stock, on padded rows"):
+        return run_flatzero(args, folder, "rollout.backend=hf")
+
+
+def run_trl(args: argparse.Namespace, folder: Path) -> Times:
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    config, replies, on_gpu = job(args), args.prompts * args.samples, torch.cuda.is_available()
+    texts = [text for step in range(config.steps) for text in questions(config, step + 1)]
+    if args.samples == 1:  # TRL insists on two replies a prompt, but it shares nothing between them
+        texts = texts[::2]
+    batch = min(args.trl_batch, replies)
+    settings = GRPOConfig(
+        output_dir=str(folder),
+        max_steps=config.steps,
+        num_generations=max(args.samples, 2),
+        per_device_train_batch_size=batch,
+        gradient_accumulation_steps=replies // batch,
+        max_completion_length=args.tokens,
+        generation_kwargs={"min_new_tokens": args.tokens},
+        beta=0.0,
+        gradient_checkpointing=False,
+        bf16=on_gpu,
+        use_cpu=not on_gpu,
+        shuffle_dataset=False,
+        report_to=[],
+        save_strategy="no",
+    )
+    tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    trainer = GRPOTrainer(
+        AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32),
+        lambda completions, **_: [random.random() for _ in completions],
+        settings,
+        Dataset.from_dict({"prompt": texts}),
+        processing_class=tokenizer,
+    )
+    spans: dict[str, list[tuple[float, float]]] = {}
+
+    def timed(owner: Any, method: str) -> list[tuple[float, float]]:
+        work: Callable[..., Any] = getattr(owner, method)
+
+        def wrapper(*inputs: Any, **options: Any) -> Any:
+            began, result = time.perf_counter(), work(*inputs, **options)
+            if on_gpu:
+                torch.cuda.synchronize()
+            spans[method].append((began, time.perf_counter()))
+            return result
+
+        setattr(owner, method, wrapper)
+        return spans.setdefault(method, [])
+
+    sampling, grading = timed(trainer, "_generate"), timed(trainer, "_calculate_rewards")
+    ends = timed(trainer.callback_handler, "on_step_end")
+    trainer.train()
+    return [
+        {"step": end - a, "sample": b - a, "grade": d - c, "update": end - d}
+        for (a, b), (c, d), (end, _) in zip(sampling, grading, ends, strict=True)
+    ]
+
+
+def peak_gigabytes() -> float:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated() / 1e9
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+
+
+def measure(args: argparse.Namespace) -> None:
+    """One contender, in this process."""
+    runs = {"TRL": run_trl, "padded": run_padded}
+    folder = args.folder / args.contender
+    if args.contender in runs:
+        times = runs[args.contender](args, folder)
+    else:
+        times = run_flatzero(args, folder, *args.settings)
+    result = {phase: statistics.median(step[phase] for step in times[1:]) for phase in PHASES}
+    folder.with_suffix(".json").write_text(json.dumps(result | {"peak": peak_gigabytes()}), "utf-8")
+
+
+def save_random_model(folder: Path) -> str:
+    # Qwen2's shape in Llama's class, beside which the tokenizer is loaded as it was saved.
+    shape = AutoConfig.for_model("llama", **QWEN_SHAPE, tie_word_embeddings=True)
+    AutoModelForCausalLM.from_config(shape).save_pretrained(folder)
+    tiny.build_tokenizer(
+        cli.load_config(["countdown", f"data.prompt={PROMPT}"]).data
+    ).save_pretrained(folder)
+    return str(folder)
+
+
+def floor_seconds(args: argparse.Namespace) -> float:
+    """The work's products, with each prompt computed once, at a large product's rate."""
+    with torch.device("meta"):
+        lm = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model))
+    head, body = (
+        lm.get_output_embeddings().weight.numel(),
+        lm.base_model.num_parameters(False, True),
+    )
+    encoded = AutoTokenizer.from_pretrained(args.model)(questions(job(args), 1))["input_ids"]
+    asked, replied = sum(map(len, encoded)), args.prompts * args.samples * args.tokens
+    flops = (2 + 6) * (body * (asked + replied) + head * replied)  # sampling, then training
+    on_gpu = torch.cuda.is_available()
+    x = torch.randn(8192, 8192).cuda().bfloat16() if on_gpu else torch.randn(2048, 2048)
+    rate = 0.0
+    for _ in range(10):
+        began = time.perf_counter()
+        (x @ x)[0, 0].item()
+        rate = max(rate, 2 * len(x) ** 3 / (time.perf_counter() - began))
+    print(
+        f"{args.prompts} prompts of {asked / args.prompts:.0f} tokens x {args.samples} replies x "
+        f"{args.tokens} tokens: {flops / 1e12:.2f} TFLOP, or {flops / rate:.1f} s at "
+        f"{rate / 1e9:.0f} GFLOP/s on {torch.cuda.get_device_name() if on_gpu else 'the CPU'}\n"
+    )
+    return flops / rate
+
+
+def compare(args: argparse.Namespace, folder: Path) -> None:
+    if args.model is None:
+        args.model = "random" if torch.cuda.is_available() else "HuggingFaceTB/SmolLM2-135M"
+    if args.model == "random":
+        args.model = save_random_model(folder / "model")
+    baseline = args.baseline or ("TRL" if importlib.util.find_spec("trl") else "padded")
+    results = {}
+    for name in ["flatzero"] if baseline == "none" else ["flatzero", baseline]:
+        own = [f"--contender={name}", f"--folder={folder}", f"--model={args.model}"]
+        subprocess.run([sys.executable, *sys.argv, *own], stdout=sys.stderr, check=True)
+        results[name] = json.loads((folder / f"{name}.json").read_text("utf-8"))
+    floor = floor_seconds(args)
+    print(
+        "| | Step | Sampling | Grading | Update | Peak memory | Floor's share |\n"
+        + "|---" * 7
+        + "|"
+    )
+    for name, result in results.items():
+        times = " | ".join(f"{result[phase]:.1f} s" for phase in PHASES)
+        print(f"| {name} | {times} | {result['peak']:.2f} GB | {floor / result['step']:.0%} |")
+    if baseline != "none":
+        ours, theirs = results.values()
+        speed, memory = theirs["step"] / ours["step"], ours["peak"] / theirs["peak"]
+        print(f"\n{speed:.2f} times the speed of {baseline}, in {memory:.0%} of its memory")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("settings", nargs="*", help="key=value, for flatzero")
+    for name, default in {"prompts": 4, "samples": 8, "tokens": 64, "steps": 3}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--model", help="a hub name, a folder, or `random`")
+    parser.add_argument("--baseline", choices=["TRL", "padded", "none"])
+    parser.add_argument("--trl-batch", type=int, default=8, help="replies in a pass of TRL's")
+    parser.add_argument("--contender", help=argparse.SUPPRESS)
+    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.contender:
+        measure(args)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            compare(args, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,230 @@
+"""Files as people save them, to records: a dict for each row, with its place. Imports no torch.
+
+Parquet, JSON, JSON Lines, CSV and TSV, gzipped or not, and Hugging Face data sets. Nothing here
+guesses a type: a CSV cell is text, so 007 stays 007.
+"""
+
+import codecs
+import csv
+import gzip
+import io
+import itertools
+import json
+import os
+import re
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from config import UserError, require
+
+MAX_ROW_SIZE = 2**24  # characters
+MAX_NESTING = 32
+MAX_TEXT_SIZE = 2**31  # bytes, after unzipping
+MAX_TITLE_LINES = 50
+TOO_LARGE = f"the row is over the limit of {MAX_ROW_SIZE:,} characters"
+TOO_DEEP = f"the row is nested over the limit of {MAX_NESTING} levels"
+SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".gz", ".xlsx")
+HUB_NAME = re.compile(r"(?P<name>.+?)(:(?P<subset>[\w.-]+))?(@(?P<split>[^@]+))?")
+NOT_SPACE = re.compile(r"[^\s\ufeff]")  # files that were joined keep their marks
+
+Notify = Callable[[str], None]
+
+
+class Record(NamedTuple):
+    place: str  # such as "line 7"
+    columns: dict[str, Any]
+    semicolons: bool = False  # from such a CSV file, where 1,5 may well mean 1.5
+
+
+def column_key(name: str) -> str:
+    """What a column's name is compared by."""
+    return "_".join(name.replace("\ufeff", "").casefold().split())
+
+
+def read(source: str, split: str, known: Collection[str], notify: Notify) -> Iterator[Record]:
+    """`split` is a data set's default one. A header is found by the column keys in `known`."""
+    path = Path(os.path.expanduser(source))
+    try:
+        if os.path.isfile(path):
+            yield from read_file(path, known, notify)
+        else:
+            yield from read_hub(source, split)
+    except UserError as error:
+        raise UserError(f"{source}: {error}") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"{source}: cannot be read: {error}") from None
+
+
+def read_file(path: Path, known: Collection[str], notify: Notify) -> Iterator[Record]:
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"\x1f\x8b"
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    with gzip.open(path) if zipped else path.open("rb") as stream:
+        magic = stream.read(4)
+        stream.seek(0)
+        if magic == b"PAR1" or suffix == ".parquet":
+            yield from read_parquet(io.BytesIO(read_bytes(stream)) if zipped else stream)
+            return
+        is_workbook = magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+        require(not is_workbook, "this is a workbook or a zip archive: save the rows as CSV")
+        text = decode(read_bytes(stream), lambda notice: notify(f"{path}: {notice}"))
+    first = NOT_SPACE.search(text)
+    if first is None:
+        raise UserError("the file is empty")
+    if "json" in suffix or (first[0] in "[{" and suffix not in (".csv", ".tsv")):
+        yield from read_json(text)
+    else:
+        yield from read_csv(text, known, "\t,;|" if suffix == ".tsv" else ",;\t|")
+
+
+def read_parquet(stream: Any) -> Iterator[Record]:
+    import pyarrow.parquet
+
+    try:
+        batches = pyarrow.parquet.ParquetFile(stream).iter_batches(batch_size=1024)
+        rows = (row for batch in batches for row in batch.to_pylist())
+        yield from (Record(f"row {number}", row) for number, row in enumerate(rows, 1))
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        raise UserError(f"this is no whole Parquet file: {error}") from None
+
+
+def read_hub(source: str, split: str) -> Iterator[Record]:
+    """NAME[:SUBSET][@SPLIT], where NAME is on the hub or a folder."""
+    parts: Any = HUB_NAME.fullmatch(source)
+    name = os.path.expanduser(parts["name"] if parts else source)
+    is_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not name.lower().endswith(SUFFIXES)
+    require(is_name or os.path.isdir(name), "there is no such file")
+    try:
+        import datasets
+    except ImportError:
+        raise UserError("no such file. To load a data set by name: pip install datasets") from None
+    try:
+        rows = datasets.load_dataset(name, parts["subset"], split=parts["split"] or split)
+    except Exception as error:  # the library, the hub and pyarrow each have their own types
+        cause = " ".join(str(error).split())[:300]
+        raise UserError(f"no such file, and no data set NAME[:SUBSET][@SPLIT]: {cause}") from None
+    yield from (Record(f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def read_bytes(stream: Any) -> bytearray:
+    """In pieces, so that a small gzip file with no end to it is refused early."""
+    raw = bytearray()
+    while piece := stream.read(4 * MAX_ROW_SIZE):  # a character has four bytes at most
+        has_row_end = len(piece) < 4 * MAX_ROW_SIZE or any(end in piece for end in b"\n\r}")
+        if not has_row_end:
+            line = raw.count(b"\n") + 1
+            raise UserError(f"line {line}: {TOO_LARGE}")
+        raw += piece
+        require(len(raw) <= MAX_TEXT_SIZE, "text files are limited to 2 GB: convert it to Parquet")
+    return raw
+
+
+def decode(raw: bytes | bytearray, notify: Notify) -> str:
+    encoding = json.detect_encoding(bytes(raw[:4]))  # UTF-8, -16 or -32, with a mark or without
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw[: error.start].decode(encoding, "ignore").count("\n") + 1
+        problem = f"line {line} is not valid {encoding.upper()}: save the file as UTF-8"
+        # Windows-1252 reads nearly anything, so it is tried only where nothing points to UTF-8.
+        has_utf8 = len(raw.decode("utf-8", "ignore").encode()) > len(raw.decode("ascii", "ignore"))
+        require(encoding == "utf-8" and not has_utf8, problem)
+        try:
+            text = codecs.decode(raw, "cp1252")
+        except UnicodeDecodeError:
+            raise UserError(problem) from None
+        notify(f"line {line} is not UTF-8, so the file is read as Windows-1252")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(text: str) -> Iterator[Record]:
+    """Objects one after another, an array of them, or such an array as an object's only list."""
+    decoder = json.JSONDecoder(object_pairs_hook=unique_keys)
+    line, start, end = 1, 0, 0
+    while found := NOT_SPACE.search(text, end):
+        line += text.count("\n", start, found.start())
+        is_first, start = end == 0, found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # A torn line shows only on the next one, where the parser expects it to go on.
+            at = line if error.lineno == line + 1 and error.colno == 1 else error.lineno
+            raise UserError(f"line {at}: bad JSON: {error.msg.removesuffix(' at')}") from None
+        except RecursionError:
+            raise UserError(f"line {line}: {TOO_DEEP}") from None
+        except ValueError as error:
+            raise UserError(f"line {line}: {error}") from None
+        if is_first and not NOT_SPACE.search(text, end):
+            value = unwrapped(value)
+        for number, item in enumerate(value if isinstance(value, list) else [value], 1):
+            place = f"item {number} from line {line}" if item is not value else f"line {line}"
+            require(isinstance(item, dict), f'{place}: expected a row like {{"question": ...}}')
+            yield Record(place, item)
+
+
+def unwrapped(value: Any) -> Any:
+    if isinstance(value, dict):
+        tables = [key for key in ("data", "rows", "examples", "items") if key in value]
+        if len(tables) == 1 and isinstance(rows := value[tables[0]], list):
+            return rows if all(isinstance(row, dict) for row in rows) else value
+    return value
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        keys = sorted(key for key, _ in pairs)
+        raise ValueError(
+            f"the key {next(a for a, b in itertools.pairwise(keys) if a == b)!r} repeats"
+        )
+    return found
+
+
+def read_csv(text: str, known: Collection[str], delimiters: str) -> Iterator[Record]:
+    csv.field_size_limit(MAX_ROW_SIZE)
+    lines = text.split("\n")
+    skipped, delimiter = find_header(lines, known, delimiters)
+    body = (line + "\n" for line in itertools.islice(lines, skipped, None))
+    reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=True)
+    line = skipped + 1
+    try:
+        header = [name.strip() for name in next(reader)]
+        keys = [column_key(name) for name in header]
+        for index, key in enumerate(keys):
+            require(not key or key not in keys[:index], f"line {line}: two columns are named {key}")
+        width = max(index for index, key in enumerate(keys) if key) + 1
+        line = skipped + reader.line_num + 1
+        for cells in reader:
+            is_blank = not "".join(cells).strip()
+            if not is_blank and [column_key(cell[:200]) for cell in cells] != keys:
+                require(
+                    len(cells) >= width and not "".join(cells[width:]).strip(),
+                    f"line {line} has {len(cells)} cells, and the header {width}. Text with "
+                    f"{delimiter!r} or a line break in it must stand in double quotes",
+                )
+                columns = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+                yield Record(f"line {line}", columns, semicolons=delimiter == ";")
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        cause = TOO_LARGE if "limit" in str(error) else f"a quote is unclosed or stray ({error})"
+        raise UserError(f"line {line}: {cause}") from None
+
+
+def find_header(lines: list[str], known: Collection[str], delimiters: str) -> tuple[int, str]:
+    """The first line and delimiter that give the most known names. Any title lies above."""
+
+    def score(candidate: tuple[int, str]) -> tuple[int, int]:
+        number, delimiter = candidate
+        cells = csv.reader([lines[number][:10_000]], delimiter=delimiter, skipinitialspace=True)
+        keys = {column_key(cell) for cell in next(cells, [])}
+        return len(keys.intersection(known)), len(keys - {""})
+
+    best = max(itertools.product(range(min(len(lines), MAX_TITLE_LINES)), delimiters), key=score)
+    first = next(line for line in lines if line.strip())
+    require(
+        score(best)[0],
+        f"found no header with known columns, such as question and answer; the file begins "
+        f"{first[:80]!r}. Add a header, or name yours with data.columns=[question=A,answer=B]",
+    )
+    return best

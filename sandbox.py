@@ -1,0 +1,122 @@
+"""Run a model's program under bubblewrap: no network, none of the user's files, and limits.
+
+docs/tasks.md says what is and is not contained. sandboxed.py is the part that runs inside.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from config import RewardConfig, UserError
+
+MAX_OUTPUT = 2**24  # bytes, of the output and of any one file
+MAX_SCRATCH = 2**26
+INSIDE = (Path(__file__).parent / "sandboxed.py").read_text("utf-8")
+PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))  # not a venv's
+
+
+class Outcome(NamedTuple):
+    output: str
+    problem: str | None  # None: the program ended normally
+
+
+def failure(code: str, row: dict[str, Any], config: RewardConfig) -> str | None:
+    """Why `code` fails the row's tests, or None if it passes them all. May raise TimeoutError."""
+    tests = row["tests"]
+    if isinstance(tests, dict):  # the expected outputs never enter the sandbox
+        for given, expected in zip(tests["inputs"], tests["outputs"], strict=True):
+            output, problem = run({"code": code, "input": given}, config)
+            if problem or words_by_line(output) != words_by_line(expected):
+                return problem or "wrong output"
+        return None
+    # No exit code or message counts, but only this password, which is written after the last test.
+    password = secrets.token_hex(16)
+    job = {"code": code, "starter": row.get("starter") or "", "tests": tests, "password": password}
+    output, problem = run(job, config)
+    return problem or (None if output.endswith(password) else "it ended before the tests did")
+
+
+def words_by_line(text: str) -> list[list[str]]:
+    return [line.split() for line in text.strip().split("\n")]
+
+
+def run(job: dict[str, Any], config: RewardConfig) -> Outcome:
+    limits = {"memory": config.memory_mb * 2**20, "output": MAX_OUTPUT, "seconds": config.timeout}
+    request = json.dumps({**job, **limits, "contained": not config.unsafe_code}).encode()
+    command = [PYTHON, "-I", "-S", "-X", "utf8", "-c", INSIDE]
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        tempfile.TemporaryFile() as output,  # files, not pipes: a child may hold them open
+        tempfile.TemporaryFile() as errors,
+        subprocess.Popen(
+            command if config.unsafe_code else [*bubblewrap(), *command],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=errors,
+            cwd=scratch,
+            env={key: os.environ[key] for key in ["SYSTEMROOT"] if key in os.environ},  # Windows
+            start_new_session=True,
+        ) as process,
+    ):
+        try:
+            process.communicate(request, timeout=config.timeout)
+        except subprocess.TimeoutExpired:
+            raise TimeoutError from None
+        finally:
+            end_with_children(process)
+        output.seek(0)
+        errors.seek(max(0, errors.seek(0, os.SEEK_END) - 300))
+        last_error = errors.read(300).decode("utf-8", "replace").strip().rpartition("\n")[2]
+        problem = last_error or f"exit code {process.returncode}" if process.returncode else None
+        return Outcome(output.read(MAX_OUTPUT).decode("utf-8", "replace"), problem)
+
+
+def end_with_children(process: subprocess.Popen[bytes]) -> None:
+    if sys.platform == "win32":
+        if process.poll() is None:
+            subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
+    else:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+@cache
+def bubblewrap() -> list[str]:
+    """The command that shows a program the system's folders and this Python, all read-only."""
+    program = shutil.which("bwrap")
+    if program is None:
+        raise UserError("bwrap is not installed")
+    command = [program, "--unshare-all", "--die-with-parent", "--cap-drop", "ALL"]
+    libraries = Path(sysconfig.get_path("stdlib")).resolve().parent
+    for path in ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", str(libraries), PYTHON):
+        command += ["--ro-bind-try", path, path]
+    if "--size" in subprocess.run([program, "--help"], capture_output=True, text=True).stdout:
+        command += ["--size", str(MAX_SCRATCH)]  # from bubblewrap 0.7
+    command += ["--tmpfs", "/scratch", "--chdir", "/scratch", "--dev", "/dev"]
+    return [*command, "--remount-ro", "/dev", "--remount-ro", "/"]
+
+
+def check(config: RewardConfig) -> None:
+    """Refuse to go on where programs cannot be contained."""
+    try:
+        problem = run({"code": "", "input": ""}, config).problem
+    except (UserError, OSError) as error:
+        problem = str(error) or "an empty program ran into reward.timeout"
+    if problem and config.unsafe_code:
+        raise UserError(f"the code task cannot run an empty program: {problem}")
+    if problem:
+        raise UserError(
+            f"the code task runs programs under bubblewrap, which does not work here ({problem}). "
+            "Install it (apt install bubblewrap), or set reward.unsafe_code=true to give the "
+            "model's programs your files and your network"
+        )
