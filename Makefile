@@ -8,7 +8,7 @@ run: .venv/installed
 	$(BIN)/torchrun train.py $(ARGS)
 
 test: .venv/installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

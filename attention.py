@@ -19,7 +19,7 @@ NAME = "flatzero"  # transformers treats names that contain "flash" or "sdpa" as
 
 
 class Unsupported(Exception):
-    """The model needs something that shared-prompt attention does not compute."""
+    """Why a fast path cannot serve this model or this machine."""
 
 
 class Segment(NamedTuple):

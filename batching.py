@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 def pack(
-    groups: Sequence[list[T]], budget: int, cost: Callable[[list[T]], int] = len
+    groups: Sequence[list[T]], budget: float, cost: Callable[[list[T]], int] = len
 ) -> list[list[list[T]]]:
     """Batches of groups, in order, whose costs add up to `budget` at most.
 
@@ -25,7 +25,7 @@ def pack(
     return batches
 
 
-def split(group: list[T], budget: int, cost: Callable[[list[T]], int]) -> list[list[T]]:
+def split(group: list[T], budget: float, cost: Callable[[list[T]], int]) -> list[list[T]]:
     if cost(group) <= budget:
         return [group]
     pieces = [group[:1]]

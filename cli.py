@@ -5,12 +5,14 @@ of its setting. So `007`, `off` and `${x}` stay as written wherever text is expe
 """
 
 import difflib
+import errno
 import json
 import math
 import os
 import sys
 import textwrap
 import time
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
@@ -72,13 +74,25 @@ def is_run_config(path: Path) -> bool:
 def plain_errors() -> Iterator[None]:
     try:
         yield
-    except UserError as error:
+    except (UserError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
         if os.environ.get("LOCAL_RANK", "0") != "0":
             # If the first rank has the same error, torchrun ends this one before it repeats it.
             time.sleep(5)
-        sys.exit("error: " + " ".join(str(error).splitlines()))
-    except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(printable("error: " + " ".join(str(error).splitlines())))
+    except KeyboardInterrupt as interrupt:  # its argument, if any, is another signal's number
+        sys.exit(128 + next(iter(interrupt.args), 2))
+
+
+def printable(text: str) -> str:
+    """Spell out what a terminal would obey (a model can write escape codes) or cannot encode."""
+    text = "".join(
+        ascii(char)[1:-1] if unicodedata.category(char) == "Cc" and char not in "\n\t" else char
+        for char in text
+    )
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def load_config(args: Sequence[str]) -> Config:

@@ -4,6 +4,7 @@ The defaults suit a pretrained model on TinyZero's puzzles. The recipes in confi
 and cli.py reads recipes and command lines into these classes.
 """
 
+import os
 from collections.abc import Iterator
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any, Literal
@@ -49,6 +50,25 @@ class ModelConfig:
         "that have it in hardware",
         may_change=True,
     )
+    recompute: bool = setting(
+        False, "Activation checkpointing: compute each layer again in backward", may_change=True
+    )
+    trust_remote_code: bool = setting(
+        False, "Run the Python code that comes with a model", may_change=True
+    )
+
+
+@dataclass
+class LoraConfig:
+    rank: int = setting(
+        0, "Train adapters of this rank on policy and critic. 0: all weights", least=0
+    )
+    alpha: int | None = setting(
+        None, "Adapters are scaled by alpha / rank. Unset: 2 x rank", least=1
+    )
+    targets: list[str] = setting(
+        [], "Layers to adapt, as in [q_proj,v_proj]. Unset: all linear ones"
+    )
 
 
 @dataclass
@@ -70,7 +90,9 @@ class DataConfig:
         "Unset: countdown and multiply generate their puzzles",
         may_change=True,  # the files may move: it is their rows that a resumed run compares
     )
-    eval: list[str] = setting([], "The same, for evaluation. Unset: rows are held out")
+    eval: list[str] = setting(
+        [], "The same, for evaluation. Unset: rows are held out", may_change=True
+    )
     columns: list[str] = setting([], "Unusual column names, as in [question=Frage,answer=Lösung]")
     decimal_comma: bool | None = setting(
         None, "Whether an answer like 1,250 has a decimal comma. CSV with semicolons needs it set"
@@ -103,9 +125,9 @@ class DataConfig:
 
 @dataclass
 class RolloutConfig:
-    backend: Literal["auto", "shared", "hf"] = setting(
+    backend: Literal["auto", "vllm", "shared", "hf"] = setting(
         "auto",
-        "Sampler: shared-prompt decoding or stock generate. auto takes the first that works",
+        "Sampler: vLLM, shared-prompt decoding or stock generate. auto takes the first that works",
         may_change=True,
     )
     prompts: int = setting(32, "Prompts a step, over all ranks", least=1)
@@ -116,6 +138,21 @@ class RolloutConfig:
     max_batch: int = setting(
         256, "Most replies that a rank decodes at once; bounds the cache", least=1, may_change=True
     )
+    tensor_parallel_size: int | None = setting(
+        None,
+        "Ranks that share one vLLM engine. Unset: ROLLOUT_TP_SIZE from the environment, else 1",
+        least=1,
+        may_change=True,
+    )
+    vllm_memory: float = setting(
+        0.4, "Share of a GPU that vLLM takes while it samples", above=0, most=1, may_change=True
+    )
+
+    @property
+    def ranks_per_engine(self) -> int:
+        text = str(self.tensor_parallel_size or os.environ.get("ROLLOUT_TP_SIZE") or 1).strip()
+        require(text.isdecimal() and int(text), f"ROLLOUT_TP_SIZE must be 1 or more, not {text!r}")
+        return int(text)
 
 
 @dataclass
@@ -232,9 +269,49 @@ class OptimConfig:
     betas: list[float] = setting([0.9, 0.999], "AdamW's two decay rates", least=0)
     weight_decay: float = setting(0.0, "AdamW's weight decay", least=0)
     max_grad_norm: float = setting(1.0, "The gradient is clipped to this norm", above=0)
-    micro_batch_tokens: int = setting(
-        4096,
-        "Most tokens in a forward pass. Bounds memory and never changes the result",
+    micro_batch_tokens: int | None = setting(
+        None,
+        "Most tokens in a forward pass. Bounds memory and never changes the result. Unset: 1024 "
+        "on a CPU, else 4096",
+        least=1,
+        may_change=True,
+    )
+
+
+@dataclass
+class ParallelConfig:
+    shard: Literal["none", "optimizer", "full"] = setting(
+        "none",
+        "What the ranks split among them: nothing, Adam's state (ZeRO-1), or weights and gradients "
+        "too (FSDP2)",
+        may_change=True,
+    )
+    reshard: bool = setting(
+        True,
+        "With full: drop a layer's gathered weights after each use (ZeRO-3). false keeps them "
+        "through an update (ZeRO-2)",
+        may_change=True,
+    )
+    defer_reduce: bool = setting(
+        False,
+        "With full: hold whole gradients and sum them once an update, not once a micro-batch",
+        may_change=True,
+    )
+    within_node: bool = setting(
+        False, "With full: shard within each node, and replicate across nodes", may_change=True
+    )
+    offload: bool = setting(
+        False, "With full: keep weights, gradients and Adam's state in host memory", may_change=True
+    )
+    reduce_dtype: Literal["fp32", "bf16"] = setting(
+        "fp32", "Precision in which gradients are sent and summed", may_change=True
+    )
+    bucket_mb: float = setting(
+        32.0, "Gradients sent at once. With full, a layer's are", above=0, may_change=True
+    )
+    data_parallel_size: int | None = setting(
+        None,
+        "Checked against ranks / rollout.tensor_parallel_size, the number of samplers",
         least=1,
         may_change=True,
     )
@@ -289,6 +366,10 @@ class LogConfig:
     show_every: int = setting(
         25, "Steps between sample replies on the screen. 0: none", least=0, may_change=True
     )
+    tensorboard: bool = setting(False, "Write the metrics to tensorboard/ too", may_change=True)
+    wandb: str | None = setting(
+        None, "Send the metrics to this Weights & Biases project", may_change=True
+    )
 
 
 @dataclass
@@ -301,6 +382,7 @@ class Config:
         may_change=True,
     )
     model: ModelConfig = field(default_factory=ModelConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     tiny: TinyConfig = field(default_factory=TinyConfig)
     data: DataConfig = field(default_factory=DataConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
@@ -308,6 +390,7 @@ class Config:
     algo: AlgoConfig = field(default_factory=AlgoConfig)
     critic: CriticConfig = field(default_factory=CriticConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     save: SaveConfig = field(default_factory=SaveConfig)
     log: LogConfig = field(default_factory=LogConfig)

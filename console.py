@@ -2,11 +2,11 @@
 
 import sys
 import time
-import unicodedata
 
 from tqdm import tqdm
 
 import distributed
+from cli import printable
 
 SECONDS_BETWEEN_PLAIN_LINES = 10
 
@@ -15,16 +15,6 @@ def say(text: str) -> None:
     if distributed.rank() == 0:
         tqdm.write(printable(text))
         sys.stdout.flush()
-
-
-def printable(text: str) -> str:
-    """Spell out what a terminal would obey (a model can write escape codes) or cannot encode."""
-    text = "".join(
-        ascii(char)[1:-1] if unicodedata.category(char) == "Cc" and char not in "\n\t" else char
-        for char in text
-    )
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def quoted(text: str) -> str:

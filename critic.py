@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import pretrained
 from config import require
 from model import Network, Pair
+from pretrained import Source
 
 
 class Critic(Network):
@@ -23,24 +24,23 @@ class Critic(Network):
 
     def forward(self, pairs: Sequence[Pair]) -> Tensor:
         """The value just before each reply token, reply after reply."""
-        return self.reply_states(pairs).float() @ self.weight + self.bias
+        return self.reply_states(pairs).float() @ self.weight.float() + self.bias
 
     def states(self, ids: Tensor, **inputs: Any) -> Tensor:
         return self.lm(input_ids=ids, use_cache=False, **inputs).last_hidden_state
 
 
-def load_critic(path: str, device: torch.device, dtype: torch.dtype) -> Critic:
+def load_critic(source: Source, device: torch.device, dtype: torch.dtype) -> Critic:
     """From a causal LM, with a new head, or from a reward model, with that model's head."""
-    key = "critic.path"
-    if not pretrained.is_classifier(path, key):
-        lm = pretrained.load_weights(AutoModelForCausalLM, path, key)
+    if not pretrained.is_classifier(source):
+        lm = pretrained.load_weights(AutoModelForCausalLM, source)
         return Critic(lm.base_model.to(device), dtype)
-    classifier = pretrained.load_weights(AutoModelForSequenceClassification, path, key)
+    classifier = pretrained.load_weights(AutoModelForSequenceClassification, source)
     head: Any = getattr(classifier, "score", None)  # what transformers' causal classifiers call it
     require(
         isinstance(head, nn.Linear) and head.out_features == 1,
-        f"{key}: a critic can start only from a causal classifier with one output, and {path} is "
-        "not one",
+        f"{source.key}: a critic can start only from a causal classifier with one output, and "
+        f"{source.path} is not one",
     )
     critic = Critic(classifier.base_model.to(device), dtype)
     with torch.no_grad():

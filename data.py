@@ -39,6 +39,12 @@ class Table:
     identities: list[int] = field(default_factory=list)
     tasks: set[str] = field(default_factory=set)
 
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for text in self.texts:
+            digest.update((text or "too long").encode())
+        return f"{len(self.texts):,} rows with the hash {digest.hexdigest()[:16]}"
+
     def choose(self, count: int) -> set[int]:
         """`count` problems, by their hashes. Length matters only if none of them would fit."""
         pairs = zip(self.texts, self.identities, strict=True)
@@ -58,6 +64,7 @@ class Data:
     held_out: list[Row]
     tasks: set[str]
     avoid: set[int]  # the problems of data.eval, which the generator leaves out
+    fingerprints: dict[str, str]  # of the files' rows, which a resumed run must have again
 
     def training_row(self, step: int, index: int) -> Row:
         """Files are walked in epochs, each in a new order. Each refill round has its own walk."""
@@ -68,13 +75,6 @@ class Data:
         epoch, position = divmod((step - 1) * prompts + index, len(self.training))
         order = shuffled(len(self.training), derive_seed("epoch", config.seed, refill, epoch))
         return json.loads(self.training[order[position]])
-
-    def fingerprint(self) -> str:
-        """Changes when the rows trained on do, or their order in the files."""
-        digest = hashlib.sha256()
-        for text in self.training or []:
-            digest.update(text.encode())
-        return f"{len(self.training or [])} rows, {digest.hexdigest()[:16]}"
 
 
 @lru_cache(maxsize=32)
@@ -106,12 +106,13 @@ def load(config: Config, fits: Fits, notify: Notify, evaluating: bool = True) ->
         held_out or not evaluating, "no row is left to evaluate on: set data.eval or eval.every=0"
     )
 
+    fingerprints = {"data.train": train.fingerprint(), "data.eval": test.fingerprint()}
     if files.train:
         training = train.rows(lambda problem: problem not in chosen)
         require(training, "no row is left to train on, once some are held out: set data.eval")
-        return Data(config, training, held_out, train.tasks | test.tasks, set())
+        return Data(config, training, held_out, train.tasks | test.tasks, set(), fingerprints)
     generated = {files.task or "countdown"} & {"countdown", "multiply"}
-    return Data(config, None, held_out, test.tasks | generated, set(test.identities))
+    return Data(config, None, held_out, test.tasks | generated, set(test.identities), fingerprints)
 
 
 def read_table(sources: list[str], split: str, config: Config, fits: Fits, notify: Notify) -> Table:

@@ -1,22 +1,36 @@
-"""Device, precision, process group and reductions. The only file that imports torch.distributed.
+"""Device, process group, reductions and sharding. The only file that imports torch.distributed.
 
-Every rank holds the whole model, works alone through its share of a step, and meets the others
-in sums. So ranks may have unequal work, or none. With one process, nothing here communicates.
+Ranks work alone through their shares of a step and meet in sums, so they may have unequal work, or
+none. Under parallel.shard=full they also meet in every layer, and `in_lockstep` evens that out.
+With one process, nothing here communicates.
 """
 
+import math
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
 
-from config import UserError, require
+from batching import pack
+from config import ParallelConfig, UserError, require
+from ranks import RENDEZVOUS
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+LONGEST_WAIT = timedelta(hours=2)  # for the rank with the longest replies, or for a slow disk
+LOST_PEER = re.compile(r"Connection (closed|reset) by peer")
 
 
 def choose_device(requested: str) -> tuple[torch.device, str]:
@@ -26,7 +40,7 @@ def choose_device(requested: str) -> tuple[torch.device, str]:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
         return torch.device("cpu"), "no accelerator found"
-    ranks, devices = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.accelerator.device_count()
+    ranks, devices = ranks_on_this_node(), torch.accelerator.device_count()
     require(
         ranks <= devices,
         f"{ranks} ranks were started on a machine with {devices} {accelerator.type} device(s): "
@@ -38,27 +52,52 @@ def choose_device(requested: str) -> tuple[torch.device, str]:
 def choose_dtype(requested: str, device: torch.device) -> tuple[torch.dtype, str]:
     """The precision of compute, and the reason for it."""
     if requested != "auto":
-        return {"fp32": torch.float32, "bf16": torch.bfloat16}[requested], "as set"
-    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
-        return torch.bfloat16, "this GPU has bf16 in hardware"
+        return DTYPES[requested], "as set"
+    has_bf16 = getattr(torch.get_device_module(device), "is_bf16_supported", None)
+    if has_bf16 and (has_bf16(including_emulation=False) if device.type == "cuda" else has_bf16()):
+        return torch.bfloat16, "this device has bf16 in hardware"
     return torch.float32, "bf16 is not known to be fast on this device"
 
 
 def choose_backend(device: torch.device) -> str:
-    return "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
+    """The device's own (NCCL, XCCL, HCCL) if torch was built with it. On Windows, it is not."""
+    own = dist.Backend.default_device_backend_map.get(device.type, "gloo")
+    return own if dist.is_backend_available(own) else "gloo"
 
 
 @contextmanager
-def process_group(device: torch.device) -> Iterator[None]:
+def process_group(device: torch.device, even_alone: bool = False) -> Iterator[None]:
     """Join the other ranks, if the launcher started any and the caller has not joined them yet."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
+    if device.index is not None and torch.accelerator.device_count() > 1:
+        torch.accelerator.set_device_index(device)
+    ranks, me = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
+    if dist.is_initialized() or (ranks == 1 and not even_alone):
         yield
         return
-    dist.init_process_group(choose_backend(device))
-    yield  # After an error the group is left alone: closing it could wait for the other ranks.
-    dist.destroy_process_group()
+    backend = choose_backend(device)
+    if backend != "gloo":  # Python objects and offloaded tensors go through the CPU
+        backend = f"cpu:gloo,{device.type}:{backend}"
+    dist.init_process_group(backend, None, LONGEST_WAIT, ranks, me, meeting_place(ranks))
+    try:
+        yield
+    except RuntimeError as error:
+        require(not LOST_PEER.search(str(error)), "another rank has ended: see its error")
+        raise
+    finally:
+        if ranks == 1:
+            dist.destroy_process_group()
+    if ranks > 1:  # not after an error: closing the group could wait for the other ranks
+        dist.destroy_process_group()
+
+
+def meeting_place(ranks: int) -> Any:
+    if RENDEZVOUS in os.environ:
+        return dist.FileStore(os.environ[RENDEZVOUS], ranks)
+    if ranks == 1:
+        return dist.HashStore()
+    store, _, _ = next(dist.rendezvous("env://", timeout=LONGEST_WAIT))
+    # torchrun keeps one store through restarts, and the dead ranks' addresses in it.
+    return dist.PrefixStore(f"try-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
 
 
 def rank() -> int:
@@ -67,6 +106,10 @@ def rank() -> int:
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def ranks_on_this_node() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def my_share(count: int) -> range:
@@ -110,17 +153,127 @@ def main_only(work: Callable[P, T]) -> Callable[P, T]:
     return shared
 
 
+def balance(items: list[T], cost: Callable[[T], int]) -> list[T]:
+    """This rank's items, after the busier ranks have handed some to the idler ones."""
+    everyone = gather([(cost(item), rank(), index) for index, item in enumerate(items)])
+    loads = [sum(size for size, owner, _ in everyone if owner == r) for r in range(world_size())]
+    leaving = {}
+    for size, owner, index in sorted(everyone, reverse=True):
+        idlest = loads.index(min(loads))
+        if loads[idlest] + size < loads[owner]:
+            loads[idlest], loads[owner] = loads[idlest] + size, loads[owner] - size
+            if owner == rank():
+                leaving[index] = idlest
+    moved = gather([(to, items[index]) for index, to in leaving.items()])
+    staying = [item for index, item in enumerate(items) if index not in leaving]
+    return staying + [item for to, item in moved if to == rank()]
+
+
+def make_adamw(parameters: list[nn.Parameter], config: ParallelConfig, **options: Any) -> Any:
+    if config.shard != "optimizer" or world_size() == 1:
+        return torch.optim.AdamW(parameters, **options)
+    from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
+
+    return ZeroRedundancyOptimizer(parameters, torch.optim.AdamW, **options)
+
+
+def shard(network: Any, config: ParallelConfig) -> None:
+    """FSDP2. Each layer is gathered when it runs; all else, for the network's whole pass."""
+    across = ranks_on_this_node() if config.within_node else world_size()
+    require(
+        len(set(gather([across]))) == 1, "parallel.within_node needs as many ranks on every node"
+    )
+    shape = (across,) if across == world_size() else (world_size() // across, across)
+    names = ("replicate", "shard")[-len(shape) :]
+    options: dict[str, Any] = {
+        "mesh": init_device_mesh(network.device.type, shape, mesh_dim_names=names),
+        "mp_policy": fsdp.MixedPrecisionPolicy(
+            network.dtype, DTYPES[config.reduce_dtype], cast_forward_inputs=False
+        ),
+    }
+    if config.offload:
+        options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=network.device.type != "cpu")
+    for layer in network.layers():
+        fsdp.fully_shard(layer, reshard_after_forward=config.reshard, **options)
+    fsdp.fully_shard(network, **options)
+    for unit in units(network):
+        unit.set_gradient_divide_factor(1.0)  # losses are already divided by the global count
+        unit.set_force_sum_reduction_for_comms(True)
+    if hasattr(network, "set_reduce_scatter_unused_params"):  # older versions of torch lack it
+        network.set_reduce_scatter_unused_params(True)
+
+
+def units(network: nn.Module) -> list[Any]:
+    return [module for module in network.modules() if isinstance(module, fsdp.FSDPModule)]
+
+
+def in_lockstep(network: nn.Module, batches: list[T], config: ParallelConfig) -> Iterator[T | None]:
+    """The batches; and for a sharded network, None for each more pass that another rank makes."""
+    if not isinstance(network, fsdp.FSDPModule):
+        yield from batches
+        return
+    count = max(gather([len(batches)]))
+    for number in range(count):
+        is_last = number == count - 1
+        network.set_requires_gradient_sync(is_last or not config.defer_reduce)
+        network.set_requires_all_reduce(is_last)  # between nodes
+        network.set_reshard_after_backward(is_last or config.reshard)
+        yield batches[number] if number < len(batches) else None
+    for unit in units(network):  # a pass without a backward leaves weights gathered
+        unit.reshard()
+
+
 @contextmanager
-def summed_gradients(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
+def summed_gradients(parameters: Sequence[Tensor], config: ParallelConfig) -> Iterator[None]:
     """Gradients start at zero, accumulate inside the block, and are summed over ranks after it.
 
-    They are views of one buffer, so that the sum is one collective and needs no copy. A parameter
-    that no rank's batch reached keeps a zero gradient, on one rank as on many.
+    A parameter that no rank's batch reached has a zero gradient, on one rank as on many.
     """
-    sizes = [parameter.numel() for parameter in parameters]
-    buffer = parameters[0].new_zeros(sum(sizes))
-    for parameter, gradient in zip(parameters, buffer.split(sizes), strict=True):
-        parameter.grad = gradient.view_as(parameter)
+    if isinstance(parameters[0], DTensor):  # FSDP sums them, layer by layer
+        yield
+        for parameter in parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        return
+    buffers = []  # gradients are views of these, so that a bucket is sent without a copy
+    for bucket in pack([[p] for p in parameters], config.bucket_mb * 2**20, lambda p: p[0].nbytes):
+        sizes = [parameter.numel() for (parameter,) in bucket]
+        buffers.append(parameters[0].new_zeros(sum(sizes)))
+        for (parameter,), gradient in zip(bucket, buffers[-1].split(sizes), strict=True):
+            parameter.grad = gradient.view_as(parameter)
     yield
-    if world_size() > 1:
-        dist.all_reduce(buffer)
+    for buffer in buffers if world_size() > 1 else ():
+        sent = buffer.to(DTYPES[config.reduce_dtype])
+        dist.all_reduce(sent)
+        buffer.copy_(sent)
+
+
+def whole(tensor: Tensor, device: torch.device) -> Tensor:
+    """All of a tensor that may be sharded. Every rank must call this."""
+    tensor = tensor.detach().to(device)
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def local_rows(tensor: Tensor) -> tuple[Tensor, int]:
+    """A view of the rows that this rank holds, and the index of the first."""
+    if not isinstance(tensor, DTensor):
+        return torch.atleast_1d(tensor.detach()), 0
+    mesh = tensor.device_mesh["shard"]
+    return tensor.to_local().detach(), mesh.get_local_rank() * math.ceil(len(tensor) / mesh.size())
+
+
+def holds_first_copy(tensor: Tensor) -> bool:
+    """Whether no lower rank holds the same rows."""
+    return rank() < (tensor.device_mesh["shard"].size() if isinstance(tensor, DTensor) else 1)
+
+
+def clip_gradients(parameters: Sequence[Tensor], max_norm: float) -> float:
+    """Scale the gradient down to `max_norm`, and return its norm from before."""
+    gradients = [local_rows(p.grad)[0] for p in parameters if p.grad is not None]
+    norm = nn.utils.get_total_norm(gradients)
+    if isinstance(parameters[0], DTensor):
+        mine = [norm.item()] if holds_first_copy(parameters[0]) else []
+        norm = norm.new_tensor(math.hypot(*gather(mine)))
+    if norm > max_norm:
+        torch._foreach_mul_(gradients, max_norm / (norm + 1e-6))
+    return norm.item()

@@ -12,6 +12,7 @@ import prompts
 from clock import Clock
 from config import Config
 from data import Data
+from interrupts import Signals
 from reward import NO_ANSWER, Score
 from reward_model import RewardModel
 from rollout import Reply, Sampler
@@ -68,6 +69,7 @@ class Actor:
     data: Data
     config: Config
     clock: Clock = field(default_factory=Clock)
+    signals: Signals = field(default_factory=Signals)
 
     def play(
         self, rows: dict[int, Row], step: int, samples: int, temperature: float
@@ -103,7 +105,9 @@ class Actor:
         first = round_number * rollout.prompts
         indices = [first + index for index in distributed.my_share(rollout.prompts)]
         rows = {i: self.data.training_row(step, i) for i in indices}
-        return self.play(rows, step, rollout.samples, rollout.temperature)
+        with self.signals.stopping_point(break_off=not self.sampler.waits_for_ranks):
+            groups = self.play(rows, step, rollout.samples, rollout.temperature)
+        return groups
 
     def collect(self, step: int) -> tuple[list[Group], list[Group]]:
         """This rank's share of a step: all the groups drawn, and those to learn from.

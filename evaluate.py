@@ -9,9 +9,11 @@ import sys
 from pathlib import Path
 
 import cli
+import ranks
 
 if __name__ == "__main__":
     # Ahead of the other imports, so that --help and a mistyped key do not wait for torch.
+    ranks.follow_launcher()
     command_line_config = cli.read_command_line(cli.with_run_settings(sys.argv[1:]), "evaluate.py")
 
 import json
@@ -30,6 +32,7 @@ from metrics import Record
 from reward import grade_countdown
 from rows import Row
 
+RESULTS = ("greedy.jsonl", "sampled.jsonl", "summary.json")
 Z_95 = 1.959964
 
 
@@ -47,8 +50,9 @@ def write_replies(groups: list[Group], path: Path) -> list[Record]:
     return records
 
 
-def evaluate(actor: Actor, rows: list[Row], run: Path, step: int) -> dict[str, float]:
+def evaluate(actor: Actor, run: Path, step: int) -> dict[str, float]:
     """The `eval/` metrics of greedy replies. Every reply is written to eval/step-N.jsonl."""
+    rows = actor.data.held_out
     groups = play_all(actor, rows, samples=1, temperature=0.0)
     summary = metrics.summarize(groups)
     write_replies(groups, run / "eval" / f"step-{step}.jsonl")
@@ -89,8 +93,9 @@ def figures(correct: list[bool], samples: int) -> dict[str, dict[str, float]]:
     return {name: interval(values, samples) for name, values in scores.items()}
 
 
-def report(actor: Actor, rows: list[Row], config: Config) -> None:
-    folder, settings = run_folder.create_for_evaluation(config), config.eval
+def report(actor: Actor, config: Config, folder: Path) -> None:
+    rows, settings = actor.data.held_out, config.eval
+    run_folder.record(config, folder / "evaluation.yaml", "# Pass this file to evaluate.py.")
     groups = play_all(actor, rows, samples=1, temperature=0.0)
     greedy = write_replies(groups, folder / "greedy.jsonl")
     results = {"accuracy": interval([float(record["correct"]) for record in greedy], samples=1)}
@@ -140,10 +145,13 @@ def answer(actor: Actor, row: Row, config: Config) -> None:
 
 def main(config: Config) -> None:
     require(config.model.path, "set model.path to a hub name or a folder, such as runs/NAME/final")
-    with startup.ranks_joined(config) as device:
+    with startup.session(config, prefix="eval-") as (device, folder):
+        if config.eval.problem is None:
+            taken = ", ".join(name for name in RESULTS if (folder / name).exists())
+            require(not taken, f"out: {folder} holds {taken} already: choose another")
         actor = startup.prepare_evaluation(config, device)
         if config.eval.problem is None:
-            report(actor, actor.data.held_out, config)
+            report(actor, config, folder)
         else:
             answer(actor, typed_row(config.eval.problem, config), config)
 

@@ -16,8 +16,10 @@ import attention
 import distributed
 from attention import Unsupported
 from config import RolloutConfig, require
+from console import say
 from model import Network, Pair, Policy
 from rollout import HFSampler, Sampler, SharedSampler, UncachedSampler
+from vllm_sampler import VllmSampler, import_vllm
 
 # In fp32, rounding stays far below this, and a wrong mask or position lands far above it.
 TOLERANCE = 1e-3
@@ -39,21 +41,42 @@ def choose_attention(network: Network, requested: str) -> str:
 
 def choose_sampler(policy: Policy, tokenizer: Any, config: RolloutConfig) -> tuple[Sampler, str]:
     """The best sampler that works, and a description of the choice."""
+    if config.backend in ("auto", "vllm"):
+        vllm, problem = start_vllm(policy, tokenizer, config)
+        if vllm is not None:
+            return vllm, f"vllm, {config.ranks_per_engine} rank(s) an engine (agrees with stock)"
+        require(config.backend == "auto", f"rollout.backend=vllm cannot be used: {problem}")
+        say(f"warning: sampling with the transformers model, not vLLM: {problem}")
     reason = "as set"
     if config.backend != "hf":
-        problem = problem_on_any_rank(check_sampler, SharedSampler, policy, tokenizer, config)
-        if problem is None:
-            return SharedSampler(policy, tokenizer, config), "shared (agrees with stock attention)"
+        shared = SharedSampler(policy, tokenizer, config)
+        if (problem := problem_on_any_rank(check_sampler, shared, policy)) is None:
+            return shared, "shared (agrees with stock attention)"
         require(config.backend == "auto", f"rollout.backend=shared cannot be used: {problem}")
         reason = f"not shared: {problem}"
-    problem = problem_on_any_rank(check_sampler, HFSampler, policy, tokenizer, config)
-    if problem is None:
-        return HFSampler(policy, tokenizer, config), f"hf ({reason})"
+    hf = HFSampler(policy, tokenizer, config)
+    if (problem := problem_on_any_rank(check_sampler, hf, policy)) is None:
+        return hf, f"hf ({reason})"
     reason += f"; not generate: {problem}"
     return UncachedSampler(policy, tokenizer, config), f"hf without a cache, slow ({reason})"
 
 
-def problem_on_any_rank(check: Callable[..., None], *args: Any) -> str | None:
+def start_vllm(
+    policy: Policy, tokenizer: Any, config: RolloutConfig
+) -> tuple[Sampler | None, str | None]:
+    """The sampler or the problem. The ranks agree after each stage, so that none waits alone."""
+    started: list[Sampler] = []
+    problem = (
+        problem_on_any_rank(import_vllm)
+        or problem_on_any_rank(lambda: started.append(VllmSampler(policy, tokenizer, config)))
+        or problem_on_any_rank(check_sampler, started[0], policy)
+    )
+    if problem and started:
+        started.pop().sleep()
+    return next(iter(started), None), problem
+
+
+def problem_on_any_rank(check: Callable[..., object], *args: Any) -> str | None:
     problems = []
     try:
         check(*args)
@@ -69,6 +92,8 @@ def check_flash_can_run(device: torch.device, dtype: torch.dtype) -> None:
         raise Unsupported("it needs a CUDA GPU")
     if dtype != torch.bfloat16:
         raise Unsupported("it needs bf16")
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        raise Unsupported("it needs an Ampere GPU or a newer one")
     try:
         import flash_attn  # noqa: F401
     except ImportError as error:
@@ -124,18 +149,20 @@ def compare(found: dict[str, Tensor], exact: dict[str, Tensor], bounds: dict[str
 
 
 @torch.no_grad()
-def check_sampler(
-    kind: type[Sampler], policy: Policy, tokenizer: Any, config: RolloutConfig
-) -> None:
-    """Sample a few tokens in fp32, and have stock attention score them."""
-    if kind is SharedSampler and policy.kernel is None:
+def check_sampler(sampler: Sampler, policy: Policy) -> None:
+    """Sample a few tokens, in fp32 where that can be had, and have stock attention score them."""
+    if isinstance(sampler, SharedSampler) and policy.kernel is None:
         raise Unsupported("it needs shared-prompt attention")
-    prompts = [prompt for prompt, _ in probe_pairs(policy)[::2]]
-    sampler = kind(policy, tokenizer, replace(config, max_tokens=4, max_batch=2 * len(prompts)))
+    prompts, config = [prompt for prompt, _ in probe_pairs(policy)[::2]], sampler.config
+    sampler.config = replace(config, max_tokens=4, max_batch=2 * len(prompts))
     with policy.using(policy.kernel and "sdpa", torch.float32):
         groups = sampler.sample(prompts, range(len(prompts)), samples=2, temperature=1.0)
+    sampler.config = config
     pairs = [(p, reply.ids) for p, group in zip(prompts, groups, strict=True) for reply in group]
     with policy.using(None, torch.float32):
-        exact, _ = policy(pairs, temperature=1.0)
+        exact, bound = policy(pairs)[0], TOLERANCE
+    if isinstance(sampler, VllmSampler):  # it has only the precision that it started with
+        with policy.using(None, policy.dtype):
+            bound += BF16_SLACK * distance(policy(pairs)[0], exact)
     found = exact.new_tensor([x for group in groups for reply in group for x in reply.logprobs])
-    compare({"log-probs": found}, {"log-probs": exact}, {"log-probs": TOLERANCE})
+    compare({"log-probs": found}, {"log-probs": exact}, {"log-probs": bound})

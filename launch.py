@@ -1,5 +1,7 @@
 """The entry point when installed: `flatzero ...` or `torchrun -m flatzero.launch ...`.
 
+It runs train.py, unless its first argument names another script: evaluate, data or ranks.
+
 The modules import each other by their bare names. Putting their folder first on the path keeps
 that working, without a bare `model` or `distributed` in site-packages.
 """
@@ -12,7 +14,8 @@ from pathlib import Path
 def main() -> None:
     folder = Path(__file__).resolve().parent
     sys.path.insert(0, str(folder))
-    runpy.run_path(str(folder / "train.py"), run_name="__main__")
+    script = sys.argv.pop(1) if sys.argv[1:2] in (["evaluate"], ["data"], ["ranks"]) else "train"
+    runpy.run_path(str(folder / f"{script}.py"), run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -1,24 +1,16 @@
-"""A run's measurements: summed over ranks, written to its folder, shown and watched."""
+"""A run's measurements: summed over ranks, and written as JSON Lines."""
 
 import json
 import math
-import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import distributed
 from config import Config
-from console import Progress, quoted, say
 from episodes import Episode, Group, flatten, is_mixed
-from plot import plot_curves
-from run_folder import replacing
 
 Record = dict[str, Any]
-
-STEPS_WITHOUT_SIGNAL = 5
-MAX_HEALTHY_GAP = 0.05  # bf16 rounding gives about 0.01; dropout or stale weights, 0.3 and more
-SECONDS_BETWEEN_PLOTS = 60
 
 
 def summarize(groups: list[Group]) -> dict[str, float]:
@@ -56,11 +48,12 @@ def summarize(groups: list[Group]) -> dict[str, float]:
     }
 
 
-def summarize_time(drawn: list[Group], seconds: dict[str, float]) -> dict[str, float]:
-    """Rank 0's seconds in each phase of the step, and the reply tokens a second of all ranks."""
+def summarize_step(drawn: list[Group], seconds: dict[str, float], config: Config) -> Record:
+    """The times are this rank's, and the tokens are the reply tokens of all ranks."""
     tokens = sum(distributed.gather([sum(len(e.reply.ids) for e in flatten(drawn))]))
-    seconds["tokens_per_second"] = tokens / seconds["step"]
-    return {f"time/{phase}": value for phase, value in seconds.items()}
+    times = {f"time/{phase}": value for phase, value in seconds.items()}
+    times["time/tokens_per_second"] = tokens / seconds["step"]
+    return summarize(drawn) | summarize_sampling(drawn, config) | times
 
 
 def summarize_sampling(drawn: list[Group], config: Config) -> dict[str, float]:
@@ -105,126 +98,3 @@ def read_lines(path: Path) -> list[Record]:
     """The whole lines of a log. A crash may have torn the last one."""
     lines = path.read_text("utf-8").split("\n")[:-1] if path.exists() else []
     return [json.loads(line) for line in lines]
-
-
-@distributed.main_only
-def rewind(run: Path, step: int) -> None:
-    """Drop what was logged after the checkpoint at `step` (0: none). It is about to be redone."""
-    last_kept = step or -1
-    for name in ("metrics.jsonl", "samples.jsonl"):
-        with replacing(run / name) as path:
-            write_lines(path, (r for r in read_lines(run / name) if r["step"] <= last_kept))
-    for path in run.glob("eval/step-*.jsonl"):
-        number = path.stem.removeprefix("step-")
-        if number.isdecimal() and int(number) > last_kept:
-            path.unlink()
-
-
-def has_signal(metrics: Record, config: Config) -> bool:
-    """Whether the step's rewards could tell one reply from another."""
-    if metrics.get("sampling/kept_groups") == 0:
-        return False
-    if config.algo.mask_cut_off and metrics["reply/cut_off"] == 1:
-        return False
-    if config.algo.compares_replies:
-        return metrics["reward/tied_groups"] < 1
-    return metrics["reward/std"] > 1e-6
-
-
-def no_signal_cause(metrics: Record) -> str:
-    if metrics["reward/accuracy"] == 0 and metrics["reward/errors"]:
-        return "the grader fails on some replies: see reward/errors, and check the rows' answers"
-    if metrics["reward/accuracy"] == 0 and metrics["reply/cut_off"] > 0.5:
-        return "replies are cut off before they answer. Raise rollout.max_tokens"
-    if metrics["reward/format"] == 0:
-        return "no reply marks its answer. Show how in data.prompt, or take a stronger model"
-    if metrics["reward/accuracy"] == 1:
-        return "every reply is right. Make the problems harder"
-    if metrics["reward/accuracy"] == 0:
-        return "every reply is wrong. Make the problems easier, or raise rollout.samples"
-    return "a prompt's replies are all alike. Raise algo.entropy_coef or lower optim.lr"
-
-
-class Log:
-    """Every rank calls its methods, and rank 0 writes."""
-
-    def __init__(self, run: Path, config: Config, start: int) -> None:
-        self.run, self.config = run, config
-        rewind(run, start)
-        self.progress = Progress(start, config.steps)
-        self.began = self.last_plot = time.monotonic()
-        self.steps_without_signal = 0
-        self.watch_gap = True
-
-    def __enter__(self) -> "Log":
-        return self
-
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self.progress.close()
-        if error_type is None:
-            self.show_summary()
-        else:
-            saved = self.run / "config.yaml"
-            say(f'Stopped. To resume, give train.py the arguments "{saved}" "out={self.run}"')
-
-    def baseline(self, metrics: Record) -> None:
-        self.append("metrics.jsonl", 0, [metrics])
-
-    def step(self, step: int, metrics: Record, groups: list[Group]) -> None:
-        count, show_every = self.config.log.samples, self.config.log.show_every
-        samples = reply_records(group[0] for group in groups if group[0].index < count)
-        self.append("samples.jsonl", step, samples)
-        self.append("metrics.jsonl", step, [metrics])
-        if distributed.rank() != 0:
-            return
-        if show_every and step % show_every == 0:
-            shown = groups[0][0]
-            keys = ("nums", "target") if "nums" in shown.row else ("question", "answer")
-            posed = ", ".join(f"{key} {shown.row[key]!r:.150}" for key in keys if key in shown.row)
-            say(f"step {step} sample: {posed}, reward {shown.score.reward:g}")
-            say(quoted(shown.text))
-        self.warn(step, metrics)
-        status = (
-            "accuracy {reward/accuracy:.0%}, reward {reward/mean:.2f}, length {reply/length:.0f}"
-        )
-        self.progress.advance(step, status.format_map(metrics))
-        if time.monotonic() - self.last_plot > SECONDS_BETWEEN_PLOTS:
-            self.plot()
-
-    def append(self, name: str, step: int, records: list[Record]) -> None:
-        if distributed.rank() == 0:
-            write_lines(self.run / name, ({"step": step, **record} for record in records), "a")
-
-    def warn(self, step: int, metrics: Record) -> None:
-        signal = has_signal(metrics, self.config)
-        self.steps_without_signal = 0 if signal else self.steps_without_signal + 1
-        if self.steps_without_signal == STEPS_WITHOUT_SIGNAL:
-            cause = no_signal_cause(metrics)
-            say(f"warning: rewards have taught nothing for {STEPS_WITHOUT_SIGNAL} steps: {cause}")
-        if metrics["skipped_updates"] or metrics.get("critic/skipped_updates"):
-            say(f"warning: step {step} had a non-finite gradient, and that update was skipped")
-        if (gap := metrics["logprob_gap"]) > MAX_HEALTHY_GAP and self.watch_gap:
-            self.watch_gap = False
-            say(
-                f"warning: the sampler's and the trainer's log-probs are {gap:.2f} apart "
-                "on average, which biases the gradient. Try algo.importance_cap=2"
-            )
-
-    def plot(self) -> None:
-        if distributed.rank() == 0:
-            with replacing(self.run / "curves.png") as path:
-                plot_curves(read_lines(self.run / "metrics.jsonl"), path)
-        self.last_plot = time.monotonic()
-
-    def show_summary(self) -> None:
-        history = read_lines(self.run / "metrics.jsonl")
-        steps, minutes = (
-            self.config.steps - self.progress.start,
-            (time.monotonic() - self.began) / 60,
-        )
-        say(f"\nFinished: {steps} steps in {minutes:.1f} min")
-        for label, key in (("held-out", "eval/accuracy"), ("training", "reward/accuracy")):
-            if points := [f"{r[key]:.1%} at step {r['step']}" for r in history if key in r]:
-                say(f"  {label} accuracy  {points[0]} -> {points[-1]}")
-        say(f"  curves             {self.run / 'curves.png'}")
-        say(f"  model              {self.run / 'final'}")

@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+import activations
 import attention
-
-LOGITS_PER_CHUNK = 2**24  # 64 MB in fp32
+import logprobs
 
 Pair = tuple[list[int], list[int]]  # the ids of a prompt and of one reply to it
 
@@ -35,14 +34,16 @@ class Network(nn.Module, ABC):
     def __init__(self, lm: Any, dtype: torch.dtype) -> None:
         super().__init__()
         self.lm = lm.eval()
+        self.device: torch.device = lm.device  # of compute: offloaded weights rest elsewhere
         self.dtype = dtype
         self.kernel: str | None = None  # "flash" or "sdpa"; None stands for padded rows
         self.stock_attention = lm.config._attn_implementation
         self.vocab_size = lm.config.get_text_config().vocab_size
 
-    @property
-    def device(self) -> torch.device:
-        return self.lm.device
+    def layers(self) -> list[Any]:
+        """The transformer's blocks: the model's largest list of modules."""
+        lists = [module for module in self.lm.modules() if isinstance(module, nn.ModuleList)]
+        return list(max(lists, key=lambda blocks: sum(map(torch.numel, blocks.parameters()))))
 
     def use(self, kernel: str | None) -> None:
         self.kernel = kernel
@@ -77,7 +78,9 @@ class Network(nn.Module, ABC):
     def packed(self, sequences: list[list[int]]) -> tuple[Tensor, dict[int, np.ndarray]]:
         """Final states, (1, T, width), and where each sequence's tokens lie among them."""
         layout = attention.Packed(sequences, self.device, flash=self.kernel == "flash")
-        return self.states(layout.ids, position_ids=layout.positions, layout=layout), layout.paths
+        with activations.without_products():  # here, so that the start-up comparison covers it
+            states = self.states(layout.ids, position_ids=layout.positions, layout=layout)
+        return states, layout.paths
 
     def padded(self, sequences: list[list[int]]) -> tuple[Tensor, dict[int, np.ndarray]]:
         """The same on stock attention, (B, L, width). Padding on the right shifts no position."""
@@ -101,22 +104,21 @@ class Policy(Network):
         self.head = measure_head(lm)  # None: only the model itself can compute its logits
 
     def forward(
-        self, pairs: Sequence[Pair], temperature: float, with_entropy: bool = False
+        self, pairs: Sequence[Pair], temperature: float = 1.0, with_entropy: bool = False
     ) -> tuple[Tensor, Tensor]:
         """Log-prob and entropy (0 unless asked for) at each reply token, reply after reply."""
         states = self.reply_states(pairs)
         targets = torch.tensor([token for _, reply in pairs for token in reply], device=self.device)
-        rows = max(1, LOGITS_PER_CHUNK // self.vocab_size)
-        with self.autocast():
-            if len(targets) <= rows:
-                return self.score(states, targets, temperature, with_entropy)
-            # Each chunk's logits are dropped, and computed again in backward.
-            chunks = [
-                checkpoint(self.score, *chunk, temperature, with_entropy, use_reentrant=False)
-                for chunk in zip(states.split(rows), targets.split(rows), strict=True)
-            ]
-        logprobs, entropy = zip(*chunks, strict=True)
-        return torch.cat(logprobs), torch.cat(entropy)
+        head, layer = self.head, self.lm.get_output_embeddings()
+        if head is None:
+            return logprobs.from_logits(states.float() / temperature, targets, with_entropy)
+
+        def logits(*inputs: Tensor) -> Tensor:
+            with self.autocast():
+                output = finish_logits(nn.functional.linear(*inputs).float(), head)
+            return output if temperature == 1 else output / temperature
+
+        return logprobs.from_states(logits, targets, with_entropy, states, *layer.parameters())
 
     def states(self, ids: Tensor, **inputs: Any) -> Tensor:
         """What the model feeds to its output layer, which is given nothing to compute instead."""
@@ -137,15 +139,6 @@ class Policy(Network):
             return states.float()
         return finish_logits(self.lm.get_output_embeddings()(states).float(), self.head)
 
-    def score(
-        self, states: Tensor, targets: Tensor, temperature: float, with_entropy: bool
-    ) -> tuple[Tensor, Tensor]:
-        logprobs = (self.logits(states) / temperature).log_softmax(dim=-1)  # (rows, V)
-        chosen = logprobs.gather(1, targets[:, None])[:, 0]
-        if not with_entropy:
-            return chosen, torch.zeros_like(chosen)
-        return chosen, -(logprobs.exp() * logprobs).sum(dim=-1)
-
 
 def finish_logits(output: Tensor, head: Head) -> Tensor:
     scaled = output if head.scale == 1 else output * head.scale
@@ -159,7 +152,7 @@ def measure_head(lm: Any) -> Head | None:
     Granite, Cohere and Gemma each keep these under another config key, with another meaning.
     """
     layer = lm.get_output_embeddings()
-    if not isinstance(layer, nn.Linear):
+    if type(layer) is not nn.Linear:
         return None
     small, large = 2.0**-10, 2.0**30
     ramp = torch.linspace(-50, 50, layer.out_features, device=lm.device)

@@ -10,7 +10,10 @@ from batching import pack
 from config import Config
 from episodes import Episode, Group, by_episode, flatten
 from learner import Learner
+from lora import adapters_off
 from model import Network, Pair, Policy
+
+DEFAULT_BUDGETS = {"cpu": 1024}  # a CPU is at its full speed well below a GPU's 4096
 
 # A micro-batch to its share of the loss, and to tensors whose sums are wanted.
 LossFunction = Callable[[list[Episode]], tuple[Tensor, dict[str, Tensor]]]
@@ -20,15 +23,20 @@ def pairs(batch: list[Episode]) -> list[Pair]:
     return [(episode.prompt_ids, episode.reply.ids) for episode in batch]
 
 
-def micro_batches(network: Network, groups: list[Group], config: Config) -> list[list[Episode]]:
-    widest = max((len(e.prompt_ids) + len(e.reply.ids) for e in flatten(groups)), default=0)
+def tokens(group: Group) -> int:
+    return len(group[0].prompt_ids) + sum(len(episode.reply.ids) for episode in group)
 
-    def tokens(group: Group) -> int:
-        if network.kernel is None:
-            return len(group) * widest
-        return len(group[0].prompt_ids) + sum(len(episode.reply.ids) for episode in group)
 
-    return [flatten(batch) for batch in pack(groups, config.optim.micro_batch_tokens, tokens)]
+def micro_batches(network: Network, groups: list[Group], config: Config) -> Iterator[list[Episode]]:
+    """Each is to get one pass. Passes that only keep a sharded network in step are made here."""
+    widest = max((tokens([episode]) for episode in flatten(groups)), default=0)
+    cost = tokens if network.kernel else lambda group: len(group) * widest
+    budget = config.optim.micro_batch_tokens or DEFAULT_BUDGETS.get(network.device.type, 4096)
+    for batch in distributed.in_lockstep(network, pack(groups, budget, cost), config.parallel):
+        if batch is not None:
+            yield flatten(batch)
+        elif (nothing := 0 * network([([0], [0])])[0].sum()).requires_grad:
+            nothing.backward()
 
 
 @torch.no_grad()
@@ -44,8 +52,9 @@ def logprobs_under(
 def annotate(learner: Learner, groups: list[Group], config: Config) -> None:
     """Give the episodes the reference's log-probs and the critic's values, if there are such."""
     if learner.reference is not None:
-        for episode, logprobs in logprobs_under(learner.reference, groups, config):
-            episode.reference_logprobs = logprobs
+        with adapters_off(learner.reference):
+            for episode, logprobs in logprobs_under(learner.reference, groups, config):
+                episode.reference_logprobs = logprobs
     if learner.critic is not None:
         for batch in micro_batches(learner.critic, groups, config):
             for episode, values in by_episode(batch, learner.critic(pairs(batch))):
@@ -56,8 +65,8 @@ def accumulate_gradient(
     network: Network, groups: list[Group], loss_function: LossFunction, config: Config
 ) -> dict[str, float]:
     """Leave one update's gradient in `.grad`, and return its sums. Both are over all ranks."""
-    sums: dict[str, Tensor] = {}
-    with distributed.summed_gradients(network.trainable()):
+    sums: dict[str, Tensor] = {"loss": torch.zeros((), device=network.device)}
+    with distributed.summed_gradients(network.trainable(), config.parallel):
         for batch in micro_batches(network, groups, config):
             loss, logged = loss_function(batch)
             loss.backward()

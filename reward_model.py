@@ -12,24 +12,25 @@ from transformers import AutoModelForSequenceClassification
 import pretrained
 from config import require
 from console import say
+from pretrained import Source
 
-KEY = "reward.model"
 TOKENS_PER_BATCH = 4096
 
 
 class RewardModel:
-    def __init__(self, path: str, device: torch.device, dtype: torch.dtype) -> None:
-        require(pretrained.is_classifier(path, KEY), f"{KEY}: {path} is no sequence classifier")
-        self.tokenizer = pretrained.load_tokenizer(path, KEY)
-        self.model = pretrained.load_weights(AutoModelForSequenceClassification, path, KEY)
+    def __init__(self, source: Source, device: torch.device, dtype: torch.dtype) -> None:
+        name = f"reward.model: {source.path}"
+        require(pretrained.is_classifier(source), f"{name} is no sequence classifier")
+        self.tokenizer = pretrained.load_tokenizer(source)
+        self.model = pretrained.load_weights(AutoModelForSequenceClassification, source)
         self.model.to(device).eval().requires_grad_(False)
         self.dtype = dtype
         config = self.model.config.get_text_config()
         labels = self.model.config.num_labels
-        require(labels <= 2, f"{KEY}: {path} has {labels} labels, and a reward needs 1 or 2")
+        require(labels <= 2, f"{name} has {labels} labels, and a reward needs 1 or 2")
         if config.pad_token_id is None:
             config.pad_token_id = -1  # nothing is padded, but transformers batches only with one
-        limits = [pretrained.context_length(path, KEY), self.tokenizer.model_max_length, 2**31]
+        limits = [pretrained.context_length(source), self.tokenizer.model_max_length, 2**31]
         self.limit = min(limit for limit in limits if limit)
         self.tokenizer.truncation_side = "left"  # the answer is at the end
         self.warned_of_length = False
@@ -44,7 +45,7 @@ class RewardModel:
         )
         if len(ids) == self.limit and not self.warned_of_length:
             self.warned_of_length = True
-            say(f"warning: {KEY} reads only the last {self.limit} tokens of a longer text")
+            say(f"warning: reward.model reads only the last {self.limit} tokens of a longer text")
         return ids
 
     @torch.no_grad()

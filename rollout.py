@@ -1,10 +1,12 @@
 """Samplers: token ids in; token ids and log-probs out.
 
 `shared` computes and stores each prompt once. `hf` is stock `generate`, and serves any model.
-A reply's random numbers are fixed before decoding starts, by its prompt's seed and its index, so
-the batch, the rank and the sampler change a reply only where rounding flips a token.
+vLLM has a file of its own. Here, a reply's random numbers are fixed before decoding starts, by
+its prompt's seed and its index, so the batch, the rank and the sampler change a reply only where
+rounding flips a token.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,14 +15,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+import cpu
 from attention import Decoding, Packed
 from batching import pack
 from config import RolloutConfig
+from lora import merged_weights
 from model import Policy
 from pretrained import without_sampling_defaults
+from rows import derive_seed
 
 
 @dataclass
@@ -35,6 +40,7 @@ class Request:
     """One reply to be written."""
 
     prompt: list[int]
+    seed: int  # for a sampler that draws its own random numbers
     draws: np.ndarray  # (max_tokens,) uniform in [0, 1), one for each token
     reply: Reply = field(default_factory=Reply)
 
@@ -70,25 +76,30 @@ class Sampler(ABC):
         self.may_end_stop = cache(self.may_end_stop_string)
         self.known_ids = len(tokenizer)
         self.top_k, self.top_p = 0, 1.0  # only evaluate.py sets these: they would bias a gradient
-        self.load(policy)
+        self.waits_for_ranks = False  # whether `sample` needs other ranks to call it too
 
+    @abstractmethod
     def load(self, policy: Policy) -> None:
-        """Call this after every update. The samplers here decode on the policy's own tensors."""
-        self.policy = policy
+        """Call this on every rank after every update."""
+
+    @abstractmethod
+    def sleep(self) -> None:
+        """Give back what memory can be spared until the next `load`."""
+
+    @abstractmethod
+    def write(self, groups: list[list[Request]], temperature: float) -> None:
+        """Fill in each request's reply."""
 
     @torch.no_grad()
     def sample(
         self, prompts: Sequence[list[int]], seeds: Sequence[int], samples: int, temperature: float
     ) -> list[list[Reply]]:
         """`samples` replies to each prompt."""
-        shape = samples, self.config.max_tokens
-        groups = [
-            [Request(prompt, row) for row in np.random.default_rng(seed).random(shape, np.float32)]
-            for prompt, seed in zip(prompts, seeds, strict=True)
-        ]
-        with self.policy.autocast():  # one block for all: it casts each weight once
-            for batch in pack(groups, self.config.max_batch):
-                self.decode(batch, temperature)
+        groups = []
+        for prompt, seed in zip(prompts, seeds, strict=True):
+            draws = np.random.default_rng(seed).random((samples, self.config.max_tokens), "float32")
+            groups.append([Request(prompt, derive_seed(seed, i), draws[i]) for i in range(samples)])
+        self.write(groups, temperature)
         return [[request.reply for request in group] for group in groups]
 
     def text(self, reply: Reply) -> str:
@@ -112,6 +123,37 @@ class Sampler(ABC):
         reply.stopped = token in self.stop_ids or any(stop in tail for stop in self.config.stop)
         return not reply.stopped and len(reply.ids) < self.config.max_tokens
 
+
+class ModelSampler(Sampler):
+    """Decodes on the transformers model: on the policy's own tensors, unless they are sharded."""
+
+    def __init__(self, policy: Policy, tokenizer: Any, config: RolloutConfig) -> None:
+        super().__init__(policy, tokenizer, config)
+        self.policy, self.has_copy = policy, False
+
+    def use_own_copy(self) -> None:
+        """Call this before the policy is sharded. The copy's weights are empty until `load`."""
+        empty = {id(p): nn.Parameter(p.new_empty(0), False) for p in self.policy.parameters()}
+        self.policy, self.has_copy = copy.deepcopy(self.policy, empty), True
+
+    def load(self, policy: Policy) -> None:
+        if self.has_copy:
+            for name, weight in merged_weights(policy):
+                self.policy.lm.get_parameter(name).data = weight.to(policy.dtype)
+
+    def sleep(self) -> None:
+        if self.has_copy:
+            for parameter in self.policy.parameters():
+                parameter.data = parameter.new_empty(0)
+
+    def write(self, groups: list[list[Request]], temperature: float) -> None:
+        policy, rows = self.policy, min(sum(map(len, groups)), self.config.max_batch)
+        can_pack = rows and policy.device.type == "cpu" and policy.dtype == torch.float32
+        # One block for all batches: either way, each weight is converted once.
+        with cpu.packed_weights(policy, rows) if can_pack else policy.autocast():
+            for batch in pack(groups, self.config.max_batch):
+                self.decode(batch, temperature)
+
     def step(
         self, requests: list[Request], logits: Tensor, temperature: float
     ) -> tuple[Tensor, list[int]]:
@@ -128,7 +170,7 @@ class Sampler(ABC):
         """Write the replies of one batch."""
 
 
-class SharedSampler(Sampler):
+class SharedSampler(ModelSampler):
     """One prefill for a batch's prompts, then a token a pass for the replies still going."""
 
     def decode(self, groups: list[list[Request]], temperature: float) -> None:
@@ -157,7 +199,7 @@ class SharedSampler(Sampler):
         return decoding, policy.logits(states[ends])[decoding.prompt]
 
 
-class HFSampler(Sampler):
+class HFSampler(ModelSampler):
     """`generate` runs greedily, on logits in which only the token drawn here is left."""
 
     def decode(self, groups: list[list[Request]], temperature: float) -> None:
@@ -191,7 +233,7 @@ class HFSampler(Sampler):
             )
 
 
-class UncachedSampler(Sampler):
+class UncachedSampler(ModelSampler):
     """Reruns the whole text for each token: slow, and right even where `generate` is not.
 
     Some models ignore its padding mask, count positions from the padding, or have a faulty cache.

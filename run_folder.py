@@ -1,39 +1,72 @@
-"""The run folder: finding or starting one, and writing into it so that a crash loses nothing."""
+"""The run folder: claiming one, and writing into it so that a crash loses nothing."""
 
 import itertools
 import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
+import filelock
 import yaml
 
 import cli
 import distributed
 from config import Config, UserError, require, settings
 
-ENTRIES = (
-    "config.yaml",
-    "metrics.jsonl",
-    "samples.jsonl",
-    "curves.png",
-    "eval",
-    "checkpoints",
-    "init",
-    "final",
-)
-RESULTS = ("greedy.jsonl", "sampled.jsonl", "summary.json")  # of evaluate.py
+MARKER = "flatzero.json"  # in a checkpoint or final/, written last
+LOCK = ".flatzero.lock"
+SECONDS_FOR_LOCK = 2  # the ranks of a killed job take a moment to notice
+ENTRIES = ["config.yaml", "metrics.jsonl", "samples.jsonl", "curves.png", "eval", "checkpoints"]
+ENTRIES += ["init", "final", "tensorboard", "wandb"]
 
 
-def check(config: Config) -> None:
-    """Refuse an `out` that holds another run, or files that this run would overwrite."""
-    if config.out is None:
-        return
-    folder = Path(config.out).expanduser()
-    require(not folder.is_file(), f"out: {folder} is a file, not a folder")
+@contextmanager
+def claimed(out: str | None, prefix: str = "") -> Iterator[Path]:
+    """`out`, or a new folder, locked against other jobs. A new one that stays empty is removed."""
+    with ExitStack() as stack:
+        yield distributed.main_only(claim)(out, prefix, stack)
+
+
+def claim(out: str | None, prefix: str, stack: ExitStack) -> Path:
+    try:
+        folder = Path(out).expanduser() if out else new_folder(Path("runs"), prefix)
+        require(not folder.is_file(), f"out: {folder} is a file, not a folder")
+        if not (out and folder.exists()):
+            stack.callback(remove_if_unused, folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        # The system releases this lock when its process ends, however that happens.
+        stack.enter_context(filelock.FileLock(folder / LOCK, timeout=SECONDS_FOR_LOCK))
+    except filelock.Timeout:
+        stack.pop_all()
+        raise UserError(f"out: another job is using {folder}") from None
+    except OSError as error:
+        raise UserError(f"out: cannot write to {error.filename}: {error.strerror}") from None
+    return folder
+
+
+def remove_if_unused(folder: Path) -> None:
+    with suppress(OSError):
+        if set(os.listdir(folder)) <= {LOCK}:
+            (folder / LOCK).unlink(missing_ok=True)
+            folder.rmdir()
+
+
+def new_folder(parent: Path, prefix: str) -> Path:
+    parent.mkdir(exist_ok=True)
+    name = prefix + time.strftime("%Y%m%d-%H%M%S")
+    for attempt in itertools.count(1):
+        folder = parent / (name if attempt == 1 else f"{name}-{attempt}")
+        with suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder
+
+
+def check(config: Config, folder: Path) -> None:
+    """Refuse a folder that holds another run, or files that this run would overwrite."""
     saved = folder / "config.yaml"
     if not cli.is_run_config(saved):
         taken = [name for name in ENTRIES if (folder / name).exists()]
@@ -53,58 +86,38 @@ def check(config: Config) -> None:
 
 
 @distributed.main_only
-def create(config: Config) -> Path:
-    """Make the folder if it is new, and record the settings in it."""
-    return make_folder(config, "", "config.yaml", cli.RUN_HEADER)
-
-
-@distributed.main_only
-def create_for_evaluation(config: Config) -> Path:
-    if config.out is not None:
-        taken = [name for name in RESULTS if Path(config.out, name).expanduser().exists()]
-        require(not taken, f"out: {config.out} holds {', '.join(taken)} already: choose another")
-    return make_folder(config, "eval-", "evaluation.yaml", "# Pass this file to evaluate.py.")
-
-
-def make_folder(config: Config, prefix: str, name: str, header: str) -> Path:
+def record(config: Config, target: Path, header: str = cli.RUN_HEADER) -> None:
     values = asdict(config)
     del values["out"]
-    try:
-        folder = Path(config.out).expanduser() if config.out else new_folder(Path("runs"), prefix)
-        folder.mkdir(parents=True, exist_ok=True)
-        with replacing(folder / name) as path:
-            path.write_text(f"{header}\n{yaml.safe_dump(values, sort_keys=False)}", "utf-8")
-    except OSError as error:
-        raise UserError(f"out: cannot write to {error.filename}: {error.strerror}") from None
-    return folder
+    with replacing(target) as path:
+        path.write_text(f"{header}\n{yaml.safe_dump(values, sort_keys=False)}", "utf-8")
 
 
-def new_folder(parent: Path, prefix: str) -> Path:
-    parent.mkdir(exist_ok=True)
-    name = prefix + time.strftime("%Y%m%d-%H%M%S")
-    for attempt in itertools.count(1):
-        folder = parent / (name if attempt == 1 else f"{name}-{attempt}")
-        try:
-            folder.mkdir()
-            break
-        except FileExistsError:
-            continue
-    return folder
+def flush(path: Path) -> None:
+    with path.open("ab") as file:
+        os.fsync(file.fileno())
 
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
     """A path at which to write a file or folder. It becomes `target` only once it is whole."""
-    partial, old = (target.with_name(f".{target.name}.{state}") for state in ("partial", "old"))
-    if partial.is_dir():
-        shutil.rmtree(partial)
-    yield partial
-    for path in partial.rglob("*") if partial.is_dir() else [partial]:
-        if path.is_file():
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
-    if target.is_dir():  # no system replaces a folder that has files in it
-        shutil.rmtree(old, ignore_errors=True)
-        target.rename(old)
-    partial.replace(target)
-    shutil.rmtree(old, ignore_errors=True)
+    partial = target.with_name(f".{target.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        yield partial
+        files = [path for path in partial.rglob("*") if path.is_file()] or [partial]
+        for path in files:
+            flush(path)
+        if not target.is_dir():
+            partial.replace(target)
+            return
+        # File by file, because what a user has put there must stay.
+        (target / MARKER).unlink(missing_ok=True)
+        for path in sorted(files, key=lambda path: path.name == MARKER):
+            destination = target / path.relative_to(partial)
+            destination.parent.mkdir(exist_ok=True)
+            path.replace(destination)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+        with suppress(OSError):
+            partial.unlink()

@@ -3,85 +3,113 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import checkpoint
+import cpu
 import data
 import distributed
 import fast_paths
 import grading
+import memory
+import networks
 import pretrained
 import prompts
 import puzzles
 import run_folder
 import tiny
+import trackers
 from config import Config, require
 from console import quoted, say
-from critic import load_critic
 from episodes import Actor
-from learner import Learner, make_learner
-from model import Policy
-from reward_model import RewardModel
-from rollout import Sampler
+from pretrained import Source
+from rollout import ModelSampler
 from rows import Row
-
-
-@dataclass
-class Run:
-    folder: Path
-    start: int  # the steps already done
-    learner: Learner
-    actor: Actor
+from run import Run
+from validation import check_ranks
 
 
 @contextmanager
-def ranks_joined(config: Config) -> Iterator[torch.device]:
+def session(config: Config, prefix: str = "") -> Iterator[tuple[torch.device, Path]]:
+    """Join the other ranks, and claim the folder. `prefix` is for the name of a new one."""
     device, reason = distributed.choose_device(config.model.device)
-    with distributed.process_group(device):
+    if device.type == "cpu":
+        cpu.keep_freed_memory()
+    with distributed.process_group(device, even_alone=config.parallel.shard == "full"):
         say(f"device     {device.type} ({reason}), {torch.get_num_threads()} thread(s) a rank")
         if distributed.world_size() > 1:
             say(f"ranks      {distributed.world_size()}, over {distributed.choose_backend(device)}")
-        yield device
+        check_ranks(config, distributed.world_size())
+        with run_folder.claimed(config.out, prefix) as folder, memory.explained_shortage():
+            yield device, folder
 
 
-def prepare(config: Config, device: torch.device) -> Run:
-    """Load or build what a run needs. Its folder is made only when the input has proved good."""
+@distributed.main_only
+def is_finished(config: Config, folder: Path) -> bool:
+    """Check the folder against the config, and say whether its run has nothing left to do."""
+    run_folder.check(config, folder)
+    final = checkpoint.read_marker(folder / "final").get("step", 0)
+    newest = max(checkpoint.complete_steps(folder), default=0)
+    reached = max(final, newest)
+    require(reached <= config.steps, f"steps is {config.steps}, but {folder} is at step {reached}")
+    if final == config.steps:
+        say(f"The run in {folder} is finished, at step {final}. Raise steps to go on.")
+        return True
+    require(
+        newest or not final,
+        f"{folder} ended at step {final} without a checkpoint. To train its model further, set "
+        f"model.path={folder / 'final'} and another out",
+    )
+    return False
+
+
+def prepare(config: Config, device: torch.device, folder: Path) -> Run:
+    """Load or build what a run needs. Nothing is written until the input has proved good."""
     require(
         config.data.train or config.data.task not in ("math", "code"),
         f"data.task={config.data.task} has no generator: set data.train to a file",
     )
-    dtype = choose_precision(config, device)
-    path = config.model.path
-    tokenizer = pretrained.load_tokenizer(path) if path else tiny.build_tokenizer(config.data)
+    trackers.check_installed(config)
+    hardware = device, choose_precision(config, device)
+    is_tiny = config.model.path is None
+    source = Source.of(config, "model.path", config.model.path or str(folder / "init"))
+    tokenizer = tiny.build_tokenizer(config.data) if is_tiny else pretrained.load_tokenizer(source)
     dataset = load_data(config, tokenizer, evaluating=config.eval.every > 0)
+    start = checkpoint.newest_intact(folder, dataset.fingerprints)
     first_row = dataset.training_row(step=1, index=0)
     show_prompt(config, tokenizer, first_row)
-    reward_model = load_reward_model(config, device, dtype)
-
-    folder = None
-    if path is None:
+    reward_model = networks.load_reward_model(config, hardware)
+    if is_tiny:
         if dataset.tasks != {"countdown"} or "prompt" in first_row:
             say("warning: the tiny model knows only its own countdown prompt. Set model.path")
-        folder = run_folder.create(config)
-        path = str(create_tiny(config, folder / "init"))
-    learner = load_learner(config, path, device, dtype)
-    sampler = load_sampler(config, learner.policy, tokenizer)
+        create_tiny(config, folder)
 
-    folder = folder or run_folder.create(config)
-    start = checkpoint.resume(folder, learner)
-    sampler.load(learner.policy)
+    policy = networks.load_policy(config, source, hardware)
+    if config.optim.lr >= 5e-4 and policy.lm.num_parameters() > 5e7 and not config.lora.rank:
+        say("warning: this optim.lr suits the tiny model. Start from a recipe such as custom")
+    sampler = networks.load_sampler(config, policy, tokenizer)
+    if isinstance(sampler, ModelSampler) and config.parallel.shard == "full":
+        sampler.use_own_copy()
+    sampler.sleep()
+    learner = networks.load_learner(config, source, policy)
+    say(f"memory     {memory.estimate(learner, config, not isinstance(sampler, ModelSampler))}")
+    if start:
+        checkpoint.load(folder, start, learner)
+    sampler.load(policy)
+    run_folder.record(config, folder / "config.yaml")
     say(f"folder     {folder}" + (f" (resuming after step {start})" if start else ""))
-    return Run(folder, start, learner, Actor(sampler, reward_model, dataset, config))
+    return Run(config, folder, start, learner, Actor(sampler, reward_model, dataset, config))
 
 
 def prepare_evaluation(config: Config, device: torch.device) -> Actor:
-    path, dtype = str(config.model.path), choose_precision(config, device)
-    tokenizer = pretrained.load_tokenizer(path)
-    dataset = data.Data(config, None, [], set(), set())
+    hardware = device, choose_precision(config, device)
+    source = Source.of(config, "model.path", str(config.model.path))
+    tokenizer = pretrained.load_tokenizer(source)
+    dataset = data.Data(config, None, [], set(), set(), {})
     if config.eval.problem is None:
         require(
             config.data.train or config.data.eval or config.data.task not in ("math", "code"),
@@ -91,8 +119,10 @@ def prepare_evaluation(config: Config, device: torch.device) -> Actor:
             config = replace(config, data=replace(config.data, train=[]))
         dataset = load_data(config, tokenizer, evaluating=True)
         show_prompt(config, tokenizer, dataset.held_out[0])
-    sampler = load_sampler(config, load_policy(config, path, device, dtype), tokenizer)
-    return Actor(sampler, load_reward_model(config, device, dtype), dataset, config)
+    sampler = networks.load_sampler(
+        config, networks.load_policy(config, source, hardware), tokenizer
+    )
+    return Actor(sampler, networks.load_reward_model(config, hardware), dataset, config)
 
 
 def choose_precision(config: Config, device: torch.device) -> torch.dtype:
@@ -121,14 +151,17 @@ def load_data(config: Config, tokenizer: Any, evaluating: bool) -> data.Data:
 def prompt_limit(config: Config, tokenizer: Any) -> int:
     """The most tokens that a prompt may have, so that the policy and the critic can read it all."""
     path, reply = config.model.path, config.rollout.max_tokens
-    lengths = {"model": pretrained.context_length(path) if path else tiny.CONTEXT_LENGTH}
+    lengths = {"model": tiny.CONTEXT_LENGTH if path is None else None}
+    if path is not None:
+        lengths["model"] = pretrained.context_length(Source.of(config, "model.path", path))
     if (critic := config.critic.path) is not None:
-        theirs = pretrained.load_tokenizer(critic, "critic.path").get_vocab()
+        source = Source.of(config, "critic.path", critic)
+        theirs = pretrained.load_tokenizer(source).get_vocab()
         require(
             tokenizer.get_vocab().items() <= theirs.items(),
             f"critic.path: the critic reads the policy's ids, but {critic} has another vocabulary",
         )
-        lengths["critic"] = pretrained.context_length(critic, "critic.path")
+        lengths["critic"] = pretrained.context_length(source)
     needed = 1  # a file's rows are skipped one by one, but generated ones must all fit
     if not config.data.train and config.data.task in (None, "countdown", "multiply"):
         needed = len(prompts.build_prompt(config.data, tokenizer, puzzles.longest(config.data))[1])
@@ -143,78 +176,16 @@ def prompt_limit(config: Config, tokenizer: Any) -> int:
     return min(limits)
 
 
-def load_reward_model(
-    config: Config, device: torch.device, dtype: torch.dtype
-) -> RewardModel | None:
-    if config.reward.model is None:
-        return None
-    say(f"reward     {config.reward.model}; accuracy is still the grader's")
-    return RewardModel(config.reward.model, device, dtype)
-
-
-def load_sampler(config: Config, policy: Policy, tokenizer: Any) -> Sampler:
-    sampler, choice = fast_paths.choose_sampler(policy, tokenizer, config.rollout)
-    say(f"sampler    {choice}")
-    return sampler
-
-
-def load_policy(config: Config, path: str, device: torch.device, dtype: torch.dtype) -> Policy:
-    policy = pretrained.load_policy(path, device, dtype)
-    say(f"model      {path} ({policy.lm.num_parameters() / 1e6:.3g}M parameters)")
-    say(f"attention  {fast_paths.choose_attention(policy, config.model.attention)}")
-    return policy
-
-
-def load_learner(config: Config, path: str, device: torch.device, dtype: torch.dtype) -> Learner:
-    policy = load_policy(config, path, device, dtype)
-    if config.optim.lr >= 5e-4 and policy.lm.num_parameters() > 5e7:
-        say("warning: this optim.lr suits the tiny model. Start from a recipe such as custom")
-    if policy.head is None:
-        say("logits     not in chunks: this model's last layers cannot be run apart from it")
-    reference = critic = None
-    if config.algo.kl_coef:  # from `path`, so that a resumed run is held to the same model
-        reference = pretrained.load_policy(path, device, dtype).requires_grad_(False)
-        reference.use(policy.kernel)
-    if config.algo.advantage == "gae":
-        source = config.critic.path or path
-        critic = load_critic(source, device, dtype)
-        require(
-            critic.vocab_size >= policy.vocab_size,
-            f"critic.path: {source} embeds fewer ids than the policy can sample",
-        )
-        say(f"critic     {source}; {fast_paths.choose_attention(critic, config.model.attention)}")
-    return make_learner(policy, reference, critic, config)
-
-
-@distributed.main_only
-def is_finished(config: Config) -> bool:
-    """Check `out` against the config, and say whether its run has nothing left to do."""
-    run_folder.check(config)
-    if config.out is None:
-        return False
-    folder = Path(config.out).expanduser()
-    final = checkpoint.saved_step(folder / "final")
-    newest = max(map(checkpoint.saved_step, checkpoint.complete_checkpoints(folder)), default=0)
-    reached = max(final, newest)
-    require(reached <= config.steps, f"steps is {config.steps}, but {folder} is at step {reached}")
-    if final == config.steps:
-        say(f"The run in {folder} is finished, at step {final}. Raise steps to go on.")
-        return True
-    require(
-        final <= newest,
-        f"{folder} ended at step {final} without a checkpoint. To train its model further, set "
-        f"model.path={folder / 'final'} and another out",
-    )
-    return False
-
-
-@distributed.main_only
-def create_tiny(config: Config, target: Path) -> Path:
-    if not target.is_dir():
+def create_tiny(config: Config, folder: Path) -> None:
+    @distributed.main_only
+    def create() -> None:
         say(f"warm-up    a new tiny model, {config.tiny.warmup_steps} steps on the format alone")
-        with run_folder.replacing(target) as folder:
-            tiny.create(config, folder)
-    return target
+        with run_folder.replacing(folder / "init") as partial:
+            tiny.create(config, partial)
+
+    if not distributed.main_only((folder / "init").is_dir)():
+        run_folder.record(config, folder / "config.yaml")  # from here on, the folder holds a run
+        create()
 
 
 def show_prompt(config: Config, tokenizer: Any, row: Row) -> list[int]:

@@ -15,7 +15,7 @@ from critic import Critic
 from episodes import Episode, Group, by_episode, flatten, joined, lengths_of
 from learner import Learner, apply_gradient, lr_factor
 from objective import Counts
-from passes import accumulate_gradient, logprobs_under, pairs
+from passes import accumulate_gradient, logprobs_under, pairs, tokens
 
 Metrics = dict[str, float]
 
@@ -23,6 +23,10 @@ Metrics = dict[str, float]
 class Minibatch(NamedTuple):
     groups: list[Group]  # this rank's part, which may be empty
     counts: Counts
+
+    def balanced(self) -> "Minibatch":
+        """Losses are sums over global counts, so it does not matter which rank has a group."""
+        return Minibatch(distributed.balance(self.groups, tokens), self.counts)
 
 
 def update(
@@ -70,11 +74,12 @@ def update_policy(
     learner: Learner, minibatches: list[Minibatch], drawn: list[Group], lr: float, config: Config
 ) -> Metrics:
     policy, algo = learner.policy, config.algo
-    minibatches = [Minibatch(worth_scoring(groups, config), n) for groups, n in minibatches]
+    minibatches = [Minibatch(worth_scoring(part, config), n).balanced() for part, n in minibatches]
     # The first mini-batch meets the weights that sampled it, and needs no pass for old log-probs.
+    scored = [group for groups, _ in minibatches for group in groups]
     ahead = [group for groups, _ in minibatches[1:] for group in groups]
-    if not any(distributed.gather([bool(groups) for groups, _ in minibatches])):
-        ahead = [group for group in drawn if group[0].index == 0]  # so that the gap is measured
+    if not any(distributed.gather([bool(scored)])):
+        scored = ahead = [group for group in drawn if group[0].index == 0]  # to measure the gap
     for episode, logprobs in logprobs_under(policy, ahead, config):
         episode.old_logprobs = logprobs
 
@@ -86,12 +91,12 @@ def update_policy(
         if algo.kl_stop and sums["drift"] / counts.tokens > algo.kl_stop:
             policy.zero_grad()
             break
-        norms.append(apply_gradient(policy, learner, lr, config.optim.max_grad_norm))
+        norms.append(apply_gradient(policy, learner, sums["loss"], lr, config.optim.max_grad_norm))
         totals.update({**sums, "tokens": counts.tokens})
     return {
         "loss": totals["loss"] / max(len(norms), 1),
         "clip_fraction": totals["clipped"] / max(totals["tokens"], 1),
-        "logprob_gap": logprob_gap(flatten(drawn)),
+        "logprob_gap": logprob_gap(flatten(scored)),
         "lr": lr,
         "updates": len(norms),
         **gradient_metrics(norms),
@@ -128,10 +133,10 @@ def update_critic(
     learner: Learner, critic: Critic, minibatches: list[Minibatch], lr: float, config: Config
 ) -> Metrics:
     losses, norms = [], []
-    for groups, counts in minibatches * config.algo.epochs:
+    for groups, counts in [minibatch.balanced() for minibatch in minibatches] * config.algo.epochs:
         loss_function = partial(critic_batch_loss, critic, counts, config)
         losses.append(accumulate_gradient(critic, groups, loss_function, config)["loss"])
-        norms.append(apply_gradient(critic, learner, lr, config.optim.max_grad_norm))
+        norms.append(apply_gradient(critic, learner, losses[-1], lr, config.optim.max_grad_norm))
     metrics = {"loss": sum(losses) / len(losses), "lr": lr, **gradient_metrics(norms)}
     return {f"critic/{name}": value for name, value in metrics.items()}
 

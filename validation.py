@@ -9,6 +9,7 @@ def validate(config: Config) -> None:
     check_bounds(config)
     check_data(config)
     check_objective(config)
+    check_dependent_settings(config)
     betas = config.optim.betas
     require(len(betas) == 2 and max(betas) < 1, "optim.betas must be two numbers below 1")
     if config.model.path is None:
@@ -53,6 +54,35 @@ def check_data(config: Config) -> None:
             re.fullmatch(r".+\.py:\w+", function),
             f"reward.function must have the form file.py:name, not {function!r}",
         )
+
+
+def check_dependent_settings(config: Config) -> None:
+    parallel, lora = config.parallel, config.lora
+    for name, is_set in {
+        "reshard": not parallel.reshard,
+        "defer_reduce": parallel.defer_reduce,
+        "within_node": parallel.within_node,
+        "offload": parallel.offload,
+    }.items():
+        require(
+            not is_set or parallel.shard == "full", f"parallel.{name} needs parallel.shard=full"
+        )
+    require(lora.rank or not (lora.alpha or lora.targets), "lora.alpha and targets need lora.rank")
+
+
+def check_ranks(config: Config, ranks: int) -> None:
+    """Apart from `validate`, because a config does not know how many ranks will run it."""
+    size, samplers = config.rollout.ranks_per_engine, config.parallel.data_parallel_size
+    require(
+        ranks % size == 0,
+        f"rollout.tensor_parallel_size (or ROLLOUT_TP_SIZE) is {size}, which does not divide the "
+        f"{ranks} rank(s)",
+    )
+    require(
+        samplers in (None, ranks // size),
+        f"parallel.data_parallel_size is {samplers}, but {ranks} rank(s) at a tensor-parallel size "
+        f"of {size} give {ranks // size}",
+    )
 
 
 def check_objective(config: Config) -> None:

@@ -12,10 +12,11 @@ absent, the baseline is flatzero's own `hf` sampler with padded training.
 """
 
 import argparse
+import contextlib
 import importlib.util
 import json
+import math
 import random
-import resource
 import statistics
 import subprocess
 import sys
@@ -32,6 +33,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import cli
+import memory
 import prompts
 import puzzles
 import tiny
@@ -49,6 +51,14 @@ PROMPT = (
 )
 QWEN_SHAPE = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24}
 QWEN_SHAPE |= {"num_attention_heads": 14, "num_key_value_heads": 2, "vocab_size": 151_936}
+# flatzero with one technique taken out: what is patched, and with what.
+WITHOUT: dict[str, tuple[str, Any]] = {
+    "no-sharing": ("fast_paths.choose_attention", lambda *_: "padded"),  # and so the hf sampler
+    "no-packing": ("cpu.can_pack", lambda: False),
+    "no-kept-memory": ("cpu.keep_freed_memory", lambda: None),
+    "no-dropped-products": ("activations.NARROWEST", math.inf),
+    "no-slices": ("logprobs.LOGITS_PER_SLICE", {"cpu": 2**60, "accelerator": 2**60}),
+}
 
 Times = list[dict[str, float]]  # for each step, the seconds of each phase
 
@@ -64,7 +74,7 @@ def job(args: argparse.Namespace, *more: str) -> Config:
     settings += [f"reward.function={__file__}:random_reward", "eval.every=0", "save.every=0"]
     if args.samples == 1:  # no group to compare within
         settings.append("algo.advantage=reinforce")
-    return cli.load_config(["countdown", *settings, *more])
+    return cli.load_config(["countdown", *settings, "data.chat_template=off", *more])
 
 
 def questions(config: Config, step: int) -> list[str]:
@@ -72,17 +82,12 @@ def questions(config: Config, step: int) -> list[str]:
     return [prompts.question(config.data, row) for row in rows]
 
 
-def run_flatzero(args: argparse.Namespace, folder: Path, *settings: str) -> Times:
+def run_flatzero(args: argparse.Namespace, folder: Path) -> Times:
     with mock.patch("rollout.stop_ids", return_value=set()):
-        train.train(job(args, *settings, f"out={folder}"))
+        train.train(job(args, *args.settings, f"out={folder}"))
     lines = read_lines(folder / "metrics.jsonl")
     assert all(line["reply/length"] == args.tokens and line["grad_norm"] for line in lines)
     return [{phase: line[f"time/{phase}"] for phase in PHASES} for line in lines]
-
-
-def run_padded(args: argparse.Namespace, folder: Path) -> Times:
-    with mock.patch("fast_paths.choose_attention", return_value="stock, on padded rows"):
-        return run_flatzero(args, folder, "rollout.backend=hf")
 
 
 def run_trl(args: argparse.Namespace, folder: Path) -> Times:
@@ -143,23 +148,17 @@ def run_trl(args: argparse.Namespace, folder: Path) -> Times:
     ]
 
 
-def peak_gigabytes() -> float:
-    if torch.cuda.is_available():
-        return torch.cuda.max_memory_allocated() / 1e9
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
-
-
 def measure(args: argparse.Namespace) -> None:
     """One contender, in this process."""
-    runs = {"TRL": run_trl, "padded": run_padded}
-    folder = args.folder / args.contender
-    if args.contender in runs:
-        times = runs[args.contender](args, folder)
+    name, folder = args.contender, args.folder / args.contender
+    if name == "TRL":
+        times = run_trl(args, folder)
     else:
-        times = run_flatzero(args, folder, *args.settings)
+        with mock.patch(*WITHOUT[name]) if name in WITHOUT else contextlib.nullcontext():
+            times = run_flatzero(args, folder)
     result = {phase: statistics.median(step[phase] for step in times[1:]) for phase in PHASES}
-    folder.with_suffix(".json").write_text(json.dumps(result | {"peak": peak_gigabytes()}), "utf-8")
+    result["peak"] = (memory.peak_bytes() or math.nan) / 1e9
+    folder.with_suffix(".json").write_text(json.dumps(result), "utf-8")
 
 
 def save_random_model(folder: Path) -> str:
@@ -203,9 +202,9 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
         args.model = "random" if torch.cuda.is_available() else "HuggingFaceTB/SmolLM2-135M"
     if args.model == "random":
         args.model = save_random_model(folder / "model")
-    baseline = args.baseline or ("TRL" if importlib.util.find_spec("trl") else "padded")
-    results = {}
-    for name in ["flatzero"] if baseline == "none" else ["flatzero", baseline]:
+    usual = ["TRL" if importlib.util.find_spec("trl") else "no-sharing"]
+    others, results = usual if args.against is None else args.against, {}
+    for name in ["flatzero", *others]:
         own = [f"--contender={name}", f"--folder={folder}", f"--model={args.model}"]
         subprocess.run([sys.executable, *sys.argv, *own], stdout=sys.stderr, check=True)
         results[name] = json.loads((folder / f"{name}.json").read_text("utf-8"))
@@ -218,10 +217,10 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
     for name, result in results.items():
         times = " | ".join(f"{result[phase]:.1f} s" for phase in PHASES)
         print(f"| {name} | {times} | {result['peak']:.2f} GB | {floor / result['step']:.0%} |")
-    if baseline != "none":
-        ours, theirs = results.values()
-        speed, memory = theirs["step"] / ours["step"], ours["peak"] / theirs["peak"]
-        print(f"\n{speed:.2f} times the speed of {baseline}, in {memory:.0%} of its memory")
+    ours = results["flatzero"]
+    for name in others:
+        speed, share = results[name]["step"] / ours["step"], ours["peak"] / results[name]["peak"]
+        print(f"\n{speed:.2f} times the speed of {name}, in {share:.0%} of its memory")
 
 
 def main() -> None:
@@ -230,7 +229,7 @@ def main() -> None:
     for name, default in {"prompts": 4, "samples": 8, "tokens": 64, "steps": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--model", help="a hub name, a folder, or `random`")
-    parser.add_argument("--baseline", choices=["TRL", "padded", "none"])
+    parser.add_argument("--against", nargs="*", choices=["TRL", *WITHOUT])
     parser.add_argument("--trl-batch", type=int, default=8, help="replies in a pass of TRL's")
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)

@@ -33,6 +33,7 @@ from advantage import assign_advantages
 from config import Config
 from episodes import Episode, Group
 from learner import make_learner
+from pretrained import Source
 from reward import Score
 from rollout import Reply
 
@@ -57,7 +58,7 @@ TRL_SETTINGS: dict[str, dict[str, Any]] = {
 
 
 def make_trainer(name: str, config: Config, path: str, rewards: list[float]) -> Any:
-    rollout, tokenizer = config.rollout, pretrained.load_tokenizer(path)
+    rollout, tokenizer = config.rollout, pretrained.load_tokenizer(Source(path))
     args = trl.GRPOConfig(
         output_dir=path,
         per_device_train_batch_size=len(rewards),
@@ -111,7 +112,7 @@ def compare(name: str, path: str) -> tuple[float, float]:
     prompts, samples = config.rollout.prompts, config.rollout.samples
     rewards = random.Random(0).choices([0.0, 0.1, 1.0], k=prompts * samples)
     trainer = make_trainer(name, config, path, rewards)
-    policy, reference = (pretrained.load_policy(path, CPU, torch.float32) for _ in range(2))
+    policy, reference = (pretrained.load_policy(Source(path), CPU, torch.float32) for _ in range(2))
     policy.use("sdpa")
     learner = make_learner(policy, reference, None, config)
 

@@ -1,5 +1,8 @@
 import os
 
+# Before torch starts: the tests run side by side, on models too small to gain from threads.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 import pytest
 import torch
 from helpers import SMALL_TINY

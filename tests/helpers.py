@@ -3,18 +3,23 @@ import os
 import random
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import cli
+import startup
 import tiny
 import train
 from config import DataConfig
 from model import Policy
+from run_folder import LOCK
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
@@ -141,6 +146,23 @@ def flat_gradient(loss, module):
     return torch.cat([gradient.flatten() for gradient in gradients])
 
 
+class LiveTensors(TorchDispatchMode):
+    """The most bytes that the tensors made in this mode take at any one time."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages, self.peak = {}, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            storage = torch.multiprocessing.reductions.StorageWeakRef(result.untyped_storage())
+            self.storages[storage.cdata] = storage, result.untyped_storage().nbytes()
+            self.storages = {k: v for k, v in self.storages.items() if not v[0].expired()}
+            self.peak = max(self.peak, sum(size for _, size in self.storages.values()))
+        return result
+
+
 def assert_close_in_norm(found, expected, tolerance=1e-5):
     assert expected.norm() > 0
     assert (found - expected).norm() <= tolerance * expected.norm()
@@ -150,6 +172,50 @@ def run_training(*args):
     config = cli.load_config(args)
     train.train(config)
     return Path(config.out)
+
+
+def prepared(config):
+    folder = Path(config.out)
+    folder.mkdir(exist_ok=True)
+    return startup.prepare(config, CPU, folder)
+
+
+def momenta(run, step=1):
+    """Of each network. After the first step, they are linear in that step's gradients."""
+    state = {}
+    for path in run.glob(f"checkpoints/step-{step}/*.safetensors"):
+        for key, rows in load_file(path).items():
+            name, _, first = key.rpartition("@")
+            if name.endswith("/exp_avg"):
+                assert (name, int(first)) not in state  # no two ranks write the same rows
+                state[name, int(first)] = rows.flatten()
+    roles = sorted({name.partition("/")[0] for name, _ in state})
+    return [torch.cat([state[k] for k in sorted(state) if k[0].startswith(role)]) for role in roles]
+
+
+def assert_same_gradients(found, expected, tolerance=2e-5):
+    pairs = list(zip(momenta(found), momenta(expected), strict=True))
+    assert pairs
+    for ours, theirs in pairs:
+        assert_close_in_norm(ours, theirs, tolerance)
+
+
+def assert_same_run(found, expected):
+    """But for rounding."""
+    assert metrics_of(found) == [pytest.approx(m, rel=1e-3, abs=1e-5) for m in metrics_of(expected)]
+    for name in ("samples.jsonl", "eval/step-3.jsonl"):
+        assert read_jsonl(found / name) == read_jsonl(expected / name)
+
+
+def assert_identical(found, expected):
+    assert torch.equal(weights_of(found / "final"), weights_of(expected / "final"))
+    assert metrics_of(found) == metrics_of(expected)  # the KL too: the reference is the first model
+    assert read_jsonl(found / "samples.jsonl") == read_jsonl(expected / "samples.jsonl")
+    assert names(found / "eval") == names(expected / "eval")
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir() if path.name != LOCK)
 
 
 def read_jsonl(path):
@@ -167,17 +233,54 @@ def weights_of(folder):
     return torch.cat([weights[name].flatten() for name in sorted(weights)])
 
 
-def python(*args, cwd=ROOT):
+ENVIRONMENT = {"PYTHONPATH": str(ROOT), "PYTHONIOENCODING": "utf-8"}
+TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+
+
+def command(*args, cwd=ROOT, timeout=600, **variables):
     return subprocess.run(
-        [sys.executable, *map(str, args)],
+        list(map(str, args)),
         cwd=cwd,
-        env=os.environ | {"PYTHONPATH": str(ROOT), "PYTHONIOENCODING": "utf-8"},
+        env=os.environ | ENVIRONMENT | variables,
         capture_output=True,
         encoding="utf-8",
-        timeout=300,
+        timeout=timeout,
     )
 
 
+def python(*args, **options):
+    return command(sys.executable, *args, **options)
+
+
 def torchrun(ranks, *args):
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    return python(*launcher, f"--nproc-per-node={ranks}", *args)
+    return python(*TORCHRUN, "--standalone", f"--nproc-per-node={ranks}", *args)
+
+
+def started(*args):
+    return subprocess.Popen(
+        [sys.executable, *map(str, args)],
+        cwd=ROOT,
+        env=os.environ | ENVIRONMENT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+    )
+
+
+def is_running(marker):
+    """Whether any process has `marker` in its command line. For Linux."""
+
+    def command_line(path):
+        try:
+            return path.read_bytes()
+        except OSError:
+            return b""
+
+    return any(marker.encode() in command_line(path) for path in Path("/proc").glob("*/cmdline"))
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)

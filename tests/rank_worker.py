@@ -2,8 +2,9 @@
 
 import math
 import sys
+from pathlib import Path
 
-from helpers import CPU, run_training
+from helpers import CPU, run_training, write_jsonl
 
 import distributed
 import train
@@ -48,6 +49,11 @@ def main(folder, *job):
                 run_training(
                     *job, *VARIANTS[name], f"steps={steps}", f"out={folder}/{name}-resumed"
                 )
+
+        mine = distributed.balance([1, 2, 3, 4, 5, 9] * (distributed.rank() == 0), cost=int)
+        distributed.main_only(write_jsonl)(
+            Path(folder, "balanced.jsonl"), distributed.gather([mine])
+        )
 
         assign = train.assign_advantages
 

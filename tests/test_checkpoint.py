@@ -1,26 +1,21 @@
 import json
+import re
 import shutil
 
 import pytest
-import torch
-from helpers import metrics_of, read_jsonl, run_training, weights_of, write_jsonl
+from helpers import (
+    assert_identical,
+    metrics_of,
+    names,
+    run_training,
+    write_jsonl,
+)
 
 import checkpoint
 import episodes
 from config import UserError
 
 JOB = ["steps=6", "save.every=2", "eval.every=3", "algo.kl_coef=0.1", "algo.minibatches=2"]
-
-
-def names(folder):
-    return sorted(path.name for path in folder.iterdir())
-
-
-def assert_identical(found, expected):
-    assert torch.equal(weights_of(found / "final"), weights_of(expected / "final"))
-    assert metrics_of(found) == metrics_of(expected)  # the KL too: the reference is the first model
-    assert read_jsonl(found / "samples.jsonl") == read_jsonl(expected / "samples.jsonl")
-    assert names(found / "eval") == names(expected / "eval")
 
 
 PPO = ["algo/ppo", "algo.kl_target=0.01", "algo.kl_horizon=64", "algo.critic_warmup=2"]
@@ -58,29 +53,74 @@ def test_resumed_equals_uninterrupted_bit_for_bit(
     assert_identical(run, whole)
 
 
-def test_a_save_that_fails_midway_leaves_the_previous_one(job, tmp_path, monkeypatch):
+def test_a_full_disk_leaves_the_previous_checkpoint(job, tmp_path, monkeypatch):
     whole = run_training(*job, *JOB, f"out={tmp_path / 'whole'}")
     save_file = checkpoint.save_file
 
     def fill_the_disk(tensors, path):
-        if "step-4" in str(path) and "optimizer" in path.name:
-            raise OSError("No space left on device")
         save_file(tensors, path)
+        if "step-4" in str(path):
+            raise OSError("No space left on device")
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"step-4: No space"):
         patch.setattr(checkpoint, "save_file", fill_the_disk)
         run_training(*job, *JOB, "save.keep=1")
-    assert [path.name for path in checkpoint.complete_checkpoints(tmp_path / "run")] == ["step-2"]
+    assert names(tmp_path / "run/checkpoints") == ["step-2"]
     run = run_training(*job, *JOB, "save.keep=1")
     assert names(run / "checkpoints") == ["step-6"]
     assert_identical(run, whole)
 
 
-def test_pruning_keeps_the_newest_and_a_users_copy(job):
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("rank-0.safetensors", lambda raw: raw[:-9]),
+        ("rank-0.safetensors", lambda raw: raw[:-9] + bytes([raw[-9] ^ 1]) + raw[-8:]),
+        ("flatzero.json", lambda raw: raw[:20]),
+    ],
+    ids=["cut", "one bit", "marker"],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_last_good_one(name, spoil, job, tmp_path, capsys):
+    run = run_training(*job, *JOB, "steps=4", "eval.every=2")
+    path = run / "checkpoints/step-4" / name
+    path.write_bytes(spoil(path.read_bytes()))
+    run_training(*job, *JOB, "eval.every=2")
+    assert re.search("warning: .*step-4 is passed over(.|\n)*after step 2", capsys.readouterr().out)
+    assert_identical(run, run_training(*job, *JOB, "eval.every=2", f"out={tmp_path / 'whole'}"))
+    for path in run.glob(f"checkpoints/*/{name}"):
+        path.write_bytes(spoil(path.read_bytes()))
+    with pytest.raises(UserError, match=r"no intact checkpoint|without a checkpoint"):
+        run_training(*job, *JOB, "steps=7")
+
+
+def test_pruning_keeps_the_newest_and_all_that_a_user_has_added(job):
     run = run_training(*job, "steps=1")
     shutil.copytree(run / "checkpoints/step-1", run / "checkpoints/step-1-best")
+    mine = [
+        run / "checkpoints/step-1/notes.txt",
+        run / "final/README.md",
+        run / "eval/step-9b.jsonl",
+    ]
+    for path in mine:
+        path.write_text("mine", "utf-8")
     run_training(*job, "steps=10", "save.every=3")
-    assert names(run / "checkpoints") == ["step-1-best", "step-10", "step-9"]
+    assert names(run / "checkpoints") == ["step-1", "step-1-best", "step-10", "step-9"]
+    assert names(run / "checkpoints/step-1") == ["notes.txt"]
+    assert [path.read_text("utf-8") for path in mine] == ["mine"] * 3
+
+
+def test_changed_rows_are_refused_and_a_moved_file_is_not(job, tmp_path):
+    rows = [{"nums": [1, 2, n], "target": n + 3} for n in range(1, 10)]
+    run = run_training(*job, f"data.train={write_jsonl(tmp_path / 'a.jsonl', rows)}", "steps=1")
+    saved = (run / "config.yaml").read_bytes()
+    # This hash is in users' checkpoints: if it changes, their runs no longer resume.
+    with pytest.raises(
+        UserError, match=r"data\.train was 9 rows with the hash 2daf7c1fad10b1e9, is now 8"
+    ):
+        run_training(*job, f"data.train={write_jsonl(tmp_path / 'a.jsonl', rows[1:])}")
+    assert (run / "config.yaml").read_bytes() == saved
+    run_training(*job, f"data.train={write_jsonl(tmp_path / 'b.jsonl', rows)}")
+    assert checkpoint.complete_steps(run) == [1, 3]
 
 
 def test_a_finished_run_says_so_and_is_never_redone(job, capsys):
@@ -105,7 +145,7 @@ def test_a_finished_run_can_be_extended(job, tmp_path):
 def test_a_newer_format_is_refused(job):
     run = run_training(*job, "steps=1")
     marker = run / "checkpoints/step-1" / checkpoint.MARKER
-    assert json.loads(marker.read_text("utf-8")) == {"format": 1, "step": 1, "kl_coef": 0}
+    assert json.loads(marker.read_text("utf-8")).items() >= {"format": 1, "step": 1}.items()
     marker.write_text('{"format": 99, "step": 1}', "utf-8")
     with pytest.raises(UserError, match="format 99"):
         run_training(*job)

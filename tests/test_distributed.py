@@ -5,17 +5,19 @@ import torch
 from helpers import (
     CPU,
     SMALL_TINY,
-    assert_close_in_norm,
+    assert_same_gradients,
+    assert_same_run,
     metrics_of,
+    momenta,
     read_jsonl,
     run_training,
     torchrun,
     weights_of,
 )
 from rank_worker import VARIANTS
-from safetensors.torch import load_file
 
 import distributed
+from config import UserError
 
 
 @pytest.fixture(scope="module", params=[2, 3])
@@ -28,26 +30,11 @@ def on_ranks(request, warm_model, tmp_path_factory):
     return folder
 
 
-def momenta(run):
-    """Of each network. After the first step, they are linear in that step's gradients."""
-    for path in sorted(run.glob("checkpoints/step-1/*-optimizer.safetensors")):
-        state = load_file(path)
-        yield torch.cat([state[key].flatten() for key in sorted(state) if key.endswith("/exp_avg")])
-
-
-def assert_same_run(found, expected):
-    assert metrics_of(found) == [pytest.approx(m, rel=1e-3, abs=1e-5) for m in metrics_of(expected)]
-    for name in ("samples.jsonl", "eval/step-3.jsonl"):
-        assert read_jsonl(found / name) == read_jsonl(expected / name)
-
-
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_any_number_of_ranks_gives_one_process_s_gradient(variant, on_ranks, job):
     alone = run_training(*job, *VARIANTS[variant], "steps=1", "optim.micro_batch_tokens=999")
-    pairs = list(zip(momenta(on_ranks / f"{variant}-first"), momenta(alone), strict=True))
-    assert len(pairs) == (2 if "ppo" in variant else 1)
-    for found, expected in pairs:
-        assert_close_in_norm(found, expected, 2e-5)
+    assert len(momenta(alone)) == (2 if "ppo" in variant else 1)
+    assert_same_gradients(on_ranks / f"{variant}-first", alone)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -73,6 +60,26 @@ def test_nan_on_one_rank_makes_all_skip(on_ranks, warm_model):
     assert [(m["skipped_updates"], m["grad_norm"]) for m in steps] == [(1, None)] * 3
     assert max(m["logprob_gap"] for m in steps) < 1e-5  # no rank's weights became NaN
     assert torch.equal(weights_of(on_ranks / "nan/final"), weights_of(warm_model))
+
+
+def test_work_is_evened_out_and_none_is_lost(on_ranks):
+    shares = read_jsonl(on_ranks / "balanced.jsonl")
+    assert sorted(item for share in shares for item in share) == [1, 2, 3, 4, 5, 9]
+    assert max(map(sum, shares)) == {2: 12, 3: 9}[len(shares)]
+
+
+@pytest.mark.parametrize(
+    ("variable", "argument", "message"),
+    [
+        ("2", "seed=0", "is 2, which does not divide the 1 rank"),
+        ("two", "seed=0", "ROLLOUT_TP_SIZE must be"),
+        ("", "parallel.data_parallel_size=2", "give 1"),
+    ],
+)
+def test_parallel_sizes_are_checked(variable, argument, message, job, monkeypatch):
+    monkeypatch.setenv("ROLLOUT_TP_SIZE", variable)
+    with pytest.raises(UserError, match=message):
+        run_training(*job, argument)
 
 
 def test_several_ranks_report_bad_input_once():

@@ -1,14 +1,13 @@
 import pytest
-from helpers import CPU, metrics_of, run_training
+from helpers import metrics_of, prepared, run_training
 
 import cli
 import metrics
-import startup
 
 
 def collected(job, *args):
     config = cli.load_config([*job, "algo/dapo", "rollout.samples=3", *args])
-    return config, *startup.prepare(config, CPU).actor.collect(step=1)
+    return config, *prepared(config).actor.collect(step=1)
 
 
 def right(group):

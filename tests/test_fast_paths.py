@@ -106,12 +106,43 @@ def test_a_wrong_flash_kernel_loses_to_sdpa(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "reason"), [(torch.float32, "needs bf16"), (torch.bfloat16, "does not import")]
+    ("dtype", "generation", "reason"),
+    [
+        (torch.float32, 8, "needs bf16"),
+        (torch.bfloat16, 7, "Ampere"),
+        (torch.bfloat16, 8, "does not import"),
+    ],
 )
-def test_why_flash_cannot_run_on_a_gpu(dtype, reason, monkeypatch):
+def test_why_flash_cannot_run_on_a_gpu(dtype, generation, reason, monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 5))
     with pytest.raises(attention.Unsupported, match=reason):
         fast_paths.check_flash_can_run(torch.device("cuda"), dtype)
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        (None, "it is not installed"),
+        ("raise OSError('no libcuda')", "OSError: no libcuda"),
+        ("SamplingParams = None\ndef LLM(**_): raise RuntimeError('no engine')", "no engine"),
+    ],
+)
+def test_a_vllm_that_cannot_start_is_one_warning_or_an_error(
+    source, reason, tmp_path, monkeypatch, capsys
+):
+    if source is None:
+        monkeypatch.setitem(sys.modules, "vllm", None)
+    else:
+        (tmp_path / "vllm.py").write_text(source, "utf-8")
+        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.setitem(sys.modules, "vllm", None)  # so that the stand-in is gone afterwards
+        del sys.modules["vllm"]
+    assert type(choose(Policy(random_lm()))[0]) is SharedSampler
+    (warning,) = capsys.readouterr().out.splitlines()
+    assert re.fullmatch(f"warning: .*not vLLM: .*{reason}", warning)
+    with pytest.raises(UserError, match=rf"rollout\.backend=vllm cannot be used: .*{reason}"):
+        choose(Policy(random_lm()), backend="vllm")
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ from helpers import (
     CPU,
     TOKENIZER,
     random_lm,
+    run_training,
     save_lm,
     shared_policy,
     stock_logprobs,
@@ -16,12 +17,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pretrained
 from config import UserError
+from pretrained import Source
 
 PAIRS = uneven_pairs()
 
 
 def test_a_bf16_checkpoint_gets_fp32_weights_and_bf16_compute(tmp_path):
-    policy = pretrained.load_policy(save_lm(random_lm().bfloat16(), tmp_path), CPU, torch.bfloat16)
+    policy = pretrained.load_policy(
+        Source(save_lm(random_lm().bfloat16(), tmp_path)), CPU, torch.bfloat16
+    )
     assert {parameter.dtype for parameter in policy.parameters()} == {torch.float32}
     policy.use("sdpa")
     logprobs, _ = policy(PAIRS, 1.0)
@@ -33,7 +37,7 @@ def test_a_bf16_checkpoint_gets_fp32_weights_and_bf16_compute(tmp_path):
 
 def test_a_soft_cap_on_attention_survives_loading(tmp_path):
     lm = random_lm("gemma2")
-    policy = pretrained.load_policy(save_lm(lm, tmp_path), CPU, torch.float32)
+    policy = pretrained.load_policy(Source(save_lm(lm, tmp_path)), CPU, torch.float32)
     torch.testing.assert_close(policy(PAIRS, 1.0)[0], stock_logprobs(lm, PAIRS))
 
 
@@ -74,5 +78,30 @@ def test_a_damaged_model_is_explained(damage, message, tmp_path):
     path = save_lm(random_lm(), tmp_path)
     damage(tmp_path)
     with pytest.raises(UserError, match=f"^model.path: .*{message}"):
-        pretrained.load_tokenizer(path)
-        pretrained.load_policy(path, CPU, torch.float32)
+        pretrained.load_tokenizer(Source(path))
+        pretrained.load_policy(Source(path), CPU, torch.float32)
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_models_own_code_runs_only_if_trusted(job, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
+    folder, ran = tmp_path / "model", tmp_path / "ran"
+    save_lm(random_lm(), folder)
+    (folder / "own.py").write_text(f"open({str(ran)!r}, 'w').close(){OWN_CODE}", "utf-8")
+    settings = json.loads((folder / "config.json").read_text("utf-8")) | {"model_type": "own"}
+    settings["auto_map"] = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    (folder / "config.json").write_text(json.dumps(settings), "utf-8")
+    with pytest.raises(UserError, match=r"model\.trust_remote_code=true"):
+        run_training(*job, f"model.path={folder}")
+    assert not ran.exists()
+    run = run_training(*job, f"model.path={folder}", "model.trust_remote_code=true", "steps=1")
+    assert ran.exists()
+    assert (run / "final/own.py").exists()

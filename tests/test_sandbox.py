@@ -2,10 +2,9 @@ import os
 import secrets
 import socket
 import sys
-import time
-from pathlib import Path
 
 import pytest
+from helpers import is_running, wait_until
 
 import answers
 import sandbox
@@ -88,16 +87,6 @@ def test_the_environment_is_empty_and_the_folder_is_scratch(config, monkeypatch)
     assert not os.path.exists("litter")
 
 
-def is_running(marker):
-    def command_line(path):
-        try:
-            return path.read_bytes()
-        except OSError:
-            return b""
-
-    return any(marker.encode() in command_line(path) for path in Path("/proc").glob("*/cmdline"))
-
-
 @linux
 @pytest.mark.parametrize("ending", ["", "time.sleep(60)"])
 def test_children_die_with_the_program(ending, config):
@@ -106,11 +95,7 @@ def test_children_die_with_the_program(ending, config):
     detach = f"start_new_session={not config.unsafe_code}"
     code = f"import subprocess, sys, time\nsubprocess.Popen({child}, {detach})\n{ADD}{ending}"
     assert graded(code, ASSERTS, config).correct == (not ending)
-    for _ in range(100):
-        if not is_running(marker):
-            return
-        time.sleep(0.05)
-    pytest.fail("the child lives on")
+    wait_until(lambda: not is_running(marker), seconds=10)
 
 
 @linux

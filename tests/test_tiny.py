@@ -11,7 +11,7 @@ import puzzles
 import tiny
 from answers import final_answer
 from config import UserError
-from pretrained import load_policy, load_tokenizer
+from pretrained import Source, load_policy, load_tokenizer
 from reward import calculate, grade_countdown
 
 
@@ -32,11 +32,14 @@ def test_the_saved_tokenizer_knows_the_prompt_and_reloads_to_the_same_ids(recipe
     shape = ["tiny.layers=1", "tiny.width=128", "tiny.heads=2", "tiny.warmup_steps=0"]
     config = cli.load_config([recipe, *shape])
     tiny.create(config, tmp_path)
-    row, tokenizer = puzzles.training_row(config.data, 0, 1, 0), load_tokenizer(str(tmp_path))
+    row, tokenizer = (
+        puzzles.training_row(config.data, 0, 1, 0),
+        load_tokenizer(Source(str(tmp_path))),
+    )
     _, ids = prompts.build_prompt(config.data, tokenizer, row)
     assert ids == prompts.build_prompt(config.data, tiny.build_tokenizer(config.data), row)[1]
     assert tokenizer.unk_token_id not in ids
-    built = load_policy(str(tmp_path), CPU, torch.float32).lm.config
+    built = load_policy(Source(str(tmp_path)), CPU, torch.float32).lm.config
     assert (built.num_hidden_layers, built.num_attention_heads, built.head_dim) == (1, 2, 64)
 
 

@@ -1,12 +1,14 @@
+import copy
 import statistics
 from dataclasses import replace
 
 import pytest
 import torch
 from helpers import (
-    CPU,
     SMALL_TINY,
     metrics_of,
+    names,
+    prepared,
     python,
     random_lm,
     read_jsonl,
@@ -20,12 +22,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import cli
 import grading
-import metrics
-import pretrained
+import log
 import puzzles
 import reward
 import rollout
-import startup
+import run_folder
 from advantage import assign_advantages
 from config import UserError
 
@@ -50,7 +51,7 @@ def test_the_default_job_under_python_and_torchrun(tmp_path):
     samples = read_jsonl(run / "samples.jsonl")
     assert [sample.keys() for sample in samples] == [REPLY_FIELDS | {"step"}] * 12
     assert imread(run / "curves.png").std() > 0
-    assert sorted(path.name for path in run.iterdir()) == sorted(startup.run_folder.ENTRIES)
+    assert set(names(run)) == set(run_folder.ENTRIES) - {"tensorboard", "wandb"}
 
     result = torchrun(2, *args, f"out={other}")
     assert result.returncode == 0, result.stderr
@@ -103,7 +104,7 @@ def test_reward_falls_when_negated(job, monkeypatch):
 
 def test_shuffled_rewards_say_nothing_about_the_reply(job):
     config = cli.load_config([*job, "rollout.prompts=200", "algo.advantage=centered"])
-    groups, _ = startup.prepare(config, CPU).actor.collect(step=1)
+    groups, _ = prepared(config).actor.collect(step=1)
 
     def assigned(shuffle):
         config.reward.shuffle = shuffle
@@ -138,7 +139,7 @@ def test_a_model_that_shared_cannot_serve_trains_through_hf(job, tmp_path, capsy
 
 def test_replies_differ_by_seed_step_prompt_and_sample(job):
     config = cli.load_config([*job, "rollout.stop=[]"])
-    run, row = startup.prepare(config, CPU), puzzles.countdown_row([1, 2, 3], 6)
+    run, row = prepared(config), puzzles.countdown_row([1, 2, 3], 6)
     assert (run.learner.reference, run.learner.critic) == (None, None)
     replies = [
         tuple(episode.reply.ids)
@@ -160,13 +161,12 @@ def test_a_run_without_signal_warns_once_and_names_the_cause(job, capsys):
 
 def test_a_sampler_with_stale_weights_is_noticed(job, monkeypatch, capsys):
     def keep_the_first_weights(self, policy):
-        if not hasattr(self, "policy"):
-            self.policy = pretrained.load_policy(policy.lm.name_or_path, CPU, policy.dtype)
-            self.policy.use(policy.kernel)
+        if self.policy is policy:
+            self.policy = copy.deepcopy(policy)
 
-    monkeypatch.setattr(rollout.Sampler, "load", keep_the_first_weights)
+    monkeypatch.setattr(rollout.ModelSampler, "load", keep_the_first_weights)
     steps = metrics_of(run_training(*job, "optim.lr=0.01", "eval.every=0"))
-    assert steps[0]["logprob_gap"] < 1e-5 < metrics.MAX_HEALTHY_GAP < steps[1]["logprob_gap"]
+    assert steps[0]["logprob_gap"] < 1e-5 < log.MAX_HEALTHY_GAP < steps[1]["logprob_gap"]
     assert capsys.readouterr().out.count("warning: the sampler's") == 1
 
 

@@ -1,0 +1,158 @@
+"""A run's log: written to its folder, shown on the screen, and watched for signs of trouble."""
+
+import time
+from pathlib import Path
+
+import distributed
+import memory
+from config import Config, require
+from console import Progress, quoted, say
+from episodes import Group
+from metrics import Record, read_lines, reply_records, write_lines
+from plot import plot_curves
+from run_folder import replacing
+from trackers import Trackers
+
+STEPS_WITHOUT_SIGNAL = 5
+MAX_NON_FINITE_STEPS = 5
+MAX_HEALTHY_GAP = 0.05  # bf16 rounding gives about 0.01; dropout or stale weights, 0.3 and more
+SECONDS_BETWEEN_PLOTS = 60
+
+
+@distributed.main_only
+def rewind(run: Path, step: int) -> None:
+    """Drop what was logged after the checkpoint at `step` (0: none). It is about to be redone."""
+    last_kept = step or -1
+    for name in ("metrics.jsonl", "samples.jsonl"):
+        with replacing(run / name) as path:
+            write_lines(path, (r for r in read_lines(run / name) if r["step"] <= last_kept))
+    for path in run.glob("eval/step-*.jsonl"):
+        number = path.stem.removeprefix("step-")
+        if number.isdecimal() and int(number) > last_kept:
+            path.unlink()
+
+
+def has_signal(metrics: Record, config: Config) -> bool:
+    """Whether the step's rewards could tell one reply from another."""
+    if metrics.get("sampling/kept_groups") == 0:
+        return False
+    if config.algo.mask_cut_off and metrics["reply/cut_off"] == 1:
+        return False
+    if config.algo.compares_replies:
+        return metrics["reward/tied_groups"] < 1
+    return metrics["reward/std"] > 1e-6
+
+
+def no_signal_cause(metrics: Record) -> str:
+    if metrics["reward/accuracy"] == 0 and metrics["reward/errors"]:
+        return "the grader fails on some replies: see reward/errors, and check the rows' answers"
+    if metrics["reward/accuracy"] == 0 and metrics["reply/cut_off"] > 0.5:
+        return "replies are cut off before they answer. Raise rollout.max_tokens"
+    if metrics["reward/format"] == 0:
+        return "no reply marks its answer. Show how in data.prompt, or take a stronger model"
+    if metrics["reward/accuracy"] == 1:
+        return "every reply is right. Make the problems harder"
+    if metrics["reward/accuracy"] == 0:
+        return "every reply is wrong. Make the problems easier, or raise rollout.samples"
+    return "a prompt's replies are all alike. Raise algo.entropy_coef or lower optim.lr"
+
+
+class Log:
+    """Every rank calls its methods, and rank 0 writes."""
+
+    def __init__(self, run: Path, config: Config, start: int) -> None:
+        self.run, self.config = run, config
+        rewind(run, start)
+        self.trackers = Trackers(run, config, start)
+        self.progress = Progress(start, config.steps)
+        self.began = self.last_plot = time.monotonic()
+        self.steps_without_signal = self.non_finite_steps = 0
+        self.watch_gap = True
+
+    def __enter__(self) -> "Log":
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self.progress.close()
+        self.trackers.close(failed=error_type is not None)
+        if error_type is None:
+            self.show_summary()
+        else:
+            saved = self.run / "config.yaml"
+            say(f'Stopped. To resume, give train.py the arguments "{saved}" "out={self.run}"')
+
+    def baseline(self, metrics: Record) -> None:
+        self.append("metrics.jsonl", 0, [metrics])
+        self.trackers.write(0, metrics)
+
+    def step(self, step: int, metrics: Record, groups: list[Group]) -> None:
+        count, show_every = self.config.log.samples, self.config.log.show_every
+        samples = reply_records(group[0] for group in groups if group[0].index < count)
+        self.append("samples.jsonl", step, samples)
+        self.append("metrics.jsonl", step, [metrics])
+        self.trackers.write(step, metrics)
+        self.stop_if_diverged(step, metrics)
+        if distributed.rank() != 0:
+            return
+        if show_every and step % show_every == 0:
+            shown = groups[0][0]
+            keys = ("nums", "target") if "nums" in shown.row else ("question", "answer")
+            posed = ", ".join(f"{key} {shown.row[key]!r:.150}" for key in keys if key in shown.row)
+            say(f"step {step} sample: {posed}, reward {shown.score.reward:g}")
+            say(quoted(shown.text))
+        self.warn(metrics)
+        status = (
+            "accuracy {reward/accuracy:.0%}, reward {reward/mean:.2f}, length {reply/length:.0f}"
+        )
+        self.progress.advance(step, status.format_map(metrics))
+        if time.monotonic() - self.last_plot > SECONDS_BETWEEN_PLOTS:
+            self.plot()
+
+    def append(self, name: str, step: int, records: list[Record]) -> None:
+        if distributed.rank() == 0:
+            write_lines(self.run / name, ({"step": step, **record} for record in records), "a")
+
+    def stop_if_diverged(self, step: int, metrics: Record) -> None:
+        skipped = metrics["skipped_updates"] or metrics.get("critic/skipped_updates")
+        self.non_finite_steps = self.non_finite_steps + 1 if skipped else 0
+        if skipped:
+            say(f"warning: step {step} skipped an update whose loss or gradient was not finite")
+        require(
+            self.non_finite_steps < MAX_NON_FINITE_STEPS,
+            f"{MAX_NON_FINITE_STEPS} steps in a row had a loss or gradient that was not finite. "
+            "Try model.dtype=fp32, or a new run with a lower optim.lr",
+        )
+
+    def warn(self, metrics: Record) -> None:
+        signal = has_signal(metrics, self.config)
+        self.steps_without_signal = 0 if signal else self.steps_without_signal + 1
+        if self.steps_without_signal == STEPS_WITHOUT_SIGNAL:
+            cause = no_signal_cause(metrics)
+            say(f"warning: rewards have taught nothing for {STEPS_WITHOUT_SIGNAL} steps: {cause}")
+        if (gap := metrics["logprob_gap"]) > MAX_HEALTHY_GAP and self.watch_gap:
+            self.watch_gap = False
+            say(
+                f"warning: the sampler's and the trainer's log-probs are {gap:.2f} apart "
+                "on average, which biases the gradient. Try algo.importance_cap=2"
+            )
+
+    def plot(self) -> None:
+        if distributed.rank() == 0:
+            with replacing(self.run / "curves.png") as path:
+                plot_curves(read_lines(self.run / "metrics.jsonl"), path)
+        self.last_plot = time.monotonic()
+
+    def show_summary(self) -> None:
+        history = read_lines(self.run / "metrics.jsonl")
+        steps, minutes = (
+            self.config.steps - self.progress.start,
+            (time.monotonic() - self.began) / 60,
+        )
+        say(f"\nFinished: {steps} steps in {minutes:.1f} min")
+        for label, key in (("held-out", "eval/accuracy"), ("training", "reward/accuracy")):
+            if points := [f"{r[key]:.1%} at step {r['step']}" for r in history if key in r]:
+                say(f"  {label} accuracy  {points[0]} -> {points[-1]}")
+        if peaks := [peak for peak in distributed.gather([memory.peak_bytes()]) if peak]:
+            say(f"  peak memory        {memory.readable(max(peaks))} a rank")
+        say(f"  curves             {self.run / 'curves.png'}")
+        say(f"  model              {self.run / 'final'}")
