@@ -4,13 +4,13 @@
 #   python train.py tinyzero model.path=HuggingFaceTB/SmolLM2-135M rollout.prompts=4 \
 #     rollout.max_tokens=16 eval.size=8 steps=2
 #
-# Departures: those of algo/ppo; the puzzles are generated in TinyZero's ranges, not read from its
-# file; the prompt is the built-in one; and the grader is stricter (see reward.py).
+# Departures: those of algo/ppo; the grader is stricter (see reward.py); and unless data.train and
+# data.eval name TinyZero's parquet files, puzzles are generated and get the built-in prompt.
 #
-# Memory, by arithmetic: every rank holds three fp32 models, two Adam states and one gradient, about
-# 100 GB, before activations and the cache. That takes a 141 GB card. If it is tight there, lower
-# optim.micro_batch_tokens and rollout.max_batch. Nothing is sharded or offloaded, so on 80 GB use
-# model.path=Qwen/Qwen2.5-1.5B (50 GB), and on 24 GB Qwen/Qwen2.5-0.5B (16 GB).
+# Memory, by arithmetic: unsharded, a rank needs about 95 GB before activations and the cache.
+#   2 x 80 GB or more   parallel.shard=full model.recompute=true
+#   1 x 80 GB           the same and parallel.offload=true, with 100 GB of host memory
+#   1 x 24 GB           model.path=Qwen/Qwen2.5-1.5B lora.rank=32 optim.lr=1e-5 model.recompute=true
 steps: 19200  # TinyZero's 15 epochs of about 330,000 puzzles: an upper limit, so watch the curves
 model:
   path: Qwen/Qwen2.5-3B

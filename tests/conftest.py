@@ -12,7 +12,7 @@ import tiny
 
 
 def pytest_configure(config):
-    if "network" not in config.option.markexpr.replace("not network", ""):
+    if config.option.markexpr != "network":
         os.environ["HF_HUB_OFFLINE"] = "1"  # for the processes that tests start
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -169,8 +170,10 @@ def assert_close_in_norm(found, expected, tolerance=1e-5):
 
 
 def run_training(*args):
+    """Without the plot, which takes longer than a short run. The command's own test has it."""
     config = cli.load_config(args)
-    train.train(config)
+    with mock.patch("log.Log.plot"):
+        train.train(config)
     return Path(config.out)
 
 

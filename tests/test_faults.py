@@ -108,6 +108,7 @@ def test_one_ranks_error_ends_the_job_and_is_shown_as_text(job, tmp_path):
 
 
 @linux
+@pytest.mark.slow
 def test_torchrun_restarts_from_the_last_checkpoint(job, tmp_path):
     job = with_fault(job, tmp_path, "os.kill(os.getpid(), 9)")
     result = python(*TWO_RANKS, "--max-restarts=1", "train.py", *job, timeout=200)

@@ -9,6 +9,8 @@ from helpers import ROOT, command, metrics_of, python, read_jsonl
 
 import cli
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["steps=1", "rollout.prompts=4", "rollout.max_tokens=8", "model.device=cpu"]
 POWERSHELL = shutil.which("powershell") or shutil.which("pwsh")
 SHELLS = {

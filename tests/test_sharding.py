@@ -21,8 +21,6 @@ from shard_worker import FULL, MODES, OBJECTIVES, load_with_a_rarely_used_weight
 
 import pretrained
 
-every_count = pytest.mark.parametrize("ranks", ["2", "3"])
-
 
 @pytest.fixture(scope="module")
 def base(warm_model):
@@ -38,13 +36,18 @@ def runs(base, tmp_path_factory):
     for name in ("ppo", "lora"):
         run_training(*base, *OBJECTIVES[name], f"out={folder}/1/{name}-whole")
     run_training(*base, *OBJECTIVES["ppo"], "eval.every=1", f"out={folder}/1/evaluated")
-    for ranks in (2, 3):
-        result = torchrun(ranks, "tests/shard_worker.py", "modes", folder / str(ranks), *base)
-        assert result.returncode == 0, result.stderr
     return folder
 
 
-@every_count
+@pytest.fixture(scope="module", params=["2", pytest.param("3", marks=pytest.mark.slow)])
+def ranks(request, runs, base):
+    for count in {"2": "2", "3": "23"}[request.param]:  # three ranks resume what two have saved
+        if not (runs / count).exists():
+            result = torchrun(count, "tests/shard_worker.py", "modes", runs / count, *base)
+            assert result.returncode == 0, result.stderr
+    return request.param
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_every_mode_gives_one_process_s_gradient(objective, mode, ranks, runs):
@@ -53,7 +56,6 @@ def test_every_mode_gives_one_process_s_gradient(objective, mode, ranks, runs):
     assert len(list(sharded.glob("checkpoints/step-1/rank-*"))) == int(ranks)
 
 
-@every_count
 @pytest.mark.parametrize(("name", "alone"), [("zero1", "ppo"), ("zero3", "ppo"), ("lora", "lora")])
 def test_a_sharded_run_has_one_process_s_logs_and_final_model(name, alone, ranks, runs, warm_model):
     found, expected = runs / ranks / f"{name}-whole", runs / "1" / f"{alone}-whole"
@@ -62,7 +64,6 @@ def test_a_sharded_run_has_one_process_s_logs_and_final_model(name, alone, ranks
     assert_close_in_norm(*changes, 1e-3)
 
 
-@every_count
 @pytest.mark.parametrize("mode", ["zero1", "zero3"])
 def test_resuming_is_exact(mode, ranks, runs):
     resumed, whole = (runs / ranks / f"{mode}-{name}/final" for name in ("resumed", "whole"))
@@ -70,15 +71,15 @@ def test_resuming_is_exact(mode, ranks, runs):
 
 
 @pytest.mark.parametrize("mode", ["zero1", "zero3"])
-def test_what_two_ranks_save_resumes_on_one_and_on_three(mode, runs, job, tmp_path):
+def test_what_two_ranks_save_resumes_on_one_and_on_three(mode, ranks, runs, job, tmp_path):
     shutil.copytree(runs / f"2/{mode}-paused", tmp_path / "run")
-    for run in (run_training(*job, *OBJECTIVES["ppo"], "eval.every=1"), runs / f"3/{mode}-moved"):
+    alone = run_training(*job, *OBJECTIVES["ppo"], "eval.every=1")
+    for run in [alone, runs / f"3/{mode}-moved"] if ranks == "3" else [alone]:
         assert_same_run(run, runs / "1/evaluated")
         for found, expected in zip(momenta(run, 3), momenta(runs / "1/evaluated", 3), strict=True):
             assert_close_in_norm(found, expected, 1e-3)
 
 
-@every_count
 def test_bf16_communication_and_compute_differ_by_their_rounding(ranks, runs):
     (found,), (exact,) = momenta(runs / ranks / "bf16"), momenta(runs / "1/plain")
     assert 1e-4 < (found - exact).norm() / exact.norm() < 1e-2
@@ -87,11 +88,10 @@ def test_bf16_communication_and_compute_differ_by_their_rounding(ranks, runs):
     assert step["grad_norm"] > 0
 
 
-def test_a_weight_that_only_some_ranks_use_causes_no_hang(runs, base, tmp_path, monkeypatch):
+def test_a_weight_that_only_some_ranks_use_causes_no_hang(ranks, runs, base, tmp_path, monkeypatch):
     monkeypatch.setattr(pretrained, "load_policy", load_with_a_rarely_used_weight)
     one_step(base, tmp_path, *OBJECTIVES["idle-ppo"])
-    for ranks in "23":
-        assert_same_gradients(runs / ranks / "rare", tmp_path)
+    assert_same_gradients(runs / ranks / "rare", tmp_path)
 
 
 def test_one_process_can_offload(runs, base, tmp_path):
@@ -99,6 +99,7 @@ def test_one_process_can_offload(runs, base, tmp_path):
     assert_same_gradients(tmp_path, runs / "1/ppo")
 
 
+@pytest.mark.slow
 def test_two_nodes_of_two_ranks_equal_one_process(runs, base, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -9,7 +9,6 @@ import cli
 import tiny
 
 pytestmark = pytest.mark.vllm
-pytest.importorskip("vllm")
 
 # vLLM caches blocks of 128 tokens on a CPU, so only a longer opening could show stale ones.
 PROMPT = "data.prompt=" + "Make it so . " * 35 + "Make {target} from {numbers}:"

@@ -23,4 +23,4 @@ jobs:
       - run: python -m pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
       - run: python -m pip install --constraint constraints.txt --editable ".[dev]"
       - run: python -m pip install transformers==${{ matrix.transformers }}
-      - run: python -m pytest --numprocesses=2 --dist=loadfile
+      - run: python -m pytest --numprocesses=2 --dist=loadfile -m "not (network or vllm)"
