@@ -160,7 +160,7 @@ def balance(items: list[T], cost: Callable[[T], int]) -> list[T]:
     leaving = {}
     for size, owner, index in sorted(everyone, reverse=True):
         idlest = loads.index(min(loads))
-        if loads[idlest] + size < loads[owner]:
+        if loads[idlest] + size <= loads[owner] - size:
             loads[idlest], loads[owner] = loads[idlest] + size, loads[owner] - size
             if owner == rank():
                 leaving[index] = idlest

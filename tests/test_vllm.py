@@ -11,14 +11,14 @@ import tiny
 pytestmark = pytest.mark.vllm
 
 # vLLM caches blocks of 128 tokens on a CPU, so only a longer opening could show stale ones.
-PROMPT = "data.prompt=" + "Make it so . " * 35 + "Make {target} from {numbers}:"
-SHAPE = ["tiny.width=128", "tiny.heads=2", "model.device=auto", "model.dtype=fp32", PROMPT]
+LONG_PROMPT = "data.prompt=" + "Make from " * 70 + "Make {target} from {numbers}:"
+SHAPE = ["tiny.width=128", "tiny.heads=2", "model.device=auto", "model.dtype=fp32"]
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vllm") / "model"
-    tiny.create(cli.load_config([*SMALL_TINY, *SHAPE, "tiny.warmup_steps=200"]), folder)
+    tiny.create(cli.load_config([*SMALL_TINY, *SHAPE]), folder)
     return folder
 
 
@@ -34,16 +34,17 @@ def trained(model, run, ranks, *args):
     return steps
 
 
-def test_the_task_is_learned_through_vllm_and_resumes(model, tmp_path):
-    sums = ["data.operators=+", "rollout.prompts=16", "eval.size=10", "optim.lr=3e-4"]
-    trained(model, tmp_path, 1, *sums, "steps=10")
-    accuracy = [step["reward/accuracy"] for step in trained(model, tmp_path, 1, *sums, "steps=25")]
+def test_the_task_is_learned_through_vllm(model, tmp_path):
+    sums = ["data.operators=+", "rollout.prompts=16", "eval.size=10", "optim.lr=3e-4", "steps=25"]
+    accuracy = [step["reward/accuracy"] for step in trained(model, tmp_path, 1, *sums)]
     assert statistics.mean(accuracy[-5:]) > statistics.mean(accuracy[:2]) + 0.3
 
 
-def test_two_replicas_and_one_split_engine_take_each_others_run_on(model, tmp_path):
-    lora = ["lora.rank=4", "optim.lr=3e-3", "rollout.prompts=3", "eval.size=1"]  # rank 1 idles
-    trained(model, tmp_path, 2, *lora, "parallel.data_parallel_size=2")
-    split = ["rollout.tensor_parallel_size=2", "parallel.shard=full"]
-    assert len(trained(model, tmp_path, 2, *lora, *split, "steps=6")) == 6
-    assert len({sample["reply"] for sample in read_jsonl(tmp_path / "samples.jsonl")}) > 6
+def test_one_rank_two_replicas_and_a_split_engine_resume_each_others_run(model, tmp_path):
+    job = [LONG_PROMPT, "lora.rank=4", "optim.lr=3e-3", "rollout.prompts=3", "eval.size=1"]
+    trained(model, tmp_path, 2, *job, "parallel.data_parallel_size=2", "steps=3")
+    trained(model, tmp_path, 1, *job, "steps=6")
+    split = ["rollout.tensor_parallel_size=2", "parallel.shard=full", "steps=9"]
+    steps = trained(model, tmp_path, 2, *job, *split)
+    assert len(steps) == 9
+    assert len({sample["reply"] for sample in read_jsonl(tmp_path / "samples.jsonl")}) > 9
