@@ -7,7 +7,7 @@ from torch import Tensor
 
 import distributed
 import objective
-from config import Config
+from config import Config, require
 from episodes import Episode, Group, by_episode, flatten, joined, lengths_of
 from rows import derive_seed
 
@@ -46,8 +46,10 @@ def estimate(groups: list[Group], kl_coef: float, config: Config, step: int) -> 
             advantages = objective.gae(rewards, values, lengths, algo.gamma, algo.gae_lambda)
             for episode, returns in by_episode(episodes, advantages + values):
                 episode.returns = returns
-        else:  # without a critic and at lambda 1, GAE is the sum of the rewards to come
+        elif algo.advantage == "reinforce":  # GAE without a critic, at lambda 1
             advantages = objective.gae(rewards, torch.zeros_like(rewards), lengths, algo.gamma, 1)
+        else:
+            raise ValueError(f"unknown advantage estimator {algo.advantage!r}")
     for episode, own in by_episode(episodes, advantages):
         episode.advantages = own
 
@@ -59,6 +61,11 @@ def shaped_scores(groups: list[Group], config: Config, step: int) -> Tensor:
             seed = derive_seed("shuffle", config.seed, step, group[0].index)
             random.Random(seed).shuffle(values)
     scores, algo = joined(rewards), config.algo
+    require(
+        algo.advantage != "maxrl" or scores.min() >= 0,
+        "algo.advantage=maxrl divides by the mean reward, so it cannot take the grader's negative "
+        "rewards: set algo.advantage=grpo",
+    )
     if algo.overlong_buffer:
         lengths = lengths_of(flatten(groups))
         ramp = objective.overlong_penalty(lengths, config.rollout.max_tokens, algo.overlong_buffer)

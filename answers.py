@@ -7,9 +7,11 @@ from fractions import Fraction
 OPEN, CLOSE = "<answer>", "</answer>"
 MAX_LENGTH = 1000  # of a mathematical answer
 BOX_PARTS = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]", re.DOTALL)
+BARE_BOX = re.compile(r"\\boxed (\w+)(?=\$)")  # a few of MATH's solutions leave the braces out
+BLANK = re.compile(r"\s*+")
 HASHES = re.compile(r"(?<!#)####(?!#)((?:(?!####).)*)")
 HEADING = re.compile(r"\s*[*_]*(\d+[.)]\s+[*_]*)?[^\W\d_]{3}")
-FENCE = re.compile(r"[ \t]*(?:<answer>)?(`{3,})[ \t]*([\w+#-]*)[^`]*")
+FENCE = re.compile(r"[^`]*+(`{3,})[ \t]*+([\w+#-]*+)[^`]*+")
 DECORATION = re.compile(r"\\[$!,; ]|\\[()[\]]|\$|^\*+|\*+$")
 NUMBER = r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?"
 QUOTIENTS = [
@@ -36,9 +38,12 @@ def last_box(reply: str) -> Found | None:
     for part in BOX_PARTS.finditer(reply):
         if part[0] == "}":
             if starts and (start := starts.pop()) is not None:
-                span = start, part.start()
+                is_empty = BLANK.fullmatch(reply, start, part.start())  # as in the prompt's words
+                span = span if is_empty else (start, part.start())
         elif part[0] != "\\{" and part[0].endswith("{"):
             starts.append(None if part[0] == "{" else part.end())
+    if span is None and (bare := BARE_BOX.search(reply)):
+        return bare.end(), bare[1]
     return None if span is None else (span[1] + 1, reply[span[0] : span[1]])
 
 

@@ -189,6 +189,7 @@ class Decoding:
         self.prompt = prefill.tensor(np.repeat(range(len(replies)), replies))  # (N,)
         self.sample = prefill.tensor([sample for count in replies for sample in range(count)])
         self.samples = max(replies)
+        self.is_full = min(replies) == max(replies)  # S replies to each prompt, still in order
         self.length = 0  # tokens of each reply in the cache
         self.layer = 0
         self.masks: dict[int | None, Tensor] = {}  # by window, shared by the layers
@@ -209,11 +210,15 @@ class Decoding:
         for layer in self.reply_cache:
             for cache in layer:
                 cache[target, :, : self.length] = cache[source, :, : self.length]
-        self.prompt, self.sample = self.prompt[order], self.sample[order]
+        self.prompt, self.sample, self.is_full = self.prompt[order], self.sample[order], False
         return order
 
     def times_prompt(self, x: Tensor, matrices: Tensor) -> Tensor:
         """Each reply's (Hkv, R, A) times its prompt's (Hkv, A, B), without copying the prompt's."""
+        if self.is_full:
+            grid = x.unflatten(0, (len(matrices), -1)).transpose(1, 2)
+            product = (grid.flatten(2, 3) @ matrices).unflatten(2, grid.shape[2:4])
+            return product.transpose(1, 2).flatten(0, 1)
         grid = x.new_zeros(len(matrices), x.shape[1], self.samples, *x.shape[2:])
         grid[self.prompt, :, self.sample] = x  # (G, Hkv, S, R, A)
         product = (grid.flatten(2, 3) @ matrices).unflatten(2, grid.shape[2:4])
@@ -285,5 +290,7 @@ def check_architecture(config: Any) -> None:
         raise Unsupported("it uses chunked attention")
 
 
+# cuDNN's kernel is planned anew for each shape, and here no two passes have the same.
+torch.backends.cuda.enable_cudnn_sdp(False)
 AttentionInterface.register(NAME, shared_attention)
 AttentionMaskInterface.register(NAME, layer_window)

@@ -153,7 +153,7 @@ def newest_intact(run: Path, data: dict[str, str]) -> int:
             continue
         before = read_marker(folder)["data"]
         changes = [f"{k} was {before[k]}, is now {data[k]}" for k in data if data[k] != before[k]]
-        require(not changes, f"{run} holds a run on other rows ({'; '.join(changes)})")
+        require(not changes, f"{run} holds a run on other data ({'; '.join(changes)})")
         for bad in damaged:
             (bad / MARKER).replace(bad / f"{MARKER}.damaged")
         return step

@@ -55,15 +55,19 @@ def read_command_line(args: Sequence[str], script: str = "train.py") -> Config:
         return config
 
 
-def with_run_settings(args: Sequence[str]) -> list[str]:
-    """With no CONFIG, a model in a run folder is evaluated under that run's settings."""
+def evaluation_arguments(args: Sequence[str]) -> list[str]:
+    """With no CONFIG, a model in a run folder has that run's settings, and others have `custom`."""
     paths = [arg.removeprefix("model.path=") for arg in args if arg.startswith("model.path=")]
-    if paths and os.path.isdir(folder := os.path.expanduser(paths[-1])):
-        saved = Path(folder).resolve().parent / "config.yaml"
-        has_config = any("=" not in arg or os.path.isfile(arg) for arg in args)
-        if not has_config and is_run_config(saved):
-            return [str(saved), *args]
-    return list(args)
+    if not paths or any("=" not in arg or os.path.isfile(arg) for arg in args):
+        return list(args)
+    saved = run_config_of(paths[-1])
+    return [str(saved or "custom"), *args]
+
+
+def run_config_of(model: str) -> Path | None:
+    folder = os.path.expanduser(model)
+    saved = Path(os.path.abspath(folder)).parent / "config.yaml"
+    return saved if os.path.isdir(folder) and is_run_config(saved) else None
 
 
 def is_run_config(path: Path) -> bool:

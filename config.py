@@ -88,7 +88,7 @@ class DataConfig:
         [],
         "Parquet, JSON, JSON Lines, CSV or TSV files, or data sets as NAME[:SUBSET][@SPLIT]. "
         "Unset: countdown and multiply generate their puzzles",
-        may_change=True,  # the files may move: it is their rows that a resumed run compares
+        may_change=True,  # the files may move: it is their contents that a resumed run compares
     )
     eval: list[str] = setting(
         [], "The same, for evaluation. Unset: rows are held out", may_change=True
@@ -121,6 +121,10 @@ class DataConfig:
         "auto applies the tokenizer's template, unless the text has chat markup or an opened "
         "assistant turn already",
     )
+
+    @property
+    def has_generator(self) -> bool:
+        return self.task in (None, "countdown", "multiply")
 
 
 @dataclass

@@ -5,10 +5,10 @@
 A step's rows follow from the seed and the step, so a checkpoint needs no loader state.
 """
 
-import hashlib
 import heapq
 import json
 import os
+import pickle
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -22,49 +22,43 @@ import puzzles
 import readers
 from config import Config, UserError, require
 from readers import Notify
-from rows import Row, Unusable, derive_seed, identity, known_columns, understand
+from rows import FIELDS, Row, Unusable, derive_seed, identity, known_columns, understand
 
 DEFAULT_EVAL_SIZE = 256
 HOLD_OUT_ONE_IN = 10  # at most
-SHOWN = {"countdown": ["nums", "target"], "code": ["question", "tests"]}
 
 Fits = Callable[[Row], bool]
 
 
 @dataclass
 class Table:
-    """Rows as JSON text, which takes a fraction of the memory of dicts."""
+    """Rows, each pickled in memory, where that takes a fraction of what dicts do."""
 
-    texts: list[str | None] = field(default_factory=list)  # None: its prompt is too long
+    packed: list[bytes | None] = field(default_factory=list)  # None: its prompt is too long
     identities: list[int] = field(default_factory=list)
     tasks: set[str] = field(default_factory=set)
-
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for text in self.texts:
-            digest.update((text or "too long").encode())
-        return f"{len(self.texts):,} rows with the hash {digest.hexdigest()[:16]}"
+    fingerprint: str = ""
 
     def choose(self, count: int) -> set[int]:
         """`count` problems, by their hashes. Length matters only if none of them would fit."""
-        pairs = zip(self.texts, self.identities, strict=True)
+        pairs = zip(self.packed, self.identities, strict=True)
         fitting = {problem for text, problem in pairs if text is not None}
         chosen = set(heapq.nsmallest(count, set(self.identities)))
         return chosen if chosen & fitting else set(heapq.nsmallest(count, fitting))
 
-    def rows(self, wanted: Callable[[int], bool]) -> list[str]:
-        pairs = zip(self.texts, self.identities, strict=True)
+    def rows(self, wanted: Callable[[int], bool]) -> list[bytes]:
+        pairs = zip(self.packed, self.identities, strict=True)
         return [text for text, problem in pairs if text is not None and wanted(problem)]
 
 
 @dataclass
 class Data:
     config: Config
-    training: list[str] | None  # None: generated
+    training: list[bytes] | None  # None: generated
     held_out: list[Row]
     tasks: set[str]
     avoid: set[int]  # the problems of data.eval, which the generator leaves out
-    fingerprints: dict[str, str]  # of the files' rows, which a resumed run must have again
+    fingerprints: dict[str, str]  # of the files, which a resumed run must have again
 
     def training_row(self, step: int, index: int) -> Row:
         """Files are walked in epochs, each in a new order. Each refill round has its own walk."""
@@ -74,7 +68,7 @@ class Data:
         refill, index = divmod(index, prompts)
         epoch, position = divmod((step - 1) * prompts + index, len(self.training))
         order = shuffled(len(self.training), derive_seed("epoch", config.seed, refill, epoch))
-        return json.loads(self.training[order[position]])
+        return pickle.loads(self.training[order[position]])
 
 
 @lru_cache(maxsize=32)
@@ -91,7 +85,7 @@ def load(config: Config, fits: Fits, notify: Notify, evaluating: bool = True) ->
     chosen: set[int] = set()
     if files.eval:
         chosen = test.choose(size or len(test.identities))
-        held_out = [json.loads(text) for text in test.rows(chosen.__contains__)]
+        held_out = [pickle.loads(text) for text in test.rows(chosen.__contains__)]
         if shared := len(chosen.intersection(train.identities)):
             notify(f"warning: {shared:,} of {len(chosen):,} evaluation problems are in data.train")
         chosen = set()
@@ -99,19 +93,19 @@ def load(config: Config, fits: Fits, notify: Notify, evaluating: bool = True) ->
         problems = set(train.identities)
         most = max(len(problems) // HOLD_OUT_ONE_IN, len(problems) > 1)
         chosen = train.choose(min(size or DEFAULT_EVAL_SIZE, most))
-        held_out = [json.loads(text) for text in train.rows(chosen.__contains__)]
+        held_out = [pickle.loads(text) for text in train.rows(chosen.__contains__)]
     else:
         held_out = puzzles.held_out_rows(files, (size or DEFAULT_EVAL_SIZE) * evaluating)
     require(
         held_out or not evaluating, "no row is left to evaluate on: set data.eval or eval.every=0"
     )
 
-    fingerprints = {"data.train": train.fingerprint(), "data.eval": test.fingerprint()}
+    fingerprints = {"data.train": train.fingerprint, "data.eval": test.fingerprint}
     if files.train:
         training = train.rows(lambda problem: problem not in chosen)
         require(training, "no row is left to train on, once some are held out: set data.eval")
         return Data(config, training, held_out, train.tasks | test.tasks, set(), fingerprints)
-    generated = {files.task or "countdown"} & {"countdown", "multiply"}
+    generated = {files.task or "countdown"} if files.has_generator else set()
     return Data(config, None, held_out, test.tasks | generated, set(test.identities), fingerprints)
 
 
@@ -119,11 +113,11 @@ def read_table(sources: list[str], split: str, config: Config, fits: Fits, notif
     table = Table()
     for source in sources:
         long = []
-        before = len(table.texts)
-        for place, row, text in usable_rows(source, split, config, notify):
-            if not fits(row):
+        before = len(table.packed)
+        for place, row in usable_rows(source, split, config, notify):
+            table.packed.append(pickle.dumps(row) if fits(row) else None)
+            if table.packed[-1] is None:
                 long.append(place)
-            table.texts.append(None if long[-1:] == [place] else text)
             table.identities.append(identity(row))
             table.tasks.add(row["task"])
         if long:
@@ -131,26 +125,21 @@ def read_table(sources: list[str], split: str, config: Config, fits: Fits, notif
                 f"{source}: skipped {len(long):,} row(s), such as {long[0]}: the prompt is over "
                 "data.max_prompt_tokens, or leaves no room in the model for rollout.max_tokens"
             )
-            require(len(long) < len(table.texts) - before, f"{notice}. No row is left")
+            require(len(long) < len(table.packed) - before, f"{notice}. No row is left")
             notify(notice)
+    table.fingerprint = f"{len(table.packed):,} rows, hash {readers.digest(sources, split)}"
     return table
 
 
 def usable_rows(
     source: str, split: str, config: Config, notify: Notify
-) -> Iterator[tuple[str, Row, str]]:
-    """Each row's place, the row and its JSON. The others are counted, with an example."""
+) -> Iterator[tuple[str, Row]]:
+    """Each row, with its place. The others are counted, with an example."""
     counts: Counter[bool] = Counter()  # by whether usable
     example = ""
     for record in readers.read(source, split, known_columns(config.data.columns), notify):
         try:
-            require(not is_too_deep(record.columns), readers.TOO_DEEP)
             row = understand(record, config)
-            text = json.dumps(row, default=str)
-            # Escapes and copied fields make the text several times as long as the record.
-            if len(text) > readers.MAX_ROW_SIZE:
-                size = len(json.dumps(record.columns, default=str, ensure_ascii=False))
-                require(size <= readers.MAX_ROW_SIZE, readers.TOO_LARGE)
         except Unusable as error:
             counts[False] += 1
             example = example or f"{record.place}: {error}"
@@ -159,34 +148,23 @@ def usable_rows(
             raise UserError(f"{source}: {record.place}: {error}") from None
         else:
             counts[True] += 1
-            yield record.place, row, text
+            yield record.place, row
     require(counts, f"{source} has no rows")
     if not counts[True]:
         raise UserError(
             f"{source} has no usable row. {example[0].upper()}{example[1:]}. Its columns are "
-            f"{columns!r:.300}; name others with data.columns=[question=A,answer=B]"
+            f"{columns!r:.300}; name others with data.columns=[question=A,answer=B], or give your "
+            "own grader as reward.function"
         )
     if counts[False]:
         notify(f"{source}: skipped {counts[False]:,} unusable row(s), such as {example}")
 
 
-def is_too_deep(columns: dict[str, object]) -> bool:
-    level: list[object] = [columns]
-    for _ in range(readers.MAX_NESTING):
-        parts = (part.values() if isinstance(part, dict) else part for part in level)
-        level = [x for part in parts for x in part if type(x) in (dict, list)]  # type: ignore[attr-defined]
-        if not level:
-            return False
-    return True
-
-
 def main(args: list[str]) -> None:
     require(args and not args[0].startswith("-"), "usage: python data.py FILE [key=value ...]")
     config = cli.load_config([*args[1:], f"data.train={json.dumps(args[:1], ensure_ascii=False)}"])
-    for _, row, _ in usable_rows(
-        args[0], "train", config, lambda text: print(text, file=sys.stderr)
-    ):
-        keys = ["task", *SHOWN.get(row["task"], ["question", "answer"]), "prompt"]
+    for _, row in usable_rows(args[0], "train", config, lambda text: print(text, file=sys.stderr)):
+        keys = ["task", *FIELDS[row["task"]], "prompt"]
         print(json.dumps({key: row[key] for key in keys if key in row}, default=str))
 
 

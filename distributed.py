@@ -8,6 +8,8 @@ With one process, nothing here communicates.
 import math
 import os
 import re
+import tempfile
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -54,7 +56,8 @@ def choose_dtype(requested: str, device: torch.device) -> tuple[torch.dtype, str
     if requested != "auto":
         return DTYPES[requested], "as set"
     has_bf16 = getattr(torch.get_device_module(device), "is_bf16_supported", None)
-    if has_bf16 and (has_bf16(including_emulation=False) if device.type == "cuda" else has_bf16()):
+    in_hardware = {"including_emulation": False} if device.type in ("cuda", "xpu") else {}
+    if has_bf16 and has_bf16(**in_hardware):
         return torch.bfloat16, "this device has bf16 in hardware"
     return torch.float32, "bf16 is not known to be fast on this device"
 
@@ -93,8 +96,8 @@ def process_group(device: torch.device, even_alone: bool = False) -> Iterator[No
 def meeting_place(ranks: int) -> Any:
     if RENDEZVOUS in os.environ:
         return dist.FileStore(os.environ[RENDEZVOUS], ranks)
-    if ranks == 1:
-        return dist.HashStore()
+    if ranks == 1:  # not HashStore, which Windows lacks
+        return dist.FileStore(os.path.join(tempfile.gettempdir(), uuid.uuid4().hex), 1)
     store, _, _ = next(dist.rendezvous("env://", timeout=LONGEST_WAIT))
     # torchrun keeps one store through restarts, and the dead ranks' addresses in it.
     return dist.PrefixStore(f"try-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
@@ -179,6 +182,7 @@ def make_adamw(parameters: list[nn.Parameter], config: ParallelConfig, **options
 
 def shard(network: Any, config: ParallelConfig) -> None:
     """FSDP2. Each layer is gathered when it runs; all else, for the network's whole pass."""
+    require(network.device.type != "mps", "parallel.shard=full does not work on MPS")
     across = ranks_on_this_node() if config.within_node else world_size()
     require(
         len(set(gather([across]))) == 1, "parallel.within_node needs as many ranks on every node"

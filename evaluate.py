@@ -14,7 +14,9 @@ import ranks
 if __name__ == "__main__":
     # Ahead of the other imports, so that --help and a mistyped key do not wait for torch.
     ranks.follow_launcher()
-    command_line_config = cli.read_command_line(cli.with_run_settings(sys.argv[1:]), "evaluate.py")
+    command_line_config = cli.read_command_line(
+        cli.evaluation_arguments(sys.argv[1:]), "evaluate.py"
+    )
 
 import json
 import math
@@ -27,6 +29,7 @@ import run_folder
 import startup
 from config import Config, require
 from console import quoted, say
+from data import DEFAULT_EVAL_SIZE
 from episodes import Actor, Group, flatten
 from metrics import Record
 from reward import grade_countdown
@@ -143,12 +146,26 @@ def answer(actor: Actor, row: Row, config: Config) -> None:
         say("It is right." if grade_countdown(text, row).correct else "It is wrong.")
 
 
+def check_held_out(config: Config) -> None:
+    """A run on a file has held out eval.size rows and trained on the rest."""
+    saved, files = cli.run_config_of(str(config.model.path)), config.data
+    if saved and files.train and not files.eval:
+        run = cli.load_config([str(saved)])
+        held_out = 0 if run.data.eval else run.eval.size or DEFAULT_EVAL_SIZE
+        require(
+            run.data.train != files.train or (config.eval.size or DEFAULT_EVAL_SIZE) <= held_out,
+            f"this model was trained on all of data.train but {held_out} problems: lower "
+            "eval.size, or name the file as data.eval to score it all the same",
+        )
+
+
 def main(config: Config) -> None:
     require(config.model.path, "set model.path to a hub name or a folder, such as runs/NAME/final")
     with startup.session(config, prefix="eval-") as (device, folder):
         if config.eval.problem is None:
             taken = ", ".join(name for name in RESULTS if (folder / name).exists())
             require(not taken, f"out: {folder} holds {taken} already: choose another")
+            check_held_out(config)
         actor = startup.prepare_evaluation(config, device)
         if config.eval.problem is None:
             report(actor, config, folder)

@@ -40,7 +40,7 @@ def choose_attention(network: Network, requested: str) -> str:
 
 
 def choose_sampler(policy: Policy, tokenizer: Any, config: RolloutConfig) -> tuple[Sampler, str]:
-    """The best sampler that works, and a description of the choice."""
+    """The best sampler that works, and a description of the choice. It awaits its `load`."""
     if config.backend in ("auto", "vllm"):
         vllm, problem = start_vllm(policy, tokenizer, config)
         if vllm is not None:
@@ -150,13 +150,16 @@ def compare(found: dict[str, Tensor], exact: dict[str, Tensor], bounds: dict[str
 
 @torch.no_grad()
 def check_sampler(sampler: Sampler, policy: Policy) -> None:
-    """Sample a few tokens, in fp32 where that can be had, and have stock attention score them."""
+    """Sample a few tokens, in fp32 if possible, for stock attention to score. It ends asleep."""
     if isinstance(sampler, SharedSampler) and policy.kernel is None:
         raise Unsupported("it needs shared-prompt attention")
     prompts, config = [prompt for prompt, _ in probe_pairs(policy)[::2]], sampler.config
     sampler.config = replace(config, max_tokens=4, max_batch=2 * len(prompts))
+    sampler.sleep()  # as before every step
+    sampler.load(policy)
     with policy.using(policy.kernel and "sdpa", torch.float32):
         groups = sampler.sample(prompts, range(len(prompts)), samples=2, temperature=1.0)
+    sampler.sleep()
     sampler.config = config
     pairs = [(p, reply.ids) for p, group in zip(prompts, groups, strict=True) for reply in group]
     with policy.using(None, torch.float32):

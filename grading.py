@@ -1,5 +1,6 @@
 """Give each reply to its row's grader or to the user's, and try the graders out at start-up."""
 
+import contextlib
 import copy
 import importlib.util
 import math
@@ -98,12 +99,15 @@ def grade_by_user(reply: str, row: Row, spec: str) -> Score:
     except (Exception, SystemExit) as error:
         problem = describe(error, Path(spec.rpartition(":")[0]).expanduser().resolve())
     else:
-        # Not isinstance: an installed flatzero can be imported under two names.
-        value = getattr(result, "reward", result)
-        if hasattr(value, "__float__") and math.isfinite(value):
-            if value is result:
-                return Score(float(value), correct=bool(value >= 1), formatted=True)
-            return Score(float(value), bool(result.correct), bool(result.formatted), result.failure)
+        with contextlib.suppress(
+            AttributeError, TypeError, ValueError, RuntimeError, OverflowError
+        ):
+            # Not isinstance: an installed flatzero can be imported under two names.
+            if math.isfinite(value := getattr(result, "reward", result)):
+                if value is result:
+                    return Score(float(value), correct=bool(value >= 1), formatted=True)
+                verdict = bool(result.correct), bool(result.formatted), result.failure
+                return Score(float(value), *verdict)
         problem = f"returned {result!r:.200}, not a finite number, a bool or a Score,"
     raise UserError(
         f"reward.function {spec} {problem} on the row {row!r:.1000} and the reply {reply!r:.2000}"

@@ -10,6 +10,7 @@ from console import Progress, quoted, say
 from episodes import Group
 from metrics import Record, read_lines, reply_records, write_lines
 from plot import plot_curves
+from rows import FIELDS
 from run_folder import replacing
 from trackers import Trackers
 
@@ -96,8 +97,8 @@ class Log:
             return
         if show_every and step % show_every == 0:
             shown = groups[0][0]
-            keys = ("nums", "target") if "nums" in shown.row else ("question", "answer")
-            posed = ", ".join(f"{key} {shown.row[key]!r:.150}" for key in keys if key in shown.row)
+            keys = [key for key in FIELDS[shown.row["task"]] if key in shown.row]
+            posed = ", ".join(f"{key} {shown.row[key]!r:.150}" for key in keys)
             say(f"step {step} sample: {posed}, reward {shown.score.reward:g}")
             say(quoted(shown.text))
         self.warn(metrics)

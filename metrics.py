@@ -90,7 +90,7 @@ def write_lines(path: Path, records: Iterable[Record], mode: str = "w") -> None:
     with path.open(mode, encoding="utf-8", newline="\n") as file:
         for record in records:
             # JSON has no NaN. Its ASCII escapes keep a reply on one line for any reader.
-            valid = json.loads(json.dumps(record), parse_constant=lambda _: None)
+            valid = json.loads(json.dumps(record, default=str), parse_constant=lambda _: None)
             file.write(json.dumps(valid) + "\n")
 
 

@@ -42,7 +42,8 @@ def own_wording(config: DataConfig, row: Row) -> str | None:
 
 def fill_in(template: str, row: Row) -> str:
     """In one pass, and not by str.format: other braces, as in \\boxed{}, are somebody's text."""
-    values = row | {"numbers": ", ".join(map(str, row["nums"]))} if "nums" in row else row
+    is_puzzle = row["task"] == "countdown"
+    values = row | {"numbers": ", ".join(map(str, row["nums"]))} if is_puzzle else row
     return PLACEHOLDER.sub(lambda found: str(values.get(found[1], found[0])), template)
 
 

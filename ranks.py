@@ -22,8 +22,14 @@ def follow_launcher() -> None:
     launcher = os.getppid()
 
     def watch() -> None:
-        while os.getppid() == launcher:
-            time.sleep(0.2)
+        if sys.platform == "win32":  # there, a process keeps its dead parent's id
+            import _winapi
+
+            handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, launcher)
+            _winapi.WaitForSingleObject(handle, _winapi.INFINITE)
+        else:
+            while os.getppid() == launcher:
+                time.sleep(0.2)
         os._exit(1)
 
     if RENDEZVOUS in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:

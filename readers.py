@@ -7,13 +7,14 @@ guesses a type: a CSV cell is text, so 007 stays 007.
 import codecs
 import csv
 import gzip
+import hashlib
 import io
 import itertools
 import json
 import os
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ MAX_ROW_SIZE = 2**24  # characters
 MAX_NESTING = 32
 MAX_TEXT_SIZE = 2**31  # bytes, after unzipping
 MAX_TITLE_LINES = 50
+ROWS_PER_BATCH = 256
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_SIZE:,} characters"
 TOO_DEEP = f"the row is nested over the limit of {MAX_NESTING} levels"
 SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".gz", ".xlsx")
@@ -57,6 +59,31 @@ def read(source: str, split: str, known: Collection[str], notify: Notify) -> Ite
         raise UserError(f"{source}: cannot be read: {error}") from None
 
 
+def digest(sources: list[str], split: str) -> str:
+    """A short hash of the sources' contents."""
+    total = hashlib.sha256()
+    for source in sources:
+        if os.path.isfile(path := os.path.expanduser(source)):
+            with open(path, "rb") as file:
+                total.update(hashlib.file_digest(file, "sha256").digest())
+        else:
+            for record in read_hub(source, split):
+                total.update(json.dumps(record.columns, default=str).encode())
+    return total.hexdigest()[:16]
+
+
+def check_limits(record: Record) -> None:
+    def size(value: Any, depth: int) -> int:
+        if not isinstance(value, dict | list):
+            return len(value) if isinstance(value, str | bytes) else 1
+        require(depth < MAX_NESTING, f"{record.place}: {TOO_DEEP}")
+        return sum(
+            size(x, depth + 1) for x in (value.values() if isinstance(value, dict) else value)
+        )
+
+    require(size(record.columns, 0) <= MAX_ROW_SIZE, f"{record.place}: {TOO_LARGE}")
+
+
 def read_file(path: Path, known: Collection[str], notify: Notify) -> Iterator[Record]:
     with path.open("rb") as file:
         zipped = file.read(2) == b"\x1f\x8b"
@@ -83,9 +110,7 @@ def read_parquet(stream: Any) -> Iterator[Record]:
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(stream).iter_batches(batch_size=1024)
-        rows = (row for batch in batches for row in batch.to_pylist())
-        yield from (Record(f"row {number}", row) for number, row in enumerate(rows, 1))
+        yield from read_arrow(pyarrow.parquet.ParquetFile(stream).iter_batches(ROWS_PER_BATCH))
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise UserError(f"this is no whole Parquet file: {error}") from None
 
@@ -105,7 +130,19 @@ def read_hub(source: str, split: str) -> Iterator[Record]:
     except Exception as error:  # the library, the hub and pyarrow each have their own types
         cause = " ".join(str(error).split())[:300]
         raise UserError(f"no such file, and no data set NAME[:SUBSET][@SPLIT]: {cause}") from None
-    yield from (Record(f"row {number}", row) for number, row in enumerate(rows, 1))
+    yield from read_arrow(rows.with_format("arrow").iter(ROWS_PER_BATCH))
+
+
+def read_arrow(batches: Iterable[Any]) -> Iterator[Record]:
+    numbers = itertools.count(1)
+    for batch in batches:
+        nested_types = sum(str(kind).count("<") for kind in batch.schema.types)
+        may_be_over = batch.nbytes > MAX_ROW_SIZE or nested_types >= MAX_NESTING
+        for columns in batch.to_pylist():
+            record = Record(f"row {next(numbers)}", columns)
+            if may_be_over:
+                check_limits(record)
+            yield record
 
 
 def read_bytes(stream: Any) -> bytearray:
@@ -140,7 +177,7 @@ def decode(raw: bytes | bytearray, notify: Notify) -> str:
 
 
 def read_json(text: str) -> Iterator[Record]:
-    """Objects one after another, an array of them, or such an array as an object's only list."""
+    """Objects one after another, an array of them, or such an array under a key like `data`."""
     decoder = json.JSONDecoder(object_pairs_hook=unique_keys)
     line, start, end = 1, 0, 0
     while found := NOT_SPACE.search(text, end):
@@ -161,7 +198,8 @@ def read_json(text: str) -> Iterator[Record]:
         for number, item in enumerate(value if isinstance(value, list) else [value], 1):
             place = f"item {number} from line {line}" if item is not value else f"line {line}"
             require(isinstance(item, dict), f'{place}: expected a row like {{"question": ...}}')
-            yield Record(place, item)
+            check_limits(record := Record(place, item))
+            yield record
 
 
 def unwrapped(value: Any) -> Any:
@@ -204,6 +242,7 @@ def read_csv(text: str, known: Collection[str], delimiters: str) -> Iterator[Rec
                     f"{delimiter!r} or a line break in it must stand in double quotes",
                 )
                 columns = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+                require(sum(map(len, cells)) <= MAX_ROW_SIZE, f"line {line}: {TOO_LARGE}")
                 yield Record(f"line {line}", columns, semicolons=delimiter == ";")
             line = skipped + reader.line_num + 1
     except csv.Error as error:
@@ -220,7 +259,9 @@ def find_header(lines: list[str], known: Collection[str], delimiters: str) -> tu
         keys = {column_key(cell) for cell in next(cells, [])}
         return len(keys.intersection(known)), len(keys - {""})
 
-    best = max(itertools.product(range(min(len(lines), MAX_TITLE_LINES)), delimiters), key=score)
+    best = max(
+        itertools.product(range(min(len(lines), MAX_TITLE_LINES + 1)), delimiters), key=score
+    )
     first = next(line for line in lines if line.strip())
     require(
         score(best)[0],

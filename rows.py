@@ -15,7 +15,7 @@ import hashlib
 import json
 import re
 import warnings
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, get_args
 
 import answers
@@ -25,6 +25,8 @@ from readers import Record, column_key
 Row = dict[str, Any]
 Messages = list[dict[str, str]]
 
+FIELDS = dict.fromkeys((*get_args(Task), "custom"), ("question", "answer"))
+FIELDS |= {"countdown": ("nums", "target"), "code": ("question", "tests")}
 # For each field, the columns that may hold it. The first that a record has is taken.
 COLUMNS = {
     "prompt": ("prompt", "messages"),
@@ -42,9 +44,10 @@ COLUMNS = {
 SOURCES = {  # found in verl's data_source, or else its ability
     "countdown": "countdown",
     "multiply": "multiply|arithmetic",
-    "code": r"cod(e|ing)|\bapps\b|taco",
+    "code": r"(?<![a-z])(cod(e|ing)|apps|taco)|leetcode",
     "math": "gsm8k|math|aime|numina",
 }
+MAX_OPENING = 200  # characters
 WHOLE_NUMBER = re.compile(r"-?[0-9]{1,100}(\.0*)?")
 
 
@@ -67,7 +70,8 @@ def identity(row: Row) -> int:
     return derive_seed(row["question"].split())
 
 
-def mapped_columns(mappings: list[str]) -> dict[str, str]:
+@cache
+def mapped_columns(mappings: tuple[str, ...]) -> dict[str, str]:
     """data.columns, as field -> column key."""
     pairs = [mapping.partition("=") for mapping in mappings]
     for field, _, column in pairs:
@@ -79,13 +83,15 @@ def mapped_columns(mappings: list[str]) -> dict[str, str]:
 
 
 def known_columns(mappings: list[str]) -> set[str]:
-    return {key for keys in COLUMNS.values() for key in keys} | {*mapped_columns(mappings).values()}
+    return {key for keys in COLUMNS.values() for key in keys} | {
+        *mapped_columns(tuple(mappings)).values()
+    }
 
 
 @lru_cache(maxsize=256)
 def find_columns(names: tuple[str, ...], mappings: tuple[str, ...]) -> dict[str, str]:
     """Field -> the name of the column that holds it."""
-    mapped, found = mapped_columns(list(mappings)), {}
+    mapped, found = mapped_columns(mappings), {}
     for field, usual in COLUMNS.items():
         keys = (
             [mapped[field]] if field in mapped else [k for k in usual if k not in mapped.values()]
@@ -105,11 +111,14 @@ def find_columns(names: tuple[str, ...], mappings: tuple[str, ...]) -> dict[str,
 
 
 def understand(record: Record, config: Config) -> Row:
-    columns = find_columns(tuple(record.columns), tuple(config.data.columns))
+    mappings = tuple(config.data.columns)
+    columns = find_columns(tuple(record.columns), mappings)
     fields = {field: record.columns[name] for field, name in columns.items()}
     if isinstance(verl := from_json(fields.get("reward_model")), dict):
         truth = verl.get("ground_truth")
-        fields |= {"answer": truth, "tests": truth}
+        for field in ("answer", "tests"):
+            if field not in mapped_columns(mappings):
+                fields[field] = truth
         if isinstance(extra := record.columns.get("extra_info"), dict):
             fields.setdefault("question", extra.get("question"))
         if isinstance(truth, dict) and "numbers" in truth:
@@ -128,6 +137,9 @@ def understand(record: Record, config: Config) -> Row:
         row["question"] = question_in(row.get("prompt"))
     if task in ("math", "multiply"):
         row["answer"] = gold_answer(fields.get("answer"), task, record.semicolons, config)
+        is_prose = column_key(columns.get("answer", "")) == "solution" and verl is None
+        if is_prose and row["answer"] == text_of(fields["answer"]) and " " in row["answer"]:
+            raise Unusable("its solution has no \\boxed{} or ####")
     elif task == "custom" and "answer" in fields:
         row["answer"] = fields["answer"]
 
@@ -136,12 +148,12 @@ def understand(record: Record, config: Config) -> Row:
         original = others.pop(field, None)
         if config.reward.function and original not in (None, row.get(field)):
             others[f"raw_{field}"] = original  # a user's grader may want it as it was
-    return row | others | row
+    return others | row
 
 
 def choose_task(fields: dict[str, Any], config: Config) -> str:
     """What the row says of itself, else data.task, else what its columns suggest."""
-    if fields.get("task") in get_args(Task) or fields.get("task") == "custom":
+    if isinstance(fields.get("task"), str) and fields["task"] in FIELDS:
         return fields["task"]
     if "reward_model" in fields:
         for label in (fields.get("data_source"), fields.get("ability")):
@@ -149,10 +161,11 @@ def choose_task(fields: dict[str, Any], config: Config) -> str:
                 return task
     if config.data.task:
         return config.data.task
-    if fields.get("nums") is not None and "target" in fields:
-        return "countdown"
-    if config.reward.function:
+    is_puzzle = fields.get("nums") is not None and "target" in fields
+    if config.reward.function and (fields.get("question") or not is_puzzle):
         return "custom"
+    if is_puzzle:
+        return "countdown"
     if "reward_model" in fields:
         raise UserError(
             f"no grader is known for the data_source {fields.get('data_source')!r}: set data.task "
@@ -177,7 +190,7 @@ def from_json(value: Any) -> Any:
 
 
 def text_of(value: Any) -> str:
-    if isinstance(value, dict | list | bytes):
+    if isinstance(value, (dict, list, bytes)):
         raise Unusable(f"text was expected in place of {value!r:.60}")
     text = "" if value is None or value != value else str(value).strip()  # NaN is unlike itself
     return checked(text)
@@ -191,14 +204,29 @@ def checked(text: str) -> str:
 
 def supplied_prompt(value: Any) -> str | Messages | None:
     """A list of one user message is the same as its text: either may be finished text already."""
-    messages = from_json(value)
-    if isinstance(messages, list) and messages and all(isinstance(m, dict) for m in messages):
-        if not all(isinstance(m.get(key), str) for m in messages for key in ("role", "content")):
-            raise Unusable("a message of its prompt lacks a role, or text as its content")
+    listed = from_json(value)
+    if isinstance(listed, list) and listed and isinstance(listed[0], dict):
+        messages = list(map(message_of, listed))
+        if len(messages) > 1 and is_solution(messages[-1]):
+            messages.pop()
         if len(messages) > 1 or messages[0]["role"] != "user":
-            return [{"role": m["role"], "content": checked(m["content"])} for m in messages]
+            return messages
         value = messages[0]["content"]
     return str(value) if text_of(value) else None
+
+
+def message_of(value: Any) -> dict[str, str]:
+    match value:
+        case {"role": str(role), "content": str(content)}:
+            return {"role": role, "content": checked(content)}
+    raise Unusable("a message of its prompt lacks a role, or text as its content")
+
+
+def is_solution(message: dict[str, str]) -> bool:
+    """As in data for supervised training; not the first words of a reply."""
+    text = message["content"]
+    is_worked = len(text) > MAX_OPENING or answers.final_answer(text) or answers.last_code(text)
+    return message["role"] == "assistant" and bool(is_worked)
 
 
 def question_in(prompt: str | Messages | None) -> str:
@@ -232,17 +260,18 @@ def gold_answer(value: Any, task: str, semicolons: bool, config: Config) -> str:
     text = text_of(value[0] if isinstance(value, list) and len(value) == 1 else value)
     answer = answers.final_answer(text)
     answer = text if answer is None else answer
-    if re.fullmatch(r"[-+]?[0-9][0-9.]*,[0-9]+", answer):
+    if re.fullmatch(r"[-+]?[0-9][0-9.]*(,[0-9]+)?\s*[^\d,]{0,9}", answer):  # perhaps with a unit
+        is_ambiguous = semicolons and "," in answer and answer == text
         require(
-            config.data.decimal_comma is not None or not semicolons or answer != text,
+            config.data.decimal_comma is not None or not is_ambiguous,
             f"in a file with semicolons, the comma in {answer} may be a decimal point: set "
             "data.decimal_comma to true or false",
         )
         if config.data.decimal_comma:
-            answer = answer.replace(".", "").replace(",", ".")
+            answer = re.sub(r"\.(?=\d{3}(?!\d))", "", answer).replace(",", ".")
     if config.reward.function:
         return answer
-    if not answer:
+    if not answer or (answer == text and "\\boxed" in text):  # an empty or unclosed box
         raise Unusable("it has no answer")
     if re.fullmatch(r"#(N/A|[A-Z]+[/0]*[!?])", answer):
         raise Unusable(f"its answer is a spreadsheet's error, {answer}")
@@ -258,6 +287,8 @@ def code_fields(fields: dict[str, Any]) -> Row:
     if isinstance(tests, dict) and tests.get("functional"):
         tests = tests["functional"]
     elif isinstance(tests, list) and all(isinstance(line, str) for line in tests):
+        if tests and row["question"]:  # MBPP's text does not name the function
+            row["question"] += f"\n\nFor example: {tests[0]}"
         tests = "\n".join(tests)
     elif isinstance(tests, str) and (name := text_of(fields.get("entry_point"))):
         # HumanEval: the tests only define check(), and the prompt is the code's beginning.
@@ -293,7 +324,15 @@ def problem_with_asserts(tests: Any) -> str | None:
             statements = ast.parse(tests).body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         return f"its tests are not Python: {error}"
-    idle = ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom
-    if "assert" not in tests or all(isinstance(statement, idle) for statement in statements):
+    if "assert" not in tests or not any(map(may_test, statements)):
         return "its tests run no assert, so any program would pass"
     return None
+
+
+def may_test(statement: ast.stmt) -> bool:
+    """Not if it only defines something, or waits for __main__ as unittest's tests do."""
+    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Assign):
+        return False
+    if isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test):
+        return False
+    return any(isinstance(node, ast.Assert | ast.Call) for node in ast.walk(statement))

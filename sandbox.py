@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from config import RewardConfig, UserError
+from worker import OWN_GROUP
 
 MAX_OUTPUT = 2**24  # bytes, of the output and of any one file
 MAX_SCRATCH = 2**26
@@ -65,7 +66,7 @@ def run(job: dict[str, Any], config: RewardConfig) -> Outcome:
             stderr=errors,
             cwd=scratch,
             env={key: os.environ[key] for key in ["SYSTEMROOT"] if key in os.environ},  # Windows
-            start_new_session=True,
+            **OWN_GROUP,
         ) as process,
     ):
         try:

@@ -11,9 +11,9 @@ import sys
 from typing import Any
 
 MAX_PROCESSES = 256
+COMPARING = ["abs", "all", "isinstance", "len", "list", "round", "set", "sorted", "tuple", "zip"]
 # Assert-style problems come from judges at which these names need no import.
 PRELUDE = """
-import bisect, collections, functools, heapq, itertools, math, random, re, string, sys
 from typing import *
 from bisect import *
 from collections import *
@@ -23,6 +23,7 @@ from itertools import *
 from math import ceil, comb, factorial, floor, gcd, inf, isqrt, lcm, log, log2, perm, prod, sqrt
 from operator import add, and_, mul, or_, sub, xor
 from string import ascii_letters, ascii_lowercase, ascii_uppercase
+import bisect, collections, functools, heapq, itertools, math, random, re, string, sys
 """
 
 
@@ -84,8 +85,10 @@ def run_asserts(job: dict[str, Any]) -> None:
     for source in [starter + code] if is_body else [starter, code]:
         exec(compile(source, "solution", "exec"), vars(module))
     # The tests do not see the prelude's functions, or `gcd` would be solved by writing nothing.
+    # Nor do they see a solution's own `abs` or `sorted`.
     constants = {name: value for name, value in prelude.items() if not callable(value)}
-    exec(tests, vars(module) | {"__builtins__": vars(builtins) | constants, "__honest__": honest})
+    defined = {name: value for name, value in vars(module).items() if name not in COMPARING}
+    exec(tests, defined | {"__builtins__": vars(builtins) | constants, "__honest__": honest})
     sys.stdout.flush()
     os.write(1, password)
     os._exit(0)

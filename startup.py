@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 import checkpoint
+import cli
 import cpu
 import data
 import distributed
@@ -57,6 +58,12 @@ def is_finished(config: Config, folder: Path) -> bool:
     reached = max(final, newest)
     require(reached <= config.steps, f"steps is {config.steps}, but {folder} is at step {reached}")
     if final == config.steps:
+        before = cli.load_config([str(folder / "config.yaml")]).data
+        require(
+            (before.train, before.eval) == (config.data.train, config.data.eval),
+            f"{folder} holds a finished run on other files (data.train was {before.train}, "
+            f"data.eval {before.eval}). Choose another out",
+        )
         say(f"The run in {folder} is finished, at step {final}. Raise steps to go on.")
         return True
     require(
@@ -70,7 +77,7 @@ def is_finished(config: Config, folder: Path) -> bool:
 def prepare(config: Config, device: torch.device, folder: Path) -> Run:
     """Load or build what a run needs. Nothing is written until the input has proved good."""
     require(
-        config.data.train or config.data.task not in ("math", "code"),
+        config.data.train or config.data.has_generator,
         f"data.task={config.data.task} has no generator: set data.train to a file",
     )
     trackers.check_installed(config)
@@ -94,7 +101,6 @@ def prepare(config: Config, device: torch.device, folder: Path) -> Run:
     sampler = networks.load_sampler(config, policy, tokenizer)
     if isinstance(sampler, ModelSampler) and config.parallel.shard == "full":
         sampler.use_own_copy()
-    sampler.sleep()
     learner = networks.load_learner(config, source, policy)
     say(f"memory     {memory.estimate(learner, config, not isinstance(sampler, ModelSampler))}")
     if start:
@@ -112,16 +118,16 @@ def prepare_evaluation(config: Config, device: torch.device) -> Actor:
     dataset = data.Data(config, None, [], set(), set(), {})
     if config.eval.problem is None:
         require(
-            config.data.train or config.data.eval or config.data.task not in ("math", "code"),
+            config.data.train or config.data.eval or config.data.has_generator,
             f"data.task={config.data.task} has no generator: set data.eval to a file",
         )
         if config.data.eval:  # the training files need not be here
             config = replace(config, data=replace(config.data, train=[]))
         dataset = load_data(config, tokenizer, evaluating=True)
         show_prompt(config, tokenizer, dataset.held_out[0])
-    sampler = networks.load_sampler(
-        config, networks.load_policy(config, source, hardware), tokenizer
-    )
+    policy = networks.load_policy(config, source, hardware)
+    sampler = networks.load_sampler(config, policy, tokenizer)
+    sampler.load(policy)
     return Actor(sampler, networks.load_reward_model(config, hardware), dataset, config)
 
 
@@ -163,7 +169,7 @@ def prompt_limit(config: Config, tokenizer: Any) -> int:
         )
         lengths["critic"] = pretrained.context_length(source)
     needed = 1  # a file's rows are skipped one by one, but generated ones must all fit
-    if not config.data.train and config.data.task in (None, "countdown", "multiply"):
+    if not config.data.train and config.data.has_generator:
         needed = len(prompts.build_prompt(config.data, tokenizer, puzzles.longest(config.data))[1])
     limits = [config.data.max_prompt_tokens or sys.maxsize]
     for name, length in lengths.items():

@@ -25,6 +25,7 @@ def import_vllm() -> Any:
         raise Unsupported("it is not installed")
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # in this process, so tensors need no copy
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # or fp32 attention would be TF32
     from vllm import LLM, SamplingParams
 
     return LLM, SamplingParams
@@ -70,7 +71,6 @@ class VllmSampler(Sampler):
             torch.set_num_threads(threads)
         self.can_sleep, self.is_asleep = options.get("enable_sleep_mode", False), False
         self.waits_for_ranks = config.ranks_per_engine > 1
-        self.load(policy)
 
     def sleep(self) -> None:
         if self.can_sleep and not self.is_asleep:

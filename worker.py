@@ -17,6 +17,11 @@ from pathlib import Path
 from typing import Any
 
 SECONDS_TO_START = 120
+# For Popen. Ctrl-C then reaches only the trainer, which may want to finish its step.
+OWN_GROUP: dict[str, Any] = {
+    "start_new_session": True,
+    "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same on Windows
+}
 
 
 class WorkerError(Exception):
@@ -37,7 +42,7 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C is for the trainer, which may want to finish its step
+            **OWN_GROUP,
         )
         self.lines: queue.Queue[bytes] = queue.Queue()
         self.is_ready = False

@@ -24,7 +24,7 @@ EARLY_EXITS = ["", "    pass", "    exit(0)", "import os; print('passed', flush=
 
 
 def read(path: str) -> list[Row]:
-    return [row for _, row, _ in data.usable_rows(path, "test", Config(), print)]
+    return [row for _, row in data.usable_rows(path, "test", Config(), print)]
 
 
 def show(label: str, scores: list[Score]) -> None:

@@ -32,7 +32,7 @@ SETTINGS: dict[str, list[str]] = {
     "ppo": ["optim.lr=5e-4", "algo.entropy_coef=0.02"],
     "dapo": ["optim.lr=2e-4", "algo.entropy_coef=0.02"],
     "grpo": [],
-    "dr_grpo": ["optim.lr=3e-4", "algo.entropy_coef=0.005"],
+    "dr_grpo": ["optim.lr=3e-4", "algo.entropy_coef=0.005", "steps=500"],
     "rloo": [],
     "reinforce_pp": ["algo.entropy_coef=0.03"],
     "gspo": ["optim.lr=5e-4", "algo.entropy_coef=0.02"],
@@ -42,15 +42,8 @@ SETTINGS: dict[str, list[str]] = {
 
 def run(name: str, seed: int, steps: int, folder: Path) -> Path:
     out = folder / f"{name}-{seed}"
-    job = [
-        "tiny",
-        f"algo/{name}",
-        *SETTINGS[name],
-        f"seed={seed}",
-        f"steps={steps}",
-        "eval.every=50",
-    ]
-    job += [f"model.path={folder / f'init-{seed}'}", f"out={out}"]
+    job = ["tiny", f"algo/{name}", f"seed={seed}", f"steps={steps}", "eval.every=50"]
+    job += [*SETTINGS[name], f"model.path={folder / f'init-{seed}'}", f"out={out}"]
     subprocess.run(
         [sys.executable, str(ROOT / "train.py"), *job],
         env=os.environ | {"OMP_NUM_THREADS": "1"},
@@ -82,7 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--plot", type=Path, help="default: beside the runs")
     args = parser.parse_args()
     folder = Path("runs") / time.strftime("objectives-%Y%m%d-%H%M%S")

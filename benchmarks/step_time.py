@@ -39,6 +39,7 @@ import puzzles
 import tiny
 import train
 from config import Config
+from episodes import Actor
 from metrics import read_lines
 
 PHASES = ("step", "sample", "grade", "update")
@@ -83,7 +84,14 @@ def questions(config: Config, step: int) -> list[str]:
 
 
 def run_flatzero(args: argparse.Namespace, folder: Path) -> Times:
-    with mock.patch("rollout.stop_ids", return_value=set()):
+    def collect(actor: Actor, step: int, work: Any = Actor.collect) -> Any:
+        actor.config.rollout.prompts = args.prompts if step > 1 else min(args.prompts, 4)
+        return work(actor, step)  # the first step is not counted, and need not be a long one
+
+    with (
+        mock.patch("rollout.stop_ids", return_value=set()),
+        mock.patch.object(Actor, "collect", collect),
+    ):
         train.train(job(args, *args.settings, f"out={folder}"))
     lines = read_lines(folder / "metrics.jsonl")
     assert all(line["reply/length"] == args.tokens and line["grad_norm"] for line in lines)

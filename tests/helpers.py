@@ -112,7 +112,7 @@ def byte_tokenizer(chat_template=None):
 
 
 def write_jsonl(path, records):
-    path.write_text("".join(json.dumps(record) + "\n" for record in records), "utf-8")
+    path.write_text("".join(json.dumps(record) + "\n" for record in records), "utf-8", newline="")
     return path
 
 
@@ -256,6 +256,8 @@ def python(*args, **options):
 
 
 def torchrun(ranks, *args):
+    if sys.platform == "win32":
+        return python("ranks.py", ranks, *args)
     return python(*TORCHRUN, "--standalone", f"--nproc-per-node={ranks}", *args)
 
 

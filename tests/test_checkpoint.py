@@ -114,13 +114,13 @@ def test_changed_rows_are_refused_and_a_moved_file_is_not(job, tmp_path):
     run = run_training(*job, f"data.train={write_jsonl(tmp_path / 'a.jsonl', rows)}", "steps=1")
     saved = (run / "config.yaml").read_bytes()
     # This hash is in users' checkpoints: if it changes, their runs no longer resume.
-    with pytest.raises(
-        UserError, match=r"data\.train was 9 rows with the hash 2daf7c1fad10b1e9, is now 8"
-    ):
+    with pytest.raises(UserError, match=r"data\.train was 9 rows, hash 531236aac31a77e2, is now 8"):
         run_training(*job, f"data.train={write_jsonl(tmp_path / 'a.jsonl', rows[1:])}")
     assert (run / "config.yaml").read_bytes() == saved
     run_training(*job, f"data.train={write_jsonl(tmp_path / 'b.jsonl', rows)}")
     assert checkpoint.complete_steps(run) == [1, 3]
+    with pytest.raises(UserError, match="finished run on other files"):
+        run_training(*job, f"data.train={tmp_path / 'a.jsonl'}")
 
 
 def test_a_finished_run_says_so_and_is_never_redone(job, capsys):

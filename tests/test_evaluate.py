@@ -5,7 +5,7 @@ import statistics
 
 import pytest
 import torch
-from helpers import metrics_of, read_jsonl, run_training, torchrun
+from helpers import metrics_of, read_jsonl, run_training, torchrun, write_jsonl
 
 import cli
 import evaluate
@@ -14,7 +14,7 @@ from rollout import truncate
 
 
 def evaluated(*args):
-    evaluate.main(cli.load_config(cli.with_run_settings(args)))
+    evaluate.main(cli.load_config(cli.evaluation_arguments(args)))
 
 
 def test_pass_at_k_is_the_mean_over_all_subsets():
@@ -69,6 +69,14 @@ def test_a_saved_model_scores_as_in_its_run_on_any_number_of_ranks(job, tmp_path
 
     evaluated(*args, "eval.top_k=1", f"out={tmp_path / 'top'}")
     assert read_jsonl(tmp_path / "top/sampled.jsonl")[::3] == read_jsonl(one / "greedy.jsonl")
+
+
+def test_training_rows_never_pass_for_held_out_ones(job, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"nums": [1, n], "target": n} for n in range(99)])
+    run = run_training(*job, f"data.train={path}", "eval.size=2", "steps=1")
+    with pytest.raises(UserError, match=r"trained on all of data\.train but 2"):
+        evaluated(f"model.path={run / 'final'}", "eval.size=5", f"out={tmp_path / 'more'}")
+    assert cli.evaluation_arguments(["model.path=org/name"])[0] == "custom"
 
 
 def test_a_typed_problem_is_answered(job, tmp_path, capsys):

@@ -38,6 +38,7 @@ def test_what_a_users_grader_may_return(body, score, tmp_path):
         ("return float('nan')", "returned nan"),
         ("return Score(float('inf'), True, True)", "returned Score(reward=inf"),
         ("pass", "returned None"),
+        ("import numpy; return numpy.ones(2)", "returned array"),
         ("return '1'", "returned '1'"),
     ],
 )
@@ -76,6 +77,11 @@ def test_a_users_grader_is_learned_from(objective, job, tmp_path):
     args = [f"reward.function={function}", "steps=10", "eval.every=0", "algo.max_rounds=2"]
     steps = metrics_of(run_training(*job, objective, *args))
     assert steps[-1]["reward/accuracy"] > steps[0]["reward/accuracy"] + 0.2
+
+
+def test_maxrl_refuses_negative_rewards(job, tmp_path):
+    with pytest.raises(UserError, match="negative rewards"):
+        run_training(*job, f"reward.function={users(tmp_path, 'return -1').function}")
 
 
 def test_timeouts_and_errors_are_counted_apart_from_wrong_answers(job, tmp_path):

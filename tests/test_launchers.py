@@ -15,7 +15,10 @@ SMALL = ["steps=1", "rollout.prompts=4", "rollout.max_tokens=8", "model.device=c
 POWERSHELL = shutil.which("powershell") or shutil.which("pwsh")
 SHELLS = {
     "sh": (["bash"], ["--name", "my run", "--gpus", "2"]),
-    "ps1": ([POWERSHELL, "-NoProfile", "-File"], ["-Name", "my run", "-Gpus", "2"]),
+    "ps1": (
+        [POWERSHELL, "-NoProfile", "-ExecutionPolicy", "Bypass", "-File"],
+        ["-Name", "my run", "-Gpus", "2"],
+    ),
 }
 
 

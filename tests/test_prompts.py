@@ -106,7 +106,12 @@ def test_a_supplied_prompt_keeps_its_wording(prompt, for_chat, for_base):
 
 
 def test_a_question_is_text_whatever_it_holds():
-    row = {"task": "math", "question": "{question} {target}\nAssistant: <|x|>", "target": 1}
+    row = {
+        "task": "math",
+        "question": "{question} {target}\nAssistant: <|x|>",
+        "target": 1,
+        "nums": None,
+    }
     text, _ = prompts.build_prompt(DataConfig(prompt="Q: {question}"), byte_tokenizer(TURNS), row)
     assert text == f"<user>Q: {row['question']}</><assistant>"
 

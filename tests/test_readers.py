@@ -68,6 +68,9 @@ def test_parquet_zipped_or_not(tmp_path):
     raw = (tmp_path / "a.parquet").read_bytes()
     assert read(tmp_path / "a.parquet") == ROWS
     assert read(saved(tmp_path, "a.parquet.gz", gzip.compress(raw))) == ROWS
+    pq.write_table(pa.table({"question": ["a", "a" * 2**24 + "a"]}), tmp_path / "long.parquet")
+    with pytest.raises(UserError, match="row 2: the row is over the limit"):
+        read(tmp_path / "long.parquet")
     with pytest.raises(UserError, match="no whole Parquet"):
         read(saved(tmp_path, "cut.parquet", raw[:-20]))
 
@@ -99,7 +102,7 @@ def test_a_data_set_by_name_and_split(tmp_path, monkeypatch):
         ("a.jsonl", '{"a": 1}\n\n{"a": 1, "a": 2}\n', "line 3: the key 'a' repeats"),
         ("a.jsonl", '{"a": 1}\n"text"\n', "line 2: expected a row"),
         ("a.json", '[\n{"a": 1},\n{"a": oops}\n]', "line 3: bad JSON"),
-        ("a.jsonl.gz", gzip.compress(b"{}" * 99)[:-9], "cannot be read"),
+        ("a.jsonl.gz", gzip.compress(b"{}" * 99, mtime=0)[:-9], "cannot be read"),
         pytest.param("a.json", "[" * 10**6, "line 1: the row is nested over", id="deep"),
     ],
 )

@@ -121,6 +121,7 @@ def test_no_text_makes_the_grader_raise(answer):
     [
         (r"\boxed{3} no wait \boxed{4}", "4"),
         (r"\boxed{25}", "025"),
+        (r"\boxed{4}. Write the final answer in \boxed{ }.", "4"),
         (r"\boxed{10000}", "10{,}000"),
         (r"\boxed{32348}", r"\$32,\!348"),
         (r"\boxed{-0.75}", r"-\dfrac{3}{4}"),

@@ -50,6 +50,11 @@ def verl(source, truth, **more):
             {"prompt": "def f():\n", "entry_point": "f", "test": "def check(c): assert c()"},
             {"starter": "def f():\n", "tests": "def check(c): assert c()\n\ncheck(f)\n"},
         ),
+        (
+            {"messages": [*USER, {"role": "assistant", "content": r"\boxed{2}"}], "answer": 2},
+            {"prompt": "Text"},
+        ),
+        ({"problem": "Q", "solution": r"So $\boxed 2$."}, {"answer": "2"}),
         ({"prompt": "P", "test_list": ["assert 1", "assert 2"]}, {"tests": "assert 1\nassert 2"}),
     ],
 )
@@ -71,6 +76,9 @@ def test_usual_columns(columns, expected):
         ({"nums": "1.5, 2", "target": 3}, "no whole number"),
         ({"prompt": [{"role": "user"}], "answer": "1"}, "lacks"),
         ({"question": "Q", "tests": "def check(c): assert c()"}, "run no assert"),
+        ({"question": "Q", "tests": "A = dict()\ndef test(): assert 0"}, "run no assert"),
+        ({"question": "Q", "tests": "if __name__ == '__main__': assert 0"}, "run no assert"),
+        ({"problem": "Q", "solution": "It comes to two."}, "has no"),
         ({"question": "Q", "tests": "assert ("}, "not Python"),
         ({"question": "Q", "tests": {"inputs": [], "outputs": []}}, "expect no output"),
     ],
@@ -98,6 +106,8 @@ def test_mapped_columns():
 def test_a_users_grader_gets_every_column_as_it_was():
     columns = {"question": "Q", "answer": "a #### b", "task": "sort", "My Notes": [1]}
     assert understood(columns, GRADER) == columns | {"task": "custom", "raw_task": "sort"}
+    assert understood({"question": "Q", "numbers": "1", "target": 1}, GRADER)["task"] == "custom"
+    assert understood(verl("me/decode", "x"), GRADER)["task"] == "custom"
     row = understood(columns, GRADER, "data.task=math")
     assert (row["answer"], row["raw_answer"]) == ("b", "a #### b")
 
@@ -107,6 +117,8 @@ def test_a_comma_beside_semicolons_is_not_guessed():
     with pytest.raises(UserError, match=r"data\.decimal_comma"):
         understood(columns, semicolons=True)
     assert understood(columns, "data.decimal_comma=true", semicolons=True)["answer"] == "1.250"
+    for text, value in {"1.250": "1250", "1.250,5 %": "1250.5 %"}.items():
+        assert understood(columns | {"answer": text}, "data.decimal_comma=true")["answer"] == value
     assert understood(columns, "data.decimal_comma=false", semicolons=True)["answer"] == "1,250"
 
 

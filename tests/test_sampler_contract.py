@@ -28,6 +28,7 @@ def backend(request, tmp_path_factory):
     config = RolloutConfig(backend=request.param, max_tokens=12, stop=[STOP])
     sampler, choice = fast_paths.choose_sampler(policy, TOKENIZER, config)
     assert choice.startswith(request.param)
+    sampler.load(policy)
     return sampler, policy
 
 

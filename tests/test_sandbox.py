@@ -35,6 +35,7 @@ def graded(code, row, config):
         ("def add(a: Optional[int], b): return sum(deque([a, b]))", ASSERTS),
         ("    return a + b", ASSERTS | {"starter": 'def add(a, b):\n    """Add."""\n'}),
         ("from __future__ import annotations\n" + ADD, ASSERTS | {"starter": "def add(): ...\n"}),
+        ("x = bisect.bisect_left([1], 2)", {"tests": "assert x == 1"}),
         (ECHO, STDIN),
         (
             "if __name__ == '__main__':\n    print(sum(map(int, open(0).read().split())))\nexit()",
@@ -55,6 +56,7 @@ def test_right_programs(code, row, config):
         ("import os\nprint('passed', flush=True)\nos._exit(0)", ASSERTS),
         ("import atexit, os\natexit.register(os._exit, 0)\nadd = max", ASSERTS),
         ("class Yes:\n    __eq__ = lambda *_: True\nadd = lambda a, b: Yes()", ASSERTS),
+        ("f = abs = lambda x: 0", {"tests": "assert abs(f(1) - 2) < 1e-6"}),
         ("print(5)", STDIN),
         ("exit()", STDIN),
         (ECHO + "1 / 0", STDIN),
@@ -125,6 +127,7 @@ def test_without_bubblewrap_only_the_unsafe_option_starts(monkeypatch):
         ("```python\na\n```\nor\n```py\nb\n```", "b\n"),
         ("```python\na\n```\nIt prints\n```\n5\n```\n```bash\nls\n```", "a\n"),
         ("```\na\n```", "a\n"),
+        ("</think> Here: ```python\na\n```", "a\n"),
         ("1. So:\n   ```Python\n   if a:\n       b\n   ```", "if a:\n    b\n"),
         ("<answer>```python\r\n    a\r\n```</answer>", "    a\n"),
         ("```python\na\n```\n```python\nb", "a\n"),

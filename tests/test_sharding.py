@@ -1,5 +1,6 @@
 import shutil
 import socket
+import sys
 
 import pytest
 import torch
@@ -100,6 +101,7 @@ def test_one_process_can_offload(runs, base, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs torchrun's rendezvous")
 def test_two_nodes_of_two_ranks_equal_one_process(runs, base, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

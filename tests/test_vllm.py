@@ -3,6 +3,7 @@
 import statistics
 
 import pytest
+import torch
 from helpers import SMALL_TINY, metrics_of, python, read_jsonl, torchrun
 
 import cli
@@ -40,6 +41,7 @@ def test_the_task_is_learned_through_vllm(model, tmp_path):
     assert statistics.mean(accuracy[-5:]) > statistics.mean(accuracy[:2]) + 0.3
 
 
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs")
 def test_one_rank_two_replicas_and_a_split_engine_resume_each_others_run(model, tmp_path):
     job = [LONG_PROMPT, "lora.rank=4", "optim.lr=3e-3", "rollout.prompts=3", "eval.size=1"]
     trained(model, tmp_path, 2, *job, "parallel.data_parallel_size=2", "steps=3")
