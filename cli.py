@@ -106,7 +106,9 @@ def load_config(args: Sequence[str]) -> Config:
     for name in names:
         path = find_config(name)
         try:
-            for key, value in flatten(parse_yaml(read_text(path))):
+            tree = parse_yaml(read_text(path))
+            require(tree, "it holds no settings")
+            for key, value in flatten(tree):
                 assign(config, key, value)
         except UserError as error:
             raise UserError(f"{path}: {error}") from None

@@ -165,6 +165,8 @@ def main(args: list[str]) -> None:
     config = cli.load_config([*args[1:], f"data.train={json.dumps(args[:1], ensure_ascii=False)}"])
     for _, row in usable_rows(args[0], "train", config, lambda text: print(text, file=sys.stderr)):
         keys = ["task", *FIELDS[row["task"]], "prompt"]
+        if row["task"] == "custom":  # any column may be what the user's grader reads
+            keys += row
         print(json.dumps({key: row[key] for key in keys if key in row}, default=str))
 
 

@@ -117,6 +117,7 @@ def test_bad_arguments_are_explained(argument, message):
         ("steps: 1\nsteps: 2\n", "line 2 repeats the key steps"),
         ("optim:\n\tlr: 1\n", "bad YAML on line 2"),
         ("- steps\n", "key: value"),
+        ("", "holds no settings"),
         ("optim:\n  lrr: 1\n", "Did you mean optim.lr?"),
         ("steps: [1, 2]\n", "takes one value"),
         (b"seed: 1\nout: gr\xf6\xdfe\n", "line 2 is not UTF-8"),
