@@ -9,6 +9,7 @@ One loop serves GRPO, PPO and their kin. Each file in configs/algo/ says how it 
 paper.
 """
 
+import gc
 import sys
 
 import cli
@@ -70,5 +71,6 @@ def train(config: Config) -> None:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or each full collection walks all that the imports have made
     with cli.plain_errors():
         train(command_line_config)

@@ -4,7 +4,7 @@
 # The objective is GRPO's loop with MaxRL's advantage, (R - mean) / mean, and a mean over tokens.
 # There is no KL term and no entropy bonus. That advantage gives the puzzles that are rarely solved
 # the most weight, which keeps the policy from settling on one pattern of signs.
-steps: 1200
+steps: 1000
 data:
   numbers: [3]
   max_number: 20
