@@ -6,12 +6,13 @@ A step's rows follow from the seed and the step, so a checkpoint needs no loader
 """
 
 import heapq
+import itertools
 import json
 import os
 import pickle
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -38,6 +39,12 @@ class Table:
     identities: list[int] = field(default_factory=list)
     tasks: set[str] = field(default_factory=set)
     fingerprint: str = ""
+
+    def add(self, rows: Sequence[Row], fitting: list[bool]) -> None:
+        pairs = zip(rows, fitting, strict=True)
+        self.packed += [pickle.dumps(row) if fits else None for row, fits in pairs]
+        self.identities += map(identity, rows)
+        self.tasks.update(row["task"] for row in rows)
 
     def choose(self, count: int) -> set[int]:
         """`count` problems, by their hashes. Length matters only if none of them would fit."""
@@ -113,13 +120,13 @@ def read_table(sources: list[str], split: str, config: Config, fits: Fits, notif
     table = Table()
     for source in sources:
         long = []
-        before = len(table.packed)
-        for place, row in usable_rows(source, split, config, notify):
-            table.packed.append(pickle.dumps(row) if fits(row) else None)
-            if table.packed[-1] is None:
-                long.append(place)
-            table.identities.append(identity(row))
-            table.tasks.add(row["task"])
+        before, usable = len(table.packed), usable_rows(source, split, config, notify)
+        # One job at a time over a batch is faster than all jobs on each row in turn.
+        while batch := list(itertools.islice(usable, readers.ROWS_PER_BATCH)):
+            places, rows = zip(*batch, strict=True)
+            fitting = list(map(fits, rows))
+            long += [place for place, ok in zip(places, fitting, strict=True) if not ok]
+            table.add(rows, fitting)
         if long:
             notice = (
                 f"{source}: skipped {len(long):,} row(s), such as {long[0]}: the prompt is over "

@@ -216,8 +216,9 @@ def supplied_prompt(value: Any) -> str | Messages | None:
 
 
 def message_of(value: Any) -> dict[str, str]:
-    match value:
-        case {"role": str(role), "content": str(content)}:
+    if isinstance(value, dict):
+        role, content = value.get("role"), value.get("content")
+        if isinstance(role, str) and isinstance(content, str):
             return {"role": role, "content": checked(content)}
     raise Unusable("a message of its prompt lacks a role, or text as its content")
 
