@@ -1,4 +1,4 @@
-"""Two things that make a CPU faster. Neither changes a result by more than rounding."""
+"""The allocator and the weights' layout on a CPU. Neither changes a result beyond rounding."""
 
 import ctypes
 import platform
@@ -10,15 +10,23 @@ import torch
 from torch import Tensor, nn
 
 SMALLEST_PACKED = 2**16  # weights in a layer; below that, the call costs more than packing saves
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
+
+
+def mallopt(parameter: int, value: int) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(parameter, value)
 
 
 def keep_freed_memory() -> None:
     """glibc hands large blocks back to the system, and the next pass must fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_TRIM_THRESHOLD, -1)
+    mallopt(M_MMAP_MAX, 0)
+    mallopt(M_TRIM_THRESHOLD, -1)
+
+
+def return_freed_memory() -> None:
+    """Gathering and freeing layers leaves holes in the heap that outweigh what sharding saves."""
+    mallopt(M_MMAP_THRESHOLD, 2**20)
 
 
 def pack(weight: Tensor, rows: int) -> Tensor:

@@ -38,7 +38,9 @@ from validation import check_ranks
 def session(config: Config, prefix: str = "") -> Iterator[tuple[torch.device, Path]]:
     """Join the other ranks, and claim the folder. `prefix` is for the name of a new one."""
     device, reason = distributed.choose_device(config.model.device)
-    if device.type == "cpu":
+    if device.type == "cpu" and config.parallel.shard == "full":
+        cpu.return_freed_memory()
+    elif device.type == "cpu":
         cpu.keep_freed_memory()
     with distributed.process_group(device, even_alone=config.parallel.shard == "full"):
         say(f"device     {device.type} ({reason}), {torch.get_num_threads()} thread(s) a rank")
