@@ -5,6 +5,7 @@
 A step's rows follow from the seed and the step, so a checkpoint needs no loader state.
 """
 
+import gc
 import heapq
 import itertools
 import json
@@ -13,6 +14,7 @@ import pickle
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -116,6 +118,18 @@ def load(config: Config, fits: Fits, notify: Notify, evaluating: bool = True) ->
     return Data(config, None, held_out, test.tasks | generated, set(test.identities), fingerprints)
 
 
+@contextmanager
+def rare_garbage_collection() -> Iterator[None]:
+    """Each full collection walks the growing table, which would make a long read quadratic."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+@rare_garbage_collection()
 def read_table(sources: list[str], split: str, config: Config, fits: Fits, notify: Notify) -> Table:
     table = Table()
     for source in sources:
