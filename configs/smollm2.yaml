@@ -1,4 +1,4 @@
-# A pretrained base model on easy countdown, in about 15 minutes on 2 CPU cores.
+# A pretrained base model on easy countdown, in 15 to 20 minutes on 2 CPU cores.
 # The objective is that of tiny.yaml. The worked example is not a held-out puzzle.
 steps: 140
 model:
