@@ -1,7 +1,8 @@
 """Shared-prompt attention, patched into any transformers model that uses AttentionInterface.
 
-The model's call takes one extra keyword, `layout`, which says how the tokens relate and computes
-attention for them. `Packed` serves training and prefill, and `Decoding` serves sampling.
+After `patch`, the model's call takes one extra keyword, `layout`, which says how the tokens relate
+and computes attention for them. `Packed` serves training and prefill, through flash-attn
+(`FlashPlan`) or SDPA (`SdpaPlan`): model.choose_attention picks one. `Decoding` serves sampling.
 Layouts are plain classes, because FSDP copies dataclass arguments and casts their tensors.
 """
 
@@ -249,6 +250,13 @@ class Decoding:
         return causal_mask(distance, window)[:, None, None]  # (N, 1, 1, P + length)
 
 
+def patch(lm: Any) -> None:
+    """From here on, the model's attention layers call `shared_attention`."""
+    AttentionInterface.register(NAME, shared_attention)
+    AttentionMaskInterface.register(NAME, layer_window)
+    lm.set_attn_implementation(NAME)
+
+
 def shared_attention(
     module: torch.nn.Module,
     query: Tensor,
@@ -290,7 +298,14 @@ def check_architecture(config: Any) -> None:
         raise Unsupported("it uses chunked attention")
 
 
-# cuDNN's kernel is planned anew for each shape, and here no two passes have the same.
-torch.backends.cuda.enable_cudnn_sdp(False)
-AttentionInterface.register(NAME, shared_attention)
-AttentionMaskInterface.register(NAME, layer_window)
+def check_flash_can_run(device: torch.device, dtype: torch.dtype) -> None:
+    if device.type != "cuda":
+        raise Unsupported("it needs a CUDA GPU")
+    if dtype != torch.bfloat16:
+        raise Unsupported("it needs bf16")
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        raise Unsupported("it needs an Ampere GPU or a newer one")
+    try:
+        import flash_attn  # noqa: F401
+    except ImportError as error:
+        raise Unsupported(f"flash-attn does not import ({error})") from error

@@ -1,8 +1,10 @@
-"""Which rows a run trains and is evaluated on: generated, or read from files. Imports no torch.
+"""Tasks, and the rows that a run trains and is evaluated on. Imports no torch.
 
-    python data.py FILE [key=value ...]     # each usable row as it was understood, as JSON
+    python data.py FILE [key=value ...]     # each usable row as it was parsed, as JSON
 
-A step's rows follow from the seed and the step, so a checkpoint needs no loader state.
+A task is one entry of TASKS, with any functions of its own just above. Below the table, rows are
+worded as prompts, graded, generated and read from files. A step's rows follow from the seed and the
+step, so a checkpoint needs no loader state.
 """
 
 import gc
@@ -11,26 +13,477 @@ import itertools
 import json
 import os
 import pickle
+import random
+import re
 import sys
+import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 
-import cli
-import puzzles
-import readers
-from config import Config, UserError, require
-from readers import Notify
-from rows import FIELDS, Row, Unusable, derive_seed, identity, known_columns, understand
+import reward
+from config import Config, DataConfig, RewardConfig, UserError, derive_seed, require
+from reward import Score
+from support import cli, readers, sandbox
+from support import rows as parsing
+from support.readers import Notify, Record, column_key
+from support.rows import Messages, Row, Unusable
 
 DEFAULT_EVAL_SIZE = 256
-HOLD_OUT_ONE_IN = 10  # at most
+HOLD_OUT_ONE_IN = 10  # of a file's problems, at most
+HELD_OUT_ONE_IN = 5  # of generated puzzles
+MAX_DRAWS = 5000
 
+Fields = dict[str, Any]  # a record's values, by what they mean
+Columns = dict[str, tuple[str, ...]]  # for each field, the columns that may hold it, best first
 Fits = Callable[[Row], bool]
+
+
+# Tasks
+
+
+def parse_question(fields: Fields, config: Config) -> Row:
+    row = {"question": parsing.text_of(fields.get("question"))}
+    return row | {"answer": fields["answer"]} if "answer" in fields else row
+
+
+@dataclass(frozen=True)
+class Task:
+    wording: str  # the built-in prompt, around {question}, or {numbers} and {target}
+    grade: Callable[[str, Row, RewardConfig], Score]  # a wrong answer earns reward.format, if set
+    check: tuple[Row, str, str]  # a row, a right reply and a wrong one, tried at start-up
+    fields: tuple[str, ...] = ("question", "answer")  # what a row poses; shown with samples
+    identity: Callable[[Row], object] = lambda row: row["question"].split()  # the problem posed
+    # To read rows from files:
+    parse: Callable[[Fields, Config], Row] = parse_question  # may raise Unusable
+    columns: Columns = field(default_factory=dict)  # beside COLUMNS
+    sources: str | None = None  # a pattern for verl's data_source, or else its ability
+    # To generate them:
+    generate: Callable[[DataConfig, random.Random], Iterator[Row]] | None = None  # must end
+    longest: Callable[[DataConfig], Row] | None = None  # checked against the model's context
+    runs_programs: bool = False  # in the sandbox, and side by side
+
+
+def countdown_row(nums: list[int], target: int) -> Row:
+    return {"task": "countdown", "nums": nums, "target": target}
+
+
+def countdown_puzzles(config: DataConfig, rng: random.Random) -> Iterator[Row]:
+    """Random numbers, and one of the targets that they reach."""
+    # Each count gets its turn whole: few numbers reach fewer targets, and would lose their share.
+    for count in rng.sample(config.numbers, len(config.numbers)):
+        for _ in range(MAX_DRAWS):
+            nums = [rng.randint(config.min_number, config.max_number) for _ in range(count)]
+            if targets := possible_targets(config, nums):
+                yield countdown_row(nums, rng.choice(targets))
+
+
+def possible_targets(config: DataConfig, nums: list[int]) -> list[int]:
+    values = reachable(tuple(sorted(nums)), config.operators)
+    return sorted(value for value in values if config.min_target <= value <= config.max_target)
+
+
+@lru_cache(maxsize=2048)
+def reachable(nums: tuple[int, ...], operators: str) -> set[int]:
+    """The values of all expressions that use each of `nums` once and whose divisions are exact."""
+    if len(nums) == 1:
+        return set(nums)
+    values: set[int] = set()
+    for subset in range(1, 2 ** len(nums) - 1):
+        left = tuple(n for i, n in enumerate(nums) if subset >> i & 1)
+        right = tuple(n for i, n in enumerate(nums) if not subset >> i & 1)
+        pairs = list(itertools.product(reachable(left, operators), reachable(right, operators)))
+        if "+" in operators:
+            values.update(a + b for a, b in pairs)
+        if "-" in operators:
+            values.update(a - b for a, b in pairs if a >= b)
+        if "*" in operators:
+            values.update(a * b for a, b in pairs)
+        if "/" in operators:
+            values.update(a // b for a, b in pairs if b and a % b == 0)
+    return values
+
+
+def product_row(a: int, b: int) -> Row:
+    return {"task": "multiply", "question": f"What is {a} * {b}?", "answer": str(a * b)}
+
+
+def products(config: DataConfig, rng: random.Random) -> Iterator[Row]:
+    low, high = 10 ** (config.digits - 1), 10**config.digits
+    for _ in range(MAX_DRAWS):
+        yield product_row(rng.randrange(low, high), rng.randrange(low, high))
+
+
+def parse_math(fields: Fields, config: Config, task: str = "math") -> Row:
+    question, given = parsing.text_of(fields.get("question")), fields.get("answer")
+    if not question and not fields.get("prompt"):
+        raise Unusable("it has no question or prompt")
+    answer = parsing.gold_answer(given, task, fields["semicolons"], config)
+    if fields["is_solution"] and answer == parsing.text_of(given) and " " in answer:
+        raise Unusable("its solution has no \\boxed{} or ####")
+    return {"question": question, "answer": answer}
+
+
+def no_grader(reply: str, row: Row, config: RewardConfig) -> Score:
+    raise UserError("rows whose task is custom need a reward.function")
+
+
+TASKS = {
+    "countdown": Task(
+        wording="Combine the numbers {numbers} into an expression that equals {target}. Use each "
+        "number exactly once, and nothing else but + - * / and parentheses. Think it through first "
+        "if that helps. Then write the expression in answer tags, like "
+        "<answer>(7 - 2) * 3</answer>. Only your last answer counts.",
+        grade=lambda reply, row, config: reward.grade_countdown(reply, row),
+        check=({"nums": [2, 3], "target": 6}, "<answer>2 * 3</answer>", "<answer>6</answer>"),
+        fields=("nums", "target"),
+        identity=lambda row: (tuple(sorted(row["nums"])), row["target"]),
+        parse=lambda fields, config: parsing.countdown_fields(fields),
+        columns={"nums": ("nums", "numbers"), "target": ("target",)},
+        sources="countdown",
+        generate=countdown_puzzles,
+        longest=lambda c: countdown_row([c.max_number] * max(c.numbers), c.max_target),
+    ),
+    "multiply": Task(
+        wording="{question} Work it out first if that helps. Then write the number in answer tags, "
+        "like <answer>42</answer>.",
+        grade=lambda reply, row, config: reward.grade_multiply(reply, row),
+        check=({"answer": "6"}, "<answer>6</answer>", "<answer>2 * 3</answer>"),
+        identity=lambda row: sorted(re.findall(r"\d+|[-+*]", row["question"])),
+        parse=lambda fields, config: parse_math(fields, config, "multiply"),
+        sources="multiply|arithmetic",
+        generate=products,
+        longest=lambda c: product_row(10**c.digits - 1, 10**c.digits - 1),
+    ),
+    "code": Task(
+        wording="{question}\n\nGive the complete solution in a fenced ```python block. Only your "
+        "last block is run.",
+        grade=lambda reply, row, config: reward.grade_code(reply, row, config=config),
+        check=({"tests": "assert x == 1"}, "```python\nx = 1\n```", "```python\nexit()\n```"),
+        fields=("question", "tests"),  # Python text, or lists `inputs` and `outputs`
+        parse=lambda fields, config: parsing.code_fields(fields),
+        columns={
+            "tests": ("tests", "test", "test_list", "input_output"),
+            "entry_point": ("entry_point",),
+        },
+        sources=r"(?<![a-z])(cod(e|ing)|apps|taco)|leetcode",
+        runs_programs=True,
+    ),
+    "math": Task(
+        wording="{question}\n\nWork through the problem, and write the final answer in \\boxed{}.",
+        grade=lambda reply, row, config: reward.grade_math(reply, row, timeout=config.timeout),
+        check=({"answer": r"\frac{1}{3^{61}}"}, r"\boxed{3^{-61}}", r"\boxed{\frac{1}{3^{60}}}"),
+        parse=parse_math,
+        sources="gsm8k|math|aime|numina",
+    ),
+    "custom": Task(wording="{question}", grade=no_grader, check=({}, "", "")),
+}
+
+
+def task_named(name: str | None) -> Task:
+    """Unset, it is the task that is generated by default."""
+    if (name := name or "countdown") not in TASKS:
+        raise UserError(f"data.task must be one of {', '.join(TASKS)}, not {name!r}")
+    return TASKS[name]
+
+
+def identity(row: Row) -> int:
+    """The same for rows that pose one problem, whatever the spacing or the order of its numbers."""
+    return derive_seed(task_named(row["task"]).identity(row))
+
+
+# Grading
+
+
+def grade(reply: str, row: Row, config: RewardConfig) -> Score:
+    """By the user's grader if there is one, and else by that of the row's task."""
+    if config.function:
+        return reward.grade_by_user(reply, row, config.function)
+    score = task_named(row["task"]).grade(reply, row, config)
+    is_wrong = score.formatted and not score.correct and not score.failure
+    return reward.verdict(False, config.format) if is_wrong and config.format is not None else score
+
+
+def grade_all(replies: Sequence[tuple[str, Row]], config: RewardConfig) -> list[Score]:
+    if config.function or not any(task_named(row["task"]).runs_programs for _, row in replies):
+        return [grade(reply, row, config) for reply, row in replies]
+    # No more programs at once than this rank has cores, or waiting would count as a timeout.
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with ThreadPoolExecutor(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))) as pool:
+        return list(pool.map(lambda item: grade(item[0], item[1], config), replies))
+
+
+def check_graders(tasks: Collection[str], config: RewardConfig) -> None:
+    """A grader that is broken would call every reply wrong, and the run would look merely hard."""
+    for name in sorted(tasks):
+        task = task_named(name)
+        if task.runs_programs:
+            sandbox.check(config)
+        row, *replies = task.check
+        right, wrong = (grade(reply, row | {"task": name}, config) for reply in replies)
+        hint = "; does `python support/math_worker.py` start?" if name == "math" else ""
+        require(
+            right.correct and not wrong.correct and not wrong.failure,
+            f"the {name} grader is broken: a right reply got {right}, a wrong one {wrong}{hint}",
+        )
+
+
+# Prompts
+
+DIALOGUE = "A user sets a puzzle and an assistant solves it.\n\nUser: {}\n\nAssistant:"
+PLACEHOLDER = re.compile(r"\{(numbers|target|question)\}")
+# A special token such as <|im_start|>, a Mistral or Gemma turn, or a line opened by "Assistant:".
+CHAT_MARKUP = re.compile(
+    r"<[|｜][^\s|｜]+[|｜]>|\[INST\]|<start_of_turn>|^Assistant:", re.MULTILINE
+)
+
+
+def own_wording(config: DataConfig, row: Row) -> str | None:
+    """data.prompt, if it is written for this kind of row."""
+    needed = "{numbers}" if row["task"] == "countdown" else "{question}"
+    return config.prompt if config.prompt and needed in config.prompt else None
+
+
+def fill_in(template: str, row: Row) -> str:
+    """In one pass, and not by str.format: other braces, as in \\boxed{}, are somebody's text."""
+    is_puzzle = row["task"] == "countdown"
+    values = row | {"numbers": ", ".join(map(str, row["nums"]))} if is_puzzle else row
+    return PLACEHOLDER.sub(lambda found: str(values.get(found[1], found[0])), template)
+
+
+def conversation(config: DataConfig, row: Row) -> Messages:
+    """The row as a user would put it, without any model's template."""
+    wording = own_wording(config, row) or task_named(row["task"]).wording
+    prompt = row.get("prompt") or fill_in(wording, row)
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def question(config: DataConfig, row: Row) -> str:
+    return "\n\n".join(message["content"] for message in conversation(config, row))
+
+
+def uses_chat_template(config: DataConfig, tokenizer: Any, row: Row) -> bool:
+    has_template = bool(tokenizer.chat_template)
+    if config.chat_template == "auto":
+        # Markup counts in a prompt's own wording, not in a question that is filled into it.
+        text = row.get("prompt") or own_wording(config, row) or ""
+        return has_template and not (isinstance(text, str) and CHAT_MARKUP.search(text))
+    require(
+        has_template or config.chat_template == "off",
+        "data.chat_template is on, but this model's tokenizer has no chat template",
+    )
+    return config.chat_template == "on"
+
+
+def templated(tokenizer: Any, messages: Messages) -> str:
+    begun = messages[-1]["role"] == "assistant"  # the file has written the reply's first words
+    try:
+        return tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=not begun, continue_final_message=begun
+        )
+    except Exception as error:  # a template raises whatever it likes, as for a system turn
+        roles = ", ".join(message["role"] for message in messages)
+        raise UserError(f"the model's chat template refuses the turns {roles}: {error}") from None
+
+
+def plain_text(config: DataConfig, row: Row) -> str:
+    messages = conversation(config, row)
+    if len(messages) > 1:
+        turns = [f"{message['role'].capitalize()}: {message['content']}" for message in messages]
+        return "\n\n".join(turns if messages[-1]["role"] == "assistant" else [*turns, "Assistant:"])
+    text = messages[0]["content"]
+    return text if "prompt" in row or own_wording(config, row) else DIALOGUE.format(text)
+
+
+def build_prompt(config: DataConfig, tokenizer: Any, row: Row) -> tuple[str, list[int]]:
+    """The prompt's text and its ids. This is the only place where a prompt is tokenised."""
+    chat = uses_chat_template(config, tokenizer, row)
+    text = templated(tokenizer, conversation(config, row)) if chat else plain_text(config, row)
+    ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    # Plain text gets a BOS if the tokenizer would add one, but never a second BOS or an EOS.
+    bos = [tokenizer.bos_token_id]
+    if not chat and ids[:1] != bos and tokenizer.encode("a")[:1] == bos:
+        ids = bos + ids
+    return text, ids
+
+
+def length_check(config: DataConfig, tokenizer: Any, limit: int) -> Callable[[Row], bool]:
+    """Whether a row's prompt has `limit` tokens at most. Short prompts are not tokenised."""
+    per_turn = len(DIALOGUE)
+    if tokenizer.chat_template:
+        per_turn += len(templated(tokenizer, [{"role": "user", "content": "a"}]).encode())
+
+    def fits(row: Row) -> bool:
+        messages = conversation(config, row)
+        most = sum(per_turn + most_tokens(message["content"]) for message in messages)
+        return most <= limit or len(build_prompt(config, tokenizer, row)[1]) <= limit
+
+    return fits
+
+
+def most_tokens(text: str) -> int:
+    """A token holds a byte or more of the text, which a tokenizer may first have normalised."""
+    if text.isascii():
+        return len(text)
+    return max(len(text.encode()), len(unicodedata.normalize("NFKD", text).encode()))
+
+
+# Generated puzzles. There is no data set to store or to walk through: the puzzle at (seed, step,
+# index) is drawn from those three values. A hash of its identity holds one in five out, so no seed,
+# order of the numbers or evaluation size can bring a held-out puzzle into training.
+
+
+def training_puzzle(
+    config: DataConfig, seed: int, step: int, index: int, avoid: Container[int] = ()
+) -> Row:
+    """A puzzle that is not held out, and whose identity is not in `avoid`."""
+    rng = random.Random(derive_seed("puzzle", seed, step, index))
+    row = generate(config, rng, lambda row: not is_held_out(row) and identity(row) not in avoid)
+    if row is None:
+        raise UserError(
+            f"found no training puzzle in {MAX_DRAWS} draws: with data.operators="
+            f"{config.operators}, numbers from {config.min_number} to {config.max_number} hardly "
+            f"ever reach a target from {config.min_target} to {config.max_target}"
+        )
+    return row
+
+
+def held_out_puzzles(config: DataConfig, size: int) -> list[Row]:
+    """`size` different puzzles, the same for every run with these `data` settings."""
+    rng = random.Random(derive_seed("held out"))
+    rows: dict[int, Row] = {}
+    while len(rows) < size:
+        row = generate(config, rng, lambda row: is_held_out(row) and identity(row) not in rows)
+        if row is None:
+            raise UserError(
+                f"eval.size is {size}, but only {len(rows)} held-out puzzles were found: lower "
+                "it, or widen the ranges under data"
+            )
+        rows[identity(row)] = row
+    return list(rows.values())
+
+
+def is_held_out(row: Row) -> bool:
+    return identity(row) % HELD_OUT_ONE_IN == 0
+
+
+def generate(config: DataConfig, rng: random.Random, accept: Fits) -> Row | None:
+    if (candidates := task_named(config.task).generate) is None:
+        raise UserError(f"data.task={config.task} has no generator: set data.train or data.eval")
+    return next(filter(accept, candidates(config, rng)), None)
+
+
+# Rows from files
+
+COLUMNS: Columns = {
+    "prompt": ("prompt", "messages"),
+    "question": ("question", "problem"),
+    "answer": ("answer", "final_answer", "ground_truth", "solution"),
+    "task": ("task",),
+    "data_source": ("data_source",),  # these three are verl's and TinyZero's
+    "ability": ("ability",),
+    "reward_model": ("reward_model",),
+} | {name: keys for task in TASKS.values() for name, keys in task.columns.items()}
+
+
+@cache
+def mapped_columns(mappings: tuple[str, ...]) -> dict[str, str]:
+    """data.columns, as field -> column key."""
+    pairs = [mapping.partition("=") for mapping in mappings]
+    for name, _, column in pairs:
+        require(
+            name.strip() in COLUMNS and column.strip(),
+            f"data.columns takes entries like question=MyColumn, for {', '.join(COLUMNS)}",
+        )
+    return {name.strip(): column_key(column) for name, _, column in pairs}
+
+
+def known_columns(mappings: list[str]) -> set[str]:
+    return {*itertools.chain(*COLUMNS.values()), *mapped_columns(tuple(mappings)).values()}
+
+
+@lru_cache(maxsize=256)
+def find_columns(names: tuple[str, ...], mappings: tuple[str, ...]) -> dict[str, str]:
+    """Field -> the name of the column that holds it."""
+    mapped, found = mapped_columns(mappings), {}
+    for meaning, usual in COLUMNS.items():
+        free = [key for key in usual if key not in mapped.values()]
+        keys = [mapped[meaning]] if meaning in mapped else free
+        matches = [name for key in keys for name in names if column_key(name) == key]
+        if matches:
+            twins = [name for name in matches if column_key(name) == column_key(matches[0])]
+            require(len(twins) == 1, f"the columns {twins} have the same name")
+            found[meaning] = matches[0]
+        elif meaning in mapped:
+            raise UserError(f"data.columns names the column {keys}, but there are only {[*names]}")
+    if "question" in mapped and "prompt" not in mapped:  # or it would win over the user's choice
+        found.pop("prompt", None)
+    return found
+
+
+def parse_row(record: Record, config: Config) -> Row:
+    mappings = tuple(config.data.columns)
+    columns = find_columns(tuple(record.columns), mappings)
+    fields = {name: record.columns[column] for name, column in columns.items()}
+    if isinstance(verl := parsing.from_json(fields.get("reward_model")), dict):
+        truth = verl.get("ground_truth")
+        for name in ("answer", "tests"):
+            if name not in mapped_columns(mappings):
+                fields[name] = truth
+        if isinstance(extra := record.columns.get("extra_info"), dict):
+            fields.setdefault("question", extra.get("question"))
+        if isinstance(truth, dict) and "numbers" in truth:
+            fields |= {"nums": truth["numbers"], "target": truth.get("target")}
+    fields["semicolons"] = record.semicolons
+    fields["is_solution"] = verl is None and column_key(columns.get("answer", "")) == "solution"
+    task = choose_task(fields, config)
+    row = {"task": task} | task_named(task).parse(fields, config)
+    if "starter" not in row and (prompt := parsing.supplied_prompt(fields.get("prompt"))):
+        row["prompt"] = prompt
+    if row.get("question") == "":
+        row["question"] = parsing.question_in(row.get("prompt"))
+
+    others = {name.strip(): value for name, value in record.columns.items()}
+    for name in ("task", "answer", "prompt"):
+        original = others.pop(name, None)
+        if config.reward.function and original not in (None, row.get(name)):
+            others[f"raw_{name}"] = original  # a user's grader may want it as it was
+    return others | row
+
+
+def choose_task(fields: Fields, config: Config) -> str:
+    """What the row says of itself, else data.task, else what its columns suggest."""
+    if isinstance(fields.get("task"), str) and fields["task"] in TASKS:
+        return fields["task"]
+    if "reward_model" in fields:
+        for label in (fields.get("data_source"), fields.get("ability")):
+            if task := task_of_source(str(label)):
+                return task
+    if config.data.task:
+        return config.data.task
+    is_puzzle = fields.get("nums") is not None and "target" in fields
+    if config.reward.function and (fields.get("question") or not is_puzzle):
+        return "custom"
+    if is_puzzle:
+        return "countdown"
+    if "reward_model" in fields:
+        raise UserError(
+            f"no grader is known for the data_source {fields.get('data_source')!r}: set data.task "
+            "or reward.function"
+        )
+    return "code" if fields.get("tests") else "math"
+
+
+@lru_cache(maxsize=256)
+def task_of_source(label: str) -> str | None:
+    patterns = {name: task.sources for name, task in TASKS.items() if task.sources}
+    return next((name for name in patterns if re.search(patterns[name], label, re.I)), None)
 
 
 @dataclass
@@ -73,7 +526,7 @@ class Data:
         """Files are walked in epochs, each in a new order. Each refill round has its own walk."""
         config, prompts = self.config, self.config.rollout.prompts
         if self.training is None:
-            return puzzles.training_row(config.data, config.seed, step, index, self.avoid)
+            return training_puzzle(config.data, config.seed, step, index, self.avoid)
         refill, index = divmod(index, prompts)
         epoch, position = divmod((step - 1) * prompts + index, len(self.training))
         order = shuffled(len(self.training), derive_seed("epoch", config.seed, refill, epoch))
@@ -86,7 +539,7 @@ def shuffled(count: int, seed: int) -> np.ndarray:
     return np.random.RandomState(seed % 2**32).permutation(count).astype(np.int32)
 
 
-def load(config: Config, fits: Fits, notify: Notify, evaluating: bool = True) -> Data:
+def load_rows(config: Config, fits: Fits, notify: Notify, evaluating: bool = True) -> Data:
     """`fits` says whether a prompt is short enough. Which rows are held out does not rest on it."""
     size, files = config.eval.size, config.data
     train = read_table(files.train, "train", config, fits, notify)
@@ -104,7 +557,7 @@ def load(config: Config, fits: Fits, notify: Notify, evaluating: bool = True) ->
         chosen = train.choose(min(size or DEFAULT_EVAL_SIZE, most))
         held_out = [pickle.loads(text) for text in train.rows(chosen.__contains__)]
     else:
-        held_out = puzzles.held_out_rows(files, (size or DEFAULT_EVAL_SIZE) * evaluating)
+        held_out = held_out_puzzles(files, (size or DEFAULT_EVAL_SIZE) * evaluating)
     require(
         held_out or not evaluating, "no row is left to evaluate on: set data.eval or eval.every=0"
     )
@@ -114,7 +567,7 @@ def load(config: Config, fits: Fits, notify: Notify, evaluating: bool = True) ->
         training = train.rows(lambda problem: problem not in chosen)
         require(training, "no row is left to train on, once some are held out: set data.eval")
         return Data(config, training, held_out, train.tasks | test.tasks, set(), fingerprints)
-    generated = {files.task or "countdown"} if files.has_generator else set()
+    generated = {files.task or "countdown"} if task_named(files.task).generate else set()
     return Data(config, None, held_out, test.tasks | generated, set(test.identities), fingerprints)
 
 
@@ -157,10 +610,10 @@ def usable_rows(
 ) -> Iterator[tuple[str, Row]]:
     """Each row, with its place. The others are counted, with an example."""
     counts: Counter[bool] = Counter()  # by whether usable
-    example = ""
+    example, has_bare_questions = "", False
     for record in readers.read(source, split, known_columns(config.data.columns), notify):
         try:
-            row = understand(record, config)
+            row = parse_row(record, config)
         except Unusable as error:
             counts[False] += 1
             example = example or f"{record.place}: {error}"
@@ -169,6 +622,7 @@ def usable_rows(
             raise UserError(f"{source}: {record.place}: {error}") from None
         else:
             counts[True] += 1
+            has_bare_questions |= row["task"] == "custom" and "prompt" not in row
             yield record.place, row
     require(counts, f"{source} has no rows")
     if not counts[True]:
@@ -179,13 +633,19 @@ def usable_rows(
         )
     if counts[False]:
         notify(f"{source}: skipped {counts[False]:,} unusable row(s), such as {example}")
+    if has_bare_questions and not config.data.task and "{question}" not in str(config.data.prompt):
+        notify(
+            f"{source}: with reward.function and no data.task, questions are put as they stand, "
+            "without the instruction to box the answer. For that, set data.task=math"
+        )
 
 
 def main(args: list[str]) -> None:
     require(args and not args[0].startswith("-"), "usage: python data.py FILE [key=value ...]")
-    config = cli.load_config([*args[1:], f"data.train={json.dumps(args[:1], ensure_ascii=False)}"])
+    source = f"data.train={json.dumps(args[:1], ensure_ascii=False)}"
+    config = cli.checked_config([*args[1:], source], TASKS)
     for _, row in usable_rows(args[0], "train", config, lambda text: print(text, file=sys.stderr)):
-        keys = ["task", *FIELDS[row["task"]], "prompt"]
+        keys = ["task", *task_named(row["task"]).fields, "prompt"]
         if row["task"] == "custom":  # any column may be what the user's grader reads
             keys += row
         print(json.dumps({key: row[key] for key in keys if key in row}, default=str))

@@ -1,38 +1,47 @@
-"""Device, process group, reductions and sharding. The only file that imports torch.distributed.
+"""Devices, process groups by role, sums, sharding, dealing out work, and stopping together.
 
 Ranks work alone through their shares of a step and meet in sums, so they may have unequal work, or
 none. Under parallel.shard=full they also meet in every layer, and `in_lockstep` evens that out.
-With one process, nothing here communicates.
+With one process, nothing here communicates. No other file imports torch.distributed.
 """
 
+import itertools
 import math
 import os
 import re
+import signal
 import tempfile
+import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import fsdp
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from batching import pack
 from config import ParallelConfig, UserError, require
-from ranks import RENDEZVOUS
 
 P = ParamSpec("P")
 T = TypeVar("T")
+# Samplers write and grade replies, trainers hold the optimizers, and an engine shares one vLLM.
+Role = Literal["all", "samplers", "trainers", "engine"]
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 LONGEST_WAIT = timedelta(hours=2)  # for the rank with the longest replies, or for a slow disk
 LOST_PEER = re.compile(r"Connection (closed|reset) by peer")
+RENDEZVOUS = "FLATZERO_RENDEZVOUS"  # ranks.py names a file in this variable
+JOINS = itertools.count()  # a process that trains again must not find its old addresses
+GROUPS: dict[Role, Any] = {}  # this rank's, for each role that not all ranks share
+
+
+# Devices
 
 
 def choose_device(requested: str) -> tuple[torch.device, str]:
@@ -68,6 +77,9 @@ def choose_backend(device: torch.device) -> str:
     return own if dist.is_backend_available(own) else "gloo"
 
 
+# Process groups
+
+
 @contextmanager
 def process_group(device: torch.device, even_alone: bool = False) -> Iterator[None]:
     """Join the other ranks, if the launcher started any and the caller has not joined them yet."""
@@ -94,45 +106,58 @@ def process_group(device: torch.device, even_alone: bool = False) -> Iterator[No
 
 
 def meeting_place(ranks: int) -> Any:
+    join = next(JOINS)
     if RENDEZVOUS in os.environ:
-        return dist.FileStore(os.environ[RENDEZVOUS], ranks)
+        return dist.FileStore(f"{os.environ[RENDEZVOUS]}-{join}", ranks)
     if ranks == 1:  # not HashStore, which Windows lacks
         return dist.FileStore(os.path.join(tempfile.gettempdir(), uuid.uuid4().hex), 1)
     store, _, _ = next(dist.rendezvous("env://", timeout=LONGEST_WAIT))
     # torchrun keeps one store through restarts, and the dead ranks' addresses in it.
-    return dist.PrefixStore(f"try-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    return dist.PrefixStore(f"try-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}-{join}", store)
 
 
-def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+@contextmanager
+def roles(ranks_per_engine: int) -> Iterator[None]:
+    """The one place where ranks get their roles. Each both samples and trains, in turn."""
+    everyone = list(range(world_size()))
+    engines = [everyone[first : first + ranks_per_engine] for first in everyone[::ranks_per_engine]]
+    members: dict[Role, Any] = {"samplers": [everyone], "trainers": [everyone], "engine": engines}
+    try:
+        for role, groups in members.items():
+            if groups != [everyone]:
+                GROUPS[role], _ = dist.new_subgroups_by_enumeration(groups, LONGEST_WAIT)
+        yield
+        for group in GROUPS.values():  # not after an error, as above
+            dist.destroy_process_group(group)
+    finally:
+        GROUPS.clear()
 
 
-def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+def rank(role: Role = "all") -> int:
+    return dist.get_rank(GROUPS.get(role)) if dist.is_initialized() else 0
+
+
+def world_size(role: Role = "all") -> int:
+    return dist.get_world_size(GROUPS.get(role)) if dist.is_initialized() else 1
 
 
 def ranks_on_this_node() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def my_share(count: int) -> range:
-    """The indices below `count` that this rank works on."""
-    return range(rank(), count, world_size())
-
-
-def gather(items: Sequence[T]) -> list[T]:
-    """The items of all ranks, on every rank."""
-    if world_size() == 1:
+def gather(items: Sequence[T], role: Role = "all") -> list[T]:
+    """The items of all ranks in the role, on each of them."""
+    if world_size(role) == 1:
         return list(items)
-    parts: list[Any] = [None] * world_size()
-    dist.all_gather_object(parts, items)
+    parts: list[Any] = [None] * world_size(role)
+    dist.all_gather_object(parts, items, GROUPS.get(role))
     return [item for part in parts for item in part]
 
 
-def sum_over_ranks(values: dict[str, float]) -> dict[str, float]:
+def sum_over_ranks(values: dict[str, float], role: Role = "all") -> dict[str, float]:
     """Sums by name. A rank may lack names that others have."""
     totals: dict[str, float] = {}
-    for name, value in gather(list(values.items())):
+    for name, value in gather(list(values.items()), role):
         totals[name] = totals.get(name, 0) + value
     return totals
 
@@ -156,41 +181,86 @@ def main_only(work: Callable[P, T]) -> Callable[P, T]:
     return shared
 
 
+# Dealing out work
+
+
+def my_share(count: int) -> range:
+    """The indices below `count` that this sampler works on."""
+    return range(rank("samplers"), count, world_size("samplers"))
+
+
 def balance(items: list[T], cost: Callable[[T], int]) -> list[T]:
-    """This rank's items, after the busier ranks have handed some to the idler ones."""
-    everyone = gather([(cost(item), rank(), index) for index, item in enumerate(items)])
-    loads = [sum(size for size, owner, _ in everyone if owner == r) for r in range(world_size())]
+    """This trainer's items, after the busier ones have handed some to the idler ones."""
+    me, ranks = rank("trainers"), range(world_size("trainers"))
+    everyone = gather([(cost(item), me, index) for index, item in enumerate(items)], "trainers")
+    loads = [sum(size for size, owner, _ in everyone if owner == r) for r in ranks]
     leaving = {}
     for size, owner, index in sorted(everyone, reverse=True):
         idlest = loads.index(min(loads))
         if loads[idlest] + size <= loads[owner] - size:
             loads[idlest], loads[owner] = loads[idlest] + size, loads[owner] - size
-            if owner == rank():
+            if owner == me:
                 leaving[index] = idlest
-    moved = gather([(to, items[index]) for index, to in leaving.items()])
+    moved = gather([(to, items[index]) for index, to in leaving.items()], "trainers")
     staying = [item for index, item in enumerate(items) if index not in leaving]
-    return staying + [item for to, item in moved if to == rank()]
+    return staying + [item for to, item in moved if to == me]
+
+
+def pack(
+    groups: Sequence[list[T]], budget: float, cost: Callable[[list[T]], int] = len
+) -> list[list[list[T]]]:
+    """Batches of groups, in order, whose costs add up to `budget` at most.
+
+    Only a group that is over the budget by itself is split. One item always makes a batch.
+    """
+    batches: list[list[list[T]]] = []
+    spent = 0
+    for group in groups:
+        for piece in split(group, budget, cost):
+            if not batches or spent + cost(piece) > budget:
+                batches.append([])
+                spent = 0
+            batches[-1].append(piece)
+            spent += cost(piece)
+    return batches
+
+
+def split(group: list[T], budget: float, cost: Callable[[list[T]], int]) -> list[list[T]]:
+    if cost(group) <= budget:
+        return [group]
+    pieces = [group[:1]]
+    for item in group[1:]:
+        if cost([*pieces[-1], item]) <= budget:
+            pieces[-1].append(item)
+        else:
+            pieces.append([item])
+    return pieces
+
+
+# Sharding and gradients, among the trainers
 
 
 def make_adamw(parameters: list[nn.Parameter], config: ParallelConfig, **options: Any) -> Any:
-    if config.shard != "optimizer" or world_size() == 1:
+    if config.shard != "optimizer" or world_size("trainers") == 1:
         return torch.optim.AdamW(parameters, **options)
     from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
 
-    return ZeroRedundancyOptimizer(parameters, torch.optim.AdamW, **options)
+    return ZeroRedundancyOptimizer(parameters, torch.optim.AdamW, GROUPS.get("trainers"), **options)
 
 
 def shard(network: Any, config: ParallelConfig) -> None:
     """FSDP2. Each layer is gathered when it runs; all else, for the network's whole pass."""
     require(network.device.type != "mps", "parallel.shard=full does not work on MPS")
-    across = ranks_on_this_node() if config.within_node else world_size()
-    require(
-        len(set(gather([across]))) == 1, "parallel.within_node needs as many ranks on every node"
-    )
-    shape = (across,) if across == world_size() else (world_size() // across, across)
+    trainers = gather([rank()], "trainers")
+    across = ranks_on_this_node() if config.within_node else len(trainers)
+    is_even = len(set(gather([across], "trainers"))) == 1
+    require(is_even, "parallel.within_node needs as many ranks on every node")
+    shape = (across,) if across == len(trainers) else (len(trainers) // across, across)
     names = ("replicate", "shard")[-len(shape) :]
     options: dict[str, Any] = {
-        "mesh": init_device_mesh(network.device.type, shape, mesh_dim_names=names),
+        "mesh": DeviceMesh(
+            network.device.type, torch.tensor(trainers).view(shape), mesh_dim_names=names
+        ),
         "mp_policy": fsdp.MixedPrecisionPolicy(
             network.dtype, DTYPES[config.reduce_dtype], cast_forward_inputs=False
         ),
@@ -216,7 +286,7 @@ def in_lockstep(network: nn.Module, batches: list[T], config: ParallelConfig) ->
     if not isinstance(network, fsdp.FSDPModule):
         yield from batches
         return
-    count = max(gather([len(batches)]))
+    count = max(gather([len(batches)], "trainers"))
     for number in range(count):
         is_last = number == count - 1
         network.set_requires_gradient_sync(is_last or not config.defer_reduce)
@@ -246,9 +316,9 @@ def summed_gradients(parameters: Sequence[Tensor], config: ParallelConfig) -> It
         for (parameter,), gradient in zip(bucket, buffers[-1].split(sizes), strict=True):
             parameter.grad = gradient.view_as(parameter)
     yield
-    for buffer in buffers if world_size() > 1 else ():
+    for buffer in buffers if world_size("trainers") > 1 else ():
         sent = buffer.to(DTYPES[config.reduce_dtype])
-        dist.all_reduce(sent)
+        dist.all_reduce(sent, group=GROUPS.get("trainers"))
         buffer.copy_(sent)
 
 
@@ -268,7 +338,8 @@ def local_rows(tensor: Tensor) -> tuple[Tensor, int]:
 
 def holds_first_copy(tensor: Tensor) -> bool:
     """Whether no lower rank holds the same rows."""
-    return rank() < (tensor.device_mesh["shard"].size() if isinstance(tensor, DTensor) else 1)
+    shards = tensor.device_mesh["shard"].size() if isinstance(tensor, DTensor) else 1
+    return rank("trainers") < shards
 
 
 def clip_gradients(parameters: Sequence[Tensor], max_norm: float) -> float:
@@ -277,7 +348,66 @@ def clip_gradients(parameters: Sequence[Tensor], max_norm: float) -> float:
     norm = nn.utils.get_total_norm(gradients)
     if isinstance(parameters[0], DTensor):
         mine = [norm.item()] if holds_first_copy(parameters[0]) else []
-        norm = norm.new_tensor(math.hypot(*gather(mine)))
+        norm = norm.new_tensor(math.hypot(*gather(mine, "trainers")))
     if norm > max_norm:
         torch._foreach_mul_(gradients, max_norm / (norm + 1e-6))
     return norm.item()
+
+
+# Stopping
+
+NOTICE = b"\nStopping at the next point where the run can be saved. Ctrl-C again stops at once.\n"
+
+
+class Interrupted(KeyboardInterrupt):
+    """Its one argument is the signal's number."""
+
+
+class Signals:
+    """Ctrl-C and SIGTERM: all ranks stop at the same point, at which the run can be saved.
+
+    Sampling and grading change nothing, so a signal breaks them off. Any other work is finished
+    first. A second Ctrl-C stops at once.
+    """
+
+    def __init__(self) -> None:
+        self.received: list[int] = []
+        self.may_break_off = False
+
+    def handle(self, number: int, _: Any) -> None:
+        if number == signal.SIGINT and number in self.received:
+            raise KeyboardInterrupt
+        if not self.received and rank() == 0:
+            os.write(2, NOTICE)  # not print, which the signal may have come in the middle of
+        self.received.append(number)
+        if self.may_break_off:
+            self.may_break_off = False
+            raise Interrupted(number)
+
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        is_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        before = {number: signal.signal(number, self.handle) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def stop_if_received(self) -> None:
+        """On all ranks, if any has had a signal."""
+        if received := gather(self.received):
+            raise Interrupted(received[0])
+
+    @contextmanager
+    def stopping_point(self, break_off: bool) -> Iterator[None]:
+        """Only a block in which no rank waits for another can be broken off."""
+        self.stop_if_received()
+        try:
+            self.may_break_off = break_off
+            yield
+            self.may_break_off = False
+        except Interrupted:
+            pass
+        self.stop_if_received()

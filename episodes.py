@@ -1,4 +1,4 @@
-"""From rows to graded episodes: the record that joins sampling to the update."""
+"""Sample, grade, keep: from rows to episodes, the record that joins sampling to the update."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,21 +7,19 @@ import torch
 from torch import Tensor
 
 import distributed
-import grading
-import prompts
-from clock import Clock
-from config import Config
-from data import Data
-from interrupts import Signals
+from config import Config, derive_seed
+from data import Data, build_prompt, grade_all, question
+from distributed import Signals
+from model import RewardModel
 from reward import NO_ANSWER, Score
-from reward_model import RewardModel
 from rollout import Reply, Sampler
-from rows import Row, derive_seed
+from support.console import Clock
+from support.rows import Row
 
 
 @dataclass
 class Episode:
-    """One reply to one prompt. The lists have an entry for each token, or none if not needed."""
+    """One reply to one prompt. A list has an entry for each sampled token, if it is needed."""
 
     index: int  # the prompt's place in the step, over all ranks and rounds
     sample: int  # the reply's place in its group
@@ -31,7 +29,7 @@ class Episode:
     reply: Reply
     text: str
     score: Score = NO_ANSWER
-    old_logprobs: list[float] = field(default_factory=list)  # before the step's first update
+    old_logprobs: list[float] = field(default_factory=list)  # if empty, `update` finds its own
     reference_logprobs: list[float] = field(default_factory=list)
     values: list[float] = field(default_factory=list)  # the critic's, before its first update
     returns: list[float] = field(default_factory=list)  # what it should have said
@@ -46,17 +44,17 @@ def flatten(groups: Iterable[Group]) -> list[Episode]:
 
 
 def lengths_of(episodes: Sequence[Episode], device: torch.device | None = None) -> Tensor:
-    return torch.tensor([len(episode.reply.ids) for episode in episodes], device=device)
+    return torch.tensor([episode.reply.length for episode in episodes], device=device)
 
 
-def joined(lists: Iterable[list[float]], device: torch.device | None = None) -> Tensor:
+def joined(lists: Iterable[Sequence[float]], device: torch.device | None = None) -> Tensor:
     """The episodes' lists as one flat tensor."""
     return torch.tensor([value for values in lists for value in values], device=device)
 
 
 def by_episode(episodes: Sequence[Episode], tokens: Tensor) -> list[tuple[Episode, list[float]]]:
     """A flat tensor, cut back into each episode's list."""
-    parts = tokens.cpu().split([len(episode.reply.ids) for episode in episodes])
+    parts = tokens.cpu().split([episode.reply.length for episode in episodes])
     return [(episode, part.tolist()) for episode, part in zip(episodes, parts, strict=True)]
 
 
@@ -76,7 +74,7 @@ class Actor:
     ) -> list[Group]:
         """A group for each of this rank's rows, which are keyed by their place in the step."""
         config, sampler = self.config, self.sampler
-        built = [prompts.build_prompt(config.data, sampler.tokenizer, row) for row in rows.values()]
+        built = [build_prompt(config.data, sampler.tokenizer, row) for row in rows.values()]
         seeds = [derive_seed("reply", config.seed, step, index) for index in rows]
         with self.clock("sample"):
             sampled = sampler.sample([ids for _, ids in built], seeds, samples, temperature)
@@ -92,9 +90,9 @@ class Actor:
         return groups
 
     def grade(self, episodes: list[Episode]) -> None:
-        scores = grading.grade_all([(e.text, e.row) for e in episodes], self.config.reward)
+        scores = grade_all([(e.text, e.row) for e in episodes], self.config.reward)
         if self.reward_model is not None:  # accuracy and format stay the grader's
-            exchanges = [(prompts.question(self.config.data, e.row), e.text) for e in episodes]
+            exchanges = [(question(self.config.data, e.row), e.text) for e in episodes]
             values = self.reward_model.score(exchanges)
             scores = [replace(s, reward=value) for s, value in zip(scores, values, strict=True)]
         for episode, score in zip(episodes, scores, strict=True):
@@ -122,7 +120,8 @@ class Actor:
         drawn: list[Group] = []
         for round_number in range(self.config.algo.max_rounds):
             drawn += self.draw_round(step, round_number)
-            mixed = distributed.gather([group[0].index for group in drawn if is_mixed(group)])
+            mine = [group[0].index for group in drawn if is_mixed(group)]
+            mixed = distributed.gather(mine, "samplers")
             if len(mixed) >= wanted:
                 break
         kept = set(sorted(mixed)[:wanted])

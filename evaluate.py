@@ -8,32 +8,33 @@ python evaluate.py model.path=runs/mine/final "eval.problem=3 7 12 = 16"
 import sys
 from pathlib import Path
 
-import cli
-import ranks
+from support import cli
 
 if __name__ == "__main__":
     # Ahead of the other imports, so that --help and a mistyped key do not wait for torch.
+    import ranks
+    from data import TASKS
+
     ranks.follow_launcher()
     command_line_config = cli.read_command_line(
-        cli.evaluation_arguments(sys.argv[1:]), "evaluate.py"
+        cli.evaluation_arguments(sys.argv[1:]), "evaluate.py", TASKS
     )
 
 import json
 import math
 import re
 import statistics
+from dataclasses import replace
 
 import distributed
-import metrics
-import run_folder
-import startup
 from config import Config, require
-from console import quoted, say
 from data import DEFAULT_EVAL_SIZE
 from episodes import Actor, Group, flatten
-from metrics import Record
+from harness import checkpoint, metrics, startup
+from harness.metrics import Record
 from reward import grade_countdown
-from rows import Row
+from support.console import quoted, say
+from support.rows import Row
 
 RESULTS = ("greedy.jsonl", "sampled.jsonl", "summary.json")
 Z_95 = 1.959964
@@ -48,7 +49,7 @@ def write_replies(groups: list[Group], path: Path) -> list[Record]:
     records = metrics.reply_records(flatten(groups))
     if distributed.rank() == 0:
         path.parent.mkdir(exist_ok=True)
-        with run_folder.replacing(path) as partial:
+        with checkpoint.replacing(path) as partial:
             metrics.write_lines(partial, records)
     return records
 
@@ -98,12 +99,13 @@ def figures(correct: list[bool], samples: int) -> dict[str, dict[str, float]]:
 
 def report(actor: Actor, config: Config, folder: Path) -> None:
     rows, settings = actor.data.held_out, config.eval
-    run_folder.record(config, folder / "evaluation.yaml", "# Pass this file to evaluate.py.")
+    header = "# Pass this file to evaluate.py."
+    distributed.main_only(checkpoint.write_config)(config, folder / "evaluation.yaml", header)
     groups = play_all(actor, rows, samples=1, temperature=0.0)
     greedy = write_replies(groups, folder / "greedy.jsonl")
     results = {"accuracy": interval([float(record["correct"]) for record in greedy], samples=1)}
     if settings.samples:
-        actor.sampler.top_k, actor.sampler.top_p = settings.top_k, settings.top_p
+        actor = replace(actor, sampler=actor.sampler.with_settings(settings.top_k, settings.top_p))
         temperature = settings.temperature or config.rollout.temperature
         sampled = play_all(actor, rows, settings.samples, temperature)
         records = write_replies(sampled, folder / "sampled.jsonl")

@@ -1,22 +1,45 @@
-"""The policy: the log-probs of replies under a Hugging Face causal LM.
+"""The networks: policy and reference, critic and reward model; their attention, LoRA and loading.
 
-Weights are fp32 and compute may be bf16. Dropout is off throughout, or the policy would differ
+`choose_attention` patches flash or SDPA attention into a network, once it has agreed with the stock
+one. Weights are fp32 and compute may be bf16. Dropout is off throughout, or the policy would differ
 from itself between sampling and scoring.
 """
 
 import math
+import os
+import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    GenerationConfig,
+)
 
-import activations
 import attention
-import logprobs
+import distributed
+from attention import Unsupported
+from config import Config, LoraConfig, UserError, check_choice, derive_seed, require
+from support import logprobs
+from support.console import say
+
+# In fp32, rounding stays far below this, and a wrong mask or position lands far above it.
+TOLERANCE = 1e-3
+BF16_SLACK = 4  # a bf16 kernel may be this many times further from fp32 than stock bf16 is
+ADAPTER = "default"
+REWARD_BATCH_TOKENS = 4096
 
 Pair = tuple[list[int], list[int]]  # the ids of a prompt and of one reply to it
 
@@ -29,7 +52,7 @@ class Head(NamedTuple):
 
 
 class Network(nn.Module, ABC):
-    """A transformers model and the way it is run. It starts on stock attention: see fast_paths."""
+    """A transformers model and the way it is run. It starts on stock attention."""
 
     def __init__(self, lm: Any, dtype: torch.dtype) -> None:
         super().__init__()
@@ -47,7 +70,10 @@ class Network(nn.Module, ABC):
 
     def use(self, kernel: str | None) -> None:
         self.kernel = kernel
-        self.lm.set_attn_implementation(attention.NAME if kernel else self.stock_attention)
+        if kernel:
+            attention.patch(self.lm)
+        else:
+            self.lm.set_attn_implementation(self.stock_attention)
 
     @contextmanager
     def using(self, kernel: str | None, dtype: torch.dtype) -> Iterator[None]:
@@ -78,7 +104,7 @@ class Network(nn.Module, ABC):
     def packed(self, sequences: list[list[int]]) -> tuple[Tensor, dict[int, np.ndarray]]:
         """Final states, (1, T, width), and where each sequence's tokens lie among them."""
         layout = attention.Packed(sequences, self.device, flash=self.kernel == "flash")
-        with activations.without_products():  # here, so that the start-up comparison covers it
+        with logprobs.without_products():  # here, so that the start-up comparison covers it
             states = self.states(layout.ids, position_ids=layout.positions, layout=layout)
         return states, layout.paths
 
@@ -164,3 +190,357 @@ def measure_head(lm: Any) -> Head | None:
     head = Head(scale, cap=top if top < scale * large / 2 else math.inf)
     fits = logits.shape == ramp.shape and logits.allclose(finish_logits(ramp, head), atol=1e-4)
     return head if fits else None
+
+
+class Critic(Network):
+    """PPO's critic: a language model's body with a scalar head."""
+
+    def __init__(self, body: Any, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__(body, dtype)
+        with torch.no_grad():
+            width = self.reply_states([([0], [0])]).shape[-1]
+        # Zeros, not random numbers: every rank gets the same head, and the first values are 0.
+        self.weight = nn.Parameter(torch.zeros(width, device=self.device))
+        self.bias = nn.Parameter(torch.zeros(1, device=self.device))
+
+    def forward(self, pairs: Sequence[Pair]) -> Tensor:
+        """The value just before each reply token, reply after reply."""
+        return self.reply_states(pairs).float() @ self.weight.float() + self.bias
+
+    def states(self, ids: Tensor, **inputs: Any) -> Tensor:
+        return self.lm(input_ids=ids, use_cache=False, **inputs).last_hidden_state
+
+
+class RewardModel:
+    """A sequence classifier. It reads text, not ids, so its tokenizer need not be the policy's."""
+
+    def __init__(self, source: "Source", device: torch.device, dtype: torch.dtype) -> None:
+        name = f"reward.model: {source.path}"
+        require(is_classifier(source), f"{name} is no sequence classifier")
+        self.tokenizer = load_tokenizer(source)
+        self.model = load_weights(AutoModelForSequenceClassification, source)
+        self.model.to(device).eval().requires_grad_(False)
+        self.dtype = dtype
+        config = self.model.config.get_text_config()
+        labels = self.model.config.num_labels
+        require(labels <= 2, f"{name} has {labels} labels, and a reward needs 1 or 2")
+        if config.pad_token_id is None:
+            config.pad_token_id = -1  # nothing is padded, but transformers batches only with one
+        limits = [context_length(source), self.tokenizer.model_max_length, 2**31]
+        self.limit = min(limit for limit in limits if limit)
+        self.tokenizer.truncation_side = "left"  # the answer is at the end
+        self.warned_of_length = False
+
+    def encode(self, question: str, reply: str) -> list[int]:
+        text, chat = f"{question}\n{reply}", bool(self.tokenizer.chat_template)
+        if chat:
+            turns = [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
+            text = self.tokenizer.apply_chat_template(turns, tokenize=False)
+        ids = self.tokenizer.encode(
+            text, add_special_tokens=not chat, truncation=True, max_length=self.limit
+        )
+        if len(ids) == self.limit and not self.warned_of_length:
+            self.warned_of_length = True
+            say(f"warning: reward.model reads only the last {self.limit} tokens of a longer text")
+        return ids
+
+    @torch.no_grad()
+    def score(self, exchanges: Sequence[tuple[str, str]]) -> list[float]:
+        """For each question and reply, the one logit, or the log-odds of the second label."""
+        texts = [self.encode(question, reply) for question, reply in exchanges]
+        by_length = defaultdict(list)  # texts of one length need no padding
+        for index, ids in enumerate(texts):
+            by_length[len(ids)].append(index)
+        scores, device = torch.zeros(len(texts)), self.model.device
+        for length, indices in by_length.items():
+            for batch in torch.tensor(indices).split(max(1, REWARD_BATCH_TOKENS // length)):
+                inputs = torch.tensor([texts[index] for index in batch], device=device)
+                with torch.autocast(device.type, torch.bfloat16, self.dtype == torch.bfloat16):
+                    output = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs))
+                logits = output.logits.float().cpu()  # (B, labels)
+                scores[batch] = logits[:, 0] if logits.shape[1] == 1 else logits.diff()[:, 0]
+        return scores.tolist()
+
+
+# Flash or SDPA. `auto` takes the first that agrees with stock attention on every rank, and gives
+# the reasons for those that did not. An explicit choice that fails is an error.
+
+
+def choose_attention(network: Network, requested: str) -> str:
+    """Switch `network` to the best kernel that works, and describe the choice."""
+    check_choice("model.attention", requested, ("auto", "flash", "sdpa"))
+    rejected: list[str] = []
+    for kernel in ("flash", "sdpa") if requested == "auto" else (requested,):
+        problem = problem_on_any_rank(check_kernel, network, kernel)
+        if problem is None:
+            network.use(kernel)
+            return "; ".join([f"{kernel}, prompts shared (agrees with stock attention)", *rejected])
+        require(requested == "auto", f"model.attention={kernel} cannot be used: {problem}")
+        rejected.append(f"not {kernel}: {problem}")
+    return "; ".join(["stock, on padded rows", *rejected])
+
+
+def problem_on_any_rank(check: Callable[..., object], *args: Any) -> str | None:
+    problems = []
+    try:
+        check(*args)
+    except Unsupported as error:
+        problems.append(str(error))
+    except Exception as error:  # a model or library that does not fit can fail in any way
+        problems.append(f"{type(error).__name__}: {error}".splitlines()[0])
+    return next(iter(distributed.gather(problems)), None)
+
+
+def check_kernel(network: Network, kernel: str) -> None:
+    if kernel == "flash":
+        attention.check_flash_can_run(network.device, network.dtype)
+    attention.check_architecture(network.lm.config)
+    if not network.lm._can_set_attn_implementation():
+        raise Unsupported("the model has attention code of its own")
+    # Whether the layout suits the model shows best in fp32, where only SDPA runs.
+    exact = probe(network, None, torch.float32)
+    compare(probe(network, "sdpa", torch.float32), exact, dict.fromkeys(exact, TOLERANCE))
+    if network.dtype != torch.float32:
+        stock = probe(network, None, network.dtype)
+        bounds = {k: TOLERANCE + BF16_SLACK * distance(stock[k], exact[k]) for k in exact}
+        compare(probe(network, kernel, network.dtype), exact, bounds)
+
+
+def probe_pairs(network: Network) -> list[Pair]:
+    """Three prompts of different lengths, two that begin alike, with two uneven replies each."""
+    rng = random.Random(0)
+    ids = range(min(network.vocab_size, 1000))
+    opening = rng.choices(ids, k=3)
+    prompts = [opening + rng.choices(ids, k=6), opening + rng.choices(ids, k=2), [ids[-1]] * 2]
+    return [(prompt, rng.choices(ids, k=length)) for prompt in prompts for length in (5, 2)]
+
+
+def probe(network: Network, kernel: str | None, dtype: torch.dtype) -> dict[str, Tensor]:
+    """The output for a small batch, and a gradient that has come back through every layer."""
+    pairs = probe_pairs(network)
+    with network.using(kernel, dtype):
+        if isinstance(network, Policy):
+            name, output = "log-probs", network(pairs, temperature=1.0)[0]
+        else:  # not its values: a new critic's are all 0
+            name, output = "states", network.reply_states(pairs)[:, :8].float()
+        (gradient,) = torch.autograd.grad(output.sum(), network.lm.get_input_embeddings().weight)
+    return {name: output.detach(), "gradients": gradient.sum(dim=0)}
+
+
+def distance(found: Tensor, expected: Tensor) -> float:
+    """The root mean square of the differences, relative to the spread of the values."""
+    return ((found - expected).square().mean().sqrt() / expected.std().clamp(min=1e-6)).item()
+
+
+def compare(found: dict[str, Tensor], exact: dict[str, Tensor], bounds: dict[str, float]) -> None:
+    for name, bound in bounds.items():
+        error = distance(found[name], exact[name])
+        if not error <= bound:  # NaN fails too
+            raise Unsupported(f"{name} differ from stock attention's by {error:.1g}")
+
+
+# LoRA, recomputation and sharding
+
+
+def prepare_for_training(network: Network, config: Config) -> None:
+    """Only after the comparisons above, which need the network whole and in fp32."""
+    if config.lora.rank:
+        add_adapters(network, config.lora, derive_seed("lora", config.seed))
+    if config.model.recompute:
+        recompute(network.layers())
+    if config.parallel.shard == "full":
+        distributed.shard(network, config.parallel)
+    else:
+        narrow_frozen_weights(network)
+
+
+def narrow_frozen_weights(network: Network) -> None:
+    """Autocast would round these at every use, so the results stay the same."""
+    for layer in network.layers():
+        for module in layer.modules():
+            if type(module) is torch.nn.Linear and not module.weight.requires_grad:
+                module.to(network.dtype)
+
+
+def recompute(layers: Iterable[Any]) -> None:
+    """Keep only each layer's input. transformers' own switch would need dropout to be on too."""
+
+    def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+    for layer in layers:
+        layer.forward = partial(recomputed, layer.forward)
+
+
+def add_adapters(network: Network, config: LoraConfig, seed: int) -> None:
+    """Freeze the model, and give it peft's adapters in place. They start as no change."""
+    try:
+        import peft
+    except ImportError as error:
+        raise UserError(f"lora.rank needs peft: pip install peft ({error})") from None
+    settings = peft.LoraConfig(
+        r=config.rank,
+        lora_alpha=config.alpha or 2 * config.rank,
+        target_modules=config.targets or "all-linear",
+    )
+    with torch.random.fork_rng(devices=[]):  # peft draws on the CPU
+        torch.default_generator.manual_seed(seed)
+        try:
+            peft.inject_adapter_in_model(settings, network.lm, ADAPTER)
+        except ValueError as error:
+            raise UserError(f"lora.targets: {error}") from None
+    network.lm.eval()
+    lm = network.lm
+    if any(
+        hasattr(end, "base_layer")
+        for end in (lm.get_input_embeddings(), lm.get_output_embeddings())
+    ):
+        raise UserError("lora.targets cannot take the embeddings or the output layer")
+
+
+def adapted_layers(network: nn.Module) -> dict[str, Any]:
+    return {name: layer for name, layer in network.named_modules() if hasattr(layer, "lora_A")}
+
+
+@contextmanager
+def adapters_off(network: Network) -> Iterator[None]:
+    """The first weights again. peft's own switch changes requires_grad, which FSDP has read."""
+    layers = adapted_layers(network).values()
+    for layer in layers:
+        layer.set_scale(ADAPTER, 0)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.set_scale(ADAPTER, 1)
+
+
+def merged_weights(network: Network) -> Iterator[tuple[str, Tensor]]:
+    """Each weight in turn under its stock name: whole if sharded, and with any adapter added in.
+
+    Every rank must go through all of them.
+    """
+    adapted, device = adapted_layers(network.lm), network.device
+    for name, parameter in network.lm.named_parameters():
+        if ".lora_" in name:
+            continue
+        weight = distributed.whole(parameter, device)
+        if layer := adapted.get(name.removesuffix(".base_layer.weight")):
+            a, b = (
+                distributed.whole(x[ADAPTER].weight, device) for x in (layer.lora_A, layer.lora_B)
+            )
+            change = layer.scaling[ADAPTER] * b @ a
+            weight = weight + (change.T if layer.fan_in_fan_out else change)
+        yield name.replace(".base_layer.", "."), weight
+
+
+# Loading and saving, with errors that name the setting at fault
+
+
+class Source(NamedTuple):
+    path: str  # a hub name or a folder
+    key: str = "model.path"  # the setting that names it
+    trusted: bool = False  # whether code that comes with it may run
+
+    @classmethod
+    def of(cls, config: Config, key: str, path: str) -> "Source":
+        return cls(os.path.expanduser(path), key, config.model.trust_remote_code)
+
+
+def from_pretrained(kind: Any, source: Source, **options: Any) -> Any:
+    path, key, trusted = source
+    require(
+        not Path(path).is_dir() or Path(path, "config.json").is_file(),
+        f"{key}: {path} holds no config.json. A run's model is in its final/ folder",
+    )
+    try:
+        return kind.from_pretrained(path, trust_remote_code=trusted, **options)
+    except Exception as error:  # transformers, the hub and safetensors each have their own types
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        if "trust_remote_code" in str(error):
+            cause = "it comes with code of its own. To run that, set model.trust_remote_code=true"
+        raise UserError(f"{key}: cannot load {path}: {cause}") from error
+
+
+def context_length(source: Source) -> int | None:
+    length = getattr(
+        from_pretrained(AutoConfig, source).get_text_config(), "max_position_embeddings", None
+    )
+    return length if length and length > 0 else None
+
+
+def load_tokenizer(source: Source) -> Any:
+    from_pretrained(AutoConfig, source)  # if the model is missing, this has the clearer error
+    tokenizer = from_pretrained(AutoTokenizer, source)
+    # Without its files, a tokenizer may come up empty instead of failing.
+    has_words = tokenizer.encode("1", add_special_tokens=False)
+    require(has_words, f"{source.key}: {source.path} has no tokenizer")
+    return tokenizer
+
+
+def load_weights(kind: Any, source: Source) -> Any:
+    lm, report = from_pretrained(kind, source, dtype=torch.float32, output_loading_info=True)
+    # transformers would make them up, differently on every rank.
+    missing = ", ".join(sorted(report["missing_keys"])[:3])
+    require(not missing, f"{source.key}: {source.path} lacks weights, such as {missing}")
+    if getattr(lm.config.get_text_config(), "attn_logit_softcapping", None):
+        lm.set_attn_implementation("eager")  # stock SDPA drops the cap or refuses it
+    return lm
+
+
+def is_classifier(source: Source) -> bool:
+    names = from_pretrained(AutoConfig, source).architectures or []
+    return any(name.endswith("ForSequenceClassification") for name in names)
+
+
+def load_policy(source: Source, device: torch.device, dtype: torch.dtype) -> Policy:
+    return Policy(load_weights(AutoModelForCausalLM, source).to(device), dtype)
+
+
+def load_critic(source: Source, device: torch.device, dtype: torch.dtype) -> Critic:
+    """From a causal LM, with a new head, or from a reward model, with that model's head."""
+    if not is_classifier(source):
+        lm = load_weights(AutoModelForCausalLM, source)
+        return Critic(lm.base_model.to(device), dtype)
+    classifier = load_weights(AutoModelForSequenceClassification, source)
+    head: Any = getattr(classifier, "score", None)  # what transformers' causal classifiers call it
+    require(
+        isinstance(head, nn.Linear) and head.out_features == 1,
+        f"{source.key}: a critic can start only from a causal classifier with one output, and "
+        f"{source.path} is not one",
+    )
+    critic = Critic(classifier.base_model.to(device), dtype)
+    with torch.no_grad():
+        critic.weight.copy_(head.weight[0])
+        if head.bias is not None:
+            critic.bias.copy_(head.bias)
+    return critic
+
+
+@contextmanager
+def without_sampling_defaults(lm: Any) -> Iterator[None]:
+    """Hide the checkpoint's top-k, penalties and the like, which fill any option left unset."""
+    defaults, lm.generation_config = lm.generation_config, GenerationConfig()
+    try:
+        yield
+    finally:
+        lm.generation_config = defaults
+
+
+def save_pretrained(
+    policy: Policy, tokenizer: Any, folder: Path, weights: dict[str, torch.Tensor] | None = None
+) -> None:
+    """`weights` take the place of the model's parameters, which may be shards or have adapters."""
+    if weights is not None:
+        buffers = dict(policy.lm.named_buffers())
+        weights = weights | {
+            name: buffers[name] for name in policy.lm.state_dict() if name in buffers
+        }
+    # transformers loads generation configs that it refuses to save, such as top_k without
+    # do_sample. That must not cost a run its model.
+    with without_sampling_defaults(policy.lm):
+        policy.lm.save_pretrained(folder, state_dict=weights)
+    policy.lm.generation_config.to_json_file(folder / "generation_config.json")
+    tokenizer.save_pretrained(folder)

@@ -1,22 +1,27 @@
-"""Graders: a reply's text and its row in, a Score out. Imports no torch.
+"""Graders, built in and the user's: a reply's text and its row in, a Score out. Imports no torch.
 
 The countdown rewards are TinyZero's: 0 without an answer, 0.1 for a wrong one, 1 for a right one.
 Unlike TinyZero, the answer is parsed and computed with exact fractions and never reaches `eval`,
 so `**`, `//` and decimal points earn nothing. docs/tasks.md has each grader's rules.
 """
 
+import contextlib
+import copy
+import math
 import operator
 import re
+import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
-import answers
-import sandbox
-from config import RewardConfig
-from worker import Worker, WorkerError
+from config import IN_MEMORY, PASSED, RewardConfig, UserError, require
+from support import answers, imports, sandbox
+from support.rows import Row
+from support.worker import Worker, WorkerError
 
 SYMBOLS = str.maketrans("×÷−", "*/-")
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
@@ -32,13 +37,14 @@ class Score:
 
 
 NO_ANSWER = Score(reward=0.0, correct=False, formatted=False)
+Grader = Callable[[str, Row], Any]  # a user's: it returns a number, a bool or a Score
 
 
 def verdict(correct: bool, format_reward: float) -> Score:
     return Score(reward=1.0 if correct else format_reward, correct=correct, formatted=True)
 
 
-def grade_countdown(reply: str, row: dict[str, Any], format_reward: float = 0.1) -> Score:
+def grade_countdown(reply: str, row: Row, format_reward: float = 0.1) -> Score:
     """Grade the last answer in tags against the row's `nums` and `target`."""
     found = answers.last_tags(reply)
     if found is None:
@@ -46,7 +52,7 @@ def grade_countdown(reply: str, row: dict[str, Any], format_reward: float = 0.1)
     return verdict(solves(found[1], row["nums"], row["target"]), format_reward)
 
 
-def grade_multiply(reply: str, row: dict[str, Any], format_reward: float = 0.1) -> Score:
+def grade_multiply(reply: str, row: Row, format_reward: float = 0.1) -> Score:
     """Only the plain number counts: to math-verify, the question would be its own answer."""
     answer = answers.final_answer(reply)
     if not answer:
@@ -57,7 +63,7 @@ def grade_multiply(reply: str, row: dict[str, Any], format_reward: float = 0.1) 
 
 def grade_math(
     reply: str,
-    row: dict[str, Any],
+    row: Row,
     format_reward: float = 0.0,
     timeout: float = RewardConfig.timeout,
 ) -> Score:
@@ -74,7 +80,7 @@ def grade_math(
 
 
 def grade_code(
-    reply: str, row: dict[str, Any], format_reward: float = 0.0, config: RewardConfig | None = None
+    reply: str, row: Row, format_reward: float = 0.0, config: RewardConfig | None = None
 ) -> Score:
     """Run the last Python block against the row's `tests`: all or nothing."""
     code = answers.last_code(reply)
@@ -88,7 +94,54 @@ def grade_code(
         return Score(0.0, correct=False, formatted=True, failure="error")
 
 
-def gold(row: dict[str, Any]) -> str:
+def grade_by_user(reply: str, row: Row, spec: str) -> Score:
+    """A plain number is the reward, and counts as correct from 1 up."""
+    function = load_function(spec)
+    try:
+        result: Any = function(reply, copy.deepcopy(row))  # a group shares its row
+    except (Exception, SystemExit) as error:
+        entered = traceback.extract_tb(error.__traceback__)[:2][-1]  # the grader's own frame
+        problem = describe(error, Path(entered.filename))
+    else:
+        with contextlib.suppress(
+            AttributeError, TypeError, ValueError, RuntimeError, OverflowError
+        ):
+            # Not isinstance: an installed flatzero can be imported under two names.
+            if math.isfinite(value := getattr(result, "reward", result)):
+                if value is result:
+                    return Score(float(value), correct=bool(value >= 1), formatted=True)
+                verdict = bool(result.correct), bool(result.formatted), result.failure
+                return Score(float(value), *verdict)
+        problem = f"returned {result!r:.200}, not a finite number, a bool or a Score,"
+    raise UserError(
+        f"reward.function {spec} {problem} on the row {row!r:.1000} and the reply {reply!r:.2000}"
+    )
+
+
+@cache  # until the next run starts: an edit takes effect then, and never in the middle of one
+def load_function(spec: str) -> Grader:
+    file, _, name = spec.rpartition(":")
+    if spec.startswith(IN_MEMORY):
+        require(spec in PASSED, f"pass the grader {name} to train() again, or set reward.function")
+        return PASSED[spec]
+    path = Path(file).expanduser().resolve()
+    require(path.is_file(), f"reward.function: there is no file {file}")
+    try:
+        module = imports.import_file(path)
+    except (Exception, SystemExit) as error:
+        raise UserError(f"reward.function: {file} {describe(error, path)} on import") from error
+    function: Any = getattr(module, name, None)
+    require(callable(function), f"reward.function: {file} has no function named {name}")
+    return function
+
+
+def describe(error: BaseException, path: Path) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if Path(frame.filename) == path]
+    return f"raised {type(error).__name__}: {error}" + (f" at line {lines[-1]}" if lines else "")
+
+
+def gold(row: Row) -> str:
     text = "" if row["answer"] is None else str(row["answer"]).strip()
     if not text:
         raise ValueError("the row's answer is empty, so no reply can be graded against it")
@@ -107,7 +160,7 @@ def equivalent(expected: str, answer: str, timeout: float) -> bool:
 
 @cache
 def math_worker() -> Worker:
-    return Worker(Path(__file__).with_name("math_worker.py"))
+    return Worker(Path(__file__).parent / "support/math_worker.py")
 
 
 def solves(answer: str, nums: list[int], target: int) -> bool:

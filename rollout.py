@@ -1,38 +1,83 @@
 """Samplers: token ids in; token ids and log-probs out.
 
-`shared` computes and stores each prompt once. `hf` is stock `generate`, and serves any model.
-vLLM has a file of its own. Here, a reply's random numbers are fixed before decoding starts, by
-its prompt's seed and its index, so the batch, the rank and the sampler change a reply only where
-rounding flips a token.
+vLLM is optional. Without it, `shared` decodes on the trainer's model and computes each prompt once;
+and `hf`, which is stock `generate`, serves any model. In those two, a reply's random numbers are
+fixed before decoding starts, by its prompt's seed and its index, so the batch, the rank and the
+sampler change a reply only where rounding flips a token.
 """
 
 import copy
+import importlib.util
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-import cpu
-from attention import Decoding, Packed
-from batching import pack
-from config import RolloutConfig
-from lora import merged_weights
-from model import Policy
-from pretrained import without_sampling_defaults
-from rows import derive_seed
+import distributed
+import model
+from attention import Decoding, Packed, Unsupported
+from config import RolloutConfig, check_choice, derive_seed, require
+from model import Policy, merged_weights, problem_on_any_rank, without_sampling_defaults
+from support.console import say
+from support.logprobs import packed_weights
+
+CPU_CACHE_BYTES = 2**30  # left to itself, vLLM takes most of the machine's memory
+
+
+def import_vllm() -> Any:
+    if importlib.util.find_spec("vllm") is None:
+        raise Unsupported("it is not installed")
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # in this process, so tensors need no copy
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # or fp32 attention would be TF32
+    from vllm import LLM, SamplingParams
+
+    return LLM, SamplingParams
+
+
+def choose_sampler(policy: Policy, tokenizer: Any, config: RolloutConfig) -> "tuple[Sampler, str]":
+    """The first that agrees with stock transformers, and the reasons. It has no weights yet."""
+    check_choice("rollout.backend", config.backend, ("auto", "vllm", "shared", "hf"))
+    if config.backend in ("auto", "vllm"):
+        vllm, problem = start_vllm(policy, tokenizer, config)
+        if vllm is not None:
+            return vllm, f"vllm, {config.ranks_per_engine} rank(s) an engine (agrees with stock)"
+        require(config.backend == "auto", f"rollout.backend=vllm cannot be used: {problem}")
+        say(f"warning: sampling with the transformers model, not vLLM: {problem}")
+    reason = "as set"
+    if config.backend != "hf":
+        shared = SharedSampler(policy, tokenizer, config)
+        if (problem := problem_on_any_rank(check_sampler, shared, policy)) is None:
+            return shared, "shared (agrees with stock attention)"
+        require(config.backend == "auto", f"rollout.backend=shared cannot be used: {problem}")
+        reason = f"not shared: {problem}"
+    hf = HFSampler(policy, tokenizer, config)
+    if (problem := problem_on_any_rank(check_sampler, hf, policy)) is None:
+        return hf, f"hf ({reason})"
+    reason += f"; not generate: {problem}"
+    return UncachedSampler(policy, tokenizer, config), f"hf without a cache, slow ({reason})"
 
 
 @dataclass
 class Reply:
+    """`mask` is False at ids that the policy did not sample, which are context and no more."""
+
     ids: list[int] = field(default_factory=list)  # with the stop id or string that ended it
-    logprobs: list[float] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # of the sampled ids
     stopped: bool = False  # False: cut off at rollout.max_tokens
+    mask: list[bool] | None = None  # for each id. None: it sampled them all
+
+    @property
+    def length(self) -> int:
+        """In sampled tokens, which are all that losses, penalties and metrics count."""
+        return len(self.ids) if self.mask is None else sum(self.mask)
 
 
 @dataclass
@@ -66,7 +111,7 @@ def truncate(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Te
 
 
 class Sampler(ABC):
-    """`load` takes the policy's current weights, and `sample` writes replies with them."""
+    """`sync_weights` takes the policy's weights, and `sample` writes replies with them."""
 
     def __init__(self, policy: Policy, tokenizer: Any, config: RolloutConfig) -> None:
         self.tokenizer, self.config = tokenizer, config
@@ -75,20 +120,26 @@ class Sampler(ABC):
         self.stop_span = 1 + max((len(stop.encode()) for stop in config.stop), default=0)
         self.may_end_stop = cache(self.may_end_stop_string)
         self.known_ids = len(tokenizer)
-        self.top_k, self.top_p = 0, 1.0  # only evaluate.py sets these: they would bias a gradient
+        self.top_k, self.top_p = 0, 1.0  # others are for evaluation: they would bias a gradient
         self.waits_for_ranks = False  # whether `sample` needs other ranks to call it too
 
     @abstractmethod
-    def load(self, policy: Policy) -> None:
+    def sync_weights(self, policy: Policy) -> None:
         """Call this on every rank after every update."""
 
     @abstractmethod
     def sleep(self) -> None:
-        """Give back what memory can be spared until the next `load`."""
+        """Give back what memory can be spared until the next `sync_weights`."""
 
     @abstractmethod
     def write(self, groups: list[list[Request]], temperature: float) -> None:
         """Fill in each request's reply."""
+
+    def with_settings(self, top_k: int = 0, top_p: float = 1.0, **rollout: Any) -> Self:
+        """To `sample` from the same engine and weights in another way. This one stays as it is."""
+        other = copy.copy(self)
+        other.top_k, other.top_p, other.config = top_k, top_p, replace(self.config, **rollout)
+        return other
 
     @torch.no_grad()
     def sample(
@@ -119,6 +170,8 @@ class Sampler(ABC):
         """Add a token to the reply, and say whether the reply goes on."""
         reply.ids.append(token)
         reply.logprobs.append(logprob)
+        if reply.mask is not None:
+            reply.mask.append(True)
         tail = self.spell(reply.ids[-self.stop_span :]) if self.may_end_stop(token) else ""
         reply.stopped = token in self.stop_ids or any(stop in tail for stop in self.config.stop)
         return not reply.stopped and len(reply.ids) < self.config.max_tokens
@@ -132,11 +185,11 @@ class ModelSampler(Sampler):
         self.policy, self.has_copy = policy, False
 
     def use_own_copy(self) -> None:
-        """Call this before the policy is sharded. The copy's weights are empty until `load`."""
+        """Call this before the policy is sharded. The copy is empty until `sync_weights`."""
         empty = {id(p): nn.Parameter(p.new_empty(0), False) for p in self.policy.parameters()}
         self.policy, self.has_copy = copy.deepcopy(self.policy, empty), True
 
-    def load(self, policy: Policy) -> None:
+    def sync_weights(self, policy: Policy) -> None:
         if self.has_copy:
             for name, weight in merged_weights(policy):
                 self.policy.lm.get_parameter(name).data = weight.to(policy.dtype)
@@ -150,8 +203,8 @@ class ModelSampler(Sampler):
         policy, rows = self.policy, min(sum(map(len, groups)), self.config.max_batch)
         can_pack = rows and policy.device.type == "cpu" and policy.dtype == torch.float32
         # One block for all batches: either way, each weight is converted once.
-        with cpu.packed_weights(policy, rows) if can_pack else policy.autocast():
-            for batch in pack(groups, self.config.max_batch):
+        with packed_weights(policy, rows) if can_pack else policy.autocast():
+            for batch in distributed.pack(groups, self.config.max_batch):
                 self.decode(batch, temperature)
 
     def step(
@@ -247,6 +300,144 @@ class UncachedSampler(ModelSampler):
             last = states.flatten(0, 1)[[path[-1] for path in paths.values()]]
             _, going_on = self.step(requests, self.policy.logits(last), temperature)
             requests = [requests[row] for row in going_on]
+
+
+class VllmSampler(Sampler):
+    """In this rank's process. It starts on random weights, so its check shows that ours arrive."""
+
+    def __init__(self, policy: Policy, tokenizer: Any, config: RolloutConfig) -> None:
+        super().__init__(policy, tokenizer, config)
+        engine, self.parameters = import_vllm()
+        options = engine_options(policy, config)
+        precision, threads = torch.get_float32_matmul_precision(), torch.get_num_threads()
+        try:
+            self.llm = engine(**options)
+        finally:  # it sets these for the whole process
+            torch.set_float32_matmul_precision(precision)
+            torch.set_num_threads(threads)
+        self.can_sleep, self.is_asleep = options.get("enable_sleep_mode", False), False
+        self.waits_for_ranks = config.ranks_per_engine > 1
+
+    def sleep(self) -> None:
+        if self.can_sleep and not self.is_asleep:
+            self.llm.sleep(level=2)  # drops the weights and the cache
+            self.is_asleep = True
+
+    def sync_weights(self, policy: Policy) -> None:
+        if self.is_asleep:
+            torch.accelerator.empty_cache()  # vLLM cannot use what torch's allocator holds on to
+            self.llm.wake_up(tags=["weights"])
+        weights = merged_weights(policy)
+        self.llm.apply_model(lambda engine_model: engine_model.load_weights(weights))
+        for _ in weights:  # gathering a shard takes every rank, wanted or not
+            pass
+        if self.is_asleep:
+            self.llm.wake_up(tags=["kv_cache"])
+        self.is_asleep = False
+        self.llm.reset_prefix_cache()  # it holds keys and values of the old weights
+
+    def write(self, groups: list[list[Request]], temperature: float) -> None:
+        requests = [request for group in groups for request in group]
+        me = distributed.rank()
+        jobs = [(me, request.prompt, request.seed) for request in requests]
+        if self.waits_for_ranks:  # the ranks of one engine must all submit the same
+            jobs = distributed.gather(jobs, "engine")
+        needed = max((len(prompt) for _, prompt, _ in jobs), default=0) + self.config.max_tokens
+        room = self.llm.llm_engine.model_config.max_model_len
+        require(
+            needed <= room,
+            f"vLLM has room for {room} tokens, and a prompt with its reply needs {needed}: raise "
+            "rollout.vllm_memory, or lower data.max_prompt_tokens or rollout.max_tokens",
+        )
+        outputs = self.llm.generate(
+            [{"prompt_token_ids": prompt} for _, prompt, _ in jobs],
+            [self.sampling(seed, temperature) for _, _, seed in jobs],
+            use_tqdm=False,
+        )
+        mine = [out.outputs[0] for job, out in zip(jobs, outputs, strict=True) if job[0] == me]
+        for request, output in zip(requests, mine, strict=True):
+            for token, logprobs in zip(output.token_ids, output.logprobs, strict=True):
+                if not self.extend(request.reply, token, logprobs[token].logprob):
+                    break
+
+    def sampling(self, seed: int, temperature: float) -> Any:
+        """A request for each reply: with n > 1, neighbouring seeds would repeat replies."""
+        return self.parameters(
+            seed=seed,
+            temperature=temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            max_tokens=self.config.max_tokens,
+            stop=self.config.stop,
+            stop_token_ids=sorted(self.stop_ids),
+            skip_special_tokens=False,  # a stop string may be one
+            detokenize=bool(self.config.stop),
+            logprobs=0,
+        )
+
+
+def engine_options(policy: Policy, config: RolloutConfig) -> dict[str, Any]:
+    options = {
+        "model": policy.lm.name_or_path,
+        "load_format": "dummy",
+        "dtype": str(policy.dtype).removeprefix("torch."),
+        "trust_remote_code": policy.lm.is_remote_code(),  # it was, if this model could be loaded
+        "distributed_executor_backend": "external_launcher"
+        if distributed.world_size() > 1
+        else "uni",
+        "tensor_parallel_size": config.ranks_per_engine,
+        "max_num_seqs": config.max_batch,
+        "max_model_len": -1,  # the longest that fits in the cache
+        "enable_prefix_caching": True,
+        "generation_config": "vllm",  # not the checkpoint's top-k and penalties
+        "logprobs_mode": "processed_logprobs",  # the default leaves the temperature out
+        "seed": 0,
+        "disable_log_stats": True,
+    }
+    if policy.device.type == "cpu":
+        return options | {"enforce_eager": True, "kv_cache_memory_bytes": CPU_CACHE_BYTES}
+    return options | {
+        "gpu_memory_utilization": config.vllm_memory,
+        "enable_sleep_mode": policy.device.type == "cuda",
+        "enable_extensible_kv_cache": False,  # or it would grow into the trainer's memory
+    }
+
+
+def start_vllm(
+    policy: Policy, tokenizer: Any, config: RolloutConfig
+) -> tuple[Sampler | None, str | None]:
+    """The sampler or the problem. The ranks agree after each stage, so that none waits alone."""
+    started: list[Sampler] = []
+    problem = (
+        problem_on_any_rank(import_vllm)
+        or problem_on_any_rank(lambda: started.append(VllmSampler(policy, tokenizer, config)))
+        or problem_on_any_rank(check_sampler, started[0], policy)
+    )
+    if problem and started:
+        started.pop().sleep()
+    return next(iter(started), None), problem
+
+
+@torch.no_grad()
+def check_sampler(sampler: Sampler, policy: Policy) -> None:
+    """Sample a few tokens, in fp32 if possible, for stock attention to score. It ends asleep."""
+    if isinstance(sampler, SharedSampler) and policy.kernel is None:
+        raise Unsupported("it needs shared-prompt attention")
+    prompts = [prompt for prompt, _ in model.probe_pairs(policy)[::2]]
+    sampler.sleep()  # as before every step
+    sampler.sync_weights(policy)
+    with policy.using(policy.kernel and "sdpa", torch.float32):
+        short = sampler.with_settings(max_tokens=4, max_batch=2 * len(prompts))
+        groups = short.sample(prompts, range(len(prompts)), samples=2, temperature=1.0)
+    sampler.sleep()
+    pairs = [(p, reply.ids) for p, group in zip(prompts, groups, strict=True) for reply in group]
+    with policy.using(None, torch.float32):
+        exact, bound = policy(pairs)[0], model.TOLERANCE
+    if isinstance(sampler, VllmSampler):  # it has only the precision that it started with
+        with policy.using(None, policy.dtype):
+            bound += model.BF16_SLACK * model.distance(policy(pairs)[0], exact)
+    found = exact.new_tensor([x for group in groups for reply in group for x in reply.logprobs])
+    model.compare({"log-probs": found}, {"log-probs": exact}, {"log-probs": bound})
 
 
 def stop_ids(policy: Policy, tokenizer: Any) -> set[int]:

@@ -6,29 +6,34 @@
     python train.py --help
 
 One loop serves GRPO, PPO and their kin. Each file in configs/algo/ says how it departs from its
-paper.
+paper, and docs/step.md follows a step through the code.
 """
 
 import gc
 import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
-import cli
-import ranks
+from support import cli
 
 if __name__ == "__main__":
     # Ahead of the other imports, so that --help and a mistyped key do not wait for torch.
-    ranks.follow_launcher()
-    command_line_config = cli.read_command_line(sys.argv[1:])
+    import ranks
+    from data import TASKS
 
-import startup
-from advantage import assign_advantages
+    ranks.follow_launcher()
+    command_line_config = cli.read_command_line(sys.argv[1:], "train.py", TASKS)
+
 from config import Config
 from evaluate import evaluate
-from log import Log
-from metrics import summarize_step
-from passes import annotate
-from run import Run
-from update import update
+from harness import startup
+from harness.log import Log
+from harness.metrics import Record, read_lines, summarize_step
+from harness.startup import Run
+from reward import Grader
+from support.rows import Row
+from update import annotate, assign_advantages, update
 
 
 def loop(run: Run, config: Config) -> None:
@@ -47,7 +52,7 @@ def loop(run: Run, config: Config) -> None:
                 annotate(learner, groups, config)  # reference log-probs and values, if needed
                 groups = assign_advantages(groups, learner.kl_coef, config, step)
                 learned = update(learner, groups, drawn, config, step)
-                actor.sampler.load(learner.policy)
+                actor.sampler.sync_weights(learner.policy)
 
             metrics = summarize_step(drawn, clock.read(), config) | learned
             if is_due(step, config.eval.every, config.steps):
@@ -64,10 +69,22 @@ def is_due(step: int, every: int, last_step: int) -> bool:
     return every > 0 and (step % every == 0 or step == last_step)
 
 
-def train(config: Config) -> None:
-    with startup.session(config) as (device, folder):
-        if not startup.is_finished(config, folder):
-            loop(startup.prepare(config, device, folder), config)
+class Result(NamedTuple):
+    folder: Path
+    metrics: list[Record]  # the lines of metrics.jsonl
+
+
+def train(
+    config: Config | Sequence[str], grader: Grader | None = None, rows: Iterable[Row] | None = None
+) -> Result:
+    """Run or resume a job, given as a Config or as command-line words: ["tiny", "steps=2"].
+
+    `grader(reply, row)` stands for reward.function. `rows`, dicts or a data set, are data.train.
+    """
+    with startup.configured(config, grader, rows) as job, startup.session(job) as (device, folder):
+        if not startup.is_finished(job, folder):
+            loop(startup.prepare(job, device, folder), job)
+        return Result(folder, read_lines(folder / "metrics.jsonl"))
 
 
 if __name__ == "__main__":

@@ -1,23 +1,201 @@
-"""A step's updates: mini-batches, the policy's and the critic's losses, and their metrics."""
+"""From graded groups to new weights: advantages, passes over the networks, and optimizer steps.
+
+A step calls `annotate`, `assign_advantages` and `update`, in that order. A flat tensor (T,) holds
+the sampled tokens of its episodes, reply after reply. The equations are in objective.py.
+"""
 
 import math
+import random
 from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 import distributed
+import model
 import objective
-from advantage import kl_to_reference
-from config import Config
-from critic import Critic
+from config import AlgoConfig, Config, OptimConfig, derive_seed, require
 from episodes import Episode, Group, by_episode, flatten, joined, lengths_of
-from learner import Learner, apply_gradient, lr_factor
+from model import Critic, Network, Pair, Policy, Source
 from objective import Counts
-from passes import accumulate_gradient, logprobs_under, pairs, tokens
+from support.console import say
+
+DEFAULT_BUDGETS = {"cpu": 1024}  # a CPU is at its full speed well below a GPU's 4096
 
 Metrics = dict[str, float]
+# A micro-batch to its share of the loss, and to tensors whose sums are wanted.
+LossFunction = Callable[[list[Episode]], tuple[Tensor, dict[str, Tensor]]]
+
+
+@dataclass
+class Learner:
+    """What training changes and a checkpoint holds: networks, optimizers and the KL weight."""
+
+    policy: Policy
+    reference: Policy | None  # only with a KL term; under LoRA, the policy itself
+    critic: Critic | None  # only with GAE
+    optimizers: dict[Network, torch.optim.Optimizer]
+    kl_coef: float  # algo.kl_coef, until algo.kl_target adapts it
+
+    def trained(self) -> dict[str, Network]:
+        networks = {"policy": self.policy, "critic": self.critic}
+        return {role: network for role, network in networks.items() if network is not None}
+
+    def splits_state(self, network: Network) -> bool:
+        """ZeRO-1: each rank has an inner optimizer, for some of the parameters."""
+        return hasattr(self.optimizers[network], "optim")
+
+    def own_state(self, network: Network) -> dict[Tensor, dict[str, Tensor]]:
+        """Adam's state, for each parameter that this rank updates."""
+        optimizer = getattr(self.optimizers[network], "optim", self.optimizers[network])
+        return {p: optimizer.state[p] for p in optimizer.param_groups[0]["params"]}
+
+
+def load_learner(config: Config, source: Source, policy: Policy) -> Learner:
+    """Add the reference and the critic, if the objective has them."""
+    model.prepare_for_training(policy, config)
+    reference = critic = None
+    if config.algo.kl_coef and config.lora.rank:
+        reference = policy  # with its adapters off
+    elif config.algo.kl_coef:  # from `source`, so that a resumed run is held to the same model
+        reference = model.load_policy(source, policy.device, policy.dtype).requires_grad_(False)
+        reference.use(policy.kernel)
+        model.prepare_for_training(reference, config)
+    if config.algo.advantage == "gae":
+        if config.critic.path:
+            source = Source.of(config, "critic.path", config.critic.path)
+        critic = model.load_critic(source, policy.device, policy.dtype)
+        require(
+            critic.vocab_size >= policy.vocab_size,
+            f"critic.path: {source.path} embeds fewer ids than the policy can sample",
+        )
+        say(f"critic     {source.path}; {model.choose_attention(critic, config.model.attention)}")
+        model.prepare_for_training(critic, config)
+    return make_learner(policy, reference, critic, config)
+
+
+def make_learner(
+    policy: Policy, reference: Policy | None, critic: Critic | None, config: Config
+) -> Learner:
+    optimizers: dict[Network, torch.optim.Optimizer] = {
+        network: distributed.make_adamw(
+            network.trainable(),
+            config.parallel,
+            betas=(config.optim.betas[0], config.optim.betas[1]),
+            weight_decay=config.optim.weight_decay,
+            fused=True,
+        )
+        for network in (policy, critic)
+        if network is not None
+    }
+    return Learner(policy, reference, critic, optimizers, config.algo.kl_coef)
+
+
+# Advantages
+
+
+@torch.no_grad()
+def annotate(learner: Learner, groups: list[Group], config: Config) -> None:
+    """Give the episodes the reference's log-probs and the critic's values, if there are such."""
+    if learner.reference is not None:
+        with model.adapters_off(learner.reference):
+            for episode, logprobs in logprobs_under(learner.reference, groups, config):
+                episode.reference_logprobs = logprobs
+    if learner.critic is not None:
+        for batch in micro_batches(learner.critic, groups, config):
+            values = at_sampled(batch, learner.critic(pairs(batch)))
+            for episode, own in by_episode(batch, values):
+                episode.values = own
+
+
+def assign_advantages(
+    groups: list[Group], kl_coef: float, config: Config, step: int
+) -> list[Group]:
+    """Fill in the episodes' advantages, and return the groups without their masked replies."""
+    if groups:
+        estimate_advantages(groups, kl_coef, config, step)
+    if config.algo.mask_cut_off:  # only now: they still count towards their group's baseline
+        finished = ([episode for episode in group if episode.reply.stopped] for group in groups)
+        groups = [group for group in finished if group]
+    if config.algo.whiten:
+        whiten_advantages(flatten(groups))
+    return groups
+
+
+def estimate_advantages(groups: list[Group], kl_coef: float, config: Config, step: int) -> None:
+    algo, episodes = config.algo, flatten(groups)
+    lengths = lengths_of(episodes)
+    scores = shaped_scores(groups, config, step)  # (N,)
+    penalties = torch.zeros(int(lengths.sum()))  # (T,)
+    if kl_coef and algo.kl_in == "reward":
+        penalties = kl_coef * kl_to_reference(episodes, algo.kl_estimator)
+
+    if algo.compares_replies:
+        rewards = scores - objective.as_rows(penalties, lengths).sum(dim=1)
+        by_reply = objective.group_advantages(rewards.view(len(groups), -1), algo.advantage)
+        advantages = by_reply.flatten().repeat_interleave(lengths)
+    else:
+        rewards = -penalties
+        rewards[lengths.cumsum(dim=0) - 1] += scores  # a score is paid at the reply's last token
+        if algo.advantage == "gae":
+            values = joined(episode.values for episode in episodes)
+            advantages = objective.gae(rewards, values, lengths, algo.gamma, algo.gae_lambda)
+            for episode, returns in by_episode(episodes, advantages + values):
+                episode.returns = returns
+        elif algo.advantage == "reinforce":  # GAE without a critic, at lambda 1
+            advantages = objective.gae(rewards, torch.zeros_like(rewards), lengths, algo.gamma, 1)
+        else:
+            raise ValueError(f"unknown advantage estimator {algo.advantage!r}")
+    for episode, own in by_episode(episodes, advantages):
+        episode.advantages = own
+
+
+def shaped_scores(groups: list[Group], config: Config, step: int) -> Tensor:
+    rewards = [[float(episode.score.reward) for episode in group] for group in groups]
+    if config.reward.shuffle:
+        for group, values in zip(groups, rewards, strict=True):
+            seed = derive_seed("shuffle", config.seed, step, group[0].index)
+            random.Random(seed).shuffle(values)
+    scores, algo = joined(rewards), config.algo
+    require(
+        algo.advantage != "maxrl" or scores.min() >= 0,
+        "algo.advantage=maxrl divides by the mean reward, so it cannot take the grader's negative "
+        "rewards: set algo.advantage=grpo",
+    )
+    if algo.overlong_buffer:
+        lengths = lengths_of(flatten(groups))
+        ramp = objective.overlong_penalty(lengths, config.rollout.max_tokens, algo.overlong_buffer)
+        scores -= algo.overlong_penalty * ramp
+    return scores
+
+
+def kl_to_reference(episodes: list[Episode], estimator: str) -> Tensor:
+    """For each token. The sampler's log-probs stand for the policy's, which saves a pass."""
+    sampled = joined(episode.reply.logprobs for episode in episodes)
+    reference = joined(episode.reference_logprobs for episode in episodes)
+    return objective.kl(sampled, reference, estimator)
+
+
+def whiten_advantages(episodes: list[Episode]) -> None:
+    advantages = joined(episode.advantages for episode in episodes).double()
+    moments = distributed.sum_over_ranks(
+        {
+            "count": len(advantages),
+            "total": advantages.sum().item(),
+            "squares": advantages.square().sum().item(),
+        },
+        "trainers",
+    )
+    if episodes:
+        for episode, own in by_episode(episodes, objective.whiten(advantages, **moments)):
+            episode.advantages = own
+
+
+# Updates
 
 
 class Minibatch(NamedTuple):
@@ -26,14 +204,14 @@ class Minibatch(NamedTuple):
 
     def balanced(self) -> "Minibatch":
         """Losses are sums over global counts, so it does not matter which rank has a group."""
-        return Minibatch(distributed.balance(self.groups, tokens), self.counts)
+        return Minibatch(distributed.balance(self.groups, token_count), self.counts)
 
 
 def update(
     learner: Learner, groups: list[Group], drawn: list[Group], config: Config, step: int
 ) -> Metrics:
     """Learn from `groups`, which are among the groups that this rank has `drawn`."""
-    minibatches = cut(groups, config)
+    minibatches = split_minibatches(groups, config)
     factor = lr_factor(config.optim, step, config.steps)
     for_policy = minibatches if step > config.algo.critic_warmup else []
     metrics = update_policy(learner, for_policy, drawn, factor * config.optim.lr, config)
@@ -45,11 +223,10 @@ def update(
     return metrics
 
 
-def cut(groups: list[Group], config: Config) -> list[Minibatch]:
+def split_minibatches(groups: list[Group], config: Config) -> list[Minibatch]:
     """Even shares of the replies, in their order over all ranks. All get the same number."""
-    everyone = sorted(
-        distributed.gather([(e.index, e.sample, len(e.reply.ids)) for e in flatten(groups)])
-    )
+    replies = [(e.index, e.sample, e.reply.length) for e in flatten(groups)]
+    everyone = sorted(distributed.gather(replies, "trainers"))
     count = min(config.algo.minibatches, len(everyone))
     minibatches = []
     for number in range(count):
@@ -75,19 +252,25 @@ def update_policy(
 ) -> Metrics:
     policy, algo = learner.policy, config.algo
     minibatches = [Minibatch(worth_scoring(part, config), n).balanced() for part, n in minibatches]
-    # The first mini-batch meets the weights that sampled it, and needs no pass for old log-probs.
     scored = [group for groups, _ in minibatches for group in groups]
+    # The first mini-batch meets the weights that sampled it, and needs no pass for old log-probs.
     ahead = [group for groups, _ in minibatches[1:] for group in groups]
-    if not any(distributed.gather([bool(scored)])):
+    if not any(distributed.gather([bool(scored)], "trainers")):
         scored = ahead = [group for group in drawn if group[0].index == 0]  # to measure the gap
-    for episode, logprobs in logprobs_under(policy, ahead, config):
-        episode.old_logprobs = logprobs
+    old = {id(episode): episode.old_logprobs for episode in flatten(scored)}
+    old |= {id(episode): own for episode, own in logprobs_under(policy, ahead, config)}
+
+    def loss_function(counts: Counts, batch: list[Episode]) -> tuple[Tensor, dict[str, Tensor]]:
+        logprobs, entropy = policy_pass(policy, batch, config, algo.entropy_coef > 0)
+        if not old[id(batch[0])]:
+            old.update((id(episode), own) for episode, own in by_episode(batch, logprobs.detach()))
+        before = joined((old[id(episode)] for episode in batch), policy.device)
+        return policy_objective(batch, logprobs, before, entropy, learner.kl_coef, counts, algo)
 
     totals: Counter[str] = Counter()
     norms: list[float] = []
     for groups, counts in minibatches * algo.epochs:
-        loss_function = partial(policy_batch_loss, learner, counts, config)
-        sums = accumulate_gradient(policy, groups, loss_function, config)
+        sums = accumulate_gradient(policy, groups, partial(loss_function, counts), config)
         if algo.kl_stop and sums["drift"] / counts.tokens > algo.kl_stop:
             policy.zero_grad()
             break
@@ -96,22 +279,24 @@ def update_policy(
     return {
         "loss": totals["loss"] / max(len(norms), 1),
         "clip_fraction": totals["clipped"] / max(totals["tokens"], 1),
-        "logprob_gap": logprob_gap(flatten(scored)),
+        "logprob_gap": gap_to_sampler([(e, old[id(e)]) for e in flatten(scored)]),
         "lr": lr,
         "updates": len(norms),
         **gradient_metrics(norms),
     }
 
 
-def policy_batch_loss(
-    learner: Learner, counts: Counts, config: Config, batch: list[Episode]
+def policy_objective(
+    batch: list[Episode],
+    logprobs: Tensor,  # (T,)
+    old: Tensor,  # (T,), from before the step's first update
+    entropy: Tensor,  # (T,)
+    kl_coef: float,
+    counts: Counts,
+    algo: AlgoConfig,
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    policy, algo, device = learner.policy, config.algo, learner.policy.device
-    logprobs, entropy = policy(pairs(batch), config.rollout.temperature, algo.entropy_coef > 0)
-    if not batch[0].old_logprobs:
-        for episode, own in by_episode(batch, logprobs.detach()):
-            episode.old_logprobs = own
-    old = joined((episode.old_logprobs for episode in batch), device)
+    """A micro-batch's share of the loss, and tensors whose sums are wanted."""
+    device = logprobs.device
     advantages = joined((episode.advantages for episode in batch), device)
     lengths = lengths_of(batch, device)
 
@@ -120,9 +305,9 @@ def policy_batch_loss(
     if algo.importance_cap is not None:
         sampled = joined((episode.reply.logprobs for episode in batch), device)
         losses = losses * objective.importance_weights(old, sampled, algo.importance_cap)
-    if learner.kl_coef and algo.kl_in == "loss":
+    if kl_coef and algo.kl_in == "loss":
         reference = joined((episode.reference_logprobs for episode in batch), device)
-        losses = losses + learner.kl_coef * objective.kl(logprobs, reference, algo.kl_estimator)
+        losses = losses + kl_coef * objective.kl(logprobs, reference, algo.kl_estimator)
     losses = losses - algo.entropy_coef * entropy
 
     logged = {"clipped": clipped, "drift": objective.kl(old, logprobs.detach(), "k3")}
@@ -146,7 +331,8 @@ def critic_batch_loss(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     old = joined((episode.values for episode in batch), critic.device)
     returns = joined((episode.returns for episode in batch), critic.device)
-    losses = objective.value_loss(critic(pairs(batch)), old, returns, config.algo.value_clip)
+    values = at_sampled(batch, critic(pairs(batch)))
+    losses = objective.value_loss(values, old, returns, config.algo.value_clip)
     return objective.average(losses, lengths_of(batch, critic.device), counts, "token"), {}
 
 
@@ -161,9 +347,8 @@ def control_kl(learner: Learner, episodes: list[Episode], config: Config) -> Met
     """Measure the rollout's KL to the reference, and adapt the coefficient for the next step."""
     algo, coef = config.algo, learner.kl_coef
     estimates = kl_to_reference(episodes, algo.kl_estimator)
-    totals = distributed.sum_over_ranks(
-        {"kl": estimates.double().sum().item(), "tokens": len(estimates), "replies": len(episodes)}
-    )
+    sums = {"kl": estimates.double().sum().item(), "tokens": len(estimates)}
+    totals = distributed.sum_over_ranks(sums | {"replies": len(episodes)}, "trainers")
     kl, replies = totals["kl"] / totals["tokens"], int(totals["replies"])
     if algo.kl_target is not None and math.isfinite(kl):
         learner.kl_coef = objective.adapted_kl_coef(
@@ -172,9 +357,97 @@ def control_kl(learner: Learner, episodes: list[Episode], config: Config) -> Met
     return {"kl": kl, "kl_coef": coef}
 
 
-def logprob_gap(episodes: list[Episode]) -> float:
-    """The mean distance between the sampler's and the trainer's log-probs, where both are known."""
-    scored = [episode for episode in episodes if episode.old_logprobs]
-    gaps = joined(e.old_logprobs for e in scored) - joined(e.reply.logprobs for e in scored)
-    totals = distributed.sum_over_ranks({"gap": gaps.abs().sum().item(), "tokens": len(gaps)})
+def gap_to_sampler(scored: list[tuple[Episode, list[float]]]) -> float:
+    """The mean distance between the trainer's log-probs, where known, and the sampler's."""
+    known = [(ours, episode.reply.logprobs) for episode, ours in scored if ours]
+    gaps = joined(ours for ours, _ in known) - joined(theirs for _, theirs in known)
+    sums = {"gap": gaps.abs().sum().item(), "tokens": len(gaps)}
+    totals = distributed.sum_over_ranks(sums, "trainers")
     return totals["gap"] / totals["tokens"]
+
+
+def lr_factor(config: OptimConfig, step: int, steps: int) -> float:
+    """Rises to 1 over the warm-up. A decay would reach 0 one step after the last."""
+    if step <= config.warmup_steps:
+        return step / config.warmup_steps
+    done = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps)
+    factors = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return factors[config.schedule]
+
+
+def apply_gradient(
+    network: Network, learner: Learner, loss: float, lr: float, max_norm: float
+) -> float:
+    """Clip and step, and return the norm. All ranks have one gradient, so all skip a NaN."""
+    optimizer = learner.optimizers[network]
+    norm = distributed.clip_gradients(network.trainable(), max_norm)
+    if not math.isfinite(loss):
+        norm = math.nan
+    if math.isfinite(norm):
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.step()
+    network.zero_grad()  # frees the gradients' memory for sampling
+    return norm
+
+
+# Passes, in micro-batches under the token budget
+
+
+def pairs(batch: list[Episode]) -> list[Pair]:
+    return [(episode.prompt_ids, episode.reply.ids) for episode in batch]
+
+
+def token_count(group: Group) -> int:
+    return len(group[0].prompt_ids) + sum(len(episode.reply.ids) for episode in group)
+
+
+def micro_batches(network: Network, groups: list[Group], config: Config) -> Iterator[list[Episode]]:
+    """Each is to get one pass. Passes that only keep a sharded network in step are made here."""
+    widest = max((token_count([episode]) for episode in flatten(groups)), default=0)
+    cost = token_count if network.kernel else lambda group: len(group) * widest
+    budget = config.optim.micro_batch_tokens or DEFAULT_BUDGETS.get(network.device.type, 4096)
+    batches = distributed.pack(groups, budget, cost)
+    for batch in distributed.in_lockstep(network, batches, config.parallel):
+        if batch is not None:
+            yield flatten(batch)
+        elif (nothing := 0 * network([([0], [0])])[0].sum()).requires_grad:
+            nothing.backward()
+
+
+def at_sampled(batch: list[Episode], values: Tensor) -> Tensor:
+    """Of a value at each reply token, those at the tokens that the policy sampled."""
+    if all(episode.reply.mask is None for episode in batch):
+        return values
+    mask = joined((e.reply.mask or [True] * len(e.reply.ids) for e in batch), values.device)
+    return values[mask]
+
+
+def policy_pass(
+    policy: Policy, batch: list[Episode], config: Config, with_entropy: bool = False
+) -> tuple[Tensor, Tensor]:
+    logprobs, entropy = policy(pairs(batch), config.rollout.temperature, with_entropy)
+    return at_sampled(batch, logprobs), at_sampled(batch, entropy)
+
+
+@torch.no_grad()
+def logprobs_under(
+    policy: Policy, groups: list[Group], config: Config
+) -> Iterator[tuple[Episode, list[float]]]:
+    for batch in micro_batches(policy, groups, config):
+        yield from by_episode(batch, policy_pass(policy, batch, config)[0])
+
+
+def accumulate_gradient(
+    network: Network, groups: list[Group], loss_function: LossFunction, config: Config
+) -> dict[str, float]:
+    """Leave one update's gradient in `.grad`, and return its sums. Both are over all ranks."""
+    sums: dict[str, Tensor] = {"loss": torch.zeros((), device=network.device)}
+    with distributed.summed_gradients(network.trainable(), config.parallel):
+        for batch in micro_batches(network, groups, config):
+            loss, logged = loss_function(batch)
+            loss.backward()
+            for name, values in {"loss": loss, **logged}.items():
+                sums[name] = sums.get(name, 0) + values.detach().sum()
+    return distributed.sum_over_ranks(
+        {name: total.item() for name, total in sums.items()}, "trainers"
+    )

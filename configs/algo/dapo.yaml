@@ -3,6 +3,7 @@
 # overlong penalty is halved. After 10 rounds a step trains on the groups it has. Cut-off replies are
 # not masked, as in the best run that verl reports. The paper's lr warm-up is optim.warmup_steps=20.
 algo:
+  reset: true  # to the defaults, first
   advantage: grpo
   average: token
   clip_low: 0.2
@@ -13,21 +14,3 @@ algo:
   overlong_buffer: 0.2
   overlong_penalty: 0.5
   mask_cut_off: false
-
-  # The rest are at their defaults, and set so that no earlier config shows through.
-  whiten: false
-  gamma: 1
-  gae_lambda: 1
-  loss: clip
-  ratio: token
-  entropy_coef: 0
-  importance_cap: null
-  epochs: 1
-  kl_coef: 0
-  kl_estimator: k3
-  kl_in: loss
-  kl_target: null
-  kl_horizon: 10000
-  kl_stop: null
-  value_clip: 0.5
-  critic_warmup: 0

@@ -3,6 +3,7 @@
 # means; values line up with their tokens; the value head starts at zero; and the KL penalty is
 # computed from the sampler's log-probs.
 algo:
+  reset: true  # to the defaults, first
   advantage: gae
   whiten: true
   gamma: 1
@@ -16,18 +17,3 @@ algo:
   kl_estimator: k1
   kl_in: reward
   minibatches: 4
-
-  # The rest are at their defaults, and set so that no earlier config shows through.
-  loss: clip
-  ratio: token
-  importance_cap: null
-  epochs: 1
-  kl_target: null
-  kl_horizon: 10000
-  kl_stop: null
-  critic_warmup: 0
-  dynamic_sampling: false
-  max_rounds: 10
-  overlong_buffer: 0
-  overlong_penalty: 0.5
-  mask_cut_off: false

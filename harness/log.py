@@ -1,23 +1,35 @@
-"""A run's log: written to its folder, shown on the screen, and watched for signs of trouble."""
+"""A run's log: written to its folder and any trackers, plotted, shown, and watched for trouble."""
 
+import importlib.util
+import secrets
 import time
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 import distributed
-import memory
 from config import Config, require
-from console import Progress, quoted, say
+from data import task_named
 from episodes import Group
-from metrics import Record, read_lines, reply_records, write_lines
-from plot import plot_curves
-from rows import FIELDS
-from run_folder import replacing
-from trackers import Trackers
+from harness import memory
+from harness.checkpoint import replacing
+from harness.metrics import Record, read_lines, reply_records, write_lines
+from support.console import Progress, quoted, say
 
 STEPS_WITHOUT_SIGNAL = 5
 MAX_NON_FINITE_STEPS = 5
 MAX_HEALTHY_GAP = 0.05  # bf16 rounding gives about 0.01; dropout or stale weights, 0.3 and more
 SECONDS_BETWEEN_PLOTS = 60
+PANELS = {
+    "reward/accuracy": "Accuracy",
+    "reward/mean": "Reward",
+    "reply/length": "Reply length (tokens)",
+    "entropy": "Entropy (nats a token)",
+}
 
 
 @distributed.main_only
@@ -97,7 +109,7 @@ class Log:
             return
         if show_every and step % show_every == 0:
             shown = groups[0][0]
-            keys = [key for key in FIELDS[shown.row["task"]] if key in shown.row]
+            keys = [key for key in task_named(shown.row["task"]).fields if key in shown.row]
             posed = ", ".join(f"{key} {shown.row[key]!r:.150}" for key in keys)
             say(f"step {step} sample: {posed}, reward {shown.score.reward:g}")
             say(quoted(shown.text))
@@ -157,3 +169,95 @@ class Log:
             say(f"  peak memory        {memory.readable(max(peaks))} a rank")
         say(f"  curves             {self.run / 'curves.png'}")
         say(f"  model              {self.run / 'final'}")
+
+
+# curves.png
+
+
+def series(history: list[dict[str, Any]], key: str) -> np.ndarray:
+    """Steps and values, (2, N)."""
+    points = [(record["step"], record[key]) for record in history if record.get(key) is not None]
+    return np.array(points, dtype=float).reshape(-1, 2).T
+
+
+def trailing_mean(values: np.ndarray, window: int) -> list[float]:
+    return [values[max(0, end - window) : end].mean() for end in range(1, len(values) + 1)]
+
+
+def plot_curves(history: list[dict[str, Any]], path: Path) -> None:
+    figure = Figure(figsize=(9, 5.5), layout="constrained")  # no pyplot, so no display is needed
+    panels = figure.subplots(2, 2, sharex=True).flatten()
+    for axes, (key, title) in zip(panels, PANELS.items(), strict=True):
+        steps, values = series(history, key)
+        axes.plot(steps, values, ".", color="C0", alpha=0.25, markersize=3)
+        smooth = trailing_mean(values, window=1 + len(values) // 40)
+        axes.plot(steps, smooth, color="C0", label="training, sampled")
+        axes.set_title(title)
+        axes.set_ylim(0, 1.1 * values.max(initial=0.01))
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.grid(alpha=0.3)
+    accuracy = panels[0]
+    steps, values = series(history, "eval/accuracy")
+    if len(steps):
+        accuracy.plot(steps, values, "o-", color="C1", markersize=4, label="held-out, greedy")
+    accuracy.set_ylim(0, 1.02)
+    accuracy.yaxis.set_major_formatter(PercentFormatter(1))
+    accuracy.legend()
+    figure.supxlabel("Step")
+    figure.savefig(path, format="png", dpi=100)
+
+
+# Optional copies of the metrics, in TensorBoard and Weights & Biases
+
+
+def check_trackers(config: Config) -> None:
+    for name, is_on in {"tensorboard": config.log.tensorboard, "wandb": config.log.wandb}.items():
+        require(not is_on or importlib.util.find_spec(name), f"log.{name}: pip install {name}")
+
+
+class Trackers:
+    def __init__(self, run: Path, config: Config, start: int) -> None:
+        self.tensorboard: Any = None
+        self.wandb: Any = None
+        if config.log.tensorboard and distributed.rank() == 0:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # What was logged after the checkpoint is about to be redone, and is hidden.
+            self.tensorboard = SummaryWriter(
+                str(run / "tensorboard"), purge_step=start and start + 1
+            )
+        if config.log.wandb and distributed.rank() == 0:
+            self.wandb = start_wandb(run, config)
+
+    def write(self, step: int, metrics: dict[str, float]) -> None:
+        if self.tensorboard:
+            for name, value in metrics.items():
+                self.tensorboard.add_scalar(name, value, step)
+        if self.wandb:
+            self.wandb.log({"step": step, **metrics})
+
+    def close(self, failed: bool) -> None:
+        if self.tensorboard:
+            self.tensorboard.close()
+        if self.wandb:
+            self.wandb.finish(exit_code=int(failed))
+
+
+def start_wandb(run: Path, config: Config) -> Any:
+    import wandb
+
+    saved = run / "wandb" / "id"  # so that a resumed run goes on in the same charts
+    if not saved.is_file():
+        saved.parent.mkdir(exist_ok=True)
+        saved.write_text(secrets.token_hex(8), "utf-8")
+    tracker = wandb.init(
+        project=config.log.wandb,
+        name=run.resolve().name,
+        id=saved.read_text("utf-8") or None,
+        resume="allow",
+        dir=run,
+        config=asdict(config),
+        allow_val_change=True,
+    )
+    tracker.define_metric("*", step_metric="step")  # its own step cannot go back to a checkpoint
+    return tracker

@@ -1,24 +1,26 @@
 """Files as people save them, to records: a dict for each row, with its place. Imports no torch.
 
-Parquet, JSON, JSON Lines, CSV and TSV, gzipped or not, and Hugging Face data sets. Nothing here
-guesses a type: a CSV cell is text, so 007 stays 007.
+Parquet, JSON, JSON Lines, CSV and TSV, gzipped or not, Hugging Face data sets, and rows in memory.
+Nothing here guesses a type: a CSV cell is text, so 007 stays 007.
 """
 
-import codecs
 import csv
 import gzip
 import hashlib
 import io
 import itertools
 import json
+import math
 import os
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from config import UserError, require
+import charset_normalizer
+
+from config import IN_MEMORY, PASSED, UserError, require
 
 MAX_ROW_SIZE = 2**24  # characters
 MAX_NESTING = 32
@@ -29,6 +31,8 @@ TOO_LARGE = f"the row is over the limit of {MAX_ROW_SIZE:,} characters"
 TOO_DEEP = f"the row is nested over the limit of {MAX_NESTING} levels"
 SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".gz", ".xlsx")
 HUB_NAME = re.compile(r"(?P<name>.+?)(:(?P<subset>[\w.-]+))?(@(?P<split>[^@]+))?")
+ENCODINGS = ["utf_8", "utf_32", "utf_32_le", "utf_32_be", "utf_16", "utf_16_le", "utf_16_be"]
+ENCODINGS += ["cp1252"]
 NOT_SPACE = re.compile(r"[^\s\ufeff]")  # files that were joined keep their marks
 
 Notify = Callable[[str], None]
@@ -49,7 +53,12 @@ def read(source: str, split: str, known: Collection[str], notify: Notify) -> Ite
     """`split` is a data set's default one. A header is found by the column keys in `known`."""
     path = Path(os.path.expanduser(source))
     try:
-        if os.path.isfile(path):
+        if source.startswith(IN_MEMORY):
+            require(
+                source in PASSED, "pass these rows to train() again; to evaluate, set data.eval"
+            )
+            yield from PASSED[source]
+        elif os.path.isfile(path):
             yield from read_file(path, known, notify)
         else:
             yield from read_hub(source, split)
@@ -66,6 +75,8 @@ def digest(sources: list[str], split: str) -> str:
         if os.path.isfile(path := os.path.expanduser(source)):
             with open(path, "rb") as file:
                 total.update(hashlib.file_digest(file, "sha256").digest())
+        elif source.startswith(IN_MEMORY):  # its name holds its hash
+            total.update(source.encode())
         else:
             for record in read_hub(source, split):
                 total.update(json.dumps(record.columns, default=str).encode())
@@ -145,6 +156,29 @@ def read_arrow(batches: Iterable[Any]) -> Iterator[Record]:
             yield record
 
 
+def read_memory(rows: Iterable[Any]) -> tuple[str, list[Record]]:
+    """Dicts or a `datasets.Dataset`: a name for them as a source, and their records."""
+    records, total = [], hashlib.sha256()
+    for number, row in enumerate(rows, 1):
+        require(
+            isinstance(row, Mapping) and all(isinstance(name, str) for name in row),
+            f"rows must be a list of dicts or one split of a data set, but row {number} is "
+            f"{row!r:.60}",
+        )
+        records.append(Record(f"row {number}", plain_values(dict(row))))
+        total.update(repr(records[-1].columns).encode())
+    return f"{IN_MEMORY}:{total.hexdigest()[:16]}", records
+
+
+def plain_values(value: Any) -> Any:
+    """As a file would give them: the arrays of NumPy, pandas and torch become lists."""
+    if isinstance(value, dict):
+        return {key: plain_values(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_values(item) for item in value]
+    return plain_values(value.tolist()) if hasattr(value, "tolist") else value
+
+
 def read_bytes(stream: Any) -> bytearray:
     """In pieces, so that a small gzip file with no end to it is refused early."""
     raw = bytearray()
@@ -158,22 +192,26 @@ def read_bytes(stream: Any) -> bytearray:
     return raw
 
 
-def decode(raw: bytes | bytearray, notify: Notify) -> str:
-    encoding = json.detect_encoding(bytes(raw[:4]))  # UTF-8, -16 or -32, with a mark or without
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw[: error.start].decode(encoding, "ignore").count("\n") + 1
-        problem = f"line {line} is not valid {encoding.upper()}: save the file as UTF-8"
-        # Windows-1252 reads nearly anything, so it is tried only where nothing points to UTF-8.
-        has_utf8 = len(raw.decode("utf-8", "ignore").encode()) > len(raw.decode("ascii", "ignore"))
-        require(encoding == "utf-8" and not has_utf8, problem)
-        try:
-            text = codecs.decode(raw, "cp1252")
-        except UnicodeDecodeError:
-            raise UserError(problem) from None
+def decode(raw: bytes | bytearray, notify: Notify | None = None) -> str:
+    """Windows-1252 reads nearly anything, so it is accepted only with a notice."""
+    # The first valid reading, since `best` can take UTF-8 with many symbols for something else.
+    readings = charset_normalizer.from_bytes(raw, threshold=math.inf, cp_isolation=ENCODINGS)
+    found = min(filter(is_text, readings), key=lambda r: ENCODINGS.index(r.encoding), default=None)
+    if found is None or found.encoding == "cp1252":
+        as_utf8 = raw.decode("utf-8", "replace")
+        line = as_utf8.count("\n", 0, as_utf8.find("\ufffd")) + 1
+        if found is None or not as_utf8.replace("\ufffd", "").isascii():  # partly UTF-8
+            raise UserError(f"line {line} is not valid UTF-8: save the file as UTF-8")
+        if notify is None:
+            raise UserError(f"line {line} is not UTF-8: save the file as UTF-8")
         notify(f"line {line} is not UTF-8, so the file is read as Windows-1252")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return str(found).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def is_text(reading: charset_normalizer.CharsetMatch) -> bool:
+    """At too narrow a width, text has NULs. Wrongly read as UTF-16, it has no lines or objects."""
+    has_shape = "16" not in reading.encoding or reading.bom or re.search("[\n\r{]", str(reading))
+    return bool(has_shape) and "\0" not in str(reading)[:4]
 
 
 def read_json(text: str) -> Iterator[Record]:

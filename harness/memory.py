@@ -1,6 +1,8 @@
 """The memory that a run will need, and what to change when there is too little."""
 
+import ctypes
 import math
+import platform
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,9 +12,10 @@ from torch import Tensor
 
 import distributed
 from config import Config, UserError
-from learner import Learner
 from model import Network
+from update import Learner
 
+M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 ADVICE = (
     "out of memory. For activations, lower optim.micro_batch_tokens or set model.recompute=true. "
     "For the cache, lower rollout.max_batch, rollout.max_tokens or rollout.vllm_memory. For "
@@ -31,6 +34,12 @@ def explained_shortage() -> Iterator[None]:
         raise
 
 
+def return_freed_memory() -> None:
+    """Gathering and freeing layers leaves holes in the heap that outweigh what sharding saves."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**20)
+
+
 def local_bytes(parameters: Iterable[Tensor]) -> int:
     return sum(distributed.local_rows(parameter)[0].nbytes for parameter in parameters)
 
@@ -43,7 +52,7 @@ def cache_bytes(policy: Network, config: Config) -> int:
     per_token = (
         2 * len(policy.layers()) * (getattr(shape, "num_key_value_heads", 0) or heads) * size
     )
-    replies = math.ceil(rollout.prompts / distributed.world_size()) * rollout.samples
+    replies = math.ceil(rollout.prompts / distributed.world_size("samplers")) * rollout.samples
     return min(replies, rollout.max_batch) * rollout.max_tokens * per_token * policy.dtype.itemsize
 
 

@@ -11,14 +11,12 @@ import torch
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-import answers
-import prompts
-import puzzles
+import data
 import reward
-from config import Config, DataConfig, UserError, require
-from model import Policy
-from pretrained import save_pretrained
-from rows import Row, derive_seed
+from config import Config, DataConfig, UserError, derive_seed, require
+from model import Policy, save_pretrained
+from support import answers
+from support.rows import Row
 
 BATCH_SIZE = 64
 LEARNING_RATE = 2e-3
@@ -36,7 +34,7 @@ def build_tokenizer(config: DataConfig) -> PreTrainedTokenizerFast:
         "data.max_number and data.max_target, or set model.path",
     )
     splitter = pre_tokenizers.Split(Regex(r"</?answer>|\d+|\p{L}+|\S"), "removed", invert=True)
-    prompt = prompts.plain(config, puzzles.countdown_row([0, 0], 0))
+    prompt = data.plain_text(config, data.countdown_row([0, 0], 0))
     words = [EOS, UNKNOWN, answers.OPEN, answers.CLOSE, *"+-*/()", *map(str, range(largest + 1))]
     words += [word for word, _ in splitter.pre_tokenize_str(prompt)]
     vocabulary = {word: index for index, word in enumerate(dict.fromkeys(words))}
@@ -67,14 +65,14 @@ def build_model(config: Config, tokenizer: PreTrainedTokenizerFast) -> LlamaForC
 
 def format_example(config: DataConfig, rng: random.Random) -> tuple[Row, str]:
     """A row and a well-formed reply that does not solve it."""
-    for _ in range(puzzles.MAX_DRAWS):
+    for _ in range(data.MAX_DRAWS):
         count = rng.choice(config.numbers)
         nums = [rng.randint(config.min_number, config.max_number) for _ in range(count)]
-        row = puzzles.countdown_row(nums, rng.randint(config.min_target, config.max_target))
+        row = data.countdown_row(nums, rng.randint(config.min_target, config.max_target))
         first, *rest = rng.sample(nums, count)
         expression = str(first) + "".join(f" {rng.choice(config.operators)} {n}" for n in rest)
         reply = f"{answers.OPEN} {expression} {answers.CLOSE}"
-        if not puzzles.is_held_out(row) and not reward.grade_countdown(reply, row).correct:
+        if not data.is_held_out(row) and not reward.grade_countdown(reply, row).correct:
             return row, reply
     raise UserError("every expression solves these puzzles: widen the ranges under data")
 
@@ -87,7 +85,7 @@ def warm_up(policy: Policy, tokenizer: PreTrainedTokenizerFast, config: Config) 
         pairs = []
         for _ in range(BATCH_SIZE):
             row, reply = format_example(config.data, rng)
-            _, prompt = prompts.build_prompt(config.data, tokenizer, row)
+            _, prompt = data.build_prompt(config.data, tokenizer, row)
             pairs.append((prompt, tokenizer.encode(reply + EOS)))
         logprobs, _ = policy(pairs, temperature=1.0)
         (-logprobs.mean()).backward()

@@ -1,20 +1,35 @@
-"""What a run shows on the screen. Only rank 0 speaks."""
+"""What a run shows on the screen, and its clocks. Only rank 0 speaks."""
 
+import os
 import sys
 import time
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tqdm import tqdm
-
-import distributed
-from cli import printable
 
 SECONDS_BETWEEN_PLAIN_LINES = 10
 
 
+def is_speaker() -> bool:
+    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+
+
 def say(text: str) -> None:
-    if distributed.rank() == 0:
+    if is_speaker():
         tqdm.write(printable(text))
         sys.stdout.flush()
+
+
+def printable(text: str) -> str:
+    """Spell out what a terminal would obey (a model can write escape codes) or cannot encode."""
+    text = "".join(
+        ascii(char)[1:-1] if unicodedata.category(char) == "Cc" and char not in "\n\t" else char
+        for char in text
+    )
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def quoted(text: str) -> str:
@@ -29,7 +44,7 @@ class Progress:
         self.began = time.monotonic()
         self.last_line = -float("inf")
         self.bar = None
-        if distributed.rank() == 0 and sys.stdout.isatty():
+        if is_speaker() and sys.stdout.isatty():
             self.bar = tqdm(
                 initial=start,
                 total=steps,
@@ -52,3 +67,24 @@ class Progress:
     def close(self) -> None:
         if self.bar is not None:
             self.bar.close()
+
+
+class Clock:
+    """A stopwatch for the phases of a step."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.began = time.perf_counter()
+        self.seconds: dict[str, float] = {}
+
+    @contextmanager
+    def __call__(self, phase: str) -> Iterator[None]:
+        """Each phase ends by reading a result from the device, so nothing is left queued."""
+        began = time.perf_counter()
+        yield
+        self.seconds[phase] = self.seconds.get(phase, 0) + time.perf_counter() - began
+
+    def read(self) -> dict[str, float]:
+        return {**self.seconds, "step": time.perf_counter() - self.began}

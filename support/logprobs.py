@@ -1,18 +1,26 @@
-"""Log-probs and entropy from final states, without ever holding all tokens' logits.
+"""The arithmetic under the log-probs, in less memory or time. No result changes beyond rounding.
 
-The vocabulary is taken a slice at a time, and in backward each slice's logits are computed again.
-Slicing the tokens instead would write the whole output layer's gradient once for each slice.
+`from_states` never holds all tokens' logits. The vocabulary is taken a slice at a time, and in
+backward each slice's logits are computed again. Slicing the tokens instead would write the whole
+output layer's gradient once for each slice. `without_products` keeps fewer activations for
+backward, and `packed_weights` speeds up decoding on a CPU.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 LOGITS_PER_SLICE = {"cpu": 2**21, "accelerator": 2**24}  # a CPU gains by staying in its cache
+NARROWEST = 256  # below this width, memory is no concern and elementwise work is most of the time
+SMALLEST_PACKED = 2**16  # weights in a layer; below that, the call costs more than packing saves
 
 Logits = Callable[..., Tensor]  # states (R, width) and rows of the output layer, to (R, rows)
+Recipe = Callable[[], Tensor]
 
 
 def from_logits(logits: Tensor, targets: Tensor, with_entropy: bool) -> tuple[Tensor, Tensor]:
@@ -70,15 +78,13 @@ class Sliced(torch.autograd.Function):
         return chosen, entropy
 
     @staticmethod
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         targets, shares, entropy, states, *layer = ctx.saved_tensors
         d_chosen, d_entropy = (gradient[:, None] for gradient in outer)
-        layer_learns = layer[0].requires_grad
+        layer_learns = any(x.requires_grad for x in layer)
         d_states = torch.zeros_like(states, dtype=torch.float32)
-        # The layer's gradient is large, and would be held through all of backward. Where one is
-        # being accumulated already, the slices go straight into that.
-        in_place = all(x.is_leaf and x.grad is not None for x in layer)
-        d_layer = [x.grad if in_place else torch.zeros_like(x) for x in layer if layer_learns]
+        d_layer = [torch.empty_like(x) for x in layer if layer_learns]
         for part, share in zip(ctx.slices, shares, strict=True):
             inputs = [states.detach().requires_grad_()]
             inputs += [x[part].detach().requires_grad_(layer_learns) for x in layer]
@@ -95,6 +101,70 @@ class Sliced(torch.autograd.Function):
             found = torch.autograd.grad(z, inputs if layer_learns else inputs[:1], d_z)
             d_states += found[0]
             for whole, rows in zip(d_layer, found[1:], strict=True):
-                whole[part] += rows
-        returned = d_layer if layer_learns and not in_place else [None] * len(layer)
+                whole[part] = rows
+        returned = d_layer if layer_learns else [None] * len(layer)
         return None, None, None, None, d_states.to(states.dtype), *returned
+
+
+def without_products() -> saved_tensors_hooks:
+    """Do not keep a product or a SiLU: the step that made it keeps its inputs anyway.
+
+    In a Llama's norms and MLPs, that is two fifths of all activations, for no matrix product.
+    """
+    return saved_tensors_hooks(recipe_for, lambda recipe: recipe())
+
+
+def recipe_for(tensor: Tensor) -> Recipe:
+    source = tensor if tensor._base is None else tensor._base  # a linear layer keeps a flat view
+    make = cheap_step(source) if source.dim() and source.shape[-1] >= NARROWEST else None
+    if make is None:
+        return tensor.detach().detach  # without its node, which may be the one that holds this
+    view = tensor.shape, tensor.stride(), tensor.storage_offset()
+    return lambda: make().contiguous().as_strided(*view)
+
+
+def cheap_step(result: Tensor) -> Recipe | None:
+    node: Any = result.grad_fn
+    if node is None or result._version or not result.is_contiguous():
+        return None
+    if node.name() == "SiluBackward0":
+        return lambda: torch.nn.functional.silu(node._saved_self)
+    # A product keeps each factor only if the other one needs a gradient.
+    if node.name() == "MulBackward0" and all(earlier for earlier, _ in node.next_functions):
+        return lambda: node._saved_self * node._saved_other
+    return None
+
+
+def pack(weight: Tensor, rows: int) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
+
+
+def packed_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+@cache
+def can_pack() -> bool:
+    """oneDNN's operators are private to torch, and not in every build."""
+    x = torch.arange(64.0).view(8, 8)
+    try:
+        return packed_linear(pack(x, len(x)), x[0], x).equal(x @ x.T + x[0])
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+@contextmanager
+def packed_weights(model: nn.Module, rows: int) -> Iterator[None]:
+    """A product with few rows spends much of its time laying the weight out. Do that only once."""
+    layers = [
+        layer
+        for layer in model.modules()
+        if type(layer) is nn.Linear and layer.weight.numel() >= SMALLEST_PACKED
+    ]
+    try:
+        for layer in layers if can_pack() else ():
+            vars(layer)["forward"] = partial(packed_linear, pack(layer.weight, rows), layer.bias)
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("forward", None)

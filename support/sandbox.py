@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from config import RewardConfig, UserError
-from worker import OWN_GROUP
+from support.worker import OWN_GROUP
 
 MAX_OUTPUT = 2**24  # bytes, of the output and of any one file
 MAX_SCRATCH = 2**26

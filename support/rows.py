@@ -1,182 +1,27 @@
-"""What a file's record means: its task, and the fields that the prompt and the grader read.
+"""From a record's cells to fields: prompts, whole numbers, gold answers and tests.
 
-A row is a dict with all the record's columns, and over them `task` and that task's fields:
-
-    countdown          nums, target
-    math, multiply     question, answer
-    code               question, tests (Python text, or lists `inputs` and `outputs`), starter
-    custom             question; the rest is between the file and reward.function
-
-`prompt`, where a file supplies one, is text or a list of messages. Imports no torch.
+A row is a dict with all the record's columns, and over them `task` and that task's fields, which
+data.py names. `prompt`, where a file supplies one, is text or a list of messages. Imports no torch.
 """
 
 import ast
-import hashlib
 import json
 import re
 import warnings
-from functools import cache, lru_cache
-from typing import Any, get_args
+from typing import Any
 
-import answers
-from config import Config, Task, UserError, require
-from readers import Record, column_key
+from config import Config, require
+from support import answers
 
 Row = dict[str, Any]
 Messages = list[dict[str, str]]
 
-FIELDS = dict.fromkeys((*get_args(Task), "custom"), ("question", "answer"))
-FIELDS |= {"countdown": ("nums", "target"), "code": ("question", "tests")}
-# For each field, the columns that may hold it. The first that a record has is taken.
-COLUMNS = {
-    "prompt": ("prompt", "messages"),
-    "question": ("question", "problem"),
-    "answer": ("answer", "final_answer", "ground_truth", "solution"),
-    "nums": ("nums", "numbers"),
-    "target": ("target",),
-    "tests": ("tests", "test", "test_list", "input_output"),
-    "entry_point": ("entry_point",),
-    "task": ("task",),
-    "data_source": ("data_source",),  # these three are verl's and TinyZero's
-    "ability": ("ability",),
-    "reward_model": ("reward_model",),
-}
-SOURCES = {  # found in verl's data_source, or else its ability
-    "countdown": "countdown",
-    "multiply": "multiply|arithmetic",
-    "code": r"(?<![a-z])(cod(e|ing)|apps|taco)|leetcode",
-    "math": "gsm8k|math|aime|numina",
-}
 MAX_OPENING = 200  # characters
 WHOLE_NUMBER = re.compile(r"-?[0-9]{1,100}(\.0*)?")
 
 
 class Unusable(Exception):
     """This row cannot be graded, though the file as a whole may be fine."""
-
-
-def derive_seed(*parts: object) -> int:
-    """A 63-bit seed that is the same on every machine and unrelated to that of other parts."""
-    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "big") >> 1
-
-
-def identity(row: Row) -> int:
-    """The same for rows that pose one problem, whatever the spacing or the order of its numbers."""
-    if row["task"] == "countdown":
-        return derive_seed((tuple(sorted(row["nums"])), row["target"]))
-    if row["task"] == "multiply":
-        return derive_seed(sorted(re.findall(r"\d+|[-+*]", row["question"])))
-    return derive_seed(row["question"].split())
-
-
-@cache
-def mapped_columns(mappings: tuple[str, ...]) -> dict[str, str]:
-    """data.columns, as field -> column key."""
-    pairs = [mapping.partition("=") for mapping in mappings]
-    for field, _, column in pairs:
-        require(
-            field.strip() in COLUMNS and column.strip(),
-            f"data.columns takes entries like question=MyColumn, for {', '.join(COLUMNS)}",
-        )
-    return {field.strip(): column_key(column) for field, _, column in pairs}
-
-
-def known_columns(mappings: list[str]) -> set[str]:
-    return {key for keys in COLUMNS.values() for key in keys} | {
-        *mapped_columns(tuple(mappings)).values()
-    }
-
-
-@lru_cache(maxsize=256)
-def find_columns(names: tuple[str, ...], mappings: tuple[str, ...]) -> dict[str, str]:
-    """Field -> the name of the column that holds it."""
-    mapped, found = mapped_columns(mappings), {}
-    for field, usual in COLUMNS.items():
-        keys = (
-            [mapped[field]] if field in mapped else [k for k in usual if k not in mapped.values()]
-        )
-        matches = [name for key in keys for name in names if column_key(name) == key]
-        if matches:
-            twins = [name for name in matches if column_key(name) == column_key(matches[0])]
-            require(len(twins) == 1, f"the columns {twins} have the same name")
-            found[field] = matches[0]
-        require(
-            matches or field not in mapped,
-            f"data.columns names the column {keys[:1]}, but there are only {list(names)}",
-        )
-    if "question" in mapped and "prompt" not in mapped:  # or it would win over the user's choice
-        found.pop("prompt", None)
-    return found
-
-
-def understand(record: Record, config: Config) -> Row:
-    mappings = tuple(config.data.columns)
-    columns = find_columns(tuple(record.columns), mappings)
-    fields = {field: record.columns[name] for field, name in columns.items()}
-    if isinstance(verl := from_json(fields.get("reward_model")), dict):
-        truth = verl.get("ground_truth")
-        for field in ("answer", "tests"):
-            if field not in mapped_columns(mappings):
-                fields[field] = truth
-        if isinstance(extra := record.columns.get("extra_info"), dict):
-            fields.setdefault("question", extra.get("question"))
-        if isinstance(truth, dict) and "numbers" in truth:
-            fields |= {"nums": truth["numbers"], "target": truth.get("target")}
-    task = choose_task(fields, config)
-    row: Row = {"task": task}
-    if task == "countdown":
-        row |= countdown_fields(fields)
-    elif task == "code":
-        row |= code_fields(fields)
-    else:
-        row |= {"question": text_of(fields.get("question"))}
-    if "starter" not in row and (prompt := supplied_prompt(fields.get("prompt"))):
-        row["prompt"] = prompt
-    if row.get("question") == "":
-        row["question"] = question_in(row.get("prompt"))
-    if task in ("math", "multiply"):
-        row["answer"] = gold_answer(fields.get("answer"), task, record.semicolons, config)
-        is_prose = column_key(columns.get("answer", "")) == "solution" and verl is None
-        if is_prose and row["answer"] == text_of(fields["answer"]) and " " in row["answer"]:
-            raise Unusable("its solution has no \\boxed{} or ####")
-    elif task == "custom" and "answer" in fields:
-        row["answer"] = fields["answer"]
-
-    others = {name.strip(): value for name, value in record.columns.items()}
-    for field in ("task", "answer", "prompt"):
-        original = others.pop(field, None)
-        if config.reward.function and original not in (None, row.get(field)):
-            others[f"raw_{field}"] = original  # a user's grader may want it as it was
-    return others | row
-
-
-def choose_task(fields: dict[str, Any], config: Config) -> str:
-    """What the row says of itself, else data.task, else what its columns suggest."""
-    if isinstance(fields.get("task"), str) and fields["task"] in FIELDS:
-        return fields["task"]
-    if "reward_model" in fields:
-        for label in (fields.get("data_source"), fields.get("ability")):
-            if task := task_of_source(str(label)):
-                return task
-    if config.data.task:
-        return config.data.task
-    is_puzzle = fields.get("nums") is not None and "target" in fields
-    if config.reward.function and (fields.get("question") or not is_puzzle):
-        return "custom"
-    if is_puzzle:
-        return "countdown"
-    if "reward_model" in fields:
-        raise UserError(
-            f"no grader is known for the data_source {fields.get('data_source')!r}: set data.task "
-            "or reward.function"
-        )
-    return "code" if fields.get("tests") else "math"
-
-
-@lru_cache(maxsize=256)
-def task_of_source(label: str) -> str | None:
-    return next((task for task, words in SOURCES.items() if re.search(words, label, re.I)), None)
 
 
 def from_json(value: Any) -> Any:

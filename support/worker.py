@@ -45,7 +45,7 @@ class Worker:
             **OWN_GROUP,
         )
         self.lines: queue.Queue[bytes] = queue.Queue()
-        self.is_ready = False
+        self.is_ready = self.is_asked = False
         threading.Thread(
             target=forward, args=(self.process.stdout, self.lines), daemon=True
         ).start()
@@ -56,18 +56,24 @@ class Worker:
         with contextlib.suppress(OSError):
             self.process.stdin.close()
 
+    def restart(self) -> None:
+        self.stop()
+        self.start()
+
     def ask(self, arguments: list[Any], seconds: float) -> Any:
         """The result, or TimeoutError, or WorkerError. Its start-up is not on the clock."""
         with self.lock:
+            if self.is_asked:  # an interrupt left an answer unread, which would pass for the next
+                self.restart()
             try:
                 if not self.is_ready:
                     self.is_ready = self.receive(SECONDS_TO_START)
+                self.is_asked = True
                 self.process.stdin.write(json.dumps([arguments, seconds]).encode() + b"\n")
                 self.process.stdin.flush()
                 return self.receive(seconds)
             except (queue.Empty, OSError, EOFError) as error:
-                self.stop()
-                self.start()
+                self.restart()
                 if isinstance(error, queue.Empty):
                     raise TimeoutError from None
                 raise WorkerError(f"`python {self.script}` ended without an answer") from None
@@ -76,6 +82,7 @@ class Worker:
         line = self.lines.get(timeout=seconds)
         if not line.endswith(b"\n"):
             raise EOFError
+        self.is_asked = False
         result, error = json.loads(line)
         if error:
             raise WorkerError(error)

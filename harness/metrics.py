@@ -28,9 +28,10 @@ def summarize(groups: list[Group]) -> dict[str, float]:
             "timeouts": sum(e.score.failure == "timeout" for e in episodes),
             "errors": sum(e.score.failure == "error" for e in episodes),
             "cut_off": sum(not e.reply.stopped for e in episodes),
-            "tokens": sum(len(e.reply.ids) for e in episodes),
+            "tokens": sum(e.reply.length for e in episodes),
             "surprise": -sum(sum(e.reply.logprobs) for e in episodes),
-        }
+        },
+        "samplers",
     )
     mean = total["reward"] / total["replies"]
     return {
@@ -50,7 +51,7 @@ def summarize(groups: list[Group]) -> dict[str, float]:
 
 def summarize_step(drawn: list[Group], seconds: dict[str, float], config: Config) -> Record:
     """The times are this rank's, and the tokens are the reply tokens of all ranks."""
-    tokens = sum(distributed.gather([sum(len(e.reply.ids) for e in flatten(drawn))]))
+    tokens = sum(distributed.gather([sum(e.reply.length for e in flatten(drawn))], "samplers"))
     times = {f"time/{phase}": value for phase, value in seconds.items()}
     times["time/tokens_per_second"] = tokens / seconds["step"]
     return summarize(drawn) | summarize_sampling(drawn, config) | times
@@ -60,7 +61,8 @@ def summarize_sampling(drawn: list[Group], config: Config) -> dict[str, float]:
     """What dynamic sampling did, if it is on."""
     if not config.algo.dynamic_sampling:
         return {}
-    total = distributed.sum_over_ranks({"all": len(drawn), "mixed": sum(map(is_mixed, drawn))})
+    counts: dict[str, float] = {"all": len(drawn), "mixed": sum(map(is_mixed, drawn))}
+    total = distributed.sum_over_ranks(counts, "samplers")
     return {
         "sampling/rounds": total["all"] // config.rollout.prompts,
         "sampling/dropped_groups": 1 - total["mixed"] / total["all"],
@@ -83,7 +85,8 @@ def reply_records(episodes: Iterable[Episode]) -> list[Record]:
         )
         for episode in episodes
     ]
-    return [record for _, record in sorted(distributed.gather(records), key=lambda item: item[0])]
+    records = sorted(distributed.gather(records, "samplers"), key=lambda item: item[0])
+    return [record for _, record in records]
 
 
 def write_lines(path: Path, records: Iterable[Record], mode: str = "w") -> None:

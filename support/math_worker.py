@@ -14,8 +14,6 @@ from math_verify import LatexExtractionConfig, grader, parse, verify
 from sympy.core.evalf import PrecisionExhausted
 from sympy.parsing import sympy_parser
 
-import worker
-
 MAX_MEMORY = 2**31
 library_numeric_eq = grader.sympy_numeric_eq
 
@@ -60,6 +58,8 @@ def prepare() -> None:
 
 
 if __name__ == "__main__":
+    import worker  # type: ignore[import-not-found]  # as a script, it has only its own folder
+
     prepare()
     if sys.platform == "linux":
         import resource

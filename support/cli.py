@@ -12,19 +12,20 @@ import os
 import sys
 import textwrap
 import time
-import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import is_dataclass
 from functools import reduce
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
-from config import Config, UserError, require, settings
-from validation import validate
+from config import Config, UserError, check_choice, require, settings, validate
+from support import readers
+from support.console import printable
 
-RECIPES = Path(__file__).parent / "configs"
+RECIPES = Path(__file__).parent.parent / "configs"
 SPECS = {key: spec for key, spec, _ in settings(Config())}
 RUN_HEADER = "# Written by flatzero. Pass this file as CONFIG to repeat the run."
 NULLS = ("", "~", "null")
@@ -42,17 +43,15 @@ Settings and their defaults, with what {chosen} makes of them:
 """
 
 
-def read_command_line(args: Sequence[str], script: str = "train.py") -> Config:
+def read_command_line(
+    args: Sequence[str], script: str = "train.py", tasks: Collection[str] = ()
+) -> Config:
     """The config that `args` describe. Exits after --help or on bad input."""
     with plain_errors():
         if "--help" in args or "-h" in args:
-            print(help_text([arg for arg in args if arg not in ("--help", "-h")], script))
+            print(help_text([arg for arg in args if arg not in ("--help", "-h")], script, tasks))
             sys.exit(0)
-        config = load_config(args)
-        check_model_path("model.path", config.model.path)
-        check_model_path("critic.path", config.critic.path)
-        check_model_path("reward.model", config.reward.model)
-        return config
+        return checked_config(args, tasks)
 
 
 def evaluation_arguments(args: Sequence[str]) -> list[str]:
@@ -89,16 +88,6 @@ def plain_errors() -> Iterator[None]:
         sys.exit(128 + next(iter(interrupt.args), 2))
 
 
-def printable(text: str) -> str:
-    """Spell out what a terminal would obey (a model can write escape codes) or cannot encode."""
-    text = "".join(
-        ascii(char)[1:-1] if unicodedata.category(char) == "Cc" and char not in "\n\t" else char
-        for char in text
-    )
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
-
-
 def load_config(args: Sequence[str]) -> Config:
     """Apply CONFIG names and files in order, then the key=value pairs."""
     names, overrides = split_arguments(args)
@@ -106,17 +95,47 @@ def load_config(args: Sequence[str]) -> Config:
     for name in names:
         path = find_config(name)
         try:
-            tree = parse_yaml(read_text(path))
+            tree = parse_yaml(readers.decode(path.read_bytes()))
             require(tree, "it holds no settings")
             for key, value in flatten(tree):
                 assign(config, key, value)
-        except UserError as error:
-            raise UserError(f"{path}: {error}") from None
+        except (UserError, OSError) as error:
+            raise UserError(f"{path}: {getattr(error, 'strerror', error)}") from None
     for override in overrides:
         key, text = override.split("=", 1)
         assign(config, key, parse_override(key, text))
     validate(config)
     return config
+
+
+def checked_config(given: Config | Sequence[str], tasks: Collection[str] = ()) -> Config:
+    """From command-line words; or a copy of a Config, which is read as a file of it would be."""
+    if is_dataclass(given):
+        config = Config()
+        for key, value in flatten(as_text(given)):
+            assign(config, key, value)
+        validate(config)
+    else:
+        require(
+            isinstance(given, list | tuple),
+            f'config must be a Config, or a list of words like ["tiny", "steps=2"], not {given!r}',
+        )
+        config = load_config([str(word) for word in given])
+    if tasks and config.data.task is not None:
+        check_choice("data.task", config.data.task, tasks)
+    check_model_path("model.path", config.model.path)
+    check_model_path("critic.path", config.critic.path)
+    check_model_path("reward.model", config.reward.model)
+    return config
+
+
+def as_text(value: Any) -> Any:
+    """A config or a part of one, as `parse_yaml` would give it. Mistyped attributes come along."""
+    if is_dataclass(value):
+        return {name: as_text(item) for name, item in vars(value).items()}
+    if isinstance(value, list | tuple):
+        return [as_text(item) for item in value]
+    return None if value is None else str(value)
 
 
 def split_arguments(args: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -149,18 +168,6 @@ def check_model_path(key: str, path: str | None) -> None:
     require(not is_local and path.count("/") <= 1, f"{key}: there is no folder {path}")
 
 
-def read_text(path: Path) -> str:
-    try:
-        raw = path.read_bytes()
-        # Windows PowerShell writes UTF-16, and Notepad may put a mark before UTF-8.
-        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise UserError(f"line {line} is not UTF-8: save the file as UTF-8") from None
-    except OSError as error:
-        raise UserError(error.strerror) from None
-
-
 class TextLoader(yaml.BaseLoader):
     """Reads every scalar but null as text, and refuses a repeated key."""
 
@@ -187,7 +194,11 @@ def parse_yaml(text: str) -> Any:
 
 def flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     require(tree is None or isinstance(tree, dict), "expected lines of the form `key: value`")
-    for name, value in (tree or {}).items():
+    tree = dict(tree or {})
+    if prefix and convert(f"{prefix}reset", tree.pop("reset", "false"), bool):
+        # So that an overlay means the same after any base: what it leaves out is at its default.
+        tree = as_text(getattr(Config(), prefix.removesuffix("."))) | tree
+    for name, value in tree.items():
         key = f"{prefix}{name}"
         is_section = any(known.startswith(f"{key}.") for known in SPECS)
         if is_section and (value is None or isinstance(value, dict)):
@@ -233,7 +244,7 @@ def convert(key: str, value: Any, kind: Any) -> Any:
     require(value is not None, f"{key} needs a value")
     require(isinstance(value, str), f"{key} takes one value; put text with [ or {{ in quotes")
     if get_origin(kind) is Literal:
-        require(value in options, f"{key} must be one of {', '.join(options)}, not {value!r}")
+        check_choice(key, value, options)
         return value
     try:
         converted = BOOLEANS[value.lower()] if kind is bool else kind(value)
@@ -244,7 +255,7 @@ def convert(key: str, value: Any, kind: Any) -> Any:
     return converted
 
 
-def help_text(args: Sequence[str], script: str) -> str:
+def help_text(args: Sequence[str], script: str, tasks: Collection[str] = ()) -> str:
     chosen = " ".join(args) or "tiny"
     listed = textwrap.fill("Recipes: " + ", ".join(recipes()), 96)
     lines = [USAGE.format(script=script, recipes=listed, chosen=chosen)]
@@ -252,9 +263,9 @@ def help_text(args: Sequence[str], script: str) -> str:
     for key, spec, default in settings(Config()):
         changed = f"   ({chosen}: {json.dumps(values[key])})" if values[key] != default else ""
         text = spec.metadata["text"]
-        for kind in (spec.type, *get_args(spec.type)):
-            if get_origin(kind) is Literal:
-                text += f". One of: {', '.join(get_args(kind))}"
+        choices = get_args(spec.type) if get_origin(spec.type) is Literal else ()
+        if options := tasks if key == "data.task" else choices:
+            text += f". One of: {', '.join(options)}"
         lines.append(f"  {key}={json.dumps(default)}{changed}")
         lines.append(textwrap.indent(textwrap.fill(text, 90), " " * 6))
     return "\n".join(lines)

@@ -1,0 +1,7 @@
+"""This folder as the installed package: `from flatzero.train import train`."""
+
+import sys
+from importlib import import_module
+
+sys.meta_path.insert(0, import_module("flatzero.support.imports").Package)
+import_module("flatzero.harness.compat").install()

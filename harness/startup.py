@@ -1,0 +1,290 @@
+"""Everything before the first step, with the quick checks first and each choice explained."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import attention
+import data
+import distributed
+import model
+import reward
+from config import IN_MEMORY, PASSED, Config, check_ranks, require
+from episodes import Actor
+from harness import checkpoint, compat, log, memory, tiny
+from model import Policy, RewardModel, Source
+from reward import Grader
+from rollout import ModelSampler, Sampler, choose_sampler
+from support import cli, imports, readers
+from support.console import quoted, say
+from support.rows import Row
+from update import Learner, load_learner
+
+
+@dataclass
+class Run:
+    """A run that is ready for its next step, and the moments at which it is saved."""
+
+    config: Config
+    folder: Path
+    start: int  # the steps already done
+    learner: Learner
+    actor: Actor
+
+    def save(self, step: int) -> None:
+        fingerprints = self.actor.data.fingerprints
+        checkpoint.save(self.folder, step, self.learner, fingerprints, self.config.save.keep)
+
+    @contextmanager
+    def saving_if_interrupted(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except distributed.Interrupted:
+            self.save(step)
+            say(f"Saved after step {step}." if step else "No step was done yet.")
+            raise
+
+    def save_final(self) -> None:
+        self.actor.sampler.sleep()
+        policy, is_main = self.learner.policy, distributed.rank() == 0
+        weights = {name: w.cpu().float() for name, w in model.merged_weights(policy) if is_main}
+
+        @distributed.main_only
+        def write() -> None:
+            with checkpoint.replacing(self.folder / "final") as folder:
+                model.save_pretrained(policy, self.actor.sampler.tokenizer, folder, weights)
+                checkpoint.write_marker(folder, self.config.steps)
+
+        write()
+
+
+@contextmanager
+def configured(given: Config | Sequence[str], grader: Grader | None, rows: Any) -> Iterator[Config]:
+    """`train`'s arguments. The config names a grader or rows, so no run goes on without them."""
+    config = cli.checked_config(given, data.TASKS)
+    try:
+        if grader is not None:
+            require(callable(grader), f"grader must be a function of (reply, row), not {grader!r}")
+            is_free = (config.reward.function or IN_MEMORY).startswith(IN_MEMORY)
+            require(is_free, "give a grader or reward.function, not both")
+            config.reward.function = f"{IN_MEMORY}:{getattr(grader, '__name__', 'grader')}"
+            PASSED[config.reward.function] = grader
+        if rows is not None:
+            is_free = all(source.startswith(IN_MEMORY) for source in config.data.train)
+            require(is_free, "give rows or data.train, not both")
+            source, PASSED[source] = readers.read_memory(rows)
+            config.data.train = [source]
+        yield config
+    finally:
+        PASSED.clear()
+
+
+@contextmanager
+def session(config: Config, prefix: str = "") -> Iterator[tuple[torch.device, Path]]:
+    """Join the other ranks, and claim the folder. `prefix` is for the name of a new one."""
+    device, reason = distributed.choose_device(config.model.device)
+    if device.type == "cpu" and config.parallel.shard == "full":
+        memory.return_freed_memory()
+    with distributed.process_group(device, even_alone=config.parallel.shard == "full"):
+        say(f"device     {device.type} ({reason}), {torch.get_num_threads()} thread(s) a rank")
+        if distributed.world_size() > 1:
+            say(f"ranks      {distributed.world_size()}, over {distributed.choose_backend(device)}")
+        check_ranks(config, distributed.world_size())
+        with (
+            distributed.roles(config.rollout.ranks_per_engine),
+            checkpoint.claimed(config.out, prefix) as folder,
+            memory.explained_shortage(),
+            library_settings(),
+        ):
+            yield device, folder
+
+
+@contextmanager
+def library_settings() -> Iterator[None]:
+    """These hold for the whole process, so they are put back afterwards."""
+    had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+    had_bars = transformers.logging.is_progress_bar_enabled()
+    # cuDNN's attention is planned anew for each shape, and here no two passes have the same.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(had_cudnn)
+        if had_bars:
+            transformers.logging.enable_progress_bar()
+
+
+@distributed.main_only
+def is_finished(config: Config, folder: Path) -> bool:
+    """Check the folder against the config, and say whether its run has nothing left to do."""
+    checkpoint.check_folder(config, folder)
+    final = checkpoint.read_marker(folder / "final").get("step", 0)
+    newest = max(checkpoint.complete_steps(folder), default=0)
+    reached = max(final, newest)
+    require(reached <= config.steps, f"steps is {config.steps}, but {folder} is at step {reached}")
+    if final == config.steps:
+        before = cli.load_config([str(folder / "config.yaml")]).data
+        require(
+            (before.train, before.eval) == (config.data.train, config.data.eval),
+            f"{folder} holds a finished run on other files (data.train was {before.train}, "
+            f"data.eval {before.eval}). Choose another out",
+        )
+        say(f"The run in {folder} is finished, at step {final}. Raise steps to go on.")
+        return True
+    require(
+        newest or not final,
+        f"{folder} ended at step {final} without a checkpoint. To train its model further, set "
+        f"model.path={folder / 'final'} and another out",
+    )
+    return False
+
+
+def prepare(config: Config, device: torch.device, folder: Path) -> Run:
+    """Load or build what a run needs. Nothing is written until the input has proved good."""
+    require(
+        config.data.train or data.task_named(config.data.task).generate,
+        f"data.task={config.data.task} has no generator: set data.train to a file",
+    )
+    log.check_trackers(config)
+    dtype, is_tiny = choose_precision(config, device), config.model.path is None
+    source = Source.of(config, "model.path", config.model.path or str(folder / "init"))
+    tokenizer = tiny.build_tokenizer(config.data) if is_tiny else model.load_tokenizer(source)
+    dataset = load_data(config, tokenizer, evaluating=config.eval.every > 0)
+    start = checkpoint.newest_intact(folder, dataset.fingerprints)
+    first_row = dataset.training_row(step=1, index=0)
+    show_prompt(config, tokenizer, first_row)
+    reward_model = load_reward_model(config, device, dtype)
+    if is_tiny:
+        if dataset.tasks != {"countdown"} or "prompt" in first_row:
+            say("warning: the tiny model knows only its own countdown prompt. Set model.path")
+        create_tiny(config, folder)
+
+    policy = model.load_policy(source, device, dtype)
+    sampler = choose_fast_paths(config, policy, tokenizer)
+    if config.optim.lr >= 5e-4 and policy.lm.num_parameters() > 5e7 and not config.lora.rank:
+        say("warning: this optim.lr suits the tiny model. Start from a recipe such as custom")
+    if isinstance(sampler, ModelSampler) and config.parallel.shard == "full":
+        sampler.use_own_copy()
+    learner = load_learner(config, source, policy)
+    say(f"memory     {memory.estimate(learner, config, not isinstance(sampler, ModelSampler))}")
+    if start:
+        checkpoint.restore(folder, start, learner)
+    sampler.sync_weights(policy)
+    distributed.main_only(checkpoint.write_config)(config, folder / "config.yaml")
+    say(f"folder     {folder}" + (f" (resuming after step {start})" if start else ""))
+    return Run(config, folder, start, learner, Actor(sampler, reward_model, dataset, config))
+
+
+def prepare_evaluation(config: Config, device: torch.device) -> Actor:
+    dtype = choose_precision(config, device)
+    source = Source.of(config, "model.path", str(config.model.path))
+    tokenizer = model.load_tokenizer(source)
+    dataset = data.Data(config, None, [], set(), set(), {})
+    if config.eval.problem is None:
+        if config.data.eval:  # the training files need not be here
+            config = replace(config, data=replace(config.data, train=[]))
+        dataset = load_data(config, tokenizer, evaluating=True)
+        show_prompt(config, tokenizer, dataset.held_out[0])
+    policy = model.load_policy(source, device, dtype)
+    sampler = choose_fast_paths(config, policy, tokenizer)
+    sampler.sync_weights(policy)
+    return Actor(sampler, load_reward_model(config, device, dtype), dataset, config)
+
+
+def choose_precision(config: Config, device: torch.device) -> torch.dtype:
+    dtype, reason = distributed.choose_dtype(config.model.dtype, device)
+    say(f"compute    {str(dtype).removeprefix('torch.')} ({reason})")
+    if config.model.attention == "flash":  # known before any weights are loaded
+        problem = model.problem_on_any_rank(attention.check_flash_can_run, device, dtype)
+        require(problem is None, f"model.attention=flash cannot be used: {problem}")
+    return dtype
+
+
+def choose_fast_paths(config: Config, policy: Policy, tokenizer: Any) -> Sampler:
+    lm = policy.lm
+    say(f"model      {lm.name_or_path} ({lm.num_parameters() / 1e6:.3g}M parameters)")
+    say(f"attention  {model.choose_attention(policy, config.model.attention)}")
+    if policy.head is None:
+        say("logits     not in chunks: this model's last layers cannot be run apart from it")
+    sampler, choice = choose_sampler(policy, tokenizer, config.rollout)
+    say(f"sampler    {choice}")
+    return sampler
+
+
+def load_reward_model(
+    config: Config, device: torch.device, dtype: torch.dtype
+) -> RewardModel | None:
+    if config.reward.model is None:
+        return None
+    say(f"reward     {config.reward.model}; accuracy is still the grader's")
+    return RewardModel(Source.of(config, "reward.model", config.reward.model), device, dtype)
+
+
+def load_data(config: Config, tokenizer: Any, evaluating: bool) -> data.Data:
+    if config.reward.function:  # before a long read, and as it is on disk now
+        compat.install()  # for its imports, where flatzero was never installed
+        imports.forget_files()
+        reward.load_function.cache_clear()
+        reward.load_function(config.reward.function)
+    fits = data.length_check(config.data, tokenizer, prompt_limit(config, tokenizer))
+    dataset = data.load_rows(config, fits, say, evaluating)
+    source = "" if dataset.training is None else f"{len(dataset.training):,} rows to train on, "
+    tasks = ", ".join(sorted(dataset.tasks))
+    say(f"task       {tasks}: {source}{len(dataset.held_out):,} held out")
+    if config.reward.function:
+        say(f"grader     {config.reward.function}")
+    else:
+        data.check_graders(dataset.tasks, config.reward)
+    return dataset
+
+
+def prompt_limit(config: Config, tokenizer: Any) -> int:
+    """The most tokens that a prompt may have, so that the policy and the critic can read it all."""
+    path, reply = config.model.path, config.rollout.max_tokens
+    lengths = {"model": tiny.CONTEXT_LENGTH if path is None else None}
+    if path is not None:
+        lengths["model"] = model.context_length(Source.of(config, "model.path", path))
+    if (critic := config.critic.path) is not None:
+        source = Source.of(config, "critic.path", critic)
+        theirs = model.load_tokenizer(source).get_vocab()
+        require(
+            tokenizer.get_vocab().items() <= theirs.items(),
+            f"critic.path: the critic reads the policy's ids, but {critic} has another vocabulary",
+        )
+        lengths["critic"] = model.context_length(source)
+    needed = 1  # a file's rows are skipped one by one, but generated ones must all fit
+    if not config.data.train and (longest := data.task_named(config.data.task).longest):
+        needed = len(data.build_prompt(config.data, tokenizer, longest(config.data))[1])
+    limits = [config.data.max_prompt_tokens or sys.maxsize]
+    for name, length in lengths.items():
+        limits.append(length - reply if length else sys.maxsize)
+        require(
+            needed <= limits[-1],
+            f"a prompt of {needed} tokens and rollout.max_tokens={reply} do not fit in the "
+            f"{name}'s {length} positions",
+        )
+    return min(limits)
+
+
+@distributed.main_only
+def create_tiny(config: Config, folder: Path) -> None:
+    if not (folder / "init").is_dir():
+        checkpoint.write_config(config, folder / "config.yaml")  # from here on, it holds a run
+        say(f"warm-up    a new tiny model, {config.tiny.warmup_steps} steps on the format alone")
+        with checkpoint.replacing(folder / "init") as partial:
+            tiny.create(config, partial)
+
+
+def show_prompt(config: Config, tokenizer: Any, row: Row) -> list[int]:
+    _, ids = data.build_prompt(config.data, tokenizer, row)
+    template = "with" if data.uses_chat_template(config.data, tokenizer, row) else "without"
+    say(f"\nThe first prompt as the model sees it ({len(ids)} tokens, {template} a chat template):")
+    say(quoted(tokenizer.decode(ids, clean_up_tokenization_spaces=False)) + "\n")
+    return ids
