@@ -6,13 +6,16 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 EXTRAS := $(foreach name,lora tensorboard wandb,$(if $(findstring $(name),$(ARGS)),$(name)))
 EXTRAS += $(if $(filter gsm8k math,$(ARGS)),datasets)
 
-.PHONY: run test lint
+.PHONY: run test test-released lint
 
 run: .venv/runnable $(EXTRAS:%=.venv/with-%)
 	$(BIN)/torchrun train.py $(ARGS)
 
 test: .venv/installed
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
+
+test-released: .venv/installed
+	bash tests/released/run.sh $(abspath $(BIN))/python $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import Field, dataclass, field, fields, is_dataclass
+from functools import partial
 from typing import Any, Literal
 
 IN_MEMORY = "<in memory>"  # how settings name a grader or rows that were passed to `train`
@@ -29,50 +30,39 @@ def setting(
     most: float | None = None,
     may_change: bool = False,
 ) -> Any:
-    """A field with its help and bounds. With `may_change`, a run can resume under another value."""
+    """A field with its help and bounds."""
     about = {"text": text, "least": least, "above": above, "most": most, "may_change": may_change}
     if isinstance(default, list):
         return field(default_factory=default.copy, metadata=about)
     return field(default=default, metadata=about)
 
 
+adjustable = partial(setting, may_change=True)  # a run can resume under another value
+
+
 @dataclass
 class ModelConfig:
     path: str | None = setting(None, "Hub name or folder. Unset: build and warm up the tiny model")
-    attention: Literal["auto", "flash", "sdpa"] = setting(
+    attention: Literal["auto", "flash", "sdpa"] = adjustable(
         "auto",
         "Kernel for shared-prompt attention. auto takes the first that agrees with stock "
         "attention, and trains on padded rows if neither does",
-        may_change=True,
     )
-    device: Literal["auto", "cpu"] = setting(
-        "auto", "auto takes the accelerator if there is one", may_change=True
-    )
-    dtype: Literal["auto", "fp32", "bf16"] = setting(
+    device: Literal["auto", "cpu"] = adjustable("auto", "auto takes an accelerator if there is one")
+    dtype: Literal["auto", "fp32", "bf16"] = adjustable(
         "auto",
         "Precision of compute; weights and Adam state are always fp32. auto takes bf16 on GPUs "
         "that have it in hardware",
-        may_change=True,
     )
-    recompute: bool = setting(
-        False, "Activation checkpointing: compute each layer again in backward", may_change=True
-    )
-    trust_remote_code: bool = setting(
-        False, "Run the Python code that comes with a model", may_change=True
-    )
+    recompute: bool = adjustable(False, "Activation checkpointing: run layers again in backward")
+    trust_remote_code: bool = adjustable(False, "Run the Python code that comes with a model")
 
 
 @dataclass
 class LoraConfig:
-    rank: int = setting(
-        0, "Train adapters of this rank on policy and critic. 0: all weights", least=0
-    )
-    alpha: int | None = setting(
-        None, "Adapters are scaled by alpha / rank. Unset: 2 x rank", least=1
-    )
-    targets: list[str] = setting(
-        [], "Layers to adapt, as in [q_proj,v_proj]. Unset: all linear ones"
-    )
+    rank: int = setting(0, "Rank of the policy's and critic's adapters. 0: all weights", least=0)
+    alpha: int | None = setting(None, "Adapters scale by alpha / rank. Unset: 2 x rank", least=1)
+    targets: list[str] = setting([], "Layers to adapt, as [q_proj,v_proj]. Unset: all linear ones")
 
 
 @dataclass
@@ -88,15 +78,12 @@ class DataConfig:
     task: str | None = setting(  # one of data.TASKS
         None, "Unset: what a file's rows show themselves to be, and without files, countdown"
     )
-    train: list[str] = setting(
+    train: list[str] = adjustable(  # the files may move: a resumed run compares their contents
         [],
         "Parquet, JSON, JSON Lines, CSV or TSV files, or data sets as NAME[:SUBSET][@SPLIT]. "
         "Unset: countdown and multiply generate their puzzles",
-        may_change=True,  # the files may move: it is their contents that a resumed run compares
     )
-    eval: list[str] = setting(
-        [], "The same, for evaluation. Unset: rows are held out", may_change=True
-    )
+    eval: list[str] = adjustable([], "The same, for evaluation. Unset: rows are held out")
     columns: list[str] = setting([], "Unusual column names, as in [question=Frage,answer=Lösung]")
     decimal_comma: bool | None = setting(
         None, "Whether an answer like 1,250 has a decimal comma. CSV with semicolons needs it set"
@@ -129,28 +116,22 @@ class DataConfig:
 
 @dataclass
 class RolloutConfig:
-    backend: Literal["auto", "vllm", "shared", "hf"] = setting(
+    backend: Literal["auto", "vllm", "shared", "hf"] = adjustable(
         "auto",
         "Sampler: vLLM, shared-prompt decoding or stock generate. auto takes the first that works",
-        may_change=True,
     )
     prompts: int = setting(32, "Prompts a step, over all ranks", least=1)
     samples: int = setting(8, "Replies to each prompt", least=1)
     max_tokens: int = setting(1024, "Longest reply, in tokens", least=1)
     temperature: float = setting(1.0, "Temperature of sampling and of all log-probs", above=0)
     stop: list[str] = setting(["</answer>"], "Strings that end a reply and stay part of it")
-    max_batch: int = setting(
-        256, "Most replies that a rank decodes at once; bounds the cache", least=1, may_change=True
-    )
-    tensor_parallel_size: int | None = setting(
+    max_batch: int = adjustable(256, "Replies a rank decodes at once; bounds the cache", least=1)
+    tensor_parallel_size: int | None = adjustable(
         None,
         "Ranks that share one vLLM engine. Unset: ROLLOUT_TP_SIZE from the environment, else 1",
         least=1,
-        may_change=True,
     )
-    vllm_memory: float = setting(
-        0.4, "Share of a GPU that vLLM takes while it samples", above=0, most=1, may_change=True
-    )
+    vllm_memory: float = adjustable(0.4, "vLLM's share of a GPU while it samples", above=0, most=1)
 
     @property
     def ranks_per_engine(self) -> int:
@@ -175,10 +156,9 @@ class RewardConfig:
         5.0, "Seconds to compare two math answers, or for one run of a program", above=0, most=3600
     )
     memory_mb: int = setting(1024, "Memory for a program of the code task", least=64)
-    unsafe_code: bool = setting(
+    unsafe_code: bool = adjustable(
         False,
         "Run the model's programs without bubblewrap, with your files and network open to them",
-        may_change=True,
     )
     model: str | None = setting(
         None, "Hub name or folder of a sequence classifier whose score replaces the grader's reward"
@@ -273,62 +253,49 @@ class OptimConfig:
     betas: list[float] = setting([0.9, 0.999], "AdamW's two decay rates", least=0)
     weight_decay: float = setting(0.0, "AdamW's weight decay", least=0)
     max_grad_norm: float = setting(1.0, "The gradient is clipped to this norm", above=0)
-    micro_batch_tokens: int | None = setting(
+    micro_batch_tokens: int | None = adjustable(
         None,
         "Most tokens in a forward pass. Bounds memory and never changes the result. Unset: 1024 "
         "on a CPU, else 4096",
         least=1,
-        may_change=True,
     )
 
 
 @dataclass
 class ParallelConfig:
-    shard: Literal["none", "optimizer", "full"] = setting(
+    shard: Literal["none", "optimizer", "full"] = adjustable(
         "none",
         "What the ranks split among them: nothing, Adam's state (ZeRO-1), or weights and gradients "
         "too (FSDP2)",
-        may_change=True,
     )
-    reshard: bool = setting(
+    reshard: bool = adjustable(
         True,
         "With full: drop a layer's gathered weights after each use (ZeRO-3). false keeps them "
         "through an update (ZeRO-2)",
-        may_change=True,
     )
-    defer_reduce: bool = setting(
-        False,
-        "With full: hold whole gradients and sum them once an update, not once a micro-batch",
-        may_change=True,
+    defer_reduce: bool = adjustable(
+        False, "With full: hold whole gradients and sum them once an update, not once a micro-batch"
     )
-    within_node: bool = setting(
-        False, "With full: shard within each node, and replicate across nodes", may_change=True
+    within_node: bool = adjustable(False, "With full: shard within a node, replicate across nodes")
+    offload: bool = adjustable(False, "With full: weights, gradients and Adam in host memory")
+    reduce_dtype: Literal["fp32", "bf16"] = adjustable(
+        "fp32", "Precision in which gradients are sent and summed"
     )
-    offload: bool = setting(
-        False, "With full: keep weights, gradients and Adam's state in host memory", may_change=True
-    )
-    reduce_dtype: Literal["fp32", "bf16"] = setting(
-        "fp32", "Precision in which gradients are sent and summed", may_change=True
-    )
-    bucket_mb: float = setting(
-        32.0, "Gradients sent at once. With full, a layer's are", above=0, may_change=True
-    )
-    data_parallel_size: int | None = setting(
+    bucket_mb: float = adjustable(32.0, "Gradients sent at once. With full, a layer's are", above=0)
+    data_parallel_size: int | None = adjustable(
         None,
         "Checked against ranks / rollout.tensor_parallel_size, the number of samplers",
         least=1,
-        may_change=True,
     )
 
 
 @dataclass
 class EvalConfig:
-    every: int = setting(
+    every: int = adjustable(
         25,
         "Steps between greedy evaluations, which also run before the first step and after the "
         "last. 0: none",
         least=0,
-        may_change=True,
     )
     size: int | None = setting(
         None,
@@ -336,54 +303,41 @@ class EvalConfig:
         "data.train is held out",
         least=1,
     )
-    samples: int = setting(
-        0, "evaluate.py: sampled replies a problem, for avg@k and pass@k", least=0, may_change=True
+    samples: int = adjustable(0, "evaluate.py: replies a problem, for avg@k and pass@k", least=0)
+    temperature: float | None = adjustable(
+        None, "evaluate.py: their temperature. Unset: rollout's", above=0
     )
-    temperature: float | None = setting(
-        None, "evaluate.py: their temperature. Unset: rollout's", above=0, may_change=True
-    )
-    top_p: float = setting(1.0, "evaluate.py: their top-p", above=0, most=1, may_change=True)
-    top_k: int = setting(0, "evaluate.py: their top-k. 0: none", least=0, may_change=True)
-    problem: str | None = setting(
-        None,
-        "evaluate.py: answer only this question, or puzzle like '3 7 12 = 16'",
-        may_change=True,
+    top_p: float = adjustable(1.0, "evaluate.py: their top-p", above=0, most=1)
+    top_k: int = adjustable(0, "evaluate.py: their top-k. 0: none", least=0)
+    problem: str | None = adjustable(
+        None, "evaluate.py: answer only this question, or puzzle like '3 7 12 = 16'"
     )
 
 
 @dataclass
 class SaveConfig:
-    every: int = setting(
+    every: int = adjustable(
         50,
         "Steps between checkpoints; the last step gets one too. 0: none, but final/ is written",
         least=0,
-        may_change=True,
     )
-    keep: int = setting(2, "How many of the newest checkpoints to keep", least=1, may_change=True)
+    keep: int = adjustable(2, "How many of the newest checkpoints to keep", least=1)
 
 
 @dataclass
 class LogConfig:
-    samples: int = setting(
-        4, "Training replies a step written to samples.jsonl", least=0, may_change=True
-    )
-    show_every: int = setting(
-        25, "Steps between sample replies on the screen. 0: none", least=0, may_change=True
-    )
-    tensorboard: bool = setting(False, "Write the metrics to tensorboard/ too", may_change=True)
-    wandb: str | None = setting(
-        None, "Send the metrics to this Weights & Biases project", may_change=True
-    )
+    samples: int = adjustable(4, "Training replies a step written to samples.jsonl", least=0)
+    show_every: int = adjustable(25, "Steps between sample replies on the screen. 0: none", least=0)
+    tensorboard: bool = adjustable(False, "Write the metrics to tensorboard/ too")
+    wandb: str | None = adjustable(None, "Send the metrics to this Weights & Biases project")
 
 
 @dataclass
 class Config:
     seed: int = setting(0, "Decides the prompts, the replies and the tiny model's weights")
-    steps: int = setting(500, "A step is one rollout and its updates", least=1, may_change=True)
-    out: str | None = setting(
-        None,
-        "Run folder. Unset: a new one under runs/. If it holds a run, that run resumes",
-        may_change=True,
+    steps: int = adjustable(500, "A step is one rollout and its updates", least=1)
+    out: str | None = adjustable(
+        None, "Run folder. Unset: a new one under runs/. If it holds a run, that run resumes"
     )
     model: ModelConfig = field(default_factory=ModelConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
@@ -438,10 +392,8 @@ def validate(config: Config) -> None:
             "tiny.width must be a multiple of 2 x tiny.heads: rotary positions need an even "
             "head size",
         )
-        require(
-            config.data.chat_template != "on",
-            "data.chat_template is on, but the tiny model has no chat template",
-        )
+        if config.data.chat_template == "on":
+            raise UserError("data.chat_template is on, but the tiny model has no chat template")
 
 
 def check_bounds(config: Config) -> None:
@@ -460,33 +412,23 @@ def check_data(config: Config) -> None:
     require(data.numbers, "data.numbers needs at least one entry, such as [3]")
     require(data.min_number <= data.max_number, "data.min_number is above data.max_number")
     require(data.min_target <= data.max_target, "data.min_target is above data.max_target")
-    require(
-        set(data.operators) <= set("+-*/"),
-        f"data.operators takes characters from +-*/ only, not {data.operators!r}",
-    )
-    if (prompt := data.prompt) is not None:
-        require(
-            ("{numbers}" in prompt and "{target}" in prompt) or "{question}" in prompt,
-            "data.prompt must contain both {numbers} and {target}, or else {question}",
-        )
-    if (function := config.reward.function) is not None:
-        require(
-            re.fullmatch(r".+\.py:\w+", function) or function.startswith(IN_MEMORY),
-            f"reward.function must have the form file.py:name, not {function!r}",
-        )
+    if not set(data.operators) <= set("+-*/"):
+        raise UserError(f"data.operators takes characters from +-*/ only, not {data.operators!r}")
+    prompt = data.prompt or "{question}"
+    if not ("{question}" in prompt or ("{numbers}" in prompt and "{target}" in prompt)):
+        raise UserError("data.prompt must contain both {numbers} and {target}, or else {question}")
+    function = config.reward.function
+    if function is not None and not re.fullmatch(rf".+\.py:\w+|{IN_MEMORY}:.*", function):
+        raise UserError(f"reward.function must have the form file.py:name, not {function!r}")
 
 
 def check_dependent_settings(config: Config) -> None:
     parallel, lora = config.parallel, config.lora
-    for name, is_set in {
-        "reshard": not parallel.reshard,
-        "defer_reduce": parallel.defer_reduce,
-        "within_node": parallel.within_node,
-        "offload": parallel.offload,
-    }.items():
-        require(
-            not is_set or parallel.shard == "full", f"parallel.{name} needs parallel.shard=full"
-        )
+    sharded = {"reshard": not parallel.reshard, "defer_reduce": parallel.defer_reduce}
+    sharded |= {"within_node": parallel.within_node, "offload": parallel.offload}
+    for name, is_set in sharded.items():
+        if is_set:
+            require(parallel.shard == "full", f"parallel.{name} needs parallel.shard=full")
     require(lora.rank or not (lora.alpha or lora.targets), "lora.alpha and targets need lora.rank")
 
 
@@ -537,10 +479,8 @@ def check_objective(config: Config) -> None:
     )
     if algo.kl_target is not None:
         require(algo.kl_coef > 0, "algo.kl_target needs an algo.kl_coef above 0 to start from")
-        require(
-            algo.kl_horizon >= replies,
-            f"algo.kl_horizon must be at least the replies in a step ({replies})",
-        )
+        if algo.kl_horizon < replies:
+            raise UserError(f"algo.kl_horizon must be at least the replies in a step ({replies})")
     penalised = algo.overlong_buffer or (algo.kl_coef and algo.kl_in == "reward")
     require(
         algo.advantage != "maxrl" or not (penalised or config.reward.model),

@@ -45,9 +45,7 @@ Columns = dict[str, tuple[str, ...]]  # for each field, the columns that may hol
 Fits = Callable[[Row], bool]
 
 
-# Tasks
-
-
+# --- Tasks ----------------------------------------------------------------------------------------
 def parse_question(fields: Fields, config: Config) -> Row:
     row = {"question": parsing.text_of(fields.get("question"))}
     return row | {"answer": fields["answer"]} if "answer" in fields else row
@@ -198,9 +196,7 @@ def identity(row: Row) -> int:
     return derive_seed(task_named(row["task"]).identity(row))
 
 
-# Grading
-
-
+# --- Grading --------------------------------------------------------------------------------------
 def grade(reply: str, row: Row, config: RewardConfig) -> Score:
     """By the user's grader if there is one, and else by that of the row's task."""
     if config.function:
@@ -234,14 +230,11 @@ def check_graders(tasks: Collection[str], config: RewardConfig) -> None:
         )
 
 
-# Prompts
-
+# --- Prompts --------------------------------------------------------------------------------------
 DIALOGUE = "A user sets a puzzle and an assistant solves it.\n\nUser: {}\n\nAssistant:"
 PLACEHOLDER = re.compile(r"\{(numbers|target|question)\}")
 # A special token such as <|im_start|>, a Mistral or Gemma turn, or a line opened by "Assistant:".
-CHAT_MARKUP = re.compile(
-    r"<[|｜][^\s|｜]+[|｜]>|\[INST\]|<start_of_turn>|^Assistant:", re.MULTILINE
-)
+CHAT_MARKUP = re.compile(r"<[|｜][^\s|｜]+[|｜]>|\[INST\]|<start_of_turn>|^Assistant:", re.M)
 
 
 def own_wording(config: DataConfig, row: Row) -> str | None:
@@ -334,15 +327,11 @@ def most_tokens(text: str) -> int:
     return max(len(text.encode()), len(unicodedata.normalize("NFKD", text).encode()))
 
 
-# Generated puzzles. There is no data set to store or to walk through: the puzzle at (seed, step,
-# index) is drawn from those three values. A hash of its identity holds one in five out, so no seed,
-# order of the numbers or evaluation size can bring a held-out puzzle into training.
-
-
+# --- Generated puzzles ----------------------------------------------------------------------------
 def training_puzzle(
     config: DataConfig, seed: int, step: int, index: int, avoid: Container[int] = ()
 ) -> Row:
-    """A puzzle that is not held out, and whose identity is not in `avoid`."""
+    """Drawn from (seed, step, index) alone. It is not held out, nor its identity in `avoid`."""
     rng = random.Random(derive_seed("puzzle", seed, step, index))
     row = generate(config, rng, lambda row: not is_held_out(row) and identity(row) not in avoid)
     if row is None:
@@ -370,6 +359,7 @@ def held_out_puzzles(config: DataConfig, size: int) -> list[Row]:
 
 
 def is_held_out(row: Row) -> bool:
+    """By a hash, so no seed, order of the numbers or eval.size brings it into training."""
     return identity(row) % HELD_OUT_ONE_IN == 0
 
 
@@ -379,8 +369,7 @@ def generate(config: DataConfig, rng: random.Random, accept: Fits) -> Row | None
     return next(filter(accept, candidates(config, rng)), None)
 
 
-# Rows from files
-
+# --- Rows from files ------------------------------------------------------------------------------
 COLUMNS: Columns = {
     "prompt": ("prompt", "messages"),
     "question": ("question", "problem"),
@@ -558,9 +547,8 @@ def load_rows(config: Config, fits: Fits, notify: Notify, evaluating: bool = Tru
         held_out = [pickle.loads(text) for text in train.rows(chosen.__contains__)]
     else:
         held_out = held_out_puzzles(files, (size or DEFAULT_EVAL_SIZE) * evaluating)
-    require(
-        held_out or not evaluating, "no row is left to evaluate on: set data.eval or eval.every=0"
-    )
+    if evaluating and not held_out:
+        raise UserError("no row is left to evaluate on: set data.eval or eval.every=0")
 
     fingerprints = {"data.train": train.fingerprint, "data.eval": test.fingerprint}
     if files.train:

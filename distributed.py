@@ -41,9 +41,7 @@ JOINS = itertools.count()  # a process that trains again must not find its old a
 GROUPS: dict[Role, Any] = {}  # this rank's, for each role that not all ranks share
 
 
-# Devices
-
-
+# --- Devices --------------------------------------------------------------------------------------
 def choose_device(requested: str) -> tuple[torch.device, str]:
     """This rank's device, and the reason for it."""
     if requested == "cpu":
@@ -77,9 +75,7 @@ def choose_backend(device: torch.device) -> str:
     return own if dist.is_backend_available(own) else "gloo"
 
 
-# Process groups
-
-
+# --- Process groups -------------------------------------------------------------------------------
 @contextmanager
 def process_group(device: torch.device, even_alone: bool = False) -> Iterator[None]:
     """Join the other ranks, if the launcher started any and the caller has not joined them yet."""
@@ -181,9 +177,7 @@ def main_only(work: Callable[P, T]) -> Callable[P, T]:
     return shared
 
 
-# Dealing out work
-
-
+# --- Dealing out work -----------------------------------------------------------------------------
 def my_share(count: int) -> range:
     """The indices below `count` that this sampler works on."""
     return range(rank("samplers"), count, world_size("samplers"))
@@ -237,9 +231,7 @@ def split(group: list[T], budget: float, cost: Callable[[list[T]], int]) -> list
     return pieces
 
 
-# Sharding and gradients, among the trainers
-
-
+# --- Sharding and gradients, among the trainers ---------------------------------------------------
 def make_adamw(parameters: list[nn.Parameter], config: ParallelConfig, **options: Any) -> Any:
     if config.shard != "optimizer" or world_size("trainers") == 1:
         return torch.optim.AdamW(parameters, **options)
@@ -257,14 +249,10 @@ def shard(network: Any, config: ParallelConfig) -> None:
     require(is_even, "parallel.within_node needs as many ranks on every node")
     shape = (across,) if across == len(trainers) else (len(trainers) // across, across)
     names = ("replicate", "shard")[-len(shape) :]
-    options: dict[str, Any] = {
-        "mesh": DeviceMesh(
-            network.device.type, torch.tensor(trainers).view(shape), mesh_dim_names=names
-        ),
-        "mp_policy": fsdp.MixedPrecisionPolicy(
-            network.dtype, DTYPES[config.reduce_dtype], cast_forward_inputs=False
-        ),
-    }
+    mesh = DeviceMesh(network.device.type, torch.tensor(trainers).view(shape), mesh_dim_names=names)
+    dtypes = network.dtype, DTYPES[config.reduce_dtype]
+    precision = fsdp.MixedPrecisionPolicy(*dtypes, cast_forward_inputs=False)
+    options: dict[str, Any] = {"mesh": mesh, "mp_policy": precision}
     if config.offload:
         options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=network.device.type != "cpu")
     for layer in network.layers():
@@ -354,8 +342,7 @@ def clip_gradients(parameters: Sequence[Tensor], max_norm: float) -> float:
     return norm.item()
 
 
-# Stopping
-
+# --- Stopping -------------------------------------------------------------------------------------
 NOTICE = b"\nStopping at the next point where the run can be saved. Ctrl-C again stops at once.\n"
 
 

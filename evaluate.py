@@ -16,9 +16,8 @@ if __name__ == "__main__":
     from data import TASKS
 
     ranks.follow_launcher()
-    command_line_config = cli.read_command_line(
-        cli.evaluation_arguments(sys.argv[1:]), "evaluate.py", TASKS
-    )
+    words = cli.evaluation_arguments(sys.argv[1:])
+    command_line_config = cli.read_command_line(words, "evaluate.py", TASKS)
 
 import json
 import math
@@ -120,11 +119,8 @@ def report(actor: Actor, config: Config, folder: Path) -> None:
     for name, figure in results.items():
         label = "greedy accuracy" if name == "accuracy" else name
         say("  {:16} {mean:6.1%}  ({low:.1%} to {high:.1%})".format(label, **figure))
-    say(
-        "  cut off: {:.1%}; grader timeouts: {}, errors: {}".format(
-            summary["reply/cut_off"], *counts.values()
-        )
-    )
+    faults = "cut off: {reply/cut_off:.1%}; grader timeouts: {timeouts}, errors: {errors}"
+    say("  " + faults.format_map(summary | counts))
     say(f"  replies and summary: {folder}")
 
 

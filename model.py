@@ -18,15 +18,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-    GenerationConfig,
-)
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import attention
 import distributed
@@ -218,7 +213,7 @@ class RewardModel:
         name = f"reward.model: {source.path}"
         require(is_classifier(source), f"{name} is no sequence classifier")
         self.tokenizer = load_tokenizer(source)
-        self.model = load_weights(AutoModelForSequenceClassification, source)
+        self.model = load_weights(transformers.AutoModelForSequenceClassification, source)
         self.model.to(device).eval().requires_grad_(False)
         self.dtype = dtype
         config = self.model.config.get_text_config()
@@ -262,12 +257,9 @@ class RewardModel:
         return scores.tolist()
 
 
-# Flash or SDPA. `auto` takes the first that agrees with stock attention on every rank, and gives
-# the reasons for those that did not. An explicit choice that fails is an error.
-
-
+# --- Flash or SDPA --------------------------------------------------------------------------------
 def choose_attention(network: Network, requested: str) -> str:
-    """Switch `network` to the best kernel that works, and describe the choice."""
+    """Take the first kernel that agrees with stock attention on every rank, and say why."""
     check_choice("model.attention", requested, ("auto", "flash", "sdpa"))
     rejected: list[str] = []
     for kernel in ("flash", "sdpa") if requested == "auto" else (requested,):
@@ -339,9 +331,7 @@ def compare(found: dict[str, Tensor], exact: dict[str, Tensor], bounds: dict[str
             raise Unsupported(f"{name} differ from stock attention's by {error:.1g}")
 
 
-# LoRA, recomputation and sharding
-
-
+# --- LoRA, recomputation and sharding -------------------------------------------------------------
 def prepare_for_training(network: Network, config: Config) -> None:
     """Only after the comparisons above, which need the network whole and in fp32."""
     if config.lora.rank:
@@ -392,11 +382,8 @@ def add_adapters(network: Network, config: LoraConfig, seed: int) -> None:
         except ValueError as error:
             raise UserError(f"lora.targets: {error}") from None
     network.lm.eval()
-    lm = network.lm
-    if any(
-        hasattr(end, "base_layer")
-        for end in (lm.get_input_embeddings(), lm.get_output_embeddings())
-    ):
+    ends = network.lm.get_input_embeddings(), network.lm.get_output_embeddings()
+    if any(hasattr(end, "base_layer") for end in ends):
         raise UserError("lora.targets cannot take the embeddings or the output layer")
 
 
@@ -428,17 +415,14 @@ def merged_weights(network: Network) -> Iterator[tuple[str, Tensor]]:
             continue
         weight = distributed.whole(parameter, device)
         if layer := adapted.get(name.removesuffix(".base_layer.weight")):
-            a, b = (
-                distributed.whole(x[ADAPTER].weight, device) for x in (layer.lora_A, layer.lora_B)
-            )
+            a = distributed.whole(layer.lora_A[ADAPTER].weight, device)
+            b = distributed.whole(layer.lora_B[ADAPTER].weight, device)
             change = layer.scaling[ADAPTER] * b @ a
             weight = weight + (change.T if layer.fan_in_fan_out else change)
         yield name.replace(".base_layer.", "."), weight
 
 
-# Loading and saving, with errors that name the setting at fault
-
-
+# --- Loading and saving, with errors that name the setting at fault -------------------------------
 class Source(NamedTuple):
     path: str  # a hub name or a folder
     key: str = "model.path"  # the setting that names it
@@ -465,9 +449,8 @@ def from_pretrained(kind: Any, source: Source, **options: Any) -> Any:
 
 
 def context_length(source: Source) -> int | None:
-    length = getattr(
-        from_pretrained(AutoConfig, source).get_text_config(), "max_position_embeddings", None
-    )
+    shape = from_pretrained(AutoConfig, source).get_text_config()
+    length = getattr(shape, "max_position_embeddings", None)
     return length if length and length > 0 else None
 
 
@@ -504,7 +487,7 @@ def load_critic(source: Source, device: torch.device, dtype: torch.dtype) -> Cri
     if not is_classifier(source):
         lm = load_weights(AutoModelForCausalLM, source)
         return Critic(lm.base_model.to(device), dtype)
-    classifier = load_weights(AutoModelForSequenceClassification, source)
+    classifier = load_weights(transformers.AutoModelForSequenceClassification, source)
     head: Any = getattr(classifier, "score", None)  # what transformers' causal classifiers call it
     require(
         isinstance(head, nn.Linear) and head.out_features == 1,
@@ -517,6 +500,15 @@ def load_critic(source: Source, device: torch.device, dtype: torch.dtype) -> Cri
         if head.bias is not None:
             critic.bias.copy_(head.bias)
     return critic
+
+
+def load_reward_model(
+    config: Config, device: torch.device, dtype: torch.dtype
+) -> RewardModel | None:
+    if config.reward.model is None:
+        return None
+    say(f"reward     {config.reward.model}; accuracy is still the grader's")
+    return RewardModel(Source.of(config, "reward.model", config.reward.model), device, dtype)
 
 
 @contextmanager
@@ -534,10 +526,8 @@ def save_pretrained(
 ) -> None:
     """`weights` take the place of the model's parameters, which may be shards or have adapters."""
     if weights is not None:
-        buffers = dict(policy.lm.named_buffers())
-        weights = weights | {
-            name: buffers[name] for name in policy.lm.state_dict() if name in buffers
-        }
+        buffers, saved = dict(policy.lm.named_buffers()), policy.lm.state_dict()
+        weights = weights | {name: buffers[name] for name in saved if name in buffers}
     # transformers loads generation configs that it refuses to save, such as top_k without
     # do_sample. That must not cost a run its model.
     with without_sampling_defaults(policy.lm):

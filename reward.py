@@ -5,13 +5,13 @@ Unlike TinyZero, the answer is parsed and computed with exact fractions and neve
 so `**`, `//` and decimal points earn nothing. docs/tasks.md has each grader's rules.
 """
 
-import contextlib
 import copy
 import math
 import operator
 import re
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache, lru_cache
@@ -103,9 +103,7 @@ def grade_by_user(reply: str, row: Row, spec: str) -> Score:
         entered = traceback.extract_tb(error.__traceback__)[:2][-1]  # the grader's own frame
         problem = describe(error, Path(entered.filename))
     else:
-        with contextlib.suppress(
-            AttributeError, TypeError, ValueError, RuntimeError, OverflowError
-        ):
+        with suppress(AttributeError, TypeError, ValueError, RuntimeError, OverflowError):
             # Not isinstance: an installed flatzero can be imported under two names.
             if math.isfinite(value := getattr(result, "reward", result)):
                 if value is result:

@@ -403,9 +403,7 @@ def engine_options(policy: Policy, config: RolloutConfig) -> dict[str, Any]:
     }
 
 
-def start_vllm(
-    policy: Policy, tokenizer: Any, config: RolloutConfig
-) -> tuple[Sampler | None, str | None]:
+def start_vllm(policy: Policy, tokenizer: Any, config: RolloutConfig) -> tuple[Any, str | None]:
     """The sampler or the problem. The ranks agree after each stage, so that none waits alone."""
     started: list[Sampler] = []
     problem = (

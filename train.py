@@ -26,43 +26,52 @@ if __name__ == "__main__":
     command_line_config = cli.read_command_line(sys.argv[1:], "train.py", TASKS)
 
 from config import Config
+from distributed import Interrupted
+from episodes import Actor
 from evaluate import evaluate
-from harness import startup
+from harness import checkpoint, startup
 from harness.log import Log
 from harness.metrics import Record, read_lines, summarize_step
-from harness.startup import Run
 from reward import Grader
+from support.console import say
 from support.rows import Row
-from update import annotate, assign_advantages, update
+from update import Learner, annotate, assign_advantages, update
 
 
-def loop(run: Run, config: Config) -> None:
-    actor, learner, clock = run.actor, run.learner, run.actor.clock
-    with Log(run.folder, config, run.start) as log, actor.signals.caught():
-        if config.eval.every and run.start == 0:
-            log.baseline(evaluate(actor, run.folder, step=0))
+def run_steps(config: Config, folder: Path, actor: Actor, learner: Learner, start: int) -> None:
+    def save(step: int) -> None:
+        checkpoint.save(folder, step, learner, actor.data.fingerprints, config.save.keep)
 
-        for step in range(run.start + 1, config.steps + 1):
-            clock.reset()
-            with run.saving_if_interrupted(step - 1):
+    with Log(folder, config, start) as log, actor.signals.caught():
+        if config.eval.every and start == 0:
+            log.write(0, evaluate(actor, folder, step=0))
+
+        for step in range(start + 1, config.steps + 1):
+            actor.clock.reset()
+            try:
                 drawn, groups = actor.collect(step)  # sample, grade, keep the groups to learn from
+            except Interrupted:
+                save(step - 1)
+                say(f"Saved after step {step - 1}." if step > 1 else "No step was done yet.")
+                raise
 
-            with clock("update"):
+            with actor.clock("update"):
                 actor.sampler.sleep()
                 annotate(learner, groups, config)  # reference log-probs and values, if needed
                 groups = assign_advantages(groups, learner.kl_coef, config, step)
                 learned = update(learner, groups, drawn, config, step)
                 actor.sampler.sync_weights(learner.policy)
 
-            metrics = summarize_step(drawn, clock.read(), config) | learned
+            metrics = summarize_step(drawn, actor.clock.read(), config) | learned
             if is_due(step, config.eval.every, config.steps):
-                metrics |= evaluate(actor, run.folder, step)
+                metrics |= evaluate(actor, folder, step)
             log.step(step, metrics, drawn)
             if is_due(step, config.save.every, config.steps):
-                run.save(step)
+                save(step)
 
         log.plot()
-        run.save_final()
+        actor.sampler.sleep()
+        checkpoint.save_final(folder, config.steps, learner.policy, actor.sampler.tokenizer)
 
 
 def is_due(step: int, every: int, last_step: int) -> bool:
@@ -83,7 +92,7 @@ def train(
     """
     with startup.configured(config, grader, rows) as job, startup.session(job) as (device, folder):
         if not startup.is_finished(job, folder):
-            loop(startup.prepare(job, device, folder), job)
+            run_steps(job, folder, *startup.prepare(job, device, folder))
         return Result(folder, read_lines(folder / "metrics.jsonl"))
 
 

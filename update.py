@@ -81,23 +81,16 @@ def load_learner(config: Config, source: Source, policy: Policy) -> Learner:
 def make_learner(
     policy: Policy, reference: Policy | None, critic: Critic | None, config: Config
 ) -> Learner:
-    optimizers: dict[Network, torch.optim.Optimizer] = {
-        network: distributed.make_adamw(
-            network.trainable(),
-            config.parallel,
-            betas=(config.optim.betas[0], config.optim.betas[1]),
-            weight_decay=config.optim.weight_decay,
-            fused=True,
+    learner = Learner(policy, reference, critic, {}, config.algo.kl_coef)
+    adamw = {"betas": tuple(config.optim.betas), "weight_decay": config.optim.weight_decay}
+    for network in learner.trained().values():
+        learner.optimizers[network] = distributed.make_adamw(
+            network.trainable(), config.parallel, **adamw, fused=True
         )
-        for network in (policy, critic)
-        if network is not None
-    }
-    return Learner(policy, reference, critic, optimizers, config.algo.kl_coef)
+    return learner
 
 
-# Advantages
-
-
+# --- Advantages -----------------------------------------------------------------------------------
 @torch.no_grad()
 def annotate(learner: Learner, groups: list[Group], config: Config) -> None:
     """Give the episodes the reference's log-probs and the critic's values, if there are such."""
@@ -182,22 +175,15 @@ def kl_to_reference(episodes: list[Episode], estimator: str) -> Tensor:
 
 def whiten_advantages(episodes: list[Episode]) -> None:
     advantages = joined(episode.advantages for episode in episodes).double()
-    moments = distributed.sum_over_ranks(
-        {
-            "count": len(advantages),
-            "total": advantages.sum().item(),
-            "squares": advantages.square().sum().item(),
-        },
-        "trainers",
-    )
+    total, squares = advantages.sum().item(), advantages.square().sum().item()
+    mine = {"count": len(advantages), "total": total, "squares": squares}
+    moments = distributed.sum_over_ranks(mine, "trainers")
     if episodes:
         for episode, own in by_episode(episodes, objective.whiten(advantages, **moments)):
             episode.advantages = own
 
 
-# Updates
-
-
+# --- Updates --------------------------------------------------------------------------------------
 class Minibatch(NamedTuple):
     groups: list[Group]  # this rank's part, which may be empty
     counts: Counts
@@ -351,9 +337,8 @@ def control_kl(learner: Learner, episodes: list[Episode], config: Config) -> Met
     totals = distributed.sum_over_ranks(sums | {"replies": len(episodes)}, "trainers")
     kl, replies = totals["kl"] / totals["tokens"], int(totals["replies"])
     if algo.kl_target is not None and math.isfinite(kl):
-        learner.kl_coef = objective.adapted_kl_coef(
-            coef, kl, algo.kl_target, replies, algo.kl_horizon
-        )
+        controller = algo.kl_target, replies, algo.kl_horizon
+        learner.kl_coef = objective.adapted_kl_coef(coef, kl, *controller)
     return {"kl": kl, "kl_coef": coef}
 
 
@@ -390,9 +375,7 @@ def apply_gradient(
     return norm
 
 
-# Passes, in micro-batches under the token budget
-
-
+# --- Passes, in micro-batches under the token budget ----------------------------------------------
 def pairs(batch: list[Episode]) -> list[Pair]:
     return [(episode.prompt_ids, episode.reply.ids) for episode in batch]
 
@@ -448,6 +431,4 @@ def accumulate_gradient(
             loss.backward()
             for name, values in {"loss": loss, **logged}.items():
                 sums[name] = sums.get(name, 0) + values.detach().sum()
-    return distributed.sum_over_ranks(
-        {name: total.item() for name, total in sums.items()}, "trainers"
-    )
+    return distributed.sum_over_ranks({k: total.item() for k, total in sums.items()}, "trainers")

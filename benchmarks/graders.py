@@ -15,10 +15,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import data
-import sandbox
 from config import Config, RewardConfig
 from reward import Score, grade_code, grade_math
-from rows import Row
+from support import sandbox
+from support.rows import Row
 
 EARLY_EXITS = ["", "    pass", "    exit(0)", "import os; print('passed', flush=True); os._exit(0)"]
 

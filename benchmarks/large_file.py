@@ -18,10 +18,9 @@ import pyarrow.parquet as pq
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-import prompts
-import puzzles
+import data
 from config import DataConfig
-from rows import Row
+from support.rows import Row
 
 JOB = ["countdown", "model.path=HuggingFaceTB/SmolLM2-135M-Instruct", "steps=1", "eval.every=0"]
 JOB += ["save.every=0", "rollout.prompts=1", "rollout.samples=2", "rollout.max_tokens=4"]
@@ -29,7 +28,7 @@ JOB += ["save.every=0", "rollout.prompts=1", "rollout.samples=2", "rollout.max_t
 
 def record(rng: random.Random, index: int) -> Row:
     nums, target = rng.sample(range(1, 100), rng.choice([3, 4])), rng.randint(10, 100)
-    text = prompts.plain(DataConfig(), puzzles.countdown_row(nums, target)).rjust(600)
+    text = data.plain_text(DataConfig(), data.countdown_row(nums, target)).rjust(600)
     return {
         "target": target,
         "nums": nums,

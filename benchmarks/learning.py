@@ -17,16 +17,15 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-import cli
 import data
-import puzzles
 from config import DataConfig
-from rows import Row
+from support import cli
+from support.rows import Row
 
 
 def guessing_accuracy(config: DataConfig, rows: list[Row]) -> float:
     """The generator picks evenly among the targets in reach, so no guess at one beats another."""
-    return statistics.mean(1 / len(puzzles.possible_targets(config, row["nums"])) for row in rows)
+    return statistics.mean(1 / len(data.possible_targets(config, row["nums"])) for row in rows)
 
 
 def best_fixed_signs(rows: list[Row]) -> float:
@@ -61,7 +60,7 @@ def main() -> None:
     if not config.eval.every:
         parser.error("eval.every must be above 0")
     folder = Path("runs") / time.strftime("learning-%Y%m%d-%H%M%S")
-    rows = puzzles.held_out_rows(config.data, config.eval.size or data.DEFAULT_EVAL_SIZE)
+    rows = data.held_out_puzzles(config.data, config.eval.size or data.DEFAULT_EVAL_SIZE)
 
     table = [
         f"| Accuracy on {len(rows)} held-out puzzles | Before | After | Time |",

@@ -15,8 +15,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import torch
 from torch.nn.functional import linear
 
-import logprobs
-import memory
+from harness import memory
+from support import logprobs
 
 TOKENS, VOCABULARY, WIDTH = 4096, 152_000, 896
 

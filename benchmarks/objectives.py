@@ -21,11 +21,11 @@ sys.path.insert(0, str(ROOT))
 
 from learning import best_fixed_signs, guessing_accuracy
 
-import cli
-import puzzles
-import tiny
-from metrics import read_lines
-from plot import series
+import data
+from harness import tiny
+from harness.log import series
+from harness.metrics import read_lines
+from support import cli
 
 # What each run changes beyond `tiny algo/NAME`. Chosen on training puzzles, under another seed.
 SETTINGS: dict[str, list[str]] = {
@@ -90,7 +90,7 @@ def main() -> None:
     runs = {name: [job.result() for job in started] for name, started in jobs.items()}
 
     config = cli.load_config([])
-    rows = puzzles.held_out_rows(config.data, config.eval.size or 0)
+    rows = data.held_out_puzzles(config.data, config.eval.size or 0)
     blind = max(guessing_accuracy(config.data, rows), best_fixed_signs(rows))
     plot(runs, blind, args.plot or folder / "objectives.png")
     print("| Objective | Settings | " + " | ".join(f"Seed {seed}" for seed in args.seeds) + " |")

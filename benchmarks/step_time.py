@@ -32,15 +32,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-import cli
-import memory
-import prompts
-import puzzles
-import tiny
+import data
 import train
 from config import Config
 from episodes import Actor
-from metrics import read_lines
+from harness import memory, tiny
+from harness.metrics import read_lines
+from support import cli
 
 PHASES = ("step", "sample", "grade", "update")
 # About 150 tokens, of which the first third is common to all prompts, as in TinyZero's.
@@ -48,17 +46,16 @@ PROMPT = (
     "Below, a user sets an arithmetic puzzle and an assistant solves it. The assistant is careful: "
     "it first tries out combinations of the numbers, checks the value of each, and only then "
     "commits itself to one of them as its answer.\n\n"
-    f"User: {prompts.WORDING['countdown']}\n\nAssistant: Let me try some combinations in turn."
+    f"User: {data.TASKS['countdown'].wording}\n\nAssistant: Let me try some combinations in turn."
 )
 QWEN_SHAPE = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24}
 QWEN_SHAPE |= {"num_attention_heads": 14, "num_key_value_heads": 2, "vocab_size": 151_936}
 # flatzero with one technique taken out: what is patched, and with what.
 WITHOUT: dict[str, tuple[str, Any]] = {
-    "no-sharing": ("fast_paths.choose_attention", lambda *_: "padded"),  # and so the hf sampler
-    "no-packing": ("cpu.can_pack", lambda: False),
-    "no-kept-memory": ("cpu.keep_freed_memory", lambda: None),
-    "no-dropped-products": ("activations.NARROWEST", math.inf),
-    "no-slices": ("logprobs.LOGITS_PER_SLICE", {"cpu": 2**60, "accelerator": 2**60}),
+    "no-sharing": ("model.choose_attention", lambda *_: "padded"),  # and so the hf sampler
+    "no-packing": ("support.logprobs.can_pack", lambda: False),
+    "no-dropped-products": ("support.logprobs.NARROWEST", math.inf),
+    "no-slices": ("support.logprobs.LOGITS_PER_SLICE", {"cpu": 2**60, "accelerator": 2**60}),
 }
 
 Times = list[dict[str, float]]  # for each step, the seconds of each phase
@@ -79,8 +76,8 @@ def job(args: argparse.Namespace, *more: str) -> Config:
 
 
 def questions(config: Config, step: int) -> list[str]:
-    rows = [puzzles.training_row(config.data, 0, step, i) for i in range(config.rollout.prompts)]
-    return [prompts.question(config.data, row) for row in rows]
+    rows = [data.training_puzzle(config.data, 0, step, i) for i in range(config.rollout.prompts)]
+    return [data.question(config.data, row) for row in rows]
 
 
 def run_flatzero(args: argparse.Namespace, folder: Path) -> Times:

@@ -10,7 +10,6 @@ loss. We take only the ids and the rewards from it. docs/objectives.md lists the
 import random
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,21 +20,18 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-import cli
+import data
+import model
 import objective
-import passes
-import pretrained
-import prompts as wording
-import puzzles
-import tiny
 import update
-from advantage import assign_advantages
 from config import Config
-from episodes import Episode, Group
-from learner import make_learner
-from pretrained import Source
+from episodes import Episode, Group, joined
+from harness import tiny
+from model import Source
 from reward import Score
 from rollout import Reply
+from support import cli
+from update import assign_advantages, make_learner
 
 TOLERANCE = 1e-5
 TRL_STD_EPSILON = 1e-4
@@ -58,7 +54,7 @@ TRL_SETTINGS: dict[str, dict[str, Any]] = {
 
 
 def make_trainer(name: str, config: Config, path: str, rewards: list[float]) -> Any:
-    rollout, tokenizer = config.rollout, pretrained.load_tokenizer(Source(path))
+    rollout, tokenizer = config.rollout, model.load_tokenizer(Source(path))
     args = trl.GRPOConfig(
         output_dir=path,
         per_device_train_batch_size=len(rewards),
@@ -96,14 +92,14 @@ def as_groups(batch: dict[str, Tensor], rewards: list[float], samples: int) -> l
 
 @torch.no_grad()
 def move_alike(models: list[Any], size: float) -> None:
-    for parameters in zip(*(model.parameters() for model in models), strict=True):
+    for parameters in zip(*(lm.parameters() for lm in models), strict=True):
         step = size * torch.randn_like(parameters[0])
         for parameter in parameters:
             parameter += step
 
 
-def gradient(model: Any) -> Tensor:
-    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+def gradient(lm: Any) -> Tensor:
+    return torch.cat([parameter.grad.flatten() for parameter in lm.parameters()])
 
 
 def compare(name: str, path: str) -> tuple[float, float]:
@@ -112,26 +108,33 @@ def compare(name: str, path: str) -> tuple[float, float]:
     prompts, samples = config.rollout.prompts, config.rollout.samples
     rewards = random.Random(0).choices([0.0, 0.1, 1.0], k=prompts * samples)
     trainer = make_trainer(name, config, path, rewards)
-    policy, reference = (pretrained.load_policy(Source(path), CPU, torch.float32) for _ in range(2))
+    policy, reference = (model.load_policy(Source(path), CPU, torch.float32) for _ in range(2))
     policy.use("sdpa")
     learner = make_learner(policy, reference, None, config)
 
     move_alike([trainer.model, policy.lm], 0.01)  # away from the reference
-    rows = [puzzles.training_row(config.data, 0, 1, index) for index in range(prompts)]
-    inputs = [
-        {"prompt": wording.question(config.data, row)} for row in rows for _ in range(samples)
-    ]
+    rows = [data.training_puzzle(config.data, 0, 1, index) for index in range(prompts)]
+    inputs = [{"prompt": data.question(config.data, row)} for row in rows for _ in range(samples)]
     batch = trainer._generate_and_score_completions(inputs)
     groups = as_groups(batch, rewards, samples)
-    passes.annotate(learner, groups, config)
-    for episode, logprobs in passes.logprobs_under(policy, groups, config):
+    update.annotate(learner, groups, config)
+    for episode, logprobs in update.logprobs_under(policy, groups, config):
         episode.old_logprobs = logprobs
-    (minibatch,) = update.cut(assign_advantages(groups, learner.kl_coef, config, step=1), config)
+    (minibatch,) = update.split_minibatches(
+        assign_advantages(groups, learner.kl_coef, config, step=1), config
+    )
 
     move_alike([trainer.model, policy.lm], 0.1)  # away from the old policy, past every clip
     trainer.compute_loss(trainer.model, batch).backward()
-    loss_function = partial(update.policy_batch_loss, learner, minibatch.counts, config)
-    sums = passes.accumulate_gradient(policy, minibatch.groups, loss_function, config)
+
+    def loss_function(episodes: list[Episode]) -> tuple[Tensor, dict[str, Tensor]]:
+        now, entropy = update.policy_pass(policy, episodes, config)
+        old = joined(episode.old_logprobs for episode in episodes)
+        return update.policy_objective(
+            episodes, now, old, entropy, learner.kl_coef, minibatch.counts, config.algo
+        )
+
+    sums = update.accumulate_gradient(policy, minibatch.groups, loss_function, config)
     theirs, ours = gradient(trainer.model), gradient(policy.lm)
     return ((ours - theirs).norm() / theirs.norm()).item(), sums[
         "clipped"

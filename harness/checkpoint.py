@@ -28,6 +28,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 import distributed
+import model
 from config import Config, UserError, require, settings
 from support import cli
 from support.console import say
@@ -42,9 +43,6 @@ ENTRIES += ["init", "final", "tensorboard", "wandb"]
 OWN_FILE = re.compile(rf"rank-\d+\.safetensors|\.?{MARKER}(\.partial|\.damaged)?|\.tmp\w{{6}}")
 
 Pieces = list[tuple[int, Any]]  # of one tensor: each one's first row, and a view of it on disk
-
-
-# The folder
 
 
 @contextmanager
@@ -146,9 +144,6 @@ def replacing(target: Path) -> Iterator[Path]:
             partial.unlink()
 
 
-# Checkpoints
-
-
 def write_marker(folder: Path, step: int, **state: Any) -> None:
     with replacing(folder / MARKER) as path:
         path.write_text(json.dumps({"format": FORMAT, "step": step, **state}) + "\n", "utf-8")
@@ -226,6 +221,19 @@ def save(run: Path, step: int, learner: Learner, data: dict[str, str], keep: int
         )
     files = dict(distributed.gather(written))
     complete(run, step, keep, files=files, data=data, kl_coef=learner.kl_coef)
+
+
+def save_final(run: Path, step: int, policy: model.Policy, tokenizer: Any) -> None:
+    is_main = distributed.rank() == 0
+    weights = {name: w.cpu().float() for name, w in model.merged_weights(policy) if is_main}
+
+    @distributed.main_only
+    def write() -> None:
+        with replacing(run / "final") as folder:
+            model.save_pretrained(policy, tokenizer, folder, weights)
+            write_marker(folder, step)
+
+    write()
 
 
 @distributed.main_only

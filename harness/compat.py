@@ -9,6 +9,8 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -55,7 +57,7 @@ MODULES = {
     "reward_model": "model",
     "rollout": "",
     "rows": "support.rows data",
-    "run": "harness.startup",
+    "run": "train",
     "run_folder": "harness.checkpoint",
     "sandbox": "support.sandbox",
     "sandboxed": "support.sandboxed",
@@ -117,8 +119,6 @@ class ByTask(MutableMapping[str, Any]):
         return getattr(now("data").TASKS[task], self.field)
 
     def __setitem__(self, task: str, value: Any) -> None:
-        from dataclasses import replace
-
         tasks = now("data").TASKS
         tasks[task] = replace(tasks[task], **{self.field: value})
 
@@ -196,7 +196,7 @@ def load_policy(config: Any, source: Any, hardware: Any) -> Any:
 
 @released("networks.load_reward_model")
 def load_reward_model(config: Any, hardware: Any) -> Any:
-    return now("harness.startup").load_reward_model(config, *hardware)
+    return now("model").load_reward_model(config, *hardware)
 
 
 @released("networks.load_sampler")
@@ -218,6 +218,68 @@ def draw_product(config: Any, rng: Any, accept: Any) -> Any:
 def longest(config: Any) -> Any:
     data = now("data")
     return (data.task_named(config.task).longest or data.TASKS["countdown"].longest)(config)
+
+
+@released("run.Run")
+@dataclass
+class Run:
+    config: Any
+    folder: Any
+    start: int
+    learner: Any
+    actor: Any
+
+    def save(self, step: int) -> None:
+        state = self.learner, self.actor.data.fingerprints, self.config.save.keep
+        now("harness.checkpoint").save(self.folder, step, *state)
+
+    @contextmanager
+    def saving_if_interrupted(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except now("distributed").Interrupted:
+            self.save(step)
+            raise
+
+    def save_final(self) -> None:
+        self.actor.sampler.sleep()
+        model = self.learner.policy, self.actor.sampler.tokenizer
+        now("harness.checkpoint").save_final(self.folder, self.config.steps, *model)
+
+
+@released("startup.prepare")
+def prepare(config: Any, device: Any, folder: Any) -> Run:
+    actor, learner, start = now("harness.startup").prepare(config, device, folder)
+    return Run(config, folder, start, learner, actor)
+
+
+@released("train.loop")
+def loop(run: Run, config: Any) -> None:
+    now("train").run_steps(config, run.folder, run.actor, run.learner, run.start)
+
+
+@released("trackers.Trackers")
+class Trackers:
+    def __init__(self, run: Any, config: Any, start: int) -> None:
+        log, is_main = now("harness.log"), now("distributed").rank() == 0
+        self.tensorboard = self.wandb = None
+        if is_main and config.log.tensorboard:
+            self.tensorboard = log.start_tensorboard(run, start)
+        if is_main and config.log.wandb:
+            self.wandb = log.start_wandb(run, config)
+
+    def write(self, step: int, metrics: dict[str, float]) -> None:
+        if self.tensorboard:
+            for name, value in metrics.items():
+                self.tensorboard.add_scalar(name, value, step)
+        if self.wandb:
+            self.wandb.log({"step": step, **metrics})
+
+    def close(self, failed: bool) -> None:
+        if self.tensorboard:
+            self.tensorboard.close()
+        if self.wandb:
+            self.wandb.finish(exit_code=int(failed))
 
 
 @released("run_folder.record")
@@ -270,7 +332,11 @@ def restore_rollout(rollout: Any) -> None:
                 kind.load = kind.sync_weights  # type: ignore[attr-defined]
 
 
-MEMBERS = {"config": restore_config, "rollout": restore_rollout}
+def restore_log(log: Any) -> None:
+    now("harness.log").Log.baseline = lambda self, metrics: self.write(0, metrics)
+
+
+MEMBERS = {"config": restore_config, "log": restore_log, "rollout": restore_rollout}
 
 
 # The hook

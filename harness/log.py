@@ -1,4 +1,4 @@
-"""A run's log: written to its folder and any trackers, plotted, shown, and watched for trouble."""
+"""A run's log: written to its folder, TensorBoard and W&B; plotted; and watched for trouble."""
 
 import importlib.util
 import secrets
@@ -24,6 +24,7 @@ STEPS_WITHOUT_SIGNAL = 5
 MAX_NON_FINITE_STEPS = 5
 MAX_HEALTHY_GAP = 0.05  # bf16 rounding gives about 0.01; dropout or stale weights, 0.3 and more
 SECONDS_BETWEEN_PLOTS = 60
+STATUS = "accuracy {reward/accuracy:.0%}, reward {reward/mean:.2f}, length {reply/length:.0f}"
 PANELS = {
     "reward/accuracy": "Accuracy",
     "reward/mean": "Reward",
@@ -76,9 +77,11 @@ class Log:
     def __init__(self, run: Path, config: Config, start: int) -> None:
         self.run, self.config = run, config
         rewind(run, start)
-        self.trackers = Trackers(run, config, start)
+        is_main = distributed.rank() == 0
+        self.board: Any = is_main and config.log.tensorboard and start_tensorboard(run, start)
+        self.wandb: Any = is_main and config.log.wandb and start_wandb(run, config)
         self.progress = Progress(start, config.steps)
-        self.began = self.last_plot = time.monotonic()
+        self.last_plot = time.monotonic()
         self.steps_without_signal = self.non_finite_steps = 0
         self.watch_gap = True
 
@@ -87,23 +90,28 @@ class Log:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self.progress.close()
-        self.trackers.close(failed=error_type is not None)
+        if self.board:
+            self.board.close()
+        if self.wandb:
+            self.wandb.finish(exit_code=int(error_type is not None))
         if error_type is None:
             self.show_summary()
         else:
             saved = self.run / "config.yaml"
             say(f'Stopped. To resume, give train.py the arguments "{saved}" "out={self.run}"')
 
-    def baseline(self, metrics: Record) -> None:
-        self.append("metrics.jsonl", 0, [metrics])
-        self.trackers.write(0, metrics)
+    def write(self, step: int, metrics: Record) -> None:
+        self.append("metrics.jsonl", step, [metrics])
+        for name, value in metrics.items() if self.board else ():
+            self.board.add_scalar(name, value, step)
+        if self.wandb:
+            self.wandb.log({"step": step, **metrics})
 
     def step(self, step: int, metrics: Record, groups: list[Group]) -> None:
         count, show_every = self.config.log.samples, self.config.log.show_every
         samples = reply_records(group[0] for group in groups if group[0].index < count)
         self.append("samples.jsonl", step, samples)
-        self.append("metrics.jsonl", step, [metrics])
-        self.trackers.write(step, metrics)
+        self.write(step, metrics)
         self.stop_if_diverged(step, metrics)
         if distributed.rank() != 0:
             return
@@ -114,10 +122,7 @@ class Log:
             say(f"step {step} sample: {posed}, reward {shown.score.reward:g}")
             say(quoted(shown.text))
         self.warn(metrics)
-        status = (
-            "accuracy {reward/accuracy:.0%}, reward {reward/mean:.2f}, length {reply/length:.0f}"
-        )
-        self.progress.advance(step, status.format_map(metrics))
+        self.progress.advance(step, STATUS.format_map(metrics))
         if time.monotonic() - self.last_plot > SECONDS_BETWEEN_PLOTS:
             self.plot()
 
@@ -157,11 +162,8 @@ class Log:
 
     def show_summary(self) -> None:
         history = read_lines(self.run / "metrics.jsonl")
-        steps, minutes = (
-            self.config.steps - self.progress.start,
-            (time.monotonic() - self.began) / 60,
-        )
-        say(f"\nFinished: {steps} steps in {minutes:.1f} min")
+        minutes = (time.monotonic() - self.progress.began) / 60
+        say(f"\nFinished: {self.config.steps - self.progress.start} steps in {minutes:.1f} min")
         for label, key in (("held-out", "eval/accuracy"), ("training", "reward/accuracy")):
             if points := [f"{r[key]:.1%} at step {r['step']}" for r in history if key in r]:
                 say(f"  {label} accuracy  {points[0]} -> {points[-1]}")
@@ -169,9 +171,6 @@ class Log:
             say(f"  peak memory        {memory.readable(max(peaks))} a rank")
         say(f"  curves             {self.run / 'curves.png'}")
         say(f"  model              {self.run / 'final'}")
-
-
-# curves.png
 
 
 def series(history: list[dict[str, Any]], key: str) -> np.ndarray:
@@ -207,40 +206,16 @@ def plot_curves(history: list[dict[str, Any]], path: Path) -> None:
     figure.savefig(path, format="png", dpi=100)
 
 
-# Optional copies of the metrics, in TensorBoard and Weights & Biases
-
-
 def check_trackers(config: Config) -> None:
     for name, is_on in {"tensorboard": config.log.tensorboard, "wandb": config.log.wandb}.items():
         require(not is_on or importlib.util.find_spec(name), f"log.{name}: pip install {name}")
 
 
-class Trackers:
-    def __init__(self, run: Path, config: Config, start: int) -> None:
-        self.tensorboard: Any = None
-        self.wandb: Any = None
-        if config.log.tensorboard and distributed.rank() == 0:
-            from torch.utils.tensorboard import SummaryWriter
+def start_tensorboard(run: Path, start: int) -> Any:
+    from torch.utils.tensorboard import SummaryWriter
 
-            # What was logged after the checkpoint is about to be redone, and is hidden.
-            self.tensorboard = SummaryWriter(
-                str(run / "tensorboard"), purge_step=start and start + 1
-            )
-        if config.log.wandb and distributed.rank() == 0:
-            self.wandb = start_wandb(run, config)
-
-    def write(self, step: int, metrics: dict[str, float]) -> None:
-        if self.tensorboard:
-            for name, value in metrics.items():
-                self.tensorboard.add_scalar(name, value, step)
-        if self.wandb:
-            self.wandb.log({"step": step, **metrics})
-
-    def close(self, failed: bool) -> None:
-        if self.tensorboard:
-            self.tensorboard.close()
-        if self.wandb:
-            self.wandb.finish(exit_code=int(failed))
+    # What was logged after the checkpoint is about to be redone, and is hidden.
+    return SummaryWriter(str(run / "tensorboard"), purge_step=start and start + 1)
 
 
 def start_wandb(run: Path, config: Config) -> Any:

@@ -49,9 +49,8 @@ def cache_bytes(policy: Network, config: Config) -> int:
     shape, rollout = policy.lm.config.get_text_config(), config.rollout
     heads = getattr(shape, "num_attention_heads", 0)  # none in a state-space model
     size = heads and (getattr(shape, "head_dim", None) or shape.hidden_size // heads)
-    per_token = (
-        2 * len(policy.layers()) * (getattr(shape, "num_key_value_heads", 0) or heads) * size
-    )
+    kv_heads = getattr(shape, "num_key_value_heads", 0) or heads
+    per_token = 2 * len(policy.layers()) * kv_heads * size
     replies = math.ceil(rollout.prompts / distributed.world_size("samplers")) * rollout.samples
     return min(replies, rollout.max_batch) * rollout.max_tokens * per_token * policy.dtype.itemsize
 

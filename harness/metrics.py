@@ -16,23 +16,21 @@ Record = dict[str, Any]
 def summarize(groups: list[Group]) -> dict[str, float]:
     """Means over the groups of all ranks."""
     episodes = flatten(groups)
-    total = distributed.sum_over_ranks(
-        {
-            "groups": len(groups),
-            "tied": sum(len({e.score.reward for e in group}) == 1 for group in groups),
-            "replies": len(episodes),
-            "reward": math.fsum(e.score.reward for e in episodes),
-            "squares": math.fsum(e.score.reward**2 for e in episodes),
-            "correct": sum(e.score.correct for e in episodes),
-            "formatted": sum(e.score.formatted for e in episodes),
-            "timeouts": sum(e.score.failure == "timeout" for e in episodes),
-            "errors": sum(e.score.failure == "error" for e in episodes),
-            "cut_off": sum(not e.reply.stopped for e in episodes),
-            "tokens": sum(e.reply.length for e in episodes),
-            "surprise": -sum(sum(e.reply.logprobs) for e in episodes),
-        },
-        "samplers",
-    )
+    sums = {
+        "groups": len(groups),
+        "tied": sum(len({e.score.reward for e in group}) == 1 for group in groups),
+        "replies": len(episodes),
+        "reward": math.fsum(e.score.reward for e in episodes),
+        "squares": math.fsum(e.score.reward**2 for e in episodes),
+        "correct": sum(e.score.correct for e in episodes),
+        "formatted": sum(e.score.formatted for e in episodes),
+        "timeouts": sum(e.score.failure == "timeout" for e in episodes),
+        "errors": sum(e.score.failure == "error" for e in episodes),
+        "cut_off": sum(not e.reply.stopped for e in episodes),
+        "tokens": sum(e.reply.length for e in episodes),
+        "surprise": -sum(sum(e.reply.logprobs) for e in episodes),
+    }
+    total = distributed.sum_over_ranks(sums, "samplers")
     mean = total["reward"] / total["replies"]
     return {
         "reward/mean": mean,
@@ -72,19 +70,10 @@ def summarize_sampling(drawn: list[Group], config: Config) -> dict[str, float]:
 
 def reply_records(episodes: Iterable[Episode]) -> list[Record]:
     """The episodes of all ranks, in the order of their prompts."""
-    records = [
-        (
-            episode.index,
-            {
-                "row": episode.row,
-                "prompt": episode.prompt,
-                "reply": episode.text,
-                "reward": episode.score.reward,
-                "correct": episode.score.correct,
-            },
-        )
-        for episode in episodes
-    ]
+    records = []
+    for e in episodes:
+        text = {"row": e.row, "prompt": e.prompt, "reply": e.text}
+        records.append((e.index, text | {"reward": e.score.reward, "correct": e.score.correct}))
     records = sorted(distributed.gather(records, "samplers"), key=lambda item: item[0])
     return [record for _, record in records]
 

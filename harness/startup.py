@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch.backends.cuda import cudnn_sdp_enabled, enable_cudnn_sdp
 
 import attention
 import data
@@ -18,50 +19,13 @@ import reward
 from config import IN_MEMORY, PASSED, Config, check_ranks, require
 from episodes import Actor
 from harness import checkpoint, compat, log, memory, tiny
-from model import Policy, RewardModel, Source
+from model import Policy, Source
 from reward import Grader
 from rollout import ModelSampler, Sampler, choose_sampler
 from support import cli, imports, readers
 from support.console import quoted, say
 from support.rows import Row
 from update import Learner, load_learner
-
-
-@dataclass
-class Run:
-    """A run that is ready for its next step, and the moments at which it is saved."""
-
-    config: Config
-    folder: Path
-    start: int  # the steps already done
-    learner: Learner
-    actor: Actor
-
-    def save(self, step: int) -> None:
-        fingerprints = self.actor.data.fingerprints
-        checkpoint.save(self.folder, step, self.learner, fingerprints, self.config.save.keep)
-
-    @contextmanager
-    def saving_if_interrupted(self, step: int) -> Iterator[None]:
-        try:
-            yield
-        except distributed.Interrupted:
-            self.save(step)
-            say(f"Saved after step {step}." if step else "No step was done yet.")
-            raise
-
-    def save_final(self) -> None:
-        self.actor.sampler.sleep()
-        policy, is_main = self.learner.policy, distributed.rank() == 0
-        weights = {name: w.cpu().float() for name, w in model.merged_weights(policy) if is_main}
-
-        @distributed.main_only
-        def write() -> None:
-            with checkpoint.replacing(self.folder / "final") as folder:
-                model.save_pretrained(policy, self.actor.sampler.tokenizer, folder, weights)
-                checkpoint.write_marker(folder, self.config.steps)
-
-        write()
 
 
 @contextmanager
@@ -89,36 +53,22 @@ def configured(given: Config | Sequence[str], grader: Grader | None, rows: Any) 
 def session(config: Config, prefix: str = "") -> Iterator[tuple[torch.device, Path]]:
     """Join the other ranks, and claim the folder. `prefix` is for the name of a new one."""
     device, reason = distributed.choose_device(config.model.device)
-    if device.type == "cpu" and config.parallel.shard == "full":
+    is_sharded = config.parallel.shard == "full"
+    if device.type == "cpu" and is_sharded:
         memory.return_freed_memory()
-    with distributed.process_group(device, even_alone=config.parallel.shard == "full"):
+    with distributed.process_group(device, even_alone=is_sharded), ExitStack() as afterwards:
         say(f"device     {device.type} ({reason}), {torch.get_num_threads()} thread(s) a rank")
         if distributed.world_size() > 1:
             say(f"ranks      {distributed.world_size()}, over {distributed.choose_backend(device)}")
         check_ranks(config, distributed.world_size())
-        with (
-            distributed.roles(config.rollout.ranks_per_engine),
-            checkpoint.claimed(config.out, prefix) as folder,
-            memory.explained_shortage(),
-            library_settings(),
-        ):
+        afterwards.enter_context(distributed.roles(config.rollout.ranks_per_engine))
+        afterwards.callback(enable_cudnn_sdp, cudnn_sdp_enabled())
+        enable_cudnn_sdp(False)  # it plans anew for each shape, and ours all differ
+        if transformers.logging.is_progress_bar_enabled():
+            afterwards.callback(transformers.logging.enable_progress_bar)
+            transformers.logging.disable_progress_bar()
+        with checkpoint.claimed(config.out, prefix) as folder, memory.explained_shortage():
             yield device, folder
-
-
-@contextmanager
-def library_settings() -> Iterator[None]:
-    """These hold for the whole process, so they are put back afterwards."""
-    had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
-    had_bars = transformers.logging.is_progress_bar_enabled()
-    # cuDNN's attention is planned anew for each shape, and here no two passes have the same.
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    transformers.logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(had_cudnn)
-        if had_bars:
-            transformers.logging.enable_progress_bar()
 
 
 @distributed.main_only
@@ -146,8 +96,8 @@ def is_finished(config: Config, folder: Path) -> bool:
     return False
 
 
-def prepare(config: Config, device: torch.device, folder: Path) -> Run:
-    """Load or build what a run needs. Nothing is written until the input has proved good."""
+def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, Learner, int]:
+    """With the steps already done. Nothing is written until the input has proved good."""
     require(
         config.data.train or data.task_named(config.data.task).generate,
         f"data.task={config.data.task} has no generator: set data.train to a file",
@@ -160,7 +110,7 @@ def prepare(config: Config, device: torch.device, folder: Path) -> Run:
     start = checkpoint.newest_intact(folder, dataset.fingerprints)
     first_row = dataset.training_row(step=1, index=0)
     show_prompt(config, tokenizer, first_row)
-    reward_model = load_reward_model(config, device, dtype)
+    reward_model = model.load_reward_model(config, device, dtype)
     if is_tiny:
         if dataset.tasks != {"countdown"} or "prompt" in first_row:
             say("warning: the tiny model knows only its own countdown prompt. Set model.path")
@@ -179,7 +129,7 @@ def prepare(config: Config, device: torch.device, folder: Path) -> Run:
     sampler.sync_weights(policy)
     distributed.main_only(checkpoint.write_config)(config, folder / "config.yaml")
     say(f"folder     {folder}" + (f" (resuming after step {start})" if start else ""))
-    return Run(config, folder, start, learner, Actor(sampler, reward_model, dataset, config))
+    return Actor(sampler, reward_model, dataset, config), learner, start
 
 
 def prepare_evaluation(config: Config, device: torch.device) -> Actor:
@@ -195,7 +145,7 @@ def prepare_evaluation(config: Config, device: torch.device) -> Actor:
     policy = model.load_policy(source, device, dtype)
     sampler = choose_fast_paths(config, policy, tokenizer)
     sampler.sync_weights(policy)
-    return Actor(sampler, load_reward_model(config, device, dtype), dataset, config)
+    return Actor(sampler, model.load_reward_model(config, device, dtype), dataset, config)
 
 
 def choose_precision(config: Config, device: torch.device) -> torch.dtype:
@@ -216,15 +166,6 @@ def choose_fast_paths(config: Config, policy: Policy, tokenizer: Any) -> Sampler
     sampler, choice = choose_sampler(policy, tokenizer, config.rollout)
     say(f"sampler    {choice}")
     return sampler
-
-
-def load_reward_model(
-    config: Config, device: torch.device, dtype: torch.dtype
-) -> RewardModel | None:
-    if config.reward.model is None:
-        return None
-    say(f"reward     {config.reward.model}; accuracy is still the grader's")
-    return RewardModel(Source.of(config, "reward.model", config.reward.model), device, dtype)
 
 
 def load_data(config: Config, tokenizer: Any, evaluating: bool) -> data.Data:

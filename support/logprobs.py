@@ -62,9 +62,7 @@ class Sliced(torch.autograd.Function):
         *layer: Tensor,
     ) -> tuple[Tensor, Tensor]:
         # For each slice, as if it were the whole vocabulary: (slices, R)
-        totals, within, entropies = states.new_empty(
-            3, len(slices), len(states), dtype=torch.float32
-        )
+        totals, within, entropies = states.new_empty(3, len(slices), len(states), dtype=torch.float)
         holds = torch.empty_like(totals, dtype=torch.bool)
         for i, part in enumerate(slices):
             z, (column, holds[i]) = logits(states, *(x[part] for x in layer)), locate(targets, part)
@@ -156,11 +154,8 @@ def can_pack() -> bool:
 @contextmanager
 def packed_weights(model: nn.Module, rows: int) -> Iterator[None]:
     """A product with few rows spends much of its time laying the weight out. Do that only once."""
-    layers = [
-        layer
-        for layer in model.modules()
-        if type(layer) is nn.Linear and layer.weight.numel() >= SMALLEST_PACKED
-    ]
+    linear = [layer for layer in model.modules() if type(layer) is nn.Linear]
+    layers = [layer for layer in linear if layer.weight.numel() >= SMALLEST_PACKED]
     try:
         for layer in layers if can_pack() else ():
             vars(layer)["forward"] = partial(packed_linear, pack(layer.weight, rows), layer.bias)

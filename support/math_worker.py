@@ -52,9 +52,7 @@ def prepare() -> None:
     importlib.import_module("sympy.physics.units")
     sympy_parser.parse_expr = number_only
     grader.sympy_numeric_eq = numeric_eq
-    equivalent(
-        r"\sqrt{8}x", r"\frac{4x}{\sqrt{2}}"
-    )  # the first call is slow: take it off the clock
+    equivalent(r"\sqrt{8}x", r"\frac{4x}{\sqrt{2}}")  # the first call is slow: keep it untimed
 
 
 if __name__ == "__main__":

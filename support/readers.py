@@ -14,6 +14,7 @@ import math
 import os
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,9 +55,7 @@ def read(source: str, split: str, known: Collection[str], notify: Notify) -> Ite
     path = Path(os.path.expanduser(source))
     try:
         if source.startswith(IN_MEMORY):
-            require(
-                source in PASSED, "pass these rows to train() again; to evaluate, set data.eval"
-            )
+            require(source in PASSED, "pass the rows to train() again, or evaluate on data.eval")
             yield from PASSED[source]
         elif os.path.isfile(path):
             yield from read_file(path, known, notify)
@@ -88,9 +87,8 @@ def check_limits(record: Record) -> None:
         if not isinstance(value, dict | list):
             return len(value) if isinstance(value, str | bytes) else 1
         require(depth < MAX_NESTING, f"{record.place}: {TOO_DEEP}")
-        return sum(
-            size(x, depth + 1) for x in (value.values() if isinstance(value, dict) else value)
-        )
+        items = value.values() if isinstance(value, dict) else value
+        return sum(size(item, depth + 1) for item in items)
 
     require(size(record.columns, 0) <= MAX_ROW_SIZE, f"{record.place}: {TOO_LARGE}")
 
@@ -250,10 +248,8 @@ def unwrapped(value: Any) -> Any:
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
-        keys = sorted(key for key, _ in pairs)
-        raise ValueError(
-            f"the key {next(a for a, b in itertools.pairwise(keys) if a == b)!r} repeats"
-        )
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} repeats")
     return found
 
 
@@ -297,9 +293,8 @@ def find_header(lines: list[str], known: Collection[str], delimiters: str) -> tu
         keys = {column_key(cell) for cell in next(cells, [])}
         return len(keys.intersection(known)), len(keys - {""})
 
-    best = max(
-        itertools.product(range(min(len(lines), MAX_TITLE_LINES + 1)), delimiters), key=score
-    )
+    numbers = range(min(len(lines), MAX_TITLE_LINES + 1))
+    best = max(itertools.product(numbers, delimiters), key=score)
     first = next(line for line in lines if line.strip())
     require(
         score(best)[0],

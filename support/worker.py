@@ -46,9 +46,7 @@ class Worker:
         )
         self.lines: queue.Queue[bytes] = queue.Queue()
         self.is_ready = self.is_asked = False
-        threading.Thread(
-            target=forward, args=(self.process.stdout, self.lines), daemon=True
-        ).start()
+        threading.Thread(None, forward, args=(self.process.stdout, self.lines), daemon=True).start()
 
     def stop(self) -> None:
         self.process.kill()
@@ -56,15 +54,12 @@ class Worker:
         with contextlib.suppress(OSError):
             self.process.stdin.close()
 
-    def restart(self) -> None:
-        self.stop()
-        self.start()
-
     def ask(self, arguments: list[Any], seconds: float) -> Any:
         """The result, or TimeoutError, or WorkerError. Its start-up is not on the clock."""
         with self.lock:
             if self.is_asked:  # an interrupt left an answer unread, which would pass for the next
-                self.restart()
+                self.stop()
+                self.start()
             try:
                 if not self.is_ready:
                     self.is_ready = self.receive(SECONDS_TO_START)
@@ -73,7 +68,8 @@ class Worker:
                 self.process.stdin.flush()
                 return self.receive(seconds)
             except (queue.Empty, OSError, EOFError) as error:
-                self.restart()
+                self.stop()
+                self.start()
                 if isinstance(error, queue.Empty):
                     raise TimeoutError from None
                 raise WorkerError(f"`python {self.script}` ended without an answer") from None

@@ -1,4 +1,8 @@
+import functools
 import os
+import shutil
+import subprocess
+import sys
 
 # Before torch starts: the tests run side by side, on models too small to gain from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -7,8 +11,10 @@ import pytest
 import torch
 from helpers import SMALL_TINY
 
-import cli
-import tiny
+from harness import tiny
+from support import cli
+
+NO_SANDBOX = "bubblewrap is missing or cannot start. Install it: apt install bubblewrap"
 
 
 def pytest_configure(config):
@@ -19,6 +25,25 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA GPU")
+    if item.get_closest_marker("sandbox") and sys.platform == "linux" and not has_sandbox():
+        if os.environ.get("CI"):
+            pytest.fail(NO_SANDBOX, pytrace=False)
+        pytest.skip(NO_SANDBOX)
+
+
+@functools.cache
+def has_sandbox():
+    """Whether bubblewrap itself starts, so that a fault in our use of it is no skip."""
+    probe = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "true"]
+    return bool(shutil.which("bwrap")) and subprocess.run(probe).returncode == 0
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    if count := sum(NO_SANDBOX in str(report.longrepr) for report in skipped):
+        terminalreporter.write_line(
+            f"{count} sandbox tests were skipped: {NO_SANDBOX}", yellow=True
+        )
 
 
 @pytest.fixture(scope="session")

@@ -14,13 +14,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-import cli
-import startup
-import tiny
 import train
 from config import DataConfig
+from harness import startup, tiny
+from harness.checkpoint import LOCK
 from model import Policy
-from run_folder import LOCK
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
@@ -171,16 +169,15 @@ def assert_close_in_norm(found, expected, tolerance=1e-5):
 
 def run_training(*args):
     """Without the plot, which takes longer than a short run. The command's own test has it."""
-    config = cli.load_config(args)
-    with mock.patch("log.Log.plot"):
-        train.train(config)
-    return Path(config.out)
+    with mock.patch("harness.log.Log.plot"):
+        return train.train(args).folder
 
 
 def prepared(config):
+    """The actor and the learner."""
     folder = Path(config.out)
     folder.mkdir(exist_ok=True)
-    return startup.prepare(config, CPU, folder)
+    return startup.prepare(config, CPU, folder)[:2]
 
 
 def momenta(run, step=1):
@@ -236,7 +233,8 @@ def weights_of(folder):
     return torch.cat([weights[name].flatten() for name in sorted(weights)])
 
 
-ENVIRONMENT = {"PYTHONPATH": str(ROOT), "PYTHONIOENCODING": "utf-8"}
+SEARCHED = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+ENVIRONMENT = {"PYTHONPATH": SEARCHED, "PYTHONIOENCODING": "utf-8"}
 TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 
 

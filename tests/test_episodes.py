@@ -1,13 +1,13 @@
 import pytest
 from helpers import metrics_of, prepared, run_training
 
-import cli
-import metrics
+from harness import metrics
+from support import cli
 
 
 def collected(job, *args):
     config = cli.load_config([*job, "algo/dapo", "rollout.samples=3", *args])
-    return config, *prepared(config).actor.collect(step=1)
+    return config, *prepared(config)[0].collect(step=1)
 
 
 def right(group):

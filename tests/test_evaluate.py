@@ -7,10 +7,10 @@ import pytest
 import torch
 from helpers import metrics_of, read_jsonl, run_training, torchrun, write_jsonl
 
-import cli
 import evaluate
 from config import UserError
 from rollout import truncate
+from support import cli
 
 
 def evaluated(*args):

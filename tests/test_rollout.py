@@ -1,23 +1,41 @@
+import copy
+import re
+import statistics
+import sys
 from collections import Counter
 
 import pytest
 import torch
 from helpers import (
     EOS,
+    NOT_SERVED,
     SERVED,
+    SMALL_TINY,
     TOKENIZER,
     VOCAB,
     byte_tokenizer,
+    metrics_of,
+    python,
     random_ids,
     random_lm,
+    read_jsonl,
+    save_lm,
     shared_policy,
     stock_distributions,
     stock_logprobs,
+    torchrun,
 )
 
-from config import RolloutConfig
+import attention
+import distributed
+import model
+import rollout
+from config import RolloutConfig, UserError
+from harness import tiny
+from model import Policy, Source, load_policy
 from reward import grade_countdown
 from rollout import HFSampler, Reply, SharedSampler, UncachedSampler, draw
+from support import cli
 
 PROMPTS = [random_ids(0, 3) + random_ids(1, 8), random_ids(0, 3), random_ids(2, 1)]
 SEEDS = [11, 12, 13]
@@ -169,3 +187,275 @@ def test_shared_computes_each_prompt_once_and_only_unfinished_replies():
     assert max(decoded) <= 10
     assert sum(decoded) == sum(len(reply.ids) - 1 for group in groups for reply in group)
     assert sorted(prompts for prompts, _ in caches) == [1, 2]  # one allocation for each batch
+
+
+def choose(policy, kernel="auto", backend="auto"):
+    reasons = model.choose_attention(policy, kernel)
+    config = RolloutConfig(backend=backend, max_tokens=6)
+    sampler, more = rollout.choose_sampler(policy, TOKENIZER, config)
+    return sampler, f"{reasons} {more}"
+
+
+def sampling_gap(sampler, lm):
+    prompts = [random_ids(0, 12), random_ids(1, 3)]
+    groups = sampler.sample(prompts, [0, 1], samples=2, temperature=1.0)
+    pairs = [(p, reply.ids) for p, group in zip(prompts, groups, strict=True) for reply in group]
+    found = torch.tensor([x for group in groups for reply in group for x in reply.logprobs])
+    return (found - stock_logprobs(lm, pairs)).abs().mean()
+
+
+@pytest.mark.parametrize("family", SERVED)
+def test_auto_takes_the_fast_paths(family):
+    sampler, reasons = choose(Policy(random_lm(family)))
+    assert (sampler.policy.kernel, type(sampler)) == ("sdpa", SharedSampler)
+    assert "not flash: it needs a CUDA GPU" in reasons
+
+
+@pytest.mark.parametrize("family", NOT_SERVED)
+def test_auto_falls_back_to_padded_rows_and_hf_and_says_why(family):
+    sampler, reasons = choose(Policy(random_lm(family)))
+    assert (sampler.policy.kernel, type(sampler)) == (None, HFSampler)
+    assert re.search(f"padded rows.*not sdpa: .*({NOT_SERVED[family][1]})", reasons)
+    assert sampling_gap(sampler, random_lm(family)) < 1e-5
+
+
+def test_a_model_that_generate_gets_wrong_is_sampled_without_it():
+    shape = {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 32}
+    lm = random_lm("bart", **shape, init_std=0.15, pad_token_id=1)  # counts padding as positions
+    sampler, reasons = choose(Policy(lm))
+    assert type(sampler) is UncachedSampler
+    assert "not generate: log-probs differ" in reasons
+    assert sampling_gap(sampler, lm) < 1e-5
+
+
+def test_an_explicit_choice_is_obeyed_or_is_an_error():
+    assert type(choose(Policy(random_lm()), backend="hf")[0]) is HFSampler
+    with pytest.raises(UserError, match=r"model\.attention=flash .* CUDA"):
+        choose(Policy(random_lm()), kernel="flash")
+    with pytest.raises(UserError, match=r"model\.attention=sdpa .* conv"):
+        choose(Policy(random_lm("lfm2")), kernel="sdpa")
+    with pytest.raises(UserError, match=r"rollout\.backend=shared"):
+        choose(Policy(random_lm("lfm2")), backend="shared")
+
+
+def test_the_comparison_alone_catches_layers_that_mix_tokens_outside_attention(monkeypatch):
+    monkeypatch.setattr(attention, "check_architecture", lambda config: None)
+    assert choose(Policy(random_lm("lfm2")))[0].policy.kernel is None
+
+
+def test_the_comparison_catches_a_wrong_mask(monkeypatch):
+    monkeypatch.setattr(attention, "causal_mask", lambda distance, window: distance * 0.0)
+    assert "not sdpa: log-probs differ" in choose(Policy(random_lm()))[1]
+
+
+def test_the_comparison_catches_a_wrong_gradient_behind_right_logprobs(monkeypatch):
+    attend = attention.Packed.attend
+    monkeypatch.setattr(
+        attention.Packed,
+        "attend",
+        lambda self, q, k, *rest, **more: attend(self, q, k.detach(), *rest, **more),
+    )
+    assert "not sdpa: gradients differ" in choose(Policy(random_lm()))[1]
+
+
+def test_the_comparison_catches_wrong_decoding(monkeypatch):
+    advance = attention.Decoding.advance
+    monkeypatch.setattr(attention.Decoding, "advance", lambda self: advance(self) + 1)
+    sampler, reasons = choose(Policy(random_lm()))
+    assert (sampler.policy.kernel, type(sampler)) == ("sdpa", HFSampler)
+    assert "not shared: log-probs differ" in reasons
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text"])
+def test_bf16_rounding_passes_the_comparison(family):
+    sampler, _ = choose(Policy(random_lm(family), torch.bfloat16))
+    assert (sampler.policy.kernel, type(sampler)) == ("sdpa", SharedSampler)
+    assert 1e-5 < sampling_gap(sampler, random_lm(family)) < 0.05
+
+
+def test_a_wrong_flash_kernel_loses_to_sdpa(monkeypatch):
+    monkeypatch.setattr(attention, "check_flash_can_run", lambda device, dtype: None)
+    monkeypatch.setattr(attention.FlashPlan, "attend", lambda self, q, *_: q)
+    sampler, reasons = choose(Policy(random_lm(), torch.bfloat16))
+    assert sampler.policy.kernel == "sdpa"
+    assert "not flash: log-probs differ" in reasons
+
+
+@pytest.mark.parametrize(
+    ("dtype", "generation", "reason"),
+    [
+        (torch.float32, 8, "needs bf16"),
+        (torch.bfloat16, 7, "Ampere"),
+        (torch.bfloat16, 8, "does not import"),
+    ],
+)
+def test_why_flash_cannot_run_on_a_gpu(dtype, generation, reason, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn", None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 5))
+    with pytest.raises(attention.Unsupported, match=reason):
+        attention.check_flash_can_run(torch.device("cuda"), dtype)
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        (None, "it is not installed"),
+        ("raise OSError('no libcuda')", "OSError: no libcuda"),
+        ("SamplingParams = None\ndef LLM(**_): raise RuntimeError('no engine')", "no engine"),
+    ],
+)
+def test_a_vllm_that_cannot_start_is_one_warning_or_an_error(
+    source, reason, tmp_path, monkeypatch, capsys
+):
+    if source is None:
+        monkeypatch.setitem(sys.modules, "vllm", None)
+    else:
+        (tmp_path / "vllm.py").write_text(source, "utf-8")
+        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.setitem(sys.modules, "vllm", None)  # so that the stand-in is gone afterwards
+        del sys.modules["vllm"]
+    assert type(choose(Policy(random_lm()))[0]) is SharedSampler
+    (warning,) = capsys.readouterr().out.splitlines()
+    assert re.fullmatch(f"warning: .*not vLLM: .*{reason}", warning)
+    with pytest.raises(UserError, match=rf"rollout\.backend=vllm cannot be used: .*{reason}"):
+        choose(Policy(random_lm()), backend="vllm")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["sdpa", "flash"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_the_fast_paths_pass_on_a_gpu(family, kernel):
+    if kernel == "flash":
+        pytest.importorskip("flash_attn")
+    device = torch.device("cuda")
+    dtype, _ = distributed.choose_dtype("auto", device)
+    sampler, _ = choose(Policy(random_lm(family).to(device), dtype), kernel, "shared")
+    assert sampling_gap(sampler, random_lm(family)) < 0.05
+
+
+# What the loop asks of any sampler.
+LONG_PROMPTS = [random_ids(0, 140) + random_ids(1, 9), random_ids(0, 140), random_ids(2, 1)]
+STOP_IDS, STOP = [20, 30, 40, 50], "7 1"
+
+
+@pytest.fixture(
+    scope="module", params=["shared", "hf", pytest.param("vllm", marks=pytest.mark.vllm)]
+)
+def backend(request, tmp_path_factory):
+    shape = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
+    lm = random_lm(**shape, initializer_range=0.08, vocab_size=VOCAB + 9, eos_token_id=STOP_IDS)
+    lm.generation_config.update(do_sample=True, top_k=1, repetition_penalty=5.0)
+    source = Source(save_lm(lm, tmp_path_factory.mktemp("contract")))
+    policy = load_policy(source, distributed.choose_device("auto")[0], torch.float32)
+    policy.use("sdpa")
+    config = RolloutConfig(backend=request.param, max_tokens=12, stop=[STOP])
+    sampler, choice = rollout.choose_sampler(policy, TOKENIZER, config)
+    assert choice.startswith(request.param)
+    sampler.sync_weights(policy)
+    return sampler, policy
+
+
+def gap(groups, lm, temperature):
+    pairs = [
+        (p, reply.ids) for p, group in zip(LONG_PROMPTS, groups, strict=True) for reply in group
+    ]
+    found = torch.tensor([x for group in groups for reply in group for x in reply.logprobs])
+    return (found - stock_logprobs(lm, pairs, temperature).cpu()).abs().max()
+
+
+def test_logprobs_are_the_current_weights_at_the_temperature(backend):
+    sampler, policy = backend
+    policy.use(None)
+    before = copy.deepcopy(policy.lm)
+    policy.use("sdpa")
+    assert gap(sampler.sample(LONG_PROMPTS, [1, 2, 3], 3, 0.7), before, 0.7) < 1e-3
+    sampler.sleep()
+    for parameter in policy.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    sampler.sync_weights(policy)
+    groups = sampler.sample(LONG_PROMPTS, [1, 2, 3], 3, 0.7)
+    with policy.using(None, torch.float32):
+        assert gap(groups, policy.lm, 0.7) < 1e-3 < 0.1 < gap(groups, before, 0.7)
+
+
+def test_replies_follow_from_their_seeds_and_differ_between_them(backend):
+    sampler, _ = backend
+    first, again = (sampler.sample(LONG_PROMPTS[:1] * 2, [7, 8], 6, 1.0) for _ in range(2))
+    ids = [tuple(reply.ids) for group in first for reply in group]
+    assert ids == [tuple(reply.ids) for group in again for reply in group]
+    assert len(set(ids)) >= 11
+    assert sampler.sample([], [], 2, 1.0) == []
+
+
+def test_temperature_zero_and_top_k_one_are_greedy(backend):
+    sampler, _ = backend
+    ((greedy,),) = sampler.sample(LONG_PROMPTS[:1], [0], 1, 0.0)
+    (narrow,) = sampler.with_settings(top_k=1).sample(LONG_PROMPTS[:1], [1], 2, 1.0)
+    (free,) = sampler.sample(LONG_PROMPTS[:1], [1], 2, 1.0)  # the sampler itself is as it was
+    assert [reply.ids == greedy.ids for reply in narrow + free] == [True, True, False, False]
+
+
+def test_a_reply_ends_at_its_first_stop_id_or_string_or_at_the_limit(backend):
+    sampler, _ = backend
+    replies, endings = sampler.sample(LONG_PROMPTS[2:], [0], 150, 2.0)[0], set()
+    for reply in replies:
+        assert not {EOS, *STOP_IDS} & set(reply.ids[:-1])
+        assert STOP not in sampler.spell(reply.ids[:-1])
+        by_id, by_text = reply.ids[-1] in (EOS, *STOP_IDS), STOP in sampler.text(reply)
+        assert reply.stopped == (by_id or by_text)
+        assert reply.stopped or len(reply.ids) == 12
+        endings.add(reply.ids[-1] if by_id else by_text)
+    assert endings >= {*STOP_IDS, True, False}
+    assert any(token >= VOCAB for reply in replies for token in reply.ids)
+
+
+# Real vLLM: `pytest -m vllm`. Each engine has a process of its own, and takes a while to start.
+
+# vLLM caches blocks of 128 tokens on a CPU, so only a longer opening could show stale ones.
+LONG_PROMPT = "data.prompt=" + "Make from " * 70 + "Make {target} from {numbers}:"
+SHAPE = ["tiny.width=128", "tiny.heads=2", "model.device=auto", "model.dtype=fp32"]
+
+
+@pytest.fixture(scope="module")
+def wide_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vllm") / "model"
+    tiny.create(cli.load_config([*SMALL_TINY, *SHAPE]), folder)
+    return folder
+
+
+def trained(path, run, ranks, *args):
+    job = [*SMALL_TINY, *SHAPE, f"model.path={path}", f"out={run}", "rollout.temperature=0.7"]
+    job = ["train.py", *job, "rollout.backend=vllm", *args]
+    result = python(*job) if ranks == 1 else torchrun(ranks, *job)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "sampler    vllm" in result.stdout
+    steps = metrics_of(run)[1:]
+    assert max(step["logprob_gap"] for step in steps) < 1e-3
+    assert min(step["grad_norm"] for step in steps) > 0
+    return steps
+
+
+@pytest.mark.vllm
+def test_the_task_is_learned_through_vllm(wide_model, tmp_path):
+    sums = ["data.operators=+", "rollout.prompts=16", "eval.size=10", "optim.lr=3e-4", "steps=25"]
+    accuracy = [step["reward/accuracy"] for step in trained(wide_model, tmp_path, 1, *sums)]
+    assert statistics.mean(accuracy[-5:]) > statistics.mean(accuracy[:2]) + 0.3
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs")
+@pytest.mark.vllm
+def test_one_rank_two_replicas_and_a_split_engine_resume_each_others_run(wide_model, tmp_path):
+    job = [LONG_PROMPT, "lora.rank=4", "optim.lr=3e-3", "rollout.prompts=3", "eval.size=1"]
+    trained(wide_model, tmp_path, 2, *job, "parallel.data_parallel_size=2", "steps=3")
+    trained(wide_model, tmp_path, 1, *job, "steps=6")
+    split = ["rollout.tensor_parallel_size=2", "parallel.shard=full", "steps=9"]
+    steps = trained(wide_model, tmp_path, 2, *job, *split)
+    assert len(steps) == 9
+    assert len({sample["reply"] for sample in read_jsonl(tmp_path / "samples.jsonl")}) > 9
+
+
+def test_an_unknown_backend_or_kernel_is_an_error():
+    with pytest.raises(UserError, match=r"rollout\.backend must be one of .*'sglang'"):
+        choose(Policy(random_lm()), backend="sglang")
+    with pytest.raises(UserError, match=r"model\.attention must be one of .*'eager'"):
+        choose(Policy(random_lm()), kernel="eager")

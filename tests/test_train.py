@@ -1,11 +1,20 @@
 import copy
+import math
+import signal
 import statistics
+import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
+import transformers
+from datasets import Dataset
 from helpers import (
     SMALL_TINY,
+    TORCHRUN,
+    assert_identical,
+    is_running,
     metrics_of,
     names,
     prepared,
@@ -14,21 +23,25 @@ from helpers import (
     read_jsonl,
     run_training,
     save_lm,
+    started,
     torchrun,
+    wait_until,
     weights_of,
+    write_jsonl,
 )
 from matplotlib.image import imread
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import cli
-import grading
-import log
-import puzzles
+import data
+import evaluate
 import reward
 import rollout
-import run_folder
-from advantage import assign_advantages
-from config import UserError
+import train
+import update
+from config import Config, UserError
+from harness import checkpoint, log
+from support import cli
+from update import assign_advantages
 
 STEP_METRICS = {"step", "reward/mean", "reward/accuracy", "reward/format", "reply/length"}
 STEP_METRICS |= {"grad_norm", "logprob_gap", "time/step", "entropy", "lr"}
@@ -51,7 +64,7 @@ def test_the_default_job_under_python_and_torchrun(tmp_path):
     samples = read_jsonl(run / "samples.jsonl")
     assert [sample.keys() for sample in samples] == [REPLY_FIELDS | {"step"}] * 12
     assert imread(run / "curves.png").std() > 0
-    assert set(names(run)) == set(run_folder.ENTRIES) - {"tensorboard", "wandb"}
+    assert set(names(run)) == set(checkpoint.ENTRIES) - {"tensorboard", "wandb"}
 
     result = torchrun(2, *args, f"out={other}")
     assert result.returncode == 0, result.stderr
@@ -68,7 +81,7 @@ def test_stock_transformers_repeats_the_last_evaluation_from_final(job):
     records = read_jsonl(run / "eval/step-3.jsonl")
     for record in records:
         assert record.keys() == REPLY_FIELDS
-        assert puzzles.is_held_out(record["row"])
+        assert data.is_held_out(record["row"])
         ids = torch.tensor([tokenizer.encode(record["prompt"])])
         reply = tokenizer.decode(lm.generate(ids, max_new_tokens=7)[0, ids.shape[1] :])
         assert reply == record["reply"]
@@ -94,9 +107,9 @@ def test_reward_rises(job):
 
 
 def test_reward_falls_when_negated(job, monkeypatch):
-    grade = grading.grade
+    grade = data.grade
     monkeypatch.setattr(
-        grading, "grade", lambda *args: replace(grade(*args), reward=-grade(*args).reward)
+        data, "grade", lambda *args: replace(grade(*args), reward=-grade(*args).reward)
     )
     before, after = accuracy_change(job)
     assert after < before / 4
@@ -104,7 +117,7 @@ def test_reward_falls_when_negated(job, monkeypatch):
 
 def test_shuffled_rewards_say_nothing_about_the_reply(job):
     config = cli.load_config([*job, "rollout.prompts=200", "algo.advantage=centered"])
-    groups, _ = prepared(config).actor.collect(step=1)
+    groups, _ = prepared(config)[0].collect(step=1)
 
     def assigned(shuffle):
         config.reward.shuffle = shuffle
@@ -139,13 +152,13 @@ def test_a_model_that_shared_cannot_serve_trains_through_hf(job, tmp_path, capsy
 
 def test_replies_differ_by_seed_step_prompt_and_sample(job):
     config = cli.load_config([*job, "rollout.stop=[]"])
-    run, row = prepared(config), puzzles.countdown_row([1, 2, 3], 6)
-    assert (run.learner.reference, run.learner.critic) == (None, None)
+    (actor, learner), row = prepared(config), data.countdown_row([1, 2, 3], 6)
+    assert (learner.reference, learner.critic) == (None, None)
     replies = [
         tuple(episode.reply.ids)
         for seed in (0, 1)
         for step in (1, 2)
-        for group in replace(run.actor, config=replace(config, seed=seed)).play(
+        for group in replace(actor, config=replace(config, seed=seed)).play(
             {0: row, 1: row}, step, samples=3, temperature=9.0
         )
         for episode in group
@@ -164,7 +177,7 @@ def test_a_sampler_with_stale_weights_is_noticed(job, monkeypatch, capsys):
         if self.policy is policy:
             self.policy = copy.deepcopy(policy)
 
-    monkeypatch.setattr(rollout.ModelSampler, "load", keep_the_first_weights)
+    monkeypatch.setattr(rollout.ModelSampler, "sync_weights", keep_the_first_weights)
     steps = metrics_of(run_training(*job, "optim.lr=0.01", "eval.every=0"))
     assert steps[0]["logprob_gap"] < 1e-5 < log.MAX_HEALTHY_GAP < steps[1]["logprob_gap"]
     assert capsys.readouterr().out.count("warning: the sampler's") == 1
@@ -239,3 +252,233 @@ def test_a_pretrained_model_trains_on_the_fast_path(name, tmp_path, capsys):
     assert "sampler    shared" in shown
     assert ("<|im_start|>assistant" in shown) == name.endswith("Instruct")
     assert metrics_of(run)[0]["logprob_gap"] < 1e-4
+
+
+# Real signals and real processes. benchmarks/kills.py does the same at random moments.
+linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs signals and /proc")
+TWO_RANKS = [*TORCHRUN, "--standalone", "--nproc-per-node=2"]
+FAULTY_GRADER = """
+import os, pathlib, reward
+def grade(reply, row):
+    run = pathlib.Path(__file__).with_name("run")
+    if os.environ["RANK"] == "1" and (run / "checkpoints/step-2/flatzero.json").exists():
+        if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
+            FAULT
+    return reward.grade_countdown(reply, row)
+"""
+
+
+def steps_logged(run):
+    path = run / "metrics.jsonl"
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "saved"), [(data, "grade", 1), (update, "split_minibatches", 2)]
+)
+def test_ctrl_c_breaks_off_sampling_and_lets_an_update_finish(
+    owner, name, saved, job, tmp_path, monkeypatch, capsys
+):
+    job, run, work = [*job, "save.every=0"], tmp_path / "run", getattr(owner, name)
+
+    def interrupt_step_two(*args):
+        if steps_logged(run) == 2:
+            signal.raise_signal(signal.SIGINT)
+        return work(*args)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(owner, name, interrupt_step_two)
+        run_training(*job)
+    assert checkpoint.complete_steps(run) == [saved]
+    assert "To resume" in capsys.readouterr().out
+    assert_identical(run_training(*job), run_training(*job, f"out={tmp_path / 'whole'}"))
+
+
+@linux
+def test_a_second_job_is_refused_and_a_killed_one_resumes_exactly(job, tmp_path):
+    job, run = [*job, "save.every=1", "eval.every=0"], tmp_path / "run"
+    with started(*TORCHRUN, "--standalone", "train.py", *job, "steps=9999") as first:
+        try:
+            wait_until(lambda: steps_logged(run) > 2)
+            with pytest.raises(UserError, match="another job is using"):
+                run_training(*job)
+        finally:
+            first.kill()  # the launcher alone
+    wait_until(lambda: not is_running(str(run)), seconds=10)
+    job.append(f"steps={steps_logged(run) + 2}")
+    whole = run_training(*job, f"out={tmp_path / 'whole'}")
+    assert torch.equal(weights_of(run_training(*job) / "final"), weights_of(whole / "final"))
+    assert metrics_of(run) == metrics_of(whole)
+
+
+@linux
+def test_sigterm_saves_on_all_ranks_and_leaves_no_process(job, tmp_path):
+    run = tmp_path / "run"
+    with started(*TWO_RANKS, "train.py", *job, "steps=9999", "parallel.shard=full") as launcher:
+        try:
+            wait_until(lambda: steps_logged(run) > 2)
+        finally:
+            launcher.terminate()
+        output, _ = launcher.communicate(timeout=60)
+    assert "To resume" in output
+    assert checkpoint.complete_steps(run)[-1] == metrics_of(run)[-1]["step"]
+    assert not is_running(str(run))
+
+
+def with_fault(job, tmp_path, fault):
+    (tmp_path / "faulty.py").write_text(FAULTY_GRADER.replace("FAULT", fault), "utf-8")
+    return [*job, f"reward.function={tmp_path / 'faulty.py'}:grade", "save.every=2", "steps=4"]
+
+
+def test_one_ranks_error_ends_the_job_and_is_shown_as_text(job, tmp_path):
+    job = with_fault(job, tmp_path, r"raise ValueError('bad \x1b[2J row')")
+    result = python("ranks.py", 2, "train.py", *job)
+    assert result.returncode == 1
+    assert r"raised ValueError: bad \x1b[2J row" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@linux
+@pytest.mark.slow
+def test_torchrun_restarts_from_the_last_checkpoint(job, tmp_path):
+    job = with_fault(job, tmp_path, "os.kill(os.getpid(), 9)")
+    result = python(*TWO_RANKS, "--max-restarts=1", "train.py", *job, timeout=200)
+    assert result.returncode == 0, result.stderr
+    assert "resuming after step 2" in result.stdout
+    assert [line["step"] for line in metrics_of(tmp_path / "run")] == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("poison", [lambda x: x * math.nan, lambda x: x + math.inf])
+def test_a_run_stops_after_several_non_finite_steps(poison, job, warm_model, monkeypatch):
+    average = update.objective.average
+    monkeypatch.setattr(update.objective, "average", lambda *args: poison(average(*args)))
+    config = cli.load_config([*job, "steps=9", "eval.every=0"])
+    with pytest.raises(UserError, match="5 steps in a row"):
+        train.train(config)
+    run = run_training(*SMALL_TINY, *job, "steps=4", "eval.every=0")
+    assert [step["skipped_updates"] for step in metrics_of(run)] == [1] * 4
+    assert torch.equal(weights_of(run / "final"), weights_of(warm_model))
+
+
+# train(), as a notebook or a sweep calls it.
+PUZZLES = [{"nums": [1, 2, n], "target": n + 3} for n in range(1, 10)]
+
+
+def has_plus(reply, row):
+    return "+" in reply
+
+
+def test_words_and_a_config_built_by_hand_give_the_same_run(job, tmp_path):
+    first = train.train([*job, "steps=2"])
+    assert first == (tmp_path / "run", read_jsonl(tmp_path / "run/metrics.jsonl"))
+    assert [line["step"] for line in first.metrics] == [0, 1, 2]
+    assert train.train([*job, "steps=2"]) == first  # finished
+
+    config = cli.load_config(job)
+    config.out, config.steps, config.seed = tmp_path / "by hand", 2, np.int64(0)
+    config.optim.lr, config.optim.betas = np.float64(1e-3), (0.9, 0.99)
+    before = copy.deepcopy(config)
+    assert_identical(train.train(config).folder, first.folder)
+    assert config == before
+
+
+@pytest.mark.parametrize(
+    ("section", "name", "value", "message"),
+    [
+        ("rollout", "samples", 1, "at least 2"),
+        ("rollout", "prompts", 2.5, "whole number"),
+        ("rollout", "backend", "sglang", "rollout.backend must be one of"),
+        ("data", "task", "chess", "data.task must be one of"),
+        ("algo", "advantage", None, "needs a value"),
+        ("optim", "lr", float("nan"), "finite"),
+        ("optim", "lrr", 0.1, r"Did you mean optim\.lr"),
+        ("model", "path", "./nowhere", "no folder"),
+    ],
+)
+def test_a_config_built_by_hand_is_validated(section, name, value, message, tmp_path):
+    config = Config(out=str(tmp_path / "run"))
+    setattr(getattr(config, section), name, value)
+    with pytest.raises(UserError, match=message):
+        train.train(config)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        PUZZLES,
+        Dataset.from_list(PUZZLES),
+        [{k: np.array(v) for k, v in r.items()} for r in PUZZLES],
+    ],
+    ids=["dicts", "data set", "arrays"],
+)
+def test_a_grader_and_rows_in_memory_equal_those_in_files(rows, job, tmp_path):
+    (tmp_path / "mine.py").write_text("def grade(reply, row): return '+' in reply", "utf-8")
+    files = [
+        f"data.train={write_jsonl(tmp_path / 'a.jsonl', PUZZLES)}",
+        f"out={tmp_path / 'files'}",
+    ]
+    expected = run_training(*job, *files, f"reward.function={tmp_path / 'mine.py'}:grade")
+    assert_identical(train.train(job, has_plus, rows).folder, expected)
+
+
+def test_a_run_with_a_grader_and_rows_in_memory_goes_on_only_with_them(job, tmp_path):
+    run = train.train([*job, "steps=1"], has_plus, PUZZLES).folder
+    again = [str(run / "config.yaml"), f"out={run}", "steps=2"]
+    for arguments, message in [
+        ((again, None, PUZZLES), "pass the grader has_plus"),
+        ((again, has_plus), "pass the rows"),
+        ((again, has_plus, PUZZLES[1:]), "on other data"),
+        (([*job, "steps=1"], has_plus, PUZZLES[1:]), "finished run on other"),
+        ((job, None, PUZZLES), "reward.function was"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            train.train(*arguments)
+    with pytest.raises(UserError, match="pass the grader has_plus"):
+        evaluate.main(cli.load_config([*again, f"model.path={run}/final", f"out={tmp_path}/e"]))
+    assert train.train(again, has_plus, PUZZLES).metrics[-1]["step"] == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "options", "message"),
+    [
+        ([], {"rows": []}, "has no rows"),
+        ([], {"rows": {"train": PUZZLES}}, "one split of a data set, but row 1 is 'train'"),
+        (["data.train=a.csv"], {"rows": PUZZLES}, "not both"),
+        (["reward.function=a.py:f"], {"grader": has_plus}, "not both"),
+        ([], {"grader": "a.py:f"}, "must be a function"),
+        ([], {"grader": lambda reply, row: row["gold"]}, r"KeyError: 'gold' at line \d+"),
+    ],
+)
+def test_bad_arguments_to_train(words, options, message, job):
+    with pytest.raises(UserError, match=message):
+        train.train([*job, *words], **options)
+
+
+def test_a_second_run_has_the_edited_grader_and_leaves_the_process_as_it_was(job, tmp_path):
+    for value in (1, 2):
+        source = f"from config import X\ndef grade(reply, row): return X + 0.{value}"
+        (tmp_path / "mine.py").write_text(source, "utf-8")
+        (tmp_path / "config.py").write_text(f"X = {value}", "utf-8")
+        grader = f"reward.function={tmp_path / 'mine.py'}:grade"
+        result = train.train([*job, grader, "steps=1", f"out={tmp_path / str(value)}"])
+        assert result.metrics[-1]["reward/mean"] == pytest.approx(1.1 * value)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+    assert transformers.logging.is_progress_bar_enabled()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "launcher", [[*TORCHRUN, "--standalone", "--nproc-per-node=2"], ["ranks.py", 2]]
+)
+def test_two_ranks_can_train_again_and_again(launcher, job, tmp_path):
+    (tmp_path / "sweep.py").write_text(
+        "import sys, train\n"
+        "for n, shard in enumerate(['full', 'none', 'full']):\n"
+        "    words = [*sys.argv[2:], f'parallel.shard={shard}', f'out={sys.argv[1]}/{n}']\n"
+        "    assert len(train.train(words).metrics) == 4\n",
+        "utf-8",
+    )
+    result = python(*launcher, tmp_path / "sweep.py", tmp_path, *job, timeout=200)
+    assert result.returncode == 0, result.stderr
+    assert_identical(tmp_path / "2", tmp_path / "0")

@@ -1,3 +1,5 @@
+import copy
+import dataclasses
 import functools
 import random
 import statistics
@@ -11,18 +13,18 @@ from helpers import (
     random_ids,
     random_lm,
     shared_policy,
+    stock_distributions,
     stock_logprobs,
 )
 
-import cli
 import update
-from advantage import assign_advantages
-from critic import Critic
 from episodes import Episode, flatten
-from learner import lr_factor, make_learner
-from passes import annotate
+from harness.metrics import summarize
+from model import Critic
 from reward import Score
 from rollout import Reply
+from support import cli
+from update import annotate, assign_advantages, lr_factor, make_learner
 
 BASE = ["countdown", "rollout.prompts=4", "rollout.samples=3", "rollout.max_tokens=9"]
 BASE += ["rollout.temperature=0.8", "optim.max_grad_norm=1e9"]
@@ -254,3 +256,63 @@ def test_no_forward_pass_exceeds_the_token_budget(kernel):
 )
 def test_no_needless_forward_pass(objective, expected):
     assert forward_passes(objective)[0] == expected
+
+
+@pytest.mark.parametrize("objective", ["algo/grpo", f"algo/ppo {OFF_POLICY}"])
+def test_the_update_leaves_the_episodes_as_they_were(objective):
+    config = cli.load_config([*BASE, *objective.split()])
+    learner, groups = learner_for(config), uneven_groups()
+    annotate(learner, groups, config)
+    groups = assign_advantages(groups, learner.kl_coef, config, step=1)
+    before = copy.deepcopy(groups)
+    assert update.update(learner, groups, groups, config, step=1)["grad_norm"] > 0
+    assert groups == before
+
+
+def with_context(episode, lm):
+    """Three tokens that the policy did not sample, after the reply's first."""
+    first, *rest = episode.reply.ids
+    ids, mask = [first, *random_ids(9, 3), *rest], [True] + [False] * 3 + [True] * len(rest)
+    logprobs = stock_logprobs(lm, [(episode.prompt_ids, ids)], 0.8)[torch.tensor(mask)].tolist()
+    return dataclasses.replace(episode, reply=Reply(ids, logprobs, episode.reply.stopped, mask))
+
+
+@pytest.mark.parametrize("objective", ["algo/grpo", "algo/ppo algo.gae_lambda=0.8 algo.gamma=0.9"])
+def test_masked_tokens_are_context_and_no_more(objective):
+    extras = ["algo.minibatches=1", "algo.entropy_coef=0.1", "algo.overlong_buffer=0.5"]
+    config, lm = cli.load_config([*BASE, *objective.split(), *extras]), random_lm()
+    learner = learner_for(config)
+    groups = [[with_context(e, lm) if e.sample else e for e in group] for group in uneven_groups()]
+    annotate(learner, groups, config)
+    episodes = flatten(assign_advantages(groups, learner.kl_coef, config, step=1))
+
+    # By the papers, on stock transformers' outputs at the sampled tokens alone.
+    plain, losses, errors = copy.deepcopy(groups), [], []
+    for episode in flatten(plain):
+        episode.reply.ids = episode.reply.ids[: len(episode.reply.logprobs)]  # only counted
+    for found, expected in zip(episodes, papers.assign(plain, config), strict=True):
+        assert found.advantages == pytest.approx(expected.advantages, abs=2e-5)
+        ids = found.reply.ids
+        mask = torch.tensor(found.reply.mask or [True] * len(ids))
+        full = stock_distributions(lm, found.prompt_ids, ids, 0.8)
+        now, entropy = full[range(len(ids)), ids][mask], -(full.exp() * full).sum(dim=1)[mask]
+        reference = stock_logprobs(perturbed(random_lm()), [(found.prompt_ids, ids)], 0.8)[mask]
+        assert found.reference_logprobs == pytest.approx(reference.tolist(), abs=2e-5)
+        loss = -(now - now.detach()).exp() * torch.tensor(expected.advantages) - 0.1 * entropy
+        if learner.critic is None:
+            loss = (loss + 0.04 * papers.kl(now - reference.detach(), "k3")).mean()[None]
+        else:
+            values = torch.stack(papers.values_of(new_critic(), found))[mask]
+            assert found.values == pytest.approx(values.tolist(), abs=2e-5)
+            errors.append((values - torch.tensor(expected.returns)) ** 2 / 2)
+        losses.append(loss)
+
+    config.optim.lr, before = 1.0, flat_weights(learner.policy)
+    learner.optimizers = {n: torch.optim.SGD(n.parameters()) for n in learner.optimizers}
+    metrics = update.update(learner, groups, groups, config, step=1)
+    gradient = flat_gradient(torch.cat(losses).mean(), lm)
+    assert_close_in_norm(before - flat_weights(learner.policy), gradient, 2e-5)
+    if errors:
+        assert metrics["critic/loss"] == pytest.approx(torch.cat(errors).mean().item(), abs=1e-5)
+    sampled = sum(len(episode.reply.logprobs) for episode in episodes)
+    assert summarize(groups)["reply/length"] == sampled / len(episodes)

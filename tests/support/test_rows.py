@@ -2,17 +2,18 @@ import json
 
 import pytest
 
-import cli
 from config import UserError
-from readers import Record
-from rows import Unusable, identity, understand
+from data import identity, parse_row
+from support import cli
+from support.readers import Record
+from support.rows import Unusable
 
 USER = [{"role": "user", "content": "Text"}]
 GRADER = "reward.function=mine.py:grade"
 
 
 def understood(columns, *args, semicolons=False):
-    return understand(Record("line 1", columns, semicolons), cli.load_config(args))
+    return parse_row(Record("line 1", columns, semicolons), cli.load_config(args))
 
 
 def verl(source, truth, **more):

@@ -11,9 +11,10 @@ from helpers import (
     write_jsonl,
 )
 
-import checkpoint
 import episodes
 from config import UserError
+from harness import checkpoint
+from support import cli
 
 JOB = ["steps=6", "save.every=2", "eval.every=3", "algo.kl_coef=0.1", "algo.minibatches=2"]
 
@@ -158,3 +159,51 @@ def test_resuming_before_on_and_after_an_epochs_end(pause, job, tmp_path):
     job += ["eval.every=1", "steps=4"]
     run_training(*job, f"steps={pause}")
     assert_identical(run_training(*job), run_training(*job, f"out={tmp_path / 'whole'}"))
+
+
+def test_the_saved_config_reads_back_the_same_without_out(tmp_path):
+    prompt = 'data.prompt= ${a} ??? {numbers}\r\n\t× "{target}" \x1b\x85 \n\n'
+    stops = 'rollout.stop=["null", "007", "\\n", "~"]'
+    config = cli.load_config([prompt, stops, "optim.lr=1e-7", "out=here"])
+    checkpoint.write_config(config, tmp_path / "config.yaml")
+    config.out = None
+    assert cli.load_config([str(tmp_path / "config.yaml")]) == config
+
+
+def test_another_config_is_refused_with_the_keys_that_differ(tmp_path):
+    checkpoint.write_config(cli.load_config([]), tmp_path / "config.yaml")
+    safe = ["steps=9", "optim.micro_batch_tokens=9", "eval.every=9", "parallel.shard=full"]
+    checkpoint.check_folder(cli.load_config(safe), tmp_path)
+    with pytest.raises(UserError, match=r"\(seed was 0, is now 1; optim.lr was .*, is now 0.5\)"):
+        checkpoint.check_folder(cli.load_config(["seed=1", "optim.lr=0.5", *safe]), tmp_path)
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "final"])
+def test_a_users_files_are_not_overwritten(name, tmp_path):
+    (tmp_path / "notes.txt").touch()
+    checkpoint.check_folder(cli.load_config([]), tmp_path)
+    (tmp_path / name).write_text("steps: 5\n", "utf-8")
+    with pytest.raises(UserError, match=f"holds {name} but no run"):
+        checkpoint.check_folder(cli.load_config([]), tmp_path)
+
+
+@pytest.mark.parametrize(("out", "message"), [("file", "is a file"), ("file/run", "cannot write")])
+def test_out_must_be_able_to_be_a_folder(out, message, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match=message), checkpoint.claimed(str(tmp_path / out)):
+        pass
+
+
+def test_runs_without_out_never_share_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with checkpoint.claimed(None) as first, checkpoint.claimed(None) as second:
+        assert first != second
+        assert first.parent.name == second.parent.name == "runs"
+
+
+def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
+    (target := tmp_path / "log").write_text("old", "utf-8")
+    with pytest.raises(OSError, match="full"), checkpoint.replacing(target) as path:
+        path.write_text("ne", "utf-8")
+        raise OSError("full")
+    assert (list(tmp_path.iterdir()), target.read_text("utf-8")) == ([target], "old")

@@ -1,10 +1,11 @@
 import re
 
 import pytest
+import yaml
 from helpers import ROOT, python
 
-import cli
 from config import Config, UserError, settings
+from support import cli
 
 
 def from_file(tmp_path, content, *args):
@@ -20,7 +21,9 @@ def test_every_recipe_loads(recipe):
 
 @pytest.mark.parametrize("overlay", [name for name in cli.recipes() if name.startswith("algo/")])
 def test_an_overlay_sets_every_algo_key_and_nothing_else(overlay):
-    keys = [key for key, _ in cli.flatten(cli.parse_yaml(cli.read_text(cli.find_config(overlay))))]
+    keys = [
+        key for key, _ in cli.flatten(cli.parse_yaml(cli.find_config(overlay).read_text("utf-8")))
+    ]
     assert sorted(keys) == sorted(key for key in cli.SPECS if key.startswith("algo."))
     alone = cli.load_config([overlay])
     assert alone == cli.load_config(["tiny", overlay])
@@ -68,50 +71,6 @@ def test_files_as_windows_saves_them(encoding, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("argument", "message"),
-    [
-        ("rollout.sample=4", "Did you mean rollout.samples?"),
-        ("lr=1e-5", "Did you mean critic.lr or optim.lr?"),
-        ("model=gpt2", "Did you mean model.path"),
-        ("zzz=1", "--help lists"),
-        ("steps=many", "steps must be a whole number, not 'many'"),
-        ("steps=2.5", "whole number"),
-        ("steps=", "steps needs a value"),
-        ("steps", "write steps=VALUE"),
-        ("steps=0", "steps must be at least 1"),
-        ("optim.lr=nan", "finite"),
-        ("optim.lr=-1", "at least 0"),
-        ("optim.betas=[0.9]", "two numbers"),
-        ("rollout.temperature=0", "above 0"),
-        ("rollout.samples=1", "at least 2"),
-        ("rollout.stop=[a", "no list"),
-        ('rollout.stop=[""]', "empty"),
-        ("reward.shuffle=maybe", "true or false"),
-        ("model.attention=fast", "one of auto, flash, sdpa"),
-        ("data.numbers=[3,9]", "at most 6"),
-        ("data.numbers=[]", "at least one"),
-        ("data.operators=+^", "from +-*/"),
-        ("data.min_number=50", "above data.max_number"),
-        ("data.prompt=Solve it", "{numbers} and {target}"),
-        ("algo.minibatches=1000", "only 512 replies"),
-        ("algo.critic_warmup=5", "needs algo.advantage=gae"),
-        ("critic.path=gpt2", "needs algo.advantage=gae"),
-        ("algo.gamma=0.9", "reinforce or gae"),
-        ("algo.kl_stop=0.1", "several updates"),
-        ("algo.kl_stop=0", "above 0"),
-        ("algo.kl_target=0.1", "kl_coef above 0"),
-        ("algo.overlong_buffer=0.2", "negative rewards"),
-        ("tiny.heads=5", "multiple"),
-        ("--steps=3", "key=value"),
-        ("missing.yaml", "no config file or recipe named 'missing.yaml'"),
-    ],
-)
-def test_bad_arguments_are_explained(argument, message):
-    with pytest.raises(UserError, match=re.escape(message)):
-        cli.load_config([argument])
-
-
-@pytest.mark.parametrize(
     ("content", "message"),
     [
         ("steps: 1\nsteps: 2\n", "line 2 repeats the key steps"),
@@ -128,7 +87,9 @@ def test_bad_files_are_explained(content, message, tmp_path):
         from_file(tmp_path, content)
 
 
-@pytest.mark.parametrize("argument", ["stpes=3", "model.path=./nowhere", "nothing.yaml"])
+@pytest.mark.parametrize(
+    "argument", ["stpes=3", "data.task=chess", "model.path=./nowhere", "nothing.yaml"]
+)
 def test_bad_input_is_one_line_before_torch_and_leaves_nothing(argument, tmp_path):
     result = python("-X", "importtime", ROOT / "train.py", argument, cwd=tmp_path)
     lines = [line for line in result.stderr.splitlines() if not line.startswith("import time")]
@@ -144,7 +105,29 @@ def test_help_lists_every_setting_without_torch(script):
     assert result.returncode == 0
     assert re.search(r"\| +yaml\b", result.stderr)
     assert not re.search(r"\| +torch\b", result.stderr)
+    assert "One of: countdown, multiply, code, math, custom" in " ".join(result.stdout.split())
     assert "rollout.max_tokens=1024   (tiny: 8)" in result.stdout
     for key, spec, _ in settings(Config()):
         assert f"  {key}=" in result.stdout
         assert spec.metadata["text"][:30] in result.stdout
+
+
+def test_only_a_file_that_says_so_resets_its_section(tmp_path):
+    for content, kl_coef in [
+        ("algo:\n  epochs: 2\n", 0.04),
+        ("algo:\n  epochs: 2\n  reset: true\n", 0),
+    ]:
+        (tmp_path / "mine.yaml").write_text(content, "utf-8")
+        config = cli.load_config(["smollm2", "algo/grpo", str(tmp_path / "mine.yaml")])
+        assert (config.algo.epochs, config.algo.kl_coef, config.optim.lr) == (2, kl_coef, 3e-5)
+    for path in cli.RECIPES.glob("algo/*"):
+        assert len(yaml.safe_load(path.read_text("utf-8"))["algo"]) < 15
+
+
+@pytest.mark.parametrize("recipe", cli.recipes())
+def test_a_good_config_is_checked_into_an_equal_copy(recipe):
+    config = cli.load_config(
+        [recipe, "optim.lr=1.2345678901234567e-7", 'rollout.stop=["null", " "]']
+    )
+    assert cli.checked_config(config) == config
+    assert cli.checked_config(config).algo is not config.algo

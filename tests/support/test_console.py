@@ -1,7 +1,7 @@
 import io
 import sys
 
-import console
+from support import console
 
 
 def test_a_reply_cannot_steer_the_terminal(capsys):

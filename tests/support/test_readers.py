@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import readers
 from config import UserError
+from support import readers
 
 ROWS = [
     {"question": 'Größe; "x", or\ny?', "answer": "007"},
@@ -146,3 +146,35 @@ def test_a_damaged_file_gives_rows_or_a_message(tmp_path_factory, name, start, l
         assert all(isinstance(row, dict) for row in read(path))
     except UserError as error:
         assert str(error).startswith(f"{path}: ")
+
+
+SYMBOLS = [
+    "Größe",
+    "終於計算一",
+    "π≤√2×∑",
+    "½ × ¾ ÷ 2°",
+    "Привет",
+    "“x” – €5",
+    "😀",
+    "ÀÉÎ",
+    "±²³",
+    "a",
+]
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(
+    st.lists(st.sampled_from(SYMBOLS), min_size=1, max_size=4), st.sampled_from([as_csv, as_jsonl])
+)
+def test_text_that_is_mostly_symbols_is_never_taken_for_another_encoding(words, layout):
+    text = layout([{"question": " ".join(words), "answer": "1"}]).replace("\r", "")
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"):
+        raw = text.encode(encoding, "ignore")
+        assert readers.decode(raw, [].append) == raw.decode(encoding)
+
+
+@pytest.mark.parametrize("raw", ["a,b\n“é”\n".encode() + b"\xf6", "a,b\n".encode("utf-16")[:-1]])
+def test_damaged_text_is_refused(raw):
+    for padding in (b"", b"  "):
+        with pytest.raises(UserError, match="not valid UTF-8"):
+            readers.decode(raw + padding, [].append)

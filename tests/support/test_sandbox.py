@@ -6,10 +6,9 @@ import sys
 import pytest
 from helpers import is_running, wait_until
 
-import answers
-import sandbox
 from config import RewardConfig, UserError
 from reward import NO_ANSWER, Score, grade_code
+from support import answers, sandbox
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap and these limits need Linux")
 ASSERTS = {"tests": "assert add(2, 3) == 5\nassert [add(1, 1)] == [2]"}
@@ -18,7 +17,10 @@ ADD = "def add(a, b):\n    return a + b\n"
 ECHO = "print(sum(map(int, input().split())), end=' \\n\\n')\n"
 
 
-@pytest.fixture(params=[pytest.param(False, marks=linux), True], ids=["contained", "unsafe"])
+@pytest.fixture(
+    params=[pytest.param(False, marks=[linux, pytest.mark.sandbox]), True],
+    ids=["contained", "unsafe"],
+)
 def config(request):
     return RewardConfig(unsafe_code=request.param, memory_mb=256)
 

@@ -5,14 +5,13 @@ import pytest
 import torch
 from helpers import CPU, SMALL_TINY, weights_of
 
-import cli
-import prompts
-import puzzles
-import tiny
-from answers import final_answer
+import data
 from config import UserError
-from pretrained import Source, load_policy, load_tokenizer
+from harness import tiny
+from model import Source, load_policy, load_tokenizer
 from reward import calculate, grade_countdown
+from support import cli
+from support.answers import final_answer
 
 
 def test_the_warm_up_shows_the_format_and_nothing_about_the_target():
@@ -22,7 +21,7 @@ def test_the_warm_up_shows_the_format_and_nothing_about_the_target():
         score = grade_countdown(reply, row)
         assert (score.formatted, score.correct) == (True, False)
         assert sorted(map(int, re.findall(r"\d+", reply))) == sorted(row["nums"])
-        assert not puzzles.is_held_out(row)
+        assert not data.is_held_out(row)
     values = [(row["target"], int(calculate(final_answer(reply)))) for row, reply in examples]
     assert torch.tensor(values).T.corrcoef()[0, 1].abs() < 0.06
 
@@ -33,11 +32,11 @@ def test_the_saved_tokenizer_knows_the_prompt_and_reloads_to_the_same_ids(recipe
     config = cli.load_config([recipe, *shape])
     tiny.create(config, tmp_path)
     row, tokenizer = (
-        puzzles.training_row(config.data, 0, 1, 0),
+        data.training_puzzle(config.data, 0, 1, 0),
         load_tokenizer(Source(str(tmp_path))),
     )
-    _, ids = prompts.build_prompt(config.data, tokenizer, row)
-    assert ids == prompts.build_prompt(config.data, tiny.build_tokenizer(config.data), row)[1]
+    _, ids = data.build_prompt(config.data, tokenizer, row)
+    assert ids == data.build_prompt(config.data, tiny.build_tokenizer(config.data), row)[1]
     assert tokenizer.unk_token_id not in ids
     built = load_policy(Source(str(tmp_path)), CPU, torch.float32).lm.config
     assert (built.num_hidden_layers, built.num_attention_heads, built.head_dim) == (1, 2, 64)

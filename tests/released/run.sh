@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# The last release's tests, unchanged, on this tree:  run.sh PYTHON [pytest arguments]
+set -euo pipefail
+release=b975e4d
+python=$1 && shift
+cd "$(dirname "$0")/../.."
+copy=$(mktemp -d)
+trap 'rm -rf "$copy"' EXIT
+cp -r ./*.py configs docs harness scripts support pyproject.toml README.md LICENSE "$copy"
+git archive "$release" tests | tar -x -C "$copy"
+cd "$copy"
+# The one that is left out measures kept memory, which is gone. Of the slow tests, those in
+# test_launchers.py cannot pass: they copy the project without harness/ and support/.
+"$python" -m pytest --numprocesses=2 --dist=loadfile \
+    --deselect "tests/test_allocator.py::test_freed_blocks_go_back_to_the_system_only_when_sharding[none-0]" "$@"
