@@ -1,6 +1,6 @@
 # GRPO on a file of your own, with a built-in grader or with yours.
 #   torchrun train.py custom data.train=mine.csv reward.function=mine.py:grade
-# `python data.py mine.csv reward.function=mine.py:grade` shows how the rows are understood.
+# `python data.py mine.csv reward.function=mine.py:grade` shows how the rows are parsed.
 # The default model needs a GPU. On a CPU, add
 #   model.path=HuggingFaceTB/SmolLM2-135M-Instruct rollout.prompts=4 rollout.max_tokens=64.
 model:

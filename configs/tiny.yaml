@@ -1,5 +1,5 @@
 # The default job: no download, and a few minutes on a CPU. A very small Llama is taught the answer
-# format alone (see tiny.py), and RL has to find the arithmetic.
+# format alone (see harness/tiny.py), and RL has to find the arithmetic.
 #
 # The objective is GRPO's loop with MaxRL's advantage, (R - mean) / mean, and a mean over tokens.
 # There is no KL term and no entropy bonus. That advantage gives the puzzles that are rarely solved
