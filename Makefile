@@ -2,13 +2,25 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
-# The optional libraries that ARGS shows a run to need.
-EXTRAS := $(foreach name,lora tensorboard wandb,$(if $(findstring $(name),$(ARGS)),$(name)))
-EXTRAS += $(if $(filter gsm8k math,$(ARGS)),datasets)
+
+# Prints a target for each optional library that a run's settings call for.
+define EXTRAS
+import contextlib, os, sys
+from support import cli, readers
+with contextlib.suppress(cli.UserError):  # train.py reports it
+    config = cli.load_config(sys.argv[1:])
+    sources = config.data.train + config.data.eval
+    is_file = lambda name: os.path.isfile(name) or name.endswith(readers.SUFFIXES)
+    needed = {"lora": config.lora.rank, "datasets": not all(map(is_file, sources))}
+    needed |= {"tensorboard": config.log.tensorboard, "wandb": config.log.wandb}
+    print(*(f".venv/with-{name}" for name in needed if needed[name]))
+endef
+export EXTRAS
 
 .PHONY: run test test-released lint
 
-run: .venv/runnable $(EXTRAS:%=.venv/with-%)
+run: .venv/runnable
+	@$(MAKE) --silent .venv/runnable $$($(BIN)/python -c "$$EXTRAS" $(ARGS))
 	$(BIN)/torchrun train.py $(ARGS)
 
 test: .venv/installed

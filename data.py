@@ -36,8 +36,8 @@ from support.readers import Notify, Record, column_key
 from support.rows import Messages, Row, Unusable
 
 DEFAULT_EVAL_SIZE = 256
-HOLD_OUT_ONE_IN = 10  # of a file's problems, at most
-HELD_OUT_ONE_IN = 5  # of generated puzzles
+FILE_HELD_OUT_ONE_IN = 10  # at most
+PUZZLES_HELD_OUT_ONE_IN = 5
 MAX_DRAWS = 5000
 
 Fields = dict[str, Any]  # a record's values, by what they mean
@@ -53,10 +53,11 @@ def parse_question(fields: Fields, config: Config) -> Row:
 
 @dataclass(frozen=True)
 class Task:
-    wording: str  # the built-in prompt, around {question}, or {numbers} and {target}
+    wording: str  # the built-in prompt, around {question} or any `placeholders`
     grade: Callable[[str, Row, RewardConfig], Score]  # a wrong answer earns reward.format, if set
     check: tuple[Row, str, str]  # a row, a right reply and a wrong one, tried at start-up
     fields: tuple[str, ...] = ("question", "answer")  # what a row poses; shown with samples
+    placeholders: Callable[[Row], dict[str, Any]] = lambda row: {}
     identity: Callable[[Row], object] = lambda row: row["question"].split()  # the problem posed
     # To read rows from files:
     parse: Callable[[Fields, Config], Row] = parse_question  # may raise Unusable
@@ -141,6 +142,7 @@ TASKS = {
         grade=lambda reply, row, config: reward.grade_countdown(reply, row),
         check=({"nums": [2, 3], "target": 6}, "<answer>2 * 3</answer>", "<answer>6</answer>"),
         fields=("nums", "target"),
+        placeholders=lambda row: {"numbers": ", ".join(map(str, row["nums"]))},
         identity=lambda row: (tuple(sorted(row["nums"])), row["target"]),
         parse=lambda fields, config: parsing.countdown_fields(fields),
         columns={"nums": ("nums", "numbers"), "target": ("target",)},
@@ -232,7 +234,7 @@ def check_graders(tasks: Collection[str], config: RewardConfig) -> None:
 
 # --- Prompts --------------------------------------------------------------------------------------
 DIALOGUE = "A user sets a puzzle and an assistant solves it.\n\nUser: {}\n\nAssistant:"
-PLACEHOLDER = re.compile(r"\{(numbers|target|question)\}")
+PLACEHOLDER = re.compile(r"\{(\w+)\}")
 # A special token such as <|im_start|>, a Mistral or Gemma turn, or a line opened by "Assistant:".
 CHAT_MARKUP = re.compile(r"<[|｜][^\s|｜]+[|｜]>|\[INST\]|<start_of_turn>|^Assistant:", re.M)
 
@@ -245,8 +247,8 @@ def own_wording(config: DataConfig, row: Row) -> str | None:
 
 def fill_in(template: str, row: Row) -> str:
     """In one pass, and not by str.format: other braces, as in \\boxed{}, are somebody's text."""
-    is_puzzle = row["task"] == "countdown"
-    values = row | {"numbers": ", ".join(map(str, row["nums"]))} if is_puzzle else row
+    values: Row = {name: row[name] for name in ("question", "numbers", "target") if name in row}
+    values |= task_named(row["task"]).placeholders(row)
     return PLACEHOLDER.sub(lambda found: str(values.get(found[1], found[0])), template)
 
 
@@ -360,7 +362,7 @@ def held_out_puzzles(config: DataConfig, size: int) -> list[Row]:
 
 def is_held_out(row: Row) -> bool:
     """By a hash, so no seed, order of the numbers or eval.size brings it into training."""
-    return identity(row) % HELD_OUT_ONE_IN == 0
+    return identity(row) % PUZZLES_HELD_OUT_ONE_IN == 0
 
 
 def generate(config: DataConfig, rng: random.Random, accept: Fits) -> Row | None:
@@ -542,7 +544,7 @@ def load_rows(config: Config, fits: Fits, notify: Notify, evaluating: bool = Tru
         chosen = set()
     elif files.train:
         problems = set(train.identities)
-        most = max(len(problems) // HOLD_OUT_ONE_IN, len(problems) > 1)
+        most = max(len(problems) // FILE_HELD_OUT_ONE_IN, len(problems) > 1)
         chosen = train.choose(min(size or DEFAULT_EVAL_SIZE, most))
         held_out = [pickle.loads(text) for text in train.rows(chosen.__contains__)]
     else:

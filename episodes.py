@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+import data
 import distributed
 from config import Config, derive_seed
-from data import Data, build_prompt, grade_all, question
+from data import Data
 from distributed import Signals
 from model import RewardModel
 from reward import NO_ANSWER, Score
@@ -29,7 +30,7 @@ class Episode:
     reply: Reply
     text: str
     score: Score = NO_ANSWER
-    old_logprobs: list[float] = field(default_factory=list)  # if empty, `update` finds its own
+    old_logprobs: list[float] = field(default_factory=list)  # a caller's; else `update` has its own
     reference_logprobs: list[float] = field(default_factory=list)
     values: list[float] = field(default_factory=list)  # the critic's, before its first update
     returns: list[float] = field(default_factory=list)  # what it should have said
@@ -74,7 +75,7 @@ class Actor:
     ) -> list[Group]:
         """A group for each of this rank's rows, which are keyed by their place in the step."""
         config, sampler = self.config, self.sampler
-        built = [build_prompt(config.data, sampler.tokenizer, row) for row in rows.values()]
+        built = [data.build_prompt(config.data, sampler.tokenizer, row) for row in rows.values()]
         seeds = [derive_seed("reply", config.seed, step, index) for index in rows]
         with self.clock("sample"):
             sampled = sampler.sample([ids for _, ids in built], seeds, samples, temperature)
@@ -90,9 +91,9 @@ class Actor:
         return groups
 
     def grade(self, episodes: list[Episode]) -> None:
-        scores = grade_all([(e.text, e.row) for e in episodes], self.config.reward)
+        scores = data.grade_all([(e.text, e.row) for e in episodes], self.config.reward)
         if self.reward_model is not None:  # accuracy and format stay the grader's
-            exchanges = [(question(self.config.data, e.row), e.text) for e in episodes]
+            exchanges = [(data.question(self.config.data, e.row), e.text) for e in episodes]
             values = self.reward_model.score(exchanges)
             scores = [replace(s, reward=value) for s, value in zip(scores, values, strict=True)]
         for episode, score in zip(episodes, scores, strict=True):

@@ -116,7 +116,7 @@ def grade_by_user(reply: str, row: Row, spec: str) -> Score:
     )
 
 
-@cache  # until the next run starts: an edit takes effect then, and never in the middle of one
+@cache  # for one run: an edit takes effect in the next, and never in the middle of one
 def load_function(spec: str) -> Grader:
     file, _, name = spec.rpartition(":")
     if spec.startswith(IN_MEMORY):
@@ -131,6 +131,11 @@ def load_function(spec: str) -> Grader:
     function: Any = getattr(module, name, None)
     require(callable(function), f"reward.function: {file} has no function named {name}")
     return function
+
+
+def forget_graders() -> None:
+    load_function.cache_clear()
+    imports.forget_files()
 
 
 def describe(error: BaseException, path: Path) -> str:

@@ -135,10 +135,10 @@ class Sampler(ABC):
     def write(self, groups: list[list[Request]], temperature: float) -> None:
         """Fill in each request's reply."""
 
-    def with_settings(self, top_k: int = 0, top_p: float = 1.0, **rollout: Any) -> Self:
-        """To `sample` from the same engine and weights in another way. This one stays as it is."""
+    def with_settings(self, top_k: int = 0, top_p: float = 1.0, **sizes: Any) -> Self:
+        """The same engine and weights, to `sample` from. `sizes` are max_tokens and max_batch."""
         other = copy.copy(self)
-        other.top_k, other.top_p, other.config = top_k, top_p, replace(self.config, **rollout)
+        other.top_k, other.top_p, other.config = top_k, top_p, replace(self.config, **sizes)
         return other
 
     @torch.no_grad()

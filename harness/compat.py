@@ -1,16 +1,16 @@
-"""Every name of an earlier release that has moved or gone. No other file knows of them.
+"""Every name of an earlier release that has moved or gone.
 
 An install adds flatzero-compat.pth, which starts the hook with Python. It answers for a retired
-module only if flatzero's folder is on the path and nothing else has that name. A released name is
-read from its new home, and assigning to it assigns there.
+module only if flatzero's folder is on the path and nothing else has that name. A name that has
+moved is read from its new home, and assigning to it assigns there. Assigning to a wrapper warns.
 """
 
 import importlib
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from functools import cache
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -74,20 +74,30 @@ RENAMED = {
     "advantage.estimate": "update.estimate_advantages",
     "advantage.whiten": "update.whiten_advantages",
     "checkpoint.load": "harness.checkpoint.restore",
+    "data.HOLD_OUT_ONE_IN": "data.FILE_HELD_OUT_ONE_IN",
+    "data.understand": "data.parse_row",
     "data.load": "data.load_rows",
+    "networks.Sampler": "rollout.Sampler",
     "networks.fit_out": "model.prepare_for_training",
+    "passes.adapters_off": "model.adapters_off",
+    "passes.pack": "distributed.pack",
     "passes.tokens": "update.token_count",
     "pretrained.load": "model.from_pretrained",
     "prompts.plain": "data.plain_text",
+    "puzzles.HELD_OUT_ONE_IN": "data.PUZZLES_HELD_OUT_ONE_IN",
     "puzzles.Accept": "data.Fits",
     "puzzles.draw": "data.generate",
     "puzzles.held_out_rows": "data.held_out_puzzles",
     "puzzles.training_row": "data.training_puzzle",
     "reward_model.TOKENS_PER_BATCH": "model.REWARD_BATCH_TOKENS",
+    "rollout.pack": "distributed.pack",
     "rows.understand": "data.parse_row",
+    "run.merged_weights": "model.merged_weights",
+    "run.replacing": "harness.checkpoint.replacing",
     "run_folder.check": "harness.checkpoint.check_folder",
     "trackers.check_installed": "harness.log.check_trackers",
     "update.cut": "update.split_minibatches",
+    "update.tokens": "update.token_count",
 }
 START_UP = """\
 # Keeps the module names of earlier releases importable: see flatzero/harness/compat.py.
@@ -119,8 +129,13 @@ class ByTask(MutableMapping[str, Any]):
         return getattr(now("data").TASKS[task], self.field)
 
     def __setitem__(self, task: str, value: Any) -> None:
+        from dataclasses import replace
+
         tasks = now("data").TASKS
         tasks[task] = replace(tasks[task], **{self.field: value})
+
+    def __or__(self, other: Any) -> Any:
+        return dict(self) | other
 
     def __delitem__(self, task: str) -> None:
         raise TypeError("remove the task from data.TASKS")
@@ -187,6 +202,12 @@ def check(tasks: Any, config: Any) -> None:
         now("data").check_graders(tasks, config)
 
 
+@released("metrics.summarize_sampling")
+def summarize_sampling(drawn: Any, config: Any) -> dict[str, float]:
+    metrics = now("harness.metrics").summarize_step(drawn, {"step": 1.0}, config)
+    return {key: value for key, value in metrics.items() if key.startswith("sampling/")}
+
+
 @released("networks.load_policy")
 def load_policy(config: Any, source: Any, hardware: Any) -> Any:
     policy = now("model").load_policy(source, *hardware)
@@ -221,8 +242,7 @@ def longest(config: Any) -> Any:
 
 
 @released("run.Run")
-@dataclass
-class Run:
+class Run:  # made a dataclass in `restore`
     config: Any
     folder: Any
     start: int
@@ -250,7 +270,7 @@ class Run:
 @released("startup.prepare")
 def prepare(config: Any, device: Any, folder: Any) -> Run:
     actor, learner, start = now("harness.startup").prepare(config, device, folder)
-    return Run(config, folder, start, learner, actor)
+    return WRAPPERS["run.Run"](config, folder, start, learner, actor)
 
 
 @released("train.loop")
@@ -297,10 +317,15 @@ def logprob_gap(episodes: Any) -> float:
 def policy_batch_loss(learner: Any, counts: Any, config: Any, batch: Any) -> Any:
     update, algo = now("update"), config.algo
     logprobs, entropy = update.policy_pass(learner.policy, batch, config, algo.entropy_coef > 0)
-    old = logprobs.detach()
-    if batch[0].old_logprobs:
-        old = update.joined((episode.old_logprobs for episode in batch), logprobs.device)
+    if not batch[0].old_logprobs:  # a caller's later epochs rely on this
+        for episode, own in update.by_episode(batch, logprobs.detach()):
+            episode.old_logprobs = own
+    old = update.joined((episode.old_logprobs for episode in batch), logprobs.device)
     return update.policy_objective(batch, logprobs, old, entropy, learner.kl_coef, counts, algo)
+
+
+WRAPPERS |= {"startup.Run": Run, "train.Run": Run, "log.Trackers": Trackers}
+WRAPPERS |= dict.fromkeys(("data.FIELDS", "log.FIELDS"), WRAPPERS["rows.FIELDS"])
 
 
 def restore_config(config: Any) -> None:
@@ -369,6 +394,10 @@ class Released(ModuleType):
         return getattr(*self.place(name))
 
     def __setattr__(self, name: str, value: Any) -> None:
+        wrapper = WRAPPERS.get(f"{self.__name__.removeprefix(PREFIX)}.{name}", value)
+        if value is not wrapper:
+            notice = f"flatzero itself no longer uses {self.__name__}.{name}: see {__file__}"
+            warnings.warn(notice, stacklevel=2)
         if self.is_elsewhere(name):
             REPLACED.setdefault(self.place(name), []).append(getattr(self, name, None))
             setattr(*self.place(name), value)
@@ -392,12 +421,16 @@ class Released(ModuleType):
 
 def restore(module: ModuleType) -> None:
     """Give a module its released names."""
+    import dataclasses  # not as Python starts: it brings many modules
+
+    if not dataclasses.is_dataclass(Run):
+        dataclasses.dataclass(Run)
     name = module.__name__.removeprefix(PREFIX)
     own = {k.partition(".")[2]: v for k, v in WRAPPERS.items() if k.startswith(f"{name}.")}
     vars(module).update(own)
     if name in MEMBERS:
         MEMBERS[name](module)
-    if MODULES[name] or any(key.startswith(f"{name}.") for key in RENAMED):
+    if own or MODULES[name] or any(key.startswith(f"{name}.") for key in RENAMED):
         module.__class__ = Released
 
 

@@ -50,22 +50,14 @@ def summarize(groups: list[Group]) -> dict[str, float]:
 def summarize_step(drawn: list[Group], seconds: dict[str, float], config: Config) -> Record:
     """The times are this rank's, and the tokens are the reply tokens of all ranks."""
     tokens = sum(distributed.gather([sum(e.reply.length for e in flatten(drawn))], "samplers"))
-    times = {f"time/{phase}": value for phase, value in seconds.items()}
-    times["time/tokens_per_second"] = tokens / seconds["step"]
-    return summarize(drawn) | summarize_sampling(drawn, config) | times
-
-
-def summarize_sampling(drawn: list[Group], config: Config) -> dict[str, float]:
-    """What dynamic sampling did, if it is on."""
-    if not config.algo.dynamic_sampling:
-        return {}
-    counts: dict[str, float] = {"all": len(drawn), "mixed": sum(map(is_mixed, drawn))}
-    total = distributed.sum_over_ranks(counts, "samplers")
-    return {
-        "sampling/rounds": total["all"] // config.rollout.prompts,
-        "sampling/dropped_groups": 1 - total["mixed"] / total["all"],
-        "sampling/kept_groups": min(total["mixed"], config.rollout.prompts),
-    }
+    metrics = summarize(drawn)
+    if config.algo.dynamic_sampling:
+        mixed = distributed.gather([is_mixed(group) for group in drawn], "samplers")
+        metrics["sampling/rounds"] = len(mixed) // config.rollout.prompts
+        metrics["sampling/dropped_groups"] = 1 - sum(mixed) / len(mixed)
+        metrics["sampling/kept_groups"] = min(sum(mixed), config.rollout.prompts)
+    metrics |= {f"time/{phase}": value for phase, value in seconds.items()}
+    return metrics | {"time/tokens_per_second": tokens / seconds["step"]}
 
 
 def reply_records(episodes: Iterable[Episode]) -> list[Record]:

@@ -1,9 +1,11 @@
 """Everything before the first step, with the quick checks first and each choice explained."""
 
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +18,13 @@ import data
 import distributed
 import model
 import reward
-from config import IN_MEMORY, PASSED, Config, check_ranks, require
+from config import IN_MEMORY, PASSED, Config, UserError, check_ranks, require
 from episodes import Actor
 from harness import checkpoint, compat, log, memory, tiny
 from model import Policy, Source
 from reward import Grader
 from rollout import ModelSampler, Sampler, choose_sampler
-from support import cli, imports, readers
+from support import cli, readers
 from support.console import quoted, say
 from support.rows import Row
 from update import Learner, load_learner
@@ -37,7 +39,8 @@ def configured(given: Config | Sequence[str], grader: Grader | None, rows: Any) 
             require(callable(grader), f"grader must be a function of (reply, row), not {grader!r}")
             is_free = (config.reward.function or IN_MEMORY).startswith(IN_MEMORY)
             require(is_free, "give a grader or reward.function, not both")
-            config.reward.function = f"{IN_MEMORY}:{getattr(grader, '__name__', 'grader')}"
+            name = getattr(grader, "__name__", grader if type(grader) is partial else type(grader))
+            config.reward.function = re.sub(r" at 0x\w+|\n", "", f"{IN_MEMORY}:{name!s:.300}")
             PASSED[config.reward.function] = grader
         if rows is not None:
             is_free = all(source.startswith(IN_MEMORY) for source in config.data.train)
@@ -47,6 +50,7 @@ def configured(given: Config | Sequence[str], grader: Grader | None, rows: Any) 
         yield config
     finally:
         PASSED.clear()
+        reward.forget_graders()
 
 
 @contextmanager
@@ -98,10 +102,8 @@ def is_finished(config: Config, folder: Path) -> bool:
 
 def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, Learner, int]:
     """With the steps already done. Nothing is written until the input has proved good."""
-    require(
-        config.data.train or data.task_named(config.data.task).generate,
-        f"data.task={config.data.task} has no generator: set data.train to a file",
-    )
+    if not (config.data.train or data.task_named(config.data.task).generate):
+        raise UserError(f"data.task={config.data.task} has no generator: set data.train to a file")
     log.check_trackers(config)
     dtype, is_tiny = choose_precision(config, device), config.model.path is None
     source = Source.of(config, "model.path", config.model.path or str(folder / "init"))
@@ -117,7 +119,7 @@ def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, 
         create_tiny(config, folder)
 
     policy = model.load_policy(source, device, dtype)
-    sampler = choose_fast_paths(config, policy, tokenizer)
+    sampler = choose_attention_and_sampler(config, policy, tokenizer)
     if config.optim.lr >= 5e-4 and policy.lm.num_parameters() > 5e7 and not config.lora.rank:
         say("warning: this optim.lr suits the tiny model. Start from a recipe such as custom")
     if isinstance(sampler, ModelSampler) and config.parallel.shard == "full":
@@ -143,7 +145,7 @@ def prepare_evaluation(config: Config, device: torch.device) -> Actor:
         dataset = load_data(config, tokenizer, evaluating=True)
         show_prompt(config, tokenizer, dataset.held_out[0])
     policy = model.load_policy(source, device, dtype)
-    sampler = choose_fast_paths(config, policy, tokenizer)
+    sampler = choose_attention_and_sampler(config, policy, tokenizer)
     sampler.sync_weights(policy)
     return Actor(sampler, model.load_reward_model(config, device, dtype), dataset, config)
 
@@ -157,7 +159,7 @@ def choose_precision(config: Config, device: torch.device) -> torch.dtype:
     return dtype
 
 
-def choose_fast_paths(config: Config, policy: Policy, tokenizer: Any) -> Sampler:
+def choose_attention_and_sampler(config: Config, policy: Policy, tokenizer: Any) -> Sampler:
     lm = policy.lm
     say(f"model      {lm.name_or_path} ({lm.num_parameters() / 1e6:.3g}M parameters)")
     say(f"attention  {model.choose_attention(policy, config.model.attention)}")
@@ -171,8 +173,7 @@ def choose_fast_paths(config: Config, policy: Policy, tokenizer: Any) -> Sampler
 def load_data(config: Config, tokenizer: Any, evaluating: bool) -> data.Data:
     if config.reward.function:  # before a long read, and as it is on disk now
         compat.install()  # for its imports, where flatzero was never installed
-        imports.forget_files()
-        reward.load_function.cache_clear()
+        reward.forget_graders()
         reward.load_function(config.reward.function)
     fits = data.length_check(config.data, tokenizer, prompt_limit(config, tokenizer))
     dataset = data.load_rows(config, fits, say, evaluating)
@@ -219,8 +220,8 @@ def create_tiny(config: Config, folder: Path) -> None:
     if not (folder / "init").is_dir():
         checkpoint.write_config(config, folder / "config.yaml")  # from here on, it holds a run
         say(f"warm-up    a new tiny model, {config.tiny.warmup_steps} steps on the format alone")
-        with checkpoint.replacing(folder / "init") as partial:
-            tiny.create(config, partial)
+        with checkpoint.replacing(folder / "init") as unfinished:
+            tiny.create(config, unfinished)
 
 
 def show_prompt(config: Config, tokenizer: Any, row: Row) -> list[int]:

@@ -2,7 +2,7 @@
 
 import sys
 
-# Each command imports this first, so an old Python gets no further.
+# train.py, evaluate.py and the Makefile run this first, so an old Python gets no further.
 if sys.version_info < (3, 11):  # noqa: UP036
     sys.exit(
         f"error: flatzero needs Python 3.11 or newer, and this is {sys.version.split()[0]}. "

@@ -1,6 +1,5 @@
 """What a run shows on the screen, and its clocks. Only rank 0 speaks."""
 
-import os
 import sys
 import time
 import unicodedata
@@ -13,7 +12,8 @@ SECONDS_BETWEEN_PLAIN_LINES = 10
 
 
 def is_speaker() -> bool:
-    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+    dist = sys.modules.get("torch.distributed")  # never imported here: --help does not wait for it
+    return not (dist and dist.is_initialized() and dist.get_rank())
 
 
 def say(text: str) -> None:

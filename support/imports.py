@@ -21,7 +21,14 @@ PACKAGES = {"harness", "support"}
 OWN_NAMES = PACKAGES | {path.stem for path in ROOT.glob("[!_]*.py")}
 
 
-def rename_imports(module: ModuleType, rename: Callable[[str], str]) -> None:
+class LiveBuiltins(dict[str, Any]):
+    """Slower than a plain copy, but a grader of programs may patch builtins.input, say."""
+
+    def __getitem__(self, name: str) -> Any:
+        return self.get(name) if name == "__import__" else vars(builtins)[name]
+
+
+def builtins_with(rename: Callable[[str], str]) -> dict[str, Any]:
     def renamed(
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> ModuleType:
@@ -30,7 +37,7 @@ def rename_imports(module: ModuleType, rename: Callable[[str], str]) -> None:
         found = builtins.__import__(real + dot + rest, globals, locals, fromlist, level)
         return found if fromlist or real == first else sys.modules[real]
 
-    vars(module)["__builtins__"] = vars(builtins) | {"__import__": renamed}
+    return vars(builtins) | {"__import__": renamed}
 
 
 def folder_of(name: str) -> Path | None:
@@ -55,7 +62,8 @@ class Package(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         is_early = self.is_package(self.name) or self.name.endswith("compat")  # as Python starts
         if is_early or any(folder_of(name) != ROOT for name in OWN_NAMES):
-            rename_imports(module, lambda name: PREFIX + name if name in OWN_NAMES else name)
+            qualified = builtins_with(lambda name: PREFIX + name if name in OWN_NAMES else name)
+            vars(module)["__builtins__"] = qualified
             super().exec_module(module)
         else:  # as in a checkout: flatzero.reward is reward, or there would be two kinds of Score
             sys.modules[self.name] = importlib.import_module(self.name.removeprefix(PREFIX))
@@ -67,16 +75,20 @@ class UserFolder:
     def __init__(self, script: Path) -> None:
         self.script, self.folder = script, script.parent
         self.package = f"user_folder_{id(self)}"  # for siblings whose own names are taken
+        self.modules = [self.package]
         self.added = [] if str(self.folder) in sys.path else [str(self.folder)]
 
     def rename(self, name: str) -> str:
+        if name in sys.stdlib_module_names:
+            return name
         sibling = PathFinder.find_spec(name, [str(self.folder)])
         is_ours = folder_of(PREFIX + name) == ROOT
+        if sibling and not sibling.origin and not any((self.folder / name).rglob("*.py")):
+            sibling = None  # a folder of data
         if sibling is None or (is_ours and (name == self.script.stem or self.folder == ROOT)):
             return PREFIX + name if is_ours else name
         usual = folder_of(name) or self.folder
-        is_library = name in sys.stdlib_module_names or usual.name.endswith("-packages")
-        is_plain = usual == self.folder or is_library or sibling.origin is None
+        is_plain = usual == self.folder or usual.name.endswith("-packages") or not sibling.origin
         return name if is_plain and not is_ours else f"{self.package}.{name}"
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -101,8 +113,10 @@ class UserFile(SourceFileLoader):
         return self.source_to_code(self.get_data(self.path), self.path)
 
     def exec_module(self, module: ModuleType) -> None:
-        rename_imports(module, self.folder.rename)
-        if (name := self.name.removeprefix(f"{self.folder.package}.")) in OWN_NAMES - PACKAGES:
+        self.folder.modules.append(self.name)
+        vars(module)["__builtins__"] = LiveBuiltins(builtins_with(self.folder.rename))
+        package, _, name = self.name.partition(".")
+        if package == self.folder.package and name in OWN_NAMES - PACKAGES:
             # Beside a user's reward.py, `from reward import Score` still means ours.
             ours = importlib.import_module(PREFIX + name)
             vars(module)["__getattr__"] = lambda key: getattr(ours, key)
@@ -131,7 +145,5 @@ def forget_files() -> None:
     for folder in [finder for finder in sys.meta_path if isinstance(finder, UserFolder)]:
         sys.meta_path.remove(folder)
         sys.path[:] = [entry for entry in sys.path if entry not in folder.added]
-    for name, module in list(sys.modules.items()):
-        loader = vars(module).get("__loader__") if type(module) is ModuleType else None
-        if isinstance(loader, UserFile) or name.startswith("user_folder_"):
-            del sys.modules[name]
+        for name in folder.modules:
+            sys.modules.pop(name, None)

@@ -10,16 +10,16 @@ import hashlib
 import io
 import itertools
 import json
-import math
 import os
 import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import charset_normalizer
+from charset_normalizer import CharsetMatch, from_bytes
 
 from config import IN_MEMORY, PASSED, UserError, require
 
@@ -157,11 +157,10 @@ def read_arrow(batches: Iterable[Any]) -> Iterator[Record]:
 def read_memory(rows: Iterable[Any]) -> tuple[str, list[Record]]:
     """Dicts or a `datasets.Dataset`: a name for them as a source, and their records."""
     records, total = [], hashlib.sha256()
-    for number, row in enumerate(rows, 1):
+    for number, row in enumerate(rows if isinstance(rows, Iterable) else [rows], 1):
         require(
             isinstance(row, Mapping) and all(isinstance(name, str) for name in row),
-            f"rows must be a list of dicts or one split of a data set, but row {number} is "
-            f"{row!r:.60}",
+            f"rows must be a list of dicts or a data set's split, but row {number} is {row!r:.60}",
         )
         records.append(Record(f"row {number}", plain_values(dict(row))))
         total.update(repr(records[-1].columns).encode())
@@ -193,7 +192,7 @@ def read_bytes(stream: Any) -> bytearray:
 def decode(raw: bytes | bytearray, notify: Notify | None = None) -> str:
     """Windows-1252 reads nearly anything, so it is accepted only with a notice."""
     # The first valid reading, since `best` can take UTF-8 with many symbols for something else.
-    readings = charset_normalizer.from_bytes(raw, threshold=math.inf, cp_isolation=ENCODINGS)
+    readings = from_bytes(raw, threshold=inf, cp_isolation=ENCODINGS, preemptive_behaviour=False)
     found = min(filter(is_text, readings), key=lambda r: ENCODINGS.index(r.encoding), default=None)
     if found is None or found.encoding == "cp1252":
         as_utf8 = raw.decode("utf-8", "replace")
@@ -206,7 +205,7 @@ def decode(raw: bytes | bytearray, notify: Notify | None = None) -> str:
     return str(found).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def is_text(reading: charset_normalizer.CharsetMatch) -> bool:
+def is_text(reading: CharsetMatch) -> bool:
     """At too narrow a width, text has NULs. Wrongly read as UTF-16, it has no lines or objects."""
     has_shape = "16" not in reading.encoding or reading.bom or re.search("[\n\r{]", str(reading))
     return bool(has_shape) and "\0" not in str(reading)[:4]

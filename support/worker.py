@@ -46,7 +46,8 @@ class Worker:
         )
         self.lines: queue.Queue[bytes] = queue.Queue()
         self.is_ready = self.is_asked = False
-        threading.Thread(None, forward, args=(self.process.stdout, self.lines), daemon=True).start()
+        ends = self.process.stdout, self.lines
+        threading.Thread(target=forward, args=ends, daemon=True).start()
 
     def stop(self) -> None:
         self.process.kill()

@@ -34,7 +34,8 @@ def test_refills_are_bounded(job):
     )
     assert len(drawn) == 80
     assert 0 < len(kept) < 40
-    assert metrics.summarize_sampling(drawn, config) == {
+    found = metrics.summarize_step(drawn, {"step": 1.0}, config)
+    assert {key: found[key] for key in found if key.startswith("sampling/")} == {
         "sampling/rounds": 2,
         "sampling/dropped_groups": 1 - len(kept) / 80,
         "sampling/kept_groups": len(kept),

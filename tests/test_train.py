@@ -4,6 +4,8 @@ import signal
 import statistics
 import sys
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -443,7 +445,8 @@ def test_a_run_with_a_grader_and_rows_in_memory_goes_on_only_with_them(job, tmp_
     ("words", "options", "message"),
     [
         ([], {"rows": []}, "has no rows"),
-        ([], {"rows": {"train": PUZZLES}}, "one split of a data set, but row 1 is 'train'"),
+        ([], {"rows": {"train": PUZZLES}}, "a data set's split, but row 1 is 'train'"),
+        ([], {"rows": Path("a.csv")}, "but row 1 is .*a.csv"),
         (["data.train=a.csv"], {"rows": PUZZLES}, "not both"),
         (["reward.function=a.py:f"], {"grader": has_plus}, "not both"),
         ([], {"grader": "a.py:f"}, "must be a function"),
@@ -455,6 +458,15 @@ def test_bad_arguments_to_train(words, options, message, job):
         train.train([*job, *words], **options)
 
 
+def test_a_sweep_over_a_graders_arguments_cannot_share_a_run(job):
+    def constant(reply, row, value):
+        return value
+
+    train.train([*job, "steps=1"], partial(constant, value=0.25))
+    with pytest.raises(UserError, match=r"reward\.function was .*0\.25.*is now .*0\.75"):
+        train.train([*job, "steps=1"], partial(constant, value=0.75))
+
+
 def test_a_second_run_has_the_edited_grader_and_leaves_the_process_as_it_was(job, tmp_path):
     for value in (1, 2):
         source = f"from config import X\ndef grade(reply, row): return X + 0.{value}"
@@ -463,6 +475,7 @@ def test_a_second_run_has_the_edited_grader_and_leaves_the_process_as_it_was(job
         grader = f"reward.function={tmp_path / 'mine.py'}:grade"
         result = train.train([*job, grader, "steps=1", f"out={tmp_path / str(value)}"])
         assert result.metrics[-1]["reward/mean"] == pytest.approx(1.1 * value)
+    assert str(tmp_path) not in sys.path
     assert torch.backends.cuda.cudnn_sdp_enabled()
     assert transformers.logging.is_progress_bar_enabled()
 

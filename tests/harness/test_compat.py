@@ -26,6 +26,7 @@ import rollout
 import update
 from config import DataConfig, RolloutConfig, UserError
 from harness import compat
+from reward import Score
 
 RELEASED = ROOT / "tests/released"
 # A line for each function, class, member and constant: `module.name`, and any `(parameters)`.
@@ -112,6 +113,20 @@ def test_assigning_to_a_released_name_takes_effect_and_can_be_undone(monkeypatch
     assert data.question(DataConfig(), {"task": "math", "question": "it"}) == "Solve it"
 
 
+def test_patched_prompts_and_graders_are_the_ones_trained_on(job, monkeypatch):
+    monkeypatch.setattr(old("prompts"), "build_prompt", lambda *_: ("mine", [5, 6]))
+    monkeypatch.setattr(
+        old("grading"), "grade_all", lambda replies, _: [Score(0.5, False, True)] * len(replies)
+    )
+    samples = read_jsonl(run_training(*job, "steps=1") / "samples.jsonl")
+    assert {(sample["prompt"], sample["reward"]) for sample in samples} == {("mine", 0.5)}
+
+
+def test_assigning_to_a_wrapper_says_that_it_has_no_effect(monkeypatch):
+    with pytest.warns(UserWarning, match=r"no longer uses train\.loop"):
+        monkeypatch.setattr(old("train"), "loop", print)
+
+
 def test_a_sampler_written_with_load_gets_the_weights():
     class Mine(old("rollout").SharedSampler):
         def load(self, policy):
@@ -138,6 +153,7 @@ def test_the_wrappers_do_a_released_step(job, tmp_path):
     (minibatch,) = old("update").cut(update.assign_advantages(groups, 0.04, config, 1), config)
     episodes = [episode for group in drawn for episode in group]
     loss, _ = old("update").policy_batch_loss(run.learner, minibatch.counts, config, episodes)
+    assert 0 < old("update").logprob_gap(episodes) < 1e-5
     old("train").loop(run, config)
     assert metrics_of(folder) == metrics_of(run_training(*job, "algo/grpo", "steps=1"))
     assert loss.item() == pytest.approx(metrics_of(folder)[-1]["loss"], abs=1e-6)

@@ -51,6 +51,20 @@ def test_flatzeros_names_are_found_beside_a_namesake(load):
     assert (module.Score, module.mine) == (importlib.import_module("reward").Score, 7)
 
 
+def test_a_folder_of_data_hides_nothing(load):
+    module = load({"g.py": "from config import UserError", "config/mine.yaml": ""})
+    assert module.UserError is importlib.import_module("config").UserError
+
+
+def test_a_grader_sees_patched_builtins(load, monkeypatch):
+    source = (
+        "def f():\n    found = {}\n    exec('x = input()', found)\n    return found['x'], input()"
+    )
+    module = load({"g.py": source})
+    monkeypatch.setattr("builtins.input", lambda: "5")
+    assert module.f() == ("5", "5")
+
+
 def test_two_folders_keep_their_own_siblings(load):
     modules = [load({"g.py": "import helper", "helper.py": f"X = {x}"}, f"f{x}") for x in (1, 2)]
     assert [module.helper.X for module in modules] == [1, 2]
