@@ -172,8 +172,10 @@ class Sampler(ABC):
         reply.logprobs.append(logprob)
         if reply.mask is not None:
             reply.mask.append(True)
-        tail = self.spell(reply.ids[-self.stop_span :]) if self.may_end_stop(token) else ""
-        reply.stopped = token in self.stop_ids or any(stop in tail for stop in self.config.stop)
+        reply.stopped = token in self.stop_ids
+        if not reply.stopped and self.may_end_stop(token):
+            tail = self.spell(reply.ids[-self.stop_span :])
+            reply.stopped = any(stop in tail for stop in self.config.stop)
         return not reply.stopped and len(reply.ids) < self.config.max_tokens
 
 
