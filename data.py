@@ -303,7 +303,7 @@ def build_prompt(config: DataConfig, tokenizer: Any, row: Row) -> tuple[str, lis
     ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
     # Plain text gets a BOS if the tokenizer would add one, but never a second BOS or an EOS.
     bos = [tokenizer.bos_token_id]
-    if not chat and ids[:1] != bos and tokenizer.encode("a")[:1] == bos:
+    if not chat and bos not in ([None], ids[:1]) and tokenizer.encode("a")[:1] == bos:
         ids = bos + ids
     return text, ids
 

@@ -183,6 +183,7 @@ def states(result: str, target: int) -> bool:
     return number is not None and int(number[1]) == target
 
 
+@lru_cache(maxsize=256)  # a group's replies often agree
 def calculate(expression: str) -> Fraction:
     """The exact value of whole numbers joined by + - * / and round brackets, or ValueError."""
     tokens = ["", *reversed(re.findall(r"[0-9]+|\S", expression))]  # a stack; "" marks the end

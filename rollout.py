@@ -12,7 +12,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -120,6 +120,7 @@ class Sampler(ABC):
         self.stop_span = 1 + max((len(stop.encode()) for stop in config.stop), default=0)
         self.may_end_stop = cache(self.may_end_stop_string)
         self.known_ids = len(tokenizer)
+        self.decode_ids = lru_cache(256)(tokenizer.decode)  # replies often agree, and end alike
         self.top_k, self.top_p = 0, 1.0  # others are for evaluation: they would bias a gradient
         self.waits_for_ranks = False  # whether `sample` needs other ranks to call it too
 
@@ -159,7 +160,7 @@ class Sampler(ABC):
 
     def spell(self, ids: list[int]) -> str:
         known = [token for token in ids if token < self.known_ids]  # output layers are padded
-        return self.tokenizer.decode(known, clean_up_tokenization_spaces=False)
+        return self.decode_ids(tuple(known), clean_up_tokenization_spaces=False)
 
     def may_end_stop_string(self, token: int) -> bool:
         """False for most tokens, which saves decoding a reply's tail after each."""
