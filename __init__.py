@@ -3,5 +3,6 @@
 import sys
 from importlib import import_module
 
-sys.meta_path.insert(0, import_module("flatzero.support.imports").Package)
-import_module("flatzero.harness.compat").install()
+if __name__ == "flatzero":  # pytest imports this file too, under the name of the checkout
+    sys.meta_path.insert(0, import_module("flatzero.support.imports").Package)
+    import_module("flatzero.harness.compat").install()
