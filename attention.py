@@ -1,22 +1,29 @@
 """Shared-prompt attention, patched into any transformers model that uses AttentionInterface.
 
 After `patch`, the model's call takes one extra keyword, `layout`, which says how the tokens relate
-and computes attention for them. `Packed` serves training and prefill, through flash-attn
-(`FlashPlan`) or SDPA (`SdpaPlan`): model.choose_attention picks one. `Decoding` serves sampling.
+and computes attention for them. `Packed` serves training and prefill, through a flash kernel or
+SDPA: model.choose_attention picks one. `Decoding` serves sampling, and `Slots` does so in fixed
+shapes. Scores are never rounded to bf16: Qwen2.5's reach thousands, where its steps are 8 or more.
 Layouts are plain classes, because FSDP copies dataclass arguments and casts their tensors.
 """
 
+import copy
+import inspect
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import varlen
 from transformers import AttentionInterface, AttentionMaskInterface
 
 NAME = "flatzero"  # transformers treats names that contain "flash" or "sdpa" as its own
+MASK_ALIGNMENT = 8  # on CUDA, SDPA copies a mask whose rows are not a multiple of this apart
+FEWEST_SLOTS = 8  # fewer rows make a step no faster, and each size needs a graph of its own
 
 
 class Unsupported(Exception):
@@ -41,8 +48,12 @@ class Packed:
                     P P P b c     paths       0 1 2 3 4,  0 1 2 5 6 7,  0 1 2 5 8
     """
 
-    def __init__(self, sequences: Sequence[list[int]], device: torch.device, flash: bool) -> None:
+    def __init__(
+        self, sequences: Sequence[list[int]], device: torch.device, flash: bool | str
+    ) -> None:
+        """`flash` is a key of PLANS; or True for flash-attn, and False for SDPA."""
         self.device = device
+        self.kernel = flash if isinstance(flash, str) else "flash" if flash else "sdpa"
         self.segments: list[Segment] = []
         self.paths: dict[int, np.ndarray] = {}  # by sequence: its tokens' indices in the row
         ids: list[int] = []
@@ -60,8 +71,9 @@ class Packed:
                 self.segments.append(Segment(path, new))
         self.ids = self.tensor(ids)[None]  # (1, T)
         self.positions = self.tensor(positions)[None]  # (1, T)
-        self.plan = FlashPlan(self) if flash else SdpaPlan(self)
-        self.recorded: list[tuple[Tensor, Tensor]] | None = None  # a list here collects K and V
+        self.recorded: list[Any] | None = None  # a list here collects each layer's K and V
+        self.start, self.total, self.layer = 0, len(ids), 0  # see `pieces`
+        self.plan = PLANS[self.kernel](self)
 
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(np.asarray(values), dtype=torch.long, device=self.device)
@@ -69,8 +81,27 @@ class Packed:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))  # (1, H, T, D) -> (T, H, D)
         if self.recorded is not None:
-            self.recorded.append((k, v))
+            if self.start == 0:
+                self.recorded.append(tuple(x.new_empty(self.total, *x.shape[1:]) for x in (k, v)))
+            for whole, new in zip(self.recorded[self.layer], (k, v), strict=True):
+                whole[self.start : self.start + len(q)] = new
+            (k, v), self.layer = self.recorded[self.layer], self.layer + 1
         return self.plan.attend(q, k, v, scale, window)[None]
+
+    def pieces(self, budget: int) -> Iterator["Packed"]:
+        """For prefill: the row, `budget` tokens a pass. Each reads the K and V recorded so far."""
+        self.recorded = []
+        for start in range(0, self.total, budget):
+            piece, stop = copy.copy(self), start + budget
+            if self.total > budget:
+                piece.ids, piece.positions = self.ids[:, start:stop], self.positions[:, start:stop]
+                piece.start, piece.segments = start, []
+                for path, new in self.segments:
+                    if path[-1] >= start and path[-new] < stop:
+                        seen, first = path[path < stop], max(path[-new], start)
+                        piece.segments.append(Segment(seen, int(seen[-1] - first) + 1))
+                piece.plan = PLANS[self.kernel](piece)
+            yield piece
 
 
 def common_length(a: list[int], b: list[int]) -> int:
@@ -97,6 +128,11 @@ def causal_mask(distance: Tensor, window: int | None) -> Tensor:
     return torch.where(hidden, -torch.inf, 0.0)
 
 
+def aligned(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    keys = mask.shape[-1]
+    return F.pad(mask.to(dtype), (0, -keys % MASK_ALIGNMENT))[..., :keys]
+
+
 class FlashPlan:
     """All segments in one variable-length call. flash-attn aligns causal masks bottom-right."""
 
@@ -104,7 +140,7 @@ class FlashPlan:
         queries = [segment.new for segment in layout.segments]
         keys = [len(segment.path) for segment in layout.segments]
         self.keys = layout.tensor(np.concatenate([segment.path for segment in layout.segments]))
-        self.lengths = {
+        self.lengths: dict[str, Any] = {
             "cu_seqlens_q": layout.tensor(np.cumsum([0, *queries])).int(),
             "cu_seqlens_k": layout.tensor(np.cumsum([0, *keys])).int(),
             "max_seqlen_q": max(queries),
@@ -125,6 +161,25 @@ class FlashPlan:
         )
 
 
+class VarlenPlan(FlashPlan):
+    """The same kernel as torch ships it, which needs nothing built."""
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        # torch 2.11 takes grouped heads without this argument, and later versions only with it.
+        has_switch = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+        grouped: Any = {"enable_gqa": True} if has_switch else {}
+        output: Any = varlen.varlen_attn(
+            q,
+            k.index_select(0, self.keys),
+            v.index_select(0, self.keys),
+            *self.lengths.values(),
+            scale=scale,
+            window_size=(-1 if window is None else window - 1, 0),  # no key to the right: causal
+            **grouped,
+        )
+        return output
+
+
 class SdpaPlan:
     """SDPA takes rectangles, so segments of about one size (within 2x) share a call."""
 
@@ -134,7 +189,7 @@ class SdpaPlan:
             by_size[segment.new.bit_length(), len(segment.path).bit_length()].append(segment)
         self.blocks: list[tuple[Tensor, Tensor]] = []  # queries (B, Q) and keys (B, K)
         for segments in by_size.values():
-            queries = pad_indices([path[-new:] for path, new in segments])
+            queries = pad_indices([path[-new:] for path, new in segments]) - layout.start
             keys = pad_indices([path for path, _ in segments])
             self.blocks.append((layout.tensor(queries), layout.tensor(keys)))
         computed = torch.cat([queries.flatten() for queries, _ in self.blocks])
@@ -150,7 +205,7 @@ class SdpaPlan:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         if window not in self.masks:
-            self.masks[window] = [self.mask(*block, window).to(q.dtype) for block in self.blocks]
+            self.masks[window] = [aligned(self.mask(*b, window), q.dtype) for b in self.blocks]
         if q.device.type != "cpu":  # there, fused kernels take a mask or grouped heads, not both
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         outputs = []
@@ -165,6 +220,23 @@ class SdpaPlan:
             )
             outputs.append(output.transpose(1, 2).flatten(0, 1))  # (B * Q, H, D)
         return torch.cat(outputs).index_select(0, self.row_order)
+
+
+PLANS: dict[str, Any] = {"flash": FlashPlan, "varlen": VarlenPlan, "sdpa": SdpaPlan}
+
+
+def close_gaps(rows: list[int], caches: list[list[Tensor]], *used: slice) -> list[int]:
+    """Move the last of `rows` into the places of those that have left, and return the new order."""
+    gaps = sorted(set(range(len(rows))) - set(rows))
+    moved = rows[len(rows) - len(gaps) :]
+    order = list(range(len(rows)))
+    for gap, row in zip(gaps, moved, strict=True):
+        order[gap] = row
+    if gaps:
+        target, source = torch.tensor([gaps, moved], device=caches[0][0].device)
+        for cache in chain(*caches):
+            cache[target, *used] = cache[source, *used]
+    return order
 
 
 class Decoding:
@@ -189,7 +261,7 @@ class Decoding:
         ]
         self.prompt = prefill.tensor(np.repeat(range(len(replies)), replies))  # (N,)
         self.sample = prefill.tensor([sample for count in replies for sample in range(count)])
-        self.samples = max(replies)
+        self.size, self.samples = sum(replies), max(replies)  # N and S
         self.is_full = min(replies) == max(replies)  # S replies to each prompt, still in order
         self.length = 0  # tokens of each reply in the cache
         self.layer = 0
@@ -201,17 +273,12 @@ class Decoding:
         return (self.prompt_lengths[self.prompt] + self.length - 1)[:, None]
 
     def keep(self, rows: list[int]) -> list[int]:
-        """Drop all replies but `rows`, and return their new order: the last ones fill the gaps."""
-        gaps = sorted(set(range(len(rows))) - set(rows))
-        moved = rows[len(rows) - len(gaps) :]
-        order = list(range(len(rows)))
-        for gap, row in zip(gaps, moved, strict=True):
-            order[gap] = row
-        target, source = self.prompt.new_tensor([gaps, moved])
-        for layer in self.reply_cache:
-            for cache in layer:
-                cache[target, :, : self.length] = cache[source, :, : self.length]
-        self.prompt, self.sample, self.is_full = self.prompt[order], self.sample[order], False
+        """Drop all replies but `rows`, and return their new order."""
+        if len(rows) == self.size:
+            return rows
+        order = close_gaps(rows, self.reply_cache, slice(None), slice(self.length))
+        self.prompt, self.sample = self.prompt[order], self.sample[order]
+        self.size, self.is_full = len(rows), False
         return order
 
     def times_prompt(self, x: Tensor, matrices: Tensor) -> Tensor:
@@ -233,9 +300,10 @@ class Decoding:
         if window not in self.masks:
             self.masks[window] = self.mask(window)
 
-        q = (q[:, :, 0] * scale).unflatten(1, (k.shape[1], -1))  # (N, Hkv, R, D): R heads a K/V
-        scores = torch.cat([self.times_prompt(q, prompt_k.mT), q @ reply_k.mT], dim=-1)
-        weights = (scores.float() + self.masks[window]).softmax(dim=-1).to(v.dtype)
+        q = (q[:, :, 0].float() * scale).unflatten(1, (k.shape[1], -1))  # (N, Hkv, R, D)
+        with torch.autocast(q.device.type, enabled=False):
+            scores = self.times_prompt(q, prompt_k.float().mT), q @ reply_k.float().mT
+        weights = (torch.cat(scores, dim=-1) + self.masks[window]).softmax(dim=-1).to(v.dtype)
         on_prompt, on_reply = weights.split([prompt_k.shape[2], self.length], dim=-1)
         output = self.times_prompt(on_prompt, prompt_v) + on_reply @ reply_v
         return output.flatten(1, 2)[:, None]  # (N, 1, H, D)
@@ -248,6 +316,104 @@ class Decoding:
         in_prompt = torch.where(in_prompt < lengths, in_prompt, lengths + self.length)
         distance = lengths + self.length - 1 - torch.cat([in_prompt, lengths + in_reply], dim=1)
         return causal_mask(distance, window)[:, None, None]  # (N, 1, 1, P + length)
+
+
+class Slots:
+    """One new token for each of N slots, in a step that a CUDA graph can replay.
+
+    A slot holds a reply with its own copy of the prompt. Lengths live on the device, so while N
+    stays, every step runs the same operations on the same memory. N is a power of two, or all the
+    slots; those of its rows that hold no reply are computed too, and ignored.
+    """
+
+    def __init__(self, count: int, capacity: int, device: torch.device, flash: bool) -> None:
+        self.count, self.capacity, self.flash = count, capacity, flash
+        self.cache: list[list[Tensor]] = []  # by layer, K and V: (count, capacity, Hkv, D)
+        self.numbers = torch.arange(count + 1, dtype=torch.int32, device=device)
+        self.starts = self.numbers * capacity  # of each slot, in the flattened cache
+        self.lengths = torch.zeros_like(self.numbers[1:])
+        self.filled = 0  # the first slots hold the replies
+
+    @property
+    def size(self) -> int:
+        return min(self.count, max(FEWEST_SLOTS, 1 << (self.filled - 1).bit_length()))
+
+    def admit(self, prefill: Packed, prompts: list[int]) -> None:
+        """Begin a reply to each of these recorded prompts, in the next free slots."""
+        assert prefill.recorded is not None
+        self.cache = (
+            self.cache
+            or [  # zeros: a masked key still counts, if it is NaN
+                [x.new_zeros(self.count, self.capacity, *x.shape[1:]) for x in layer]
+                for layer in prefill.recorded
+            ]
+        )
+        paths = [prefill.paths[prompt] for prompt in prompts]
+        index = prefill.tensor(pad_indices(paths))
+        rows = slice(self.filled, self.filled + len(paths))
+        for cache, recorded in zip(chain(*self.cache), chain(*prefill.recorded), strict=True):
+            cache[rows, : index.shape[1]] = recorded[index]
+        self.lengths[rows], self.filled = prefill.tensor([len(path) for path in paths]), rows.stop
+
+    def keep(self, rows: list[int]) -> list[int]:
+        """Free all slots but `rows`, and return their new order."""
+        order, self.filled = close_gaps(rows, [[self.lengths], *self.cache]), len(rows)
+        self.lengths[self.filled :] = 0  # so that idle rows are cheap, and stay in their slots
+        return order
+
+    def advance(self) -> Tensor:
+        """Begin the next forward pass, and return the positions of its tokens, (N, 1)."""
+        self.positions = self.lengths[: self.size].long()
+        self.written = self.starts[: self.size] + self.positions
+        self.lengths[: self.size].add_(1)
+        self.layer = 0
+        self.masks: dict[int | None, Tensor] = {}  # by window, shared by the layers
+        return self.positions[:, None]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        rows, q = len(q), q[:, :, 0]  # (N, H, D)
+        keys, values = (cache[:rows] for cache in self.cache[self.layer])
+        keys.flatten(0, 1).index_copy_(0, self.written, k[:, :, 0])
+        values.flatten(0, 1).index_copy_(0, self.written, v[:, :, 0])
+        self.layer += 1
+        if self.flash:  # the operator under varlen_attn, which lacks seqused_k in torch 2.11
+            left, right = (-1, -1) if window is None else (window - 1, 0)
+            output, *_ = torch.ops.aten._flash_attention_forward(
+                query=q.contiguous(),
+                key=keys.flatten(0, 1),
+                value=values.flatten(0, 1),
+                cum_seq_q=self.numbers[: rows + 1],
+                cum_seq_k=self.starts[: rows + 1],
+                max_q=1,
+                max_k=self.capacity,
+                dropout_p=0.0,
+                is_causal=False,  # the one query is the last token
+                return_debug_mask=False,
+                scale=scale,
+                window_size_left=left,
+                window_size_right=right,
+                seqused_k=self.lengths[:rows],
+            )
+            return output[:, None]
+        if window not in self.masks:
+            distance = self.positions[:, None] - torch.arange(self.capacity, device=q.device)
+            self.masks[window] = aligned(causal_mask(distance, window), q.dtype)[:, None, None]
+        output = F.scaled_dot_product_attention(
+            q.unflatten(1, (k.shape[1], -1)),  # (N, Hkv, R, D): the heads of one K/V, as queries
+            keys.transpose(1, 2),
+            values.transpose(1, 2),
+            attn_mask=self.masks[window],
+            scale=scale,
+        )
+        return output.flatten(1, 2)[:, None]  # (N, 1, H, D)
+
+
+def cache_width(config: Any) -> int:
+    """How many numbers the keys and values of one token are, in all layers."""
+    shape = config.get_text_config()
+    heads = getattr(shape, "num_attention_heads", 0)  # none in a state-space model
+    size = heads and (getattr(shape, "head_dim", None) or shape.hidden_size // heads)
+    return 2 * shape.num_hidden_layers * (getattr(shape, "num_key_value_heads", 0) or heads) * size
 
 
 def patch(lm: Any) -> None:
@@ -264,7 +430,7 @@ def shared_attention(
     value: Tensor,
     attention_mask: int | None,
     *,
-    layout: Packed | Decoding | None = None,
+    layout: Packed | Decoding | Slots | None = None,
     scaling: float | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
@@ -298,13 +464,17 @@ def check_architecture(config: Any) -> None:
         raise Unsupported("it uses chunked attention")
 
 
-def check_flash_can_run(device: torch.device, dtype: torch.dtype) -> None:
+def check_varlen_can_run(device: torch.device, dtype: torch.dtype) -> None:
     if device.type != "cuda":
         raise Unsupported("it needs a CUDA GPU")
     if dtype != torch.bfloat16:
         raise Unsupported("it needs bf16")
     if torch.cuda.get_device_capability(device) < (8, 0):
         raise Unsupported("it needs an Ampere GPU or a newer one")
+
+
+def check_flash_can_run(device: torch.device, dtype: torch.dtype) -> None:
+    check_varlen_can_run(device, dtype)
     try:
         import flash_attn  # noqa: F401
     except ImportError as error:

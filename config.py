@@ -45,14 +45,14 @@ class ModelConfig:
     path: str | None = setting(None, "Hub name or folder. Unset: build and warm up the tiny model")
     attention: Literal["auto", "flash", "sdpa"] = adjustable(
         "auto",
-        "Kernel for shared-prompt attention. auto takes the first that agrees with stock "
-        "attention, and trains on padded rows if neither does",
+        "Kernel for shared-prompt attention. flash is flash-attn's or torch's. auto takes the "
+        "first that agrees with stock attention, and trains on padded rows if none does",
     )
     device: Literal["auto", "cpu"] = adjustable("auto", "auto takes an accelerator if there is one")
     dtype: Literal["auto", "fp32", "bf16"] = adjustable(
         "auto",
-        "Precision of compute; weights and Adam state are always fp32. auto takes bf16 on GPUs "
-        "that have it in hardware",
+        "Precision of compute; trained weights and Adam state are always fp32. auto takes bf16 on "
+        "GPUs that have it in hardware",
     )
     recompute: bool = adjustable(False, "Activation checkpointing: run layers again in backward")
     trust_remote_code: bool = adjustable(False, "Run the Python code that comes with a model")
@@ -125,13 +125,22 @@ class RolloutConfig:
     max_tokens: int = setting(1024, "Longest reply, in tokens", least=1)
     temperature: float = setting(1.0, "Temperature of sampling and of all log-probs", above=0)
     stop: list[str] = setting(["</answer>"], "Strings that end a reply and stay part of it")
-    max_batch: int = adjustable(256, "Replies a rank decodes at once; bounds the cache", least=1)
+    max_batch: int = adjustable(
+        256, "Most replies that a rank decodes at once; on a GPU, fewer if memory is short", least=1
+    )
     tensor_parallel_size: int | None = adjustable(
         None,
         "Ranks that share one vLLM engine. Unset: ROLLOUT_TP_SIZE from the environment, else 1",
         least=1,
     )
-    vllm_memory: float = adjustable(0.4, "vLLM's share of a GPU while it samples", above=0, most=1)
+    vllm_memory: float = adjustable(
+        0.4, "vLLM's share of a GPU while it samples; less if training leaves less", above=0, most=1
+    )
+    static: Literal["auto", "on", "off"] = adjustable(
+        "auto",
+        "Fixed-shape decoding in the shared sampler, as CUDA graphs on a GPU. auto: on where "
+        "graphs can be captured",
+    )
 
     @property
     def ranks_per_engine(self) -> int:
@@ -255,8 +264,8 @@ class OptimConfig:
     max_grad_norm: float = setting(1.0, "The gradient is clipped to this norm", above=0)
     micro_batch_tokens: int | None = adjustable(
         None,
-        "Most tokens in a forward pass. Bounds memory and never changes the result. Unset: 1024 "
-        "on a CPU, else 4096",
+        "Most tokens in a pass of training or prefill. Bounds memory and never changes the result. "
+        "Unset: 1024 on a CPU, else 4096",
         least=1,
     )
 
@@ -429,6 +438,11 @@ def check_dependent_settings(config: Config) -> None:
     for name, is_set in sharded.items():
         if is_set:
             require(parallel.shard == "full", f"parallel.{name} needs parallel.shard=full")
+    backend = config.rollout.backend
+    require(
+        config.rollout.static != "on" or backend in ("auto", "shared"),
+        f"rollout.static=on is a mode of the shared sampler, but rollout.backend is {backend}",
+    )
     require(lora.rank or not (lora.alpha or lora.targets), "lora.alpha and targets need lora.rank")
 
 

@@ -10,6 +10,7 @@ import math
 import os
 import re
 import signal
+import sys
 import tempfile
 import threading
 import uuid
@@ -35,7 +36,11 @@ Role = Literal["all", "samplers", "trainers", "engine"]
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 LONGEST_WAIT = timedelta(hours=2)  # for the rank with the longest replies, or for a slow disk
+PATIENCE = 60  # seconds that a failed rank waits to hear that the others have failed too
 LOST_PEER = re.compile(r"Connection (closed|reset) by peer")
+# The CPU's allocator, vLLM's and CUDA's libraries raise a plain RuntimeError.
+OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator|out of memory|_ALLOC_FAILED", re.IGNORECASE)
+DEFAULT_BUDGETS = {"cpu": 1024}  # a CPU is at its full speed well below a GPU's 4096
 RENDEZVOUS = "FLATZERO_RENDEZVOUS"  # ranks.py names a file in this variable
 JOINS = itertools.count()  # a process that trains again must not find its old addresses
 GROUPS: dict[Role, Any] = {}  # this rank's, for each role that not all ranks share
@@ -48,7 +53,7 @@ def choose_device(requested: str) -> tuple[torch.device, str]:
         return torch.device("cpu"), "as set"
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
-        return torch.device("cpu"), "no accelerator found"
+        return torch.device("cpu"), why_no_accelerator()
     ranks, devices = ranks_on_this_node(), torch.accelerator.device_count()
     require(
         ranks <= devices,
@@ -56,6 +61,29 @@ def choose_device(requested: str) -> tuple[torch.device, str]:
         "start fewer, or set model.device=cpu",
     )
     return torch.device(accelerator.type, int(os.environ.get("LOCAL_RANK", 0))), "found"
+
+
+def why_no_accelerator() -> str:
+    if build := torch.version.cuda:
+        try:
+            torch.cuda.init()  # unlike is_available, it gives the cause
+        except Exception as error:
+            cause = str(error).partition(". ")[0]
+            return f"no GPU has a driver for this torch's CUDA {build}: {cause}"
+    return "no accelerator found"
+
+
+def free_bytes(device: torch.device) -> float:
+    """What a GPU has left, with what torch holds but does not use. Elsewhere, there is no limit."""
+    if device.type != "cuda":
+        return math.inf
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + idle
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_typed or bool(OUT_OF_MEMORY.search(str(error)))
 
 
 def choose_dtype(requested: str, device: torch.device) -> tuple[torch.dtype, str]:
@@ -181,6 +209,11 @@ def main_only(work: Callable[P, T]) -> Callable[P, T]:
 def my_share(count: int) -> range:
     """The indices below `count` that this sampler works on."""
     return range(rank("samplers"), count, world_size("samplers"))
+
+
+def token_budget(requested: int | None, device: torch.device) -> int:
+    """The most tokens in a forward pass."""
+    return requested or DEFAULT_BUDGETS.get(device.type, 4096)
 
 
 def balance(items: list[T], cost: Callable[[T], int]) -> list[T]:
@@ -344,6 +377,25 @@ def clip_gradients(parameters: Sequence[Tensor], max_norm: float) -> float:
 
 # --- Stopping -------------------------------------------------------------------------------------
 NOTICE = b"\nStopping at the next point where the run can be saved. Ctrl-C again stops at once.\n"
+
+
+@contextmanager
+def unless_alone(problem: str) -> Iterator[None]:
+    """For a rank that has failed while others may wait for it in a library's own collectives.
+
+    If they do not join it in the block, it ends the job.
+    """
+
+    def give_up() -> None:
+        print(f"error: rank {me}: {problem}", file=sys.stderr, flush=True)
+        os._exit(1)  # the main thread is stuck where no exception reaches it
+
+    me, timer = rank(), threading.Timer(PATIENCE, give_up)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 class Interrupted(KeyboardInterrupt):

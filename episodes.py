@@ -30,7 +30,7 @@ class Episode:
     reply: Reply
     text: str
     score: Score = NO_ANSWER
-    old_logprobs: list[float] = field(default_factory=list)  # a caller's; else `update` has its own
+    old_logprobs: list[float] = field(default_factory=list)  # the trainer's, for a KL reward
     reference_logprobs: list[float] = field(default_factory=list)
     values: list[float] = field(default_factory=list)  # the critic's, before its first update
     returns: list[float] = field(default_factory=list)  # what it should have said

@@ -1,18 +1,19 @@
 """The networks: policy and reference, critic and reward model; their attention, LoRA and loading.
 
 `choose_attention` patches flash or SDPA attention into a network, once it has agreed with the stock
-one. Weights are fp32 and compute may be bf16. Dropout is off throughout, or the policy would differ
-from itself between sampling and scoring.
+one. Trained weights are fp32; compute may be bf16, and then frozen matrices are too. Dropout is off
+throughout, or the policy would differ from itself between sampling and scoring.
 """
 
+import copy
 import math
 import os
 import random
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,19 +21,24 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.pytorch_utils import Conv1D
 
 import attention
 import distributed
 from attention import Unsupported
 from config import Config, LoraConfig, UserError, check_choice, derive_seed, require
-from support import logprobs
+from support import linear, logprobs
 from support.console import say
 
-# In fp32, rounding stays far below this, and a wrong mask or position lands far above it.
-TOLERANCE = 1e-3
-BF16_SLACK = 4  # a bf16 kernel may be this many times further from fp32 than stock bf16 is
+TOLERANCE = 1e-3  # a fast path may always differ by this; a wrong mask or position lands far above
+BF16_SLACK = 4  # or, in either precision, by this many times the stock path's own noise
+GRADIENT_SLACK = 12  # a gradient's noise comes from a few near ties, and so varies more
+NUDGE = {torch.float32: 2**-21, torch.bfloat16: 2**-8}  # relative: a rounding error or a few
+KERNELS = {"flash": "flash", "varlen": "torch's flash", "sdpa": "sdpa"}  # in order of preference
+LINEAR = (nn.Linear, Conv1D)  # the second is GPT-2's
 ADAPTER = "default"
 REWARD_BATCH_TOKENS = 4096
 
@@ -54,9 +60,10 @@ class Network(nn.Module, ABC):
         self.lm = lm.eval()
         self.device: torch.device = lm.device  # of compute: offloaded weights rest elsewhere
         self.dtype = dtype
-        self.kernel: str | None = None  # "flash" or "sdpa"; None stands for padded rows
+        self.kernel: str | None = None  # a key of KERNELS; None stands for padded rows
         self.stock_attention = lm.config._attn_implementation
         self.vocab_size = lm.config.get_text_config().vocab_size
+        extend_autocast(lm)
 
     def layers(self) -> list[Any]:
         """The transformer's blocks: the model's largest list of modules."""
@@ -98,7 +105,7 @@ class Network(nn.Module, ABC):
 
     def packed(self, sequences: list[list[int]]) -> tuple[Tensor, dict[int, np.ndarray]]:
         """Final states, (1, T, width), and where each sequence's tokens lie among them."""
-        layout = attention.Packed(sequences, self.device, flash=self.kernel == "flash")
+        layout = attention.Packed(sequences, self.device, self.kernel or "sdpa")
         with logprobs.without_products():  # here, so that the start-up comparison covers it
             states = self.states(layout.ids, position_ids=layout.positions, layout=layout)
         return states, layout.paths
@@ -122,7 +129,8 @@ class Policy(Network):
 
     def __init__(self, lm: Any, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(lm, dtype)
-        self.head = measure_head(lm)  # None: only the model itself can compute its logits
+        with self.autocast():
+            self.head = measure_head(lm)  # None: only the model itself can compute its logits
 
     def forward(
         self, pairs: Sequence[Pair], temperature: float = 1.0, with_entropy: bool = False
@@ -136,7 +144,7 @@ class Policy(Network):
 
         def logits(*inputs: Tensor) -> Tensor:
             with self.autocast():
-                output = finish_logits(nn.functional.linear(*inputs).float(), head)
+                output = finish_logits(linear.fp32_linear(*inputs), head)
             return output if temperature == 1 else output / temperature
 
         return logprobs.from_states(logits, targets, with_entropy, states, *layer.parameters())
@@ -144,7 +152,8 @@ class Policy(Network):
     def states(self, ids: Tensor, **inputs: Any) -> Tensor:
         """What the model feeds to its output layer, which is given nothing to compute instead."""
         if self.head is None:
-            return self.lm(input_ids=ids, use_cache=False, **inputs).logits
+            with self.fp32_logits():
+                return self.lm(input_ids=ids, use_cache=False, **inputs).logits
         captured = []
 
         def intercept(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
@@ -158,7 +167,13 @@ class Policy(Network):
     def logits(self, states: Tensor) -> Tensor:
         if self.head is None:
             return states.float()
-        return finish_logits(self.lm.get_output_embeddings()(states).float(), self.head)
+        with self.fp32_logits():
+            return finish_logits(self.lm.get_output_embeddings()(states), self.head)
+
+    def fp32_logits(self) -> AbstractContextManager[None]:
+        layer = self.lm.get_output_embeddings()
+        rounds = type(layer) is nn.Linear and self.dtype != torch.float32
+        return linear.replaced({layer: partial(linear.fp32_forward, layer)} if rounds else {})
 
 
 def finish_logits(output: Tensor, head: Head) -> Tensor:
@@ -213,8 +228,9 @@ class RewardModel:
         name = f"reward.model: {source.path}"
         require(is_classifier(source), f"{name} is no sequence classifier")
         self.tokenizer = load_tokenizer(source)
-        self.model = load_weights(transformers.AutoModelForSequenceClassification, source)
+        self.model = load_weights(transformers.AutoModelForSequenceClassification, source, dtype)
         self.model.to(device).eval().requires_grad_(False)
+        extend_autocast(self.model)
         self.dtype = dtype
         config = self.model.config.get_text_config()
         labels = self.model.config.num_labels
@@ -257,19 +273,91 @@ class RewardModel:
         return scores.tolist()
 
 
+# --- Precision ------------------------------------------------------------------------------------
+def is_matrix(module: nn.Module, parameter: Tensor) -> bool:
+    """Whether bf16 compute rounds it at every use, so that storing it in bf16 changes no result.
+
+    A linear layer's bias counts too. A norm's weights do not, nor those of an unknown layer.
+    """
+    is_experts = type(module).__name__.endswith("Experts") and parameter.dim() == 3
+    return is_experts or type(module) in (*LINEAR, nn.Embedding)
+
+
+def matrices(model: nn.Module) -> list[nn.Parameter]:
+    owned = [(module, p) for module in model.modules() for p in module.parameters(recurse=False)]
+    others = {p for module, p in owned if not is_matrix(module, p)}  # tied ones have two owners
+    return [parameter for parameter in model.parameters() if parameter not in others]
+
+
+def extend_autocast(lm: nn.Module) -> None:
+    """To the matrices that it leaves out: embeddings, and the fused experts of a mixture."""
+    narrow = set(matrices(lm))
+    norms = [m for m in lm.modules() if not narrow.issuperset(m.parameters(recurse=False))]
+    for module in lm.modules():
+        if type(module) is nn.Embedding:
+            module.register_forward_hook(partial(round_embeddings, norms[-1:]))
+    if any(parameter.dim() == 3 for parameter in narrow):
+        autocast_experts()
+
+
+def round_embeddings(last_norm: list[nn.Module], _: nn.Module, __: Any, output: Tensor) -> Tensor:
+    """They begin the residual stream, which has the norms' precision: fp32, except under FSDP."""
+    if not torch.is_autocast_enabled(output.device.type):
+        return output
+    stream = next((p.dtype for norm in last_norm for p in norm.parameters()), torch.float32)
+    return output.to(torch.bfloat16).to(stream)
+
+
+@cache
+def autocast_experts() -> None:
+    for device in ("cpu", "cuda"):
+        torch.library.register_autocast("aten::_grouped_mm", device, torch.bfloat16)
+
+
+def narrow_frozen_weights(network: Network) -> None:
+    for parameter in matrices(network):
+        if not parameter.requires_grad:
+            parameter.data = parameter.data.to(network.dtype)
+
+
+@contextmanager
+def narrowed_copy(policy: Policy) -> Iterator[Policy]:
+    """For decoding, which would else convert each matrix at each token. All else is shared.
+
+    Adapters stay apart, as in training: merged into a bf16 matrix, small updates would round away.
+    """
+    wide = [] if policy.dtype == torch.float32 else matrices(policy)
+    narrow = {id(p): nn.Parameter(p.data.to(policy.dtype), False) for p in wide}
+    shared = {id(x): x for x in (*policy.parameters(), *policy.buffers())} if wide else {}
+    try:
+        yield copy.deepcopy(policy, shared | narrow) if wide else policy
+    finally:  # the copy may have cycles, and the update cannot wait for Python to find them
+        for parameter in narrow.values():
+            parameter.data = parameter.new_empty(0)
+
+
+def precisions(network: Network) -> list[torch.dtype]:
+    """To compare in: the run's own, and fp32 if the weights allow, where any fault shows best."""
+    is_wide = all(parameter.dtype == torch.float32 for parameter in network.parameters())
+    return list(dict.fromkeys([torch.float32] * is_wide + [network.dtype]))
+
+
 # --- Flash or SDPA --------------------------------------------------------------------------------
 def choose_attention(network: Network, requested: str) -> str:
     """Take the first kernel that agrees with stock attention on every rank, and say why."""
     check_choice("model.attention", requested, ("auto", "flash", "sdpa"))
     rejected: list[str] = []
-    for kernel in ("flash", "sdpa") if requested == "auto" else (requested,):
+    for kernel in {"auto": [*KERNELS], "flash": ["flash", "varlen"], "sdpa": ["sdpa"]}[requested]:
         problem = problem_on_any_rank(check_kernel, network, kernel)
         if problem is None:
             network.use(kernel)
-            return "; ".join([f"{kernel}, prompts shared (agrees with stock attention)", *rejected])
-        require(requested == "auto", f"model.attention={kernel} cannot be used: {problem}")
-        rejected.append(f"not {kernel}: {problem}")
-    return "; ".join(["stock, on padded rows", *rejected])
+            choice = f"{KERNELS[kernel]}, prompts shared (agrees with stock attention)"
+            return "; ".join([choice, *rejected])
+        if kernel != "varlen" or problem not in rejected[-1]:  # or "not flash" has said it
+            rejected.append(f"not {KERNELS[kernel]}: {problem}")
+    reasons = "; ".join(rejected)
+    require(requested == "auto", f"model.attention={requested} cannot be used: {reasons}")
+    return f"stock, on padded rows; {reasons}"
 
 
 def problem_on_any_rank(check: Callable[..., object], *args: Any) -> str | None:
@@ -279,6 +367,8 @@ def problem_on_any_rank(check: Callable[..., object], *args: Any) -> str | None:
     except Unsupported as error:
         problems.append(str(error))
     except Exception as error:  # a model or library that does not fit can fail in any way
+        if distributed.is_out_of_memory(error):
+            raise  # a slower path would need more
         problems.append(f"{type(error).__name__}: {error}".splitlines()[0])
     return next(iter(distributed.gather(problems)), None)
 
@@ -286,16 +376,20 @@ def problem_on_any_rank(check: Callable[..., object], *args: Any) -> str | None:
 def check_kernel(network: Network, kernel: str) -> None:
     if kernel == "flash":
         attention.check_flash_can_run(network.device, network.dtype)
+    elif kernel == "varlen":
+        attention.check_varlen_can_run(network.device, network.dtype)
     attention.check_architecture(network.lm.config)
     if not network.lm._can_set_attn_implementation():
         raise Unsupported("the model has attention code of its own")
-    # Whether the layout suits the model shows best in fp32, where only SDPA runs.
-    exact = probe(network, None, torch.float32)
-    compare(probe(network, "sdpa", torch.float32), exact, dict.fromkeys(exact, TOLERANCE))
-    if network.dtype != torch.float32:
-        stock = probe(network, None, network.dtype)
-        bounds = {k: TOLERANCE + BF16_SLACK * distance(stock[k], exact[k]) for k in exact}
-        compare(probe(network, kernel, network.dtype), exact, bounds)
+    for dtype in precisions(network):
+        found = probe(network, kernel_in(dtype, kernel), dtype)
+        if network.lm._supports_sdpa:  # as loaded by default; eager rounds its scores to bf16
+            network.stock_attention = "sdpa"
+        compare_with_stock(network, dtype, found, partial(probe, network, None, dtype))
+
+
+def kernel_in(dtype: torch.dtype, kernel: str | None) -> str | None:
+    return "sdpa" if kernel and dtype == torch.float32 else kernel  # flash has no fp32
 
 
 def probe_pairs(network: Network) -> list[Pair]:
@@ -316,7 +410,45 @@ def probe(network: Network, kernel: str | None, dtype: torch.dtype) -> dict[str,
         else:  # not its values: a new critic's are all 0
             name, output = "states", network.reply_states(pairs)[:, :8].float()
         (gradient,) = torch.autograd.grad(output.sum(), network.lm.get_input_embeddings().weight)
-    return {name: output.detach(), "gradients": gradient.sum(dim=0)}
+    return {name: output.detach(), "gradients": gradient.sum(dim=0, dtype=torch.float32)}
+
+
+def compare_with_stock(
+    network: Network,
+    dtype: torch.dtype,
+    found: dict[str, Tensor],
+    run_stock: Callable[[], dict[str, Tensor]],
+    rounds_alike: bool = True,
+) -> None:
+    """Within a few times the stock path's noise: how far it moves if nudged by a rounding error.
+
+    Its distance from fp32 would be no measure of that. Large biases put bf16 far from fp32, by
+    rounding the first layer's queries and keys. Paths that round those alike must still agree, so
+    for them the nudges begin after that layer. In fp32, the rounding of scores is what differs.
+    """
+    nudged, by_layer = network.layers(), rounds_alike and dtype != torch.float32
+    if not by_layer:
+        nudged = [m for layer in nudged for m in layer.modules() if type(m) in LINEAR]
+    generator = torch.Generator().manual_seed(0)
+
+    def nudge(_: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> Any:
+        x = output[0] if isinstance(output, tuple) else output
+        computed = x - inputs[0] if by_layer else x  # a layer only adds to the residual stream
+        x = x + computed * (NUDGE[dtype] * torch.randn(x.shape, generator=generator)).to(x)
+        return (x, *output[1:]) if isinstance(output, tuple) else x
+
+    stock = run_stock()
+    bounds = dict.fromkeys(stock, TOLERANCE)
+    for _ in range(3):  # one sample of the noise can be small by chance
+        if all(distance(found[name], stock[name]) <= bounds[name] for name in stock):
+            return
+        with ExitStack() as hooks:
+            for module in nudged:
+                hooks.enter_context(module.register_forward_hook(nudge))
+            for name, noisy in run_stock().items():
+                slack = GRADIENT_SLACK if name == "gradients" else BF16_SLACK
+                bounds[name] = max(bounds[name], slack * distance(noisy, stock[name]))
+    compare(found, stock, bounds)
 
 
 def distance(found: Tensor, expected: Tensor) -> float:
@@ -333,23 +465,16 @@ def compare(found: dict[str, Tensor], exact: dict[str, Tensor], bounds: dict[str
 
 # --- LoRA, recomputation and sharding -------------------------------------------------------------
 def prepare_for_training(network: Network, config: Config) -> None:
-    """Only after the comparisons above, which need the network whole and in fp32."""
+    """Only after the comparisons above, which need the network whole."""
     if config.lora.rank:
         add_adapters(network, config.lora, derive_seed("lora", config.seed))
     if config.model.recompute:
         recompute(network.layers())
+    narrow_frozen_weights(network)
+    if network.dtype == torch.float32:
+        linear.use_onednn(network)
     if config.parallel.shard == "full":
         distributed.shard(network, config.parallel)
-    else:
-        narrow_frozen_weights(network)
-
-
-def narrow_frozen_weights(network: Network) -> None:
-    """Autocast would round these at every use, so the results stay the same."""
-    for layer in network.layers():
-        for module in layer.modules():
-            if type(module) is torch.nn.Linear and not module.weight.requires_grad:
-                module.to(network.dtype)
 
 
 def recompute(layers: Iterable[Any]) -> None:
@@ -382,6 +507,8 @@ def add_adapters(network: Network, config: LoraConfig, seed: int) -> None:
         except ValueError as error:
             raise UserError(f"lora.targets: {error}") from None
     network.lm.eval()
+    for parameter in network.trainable():  # peft gives them the precision of their layer
+        parameter.data = parameter.data.float()
     ends = network.lm.get_input_embeddings(), network.lm.get_output_embeddings()
     if any(hasattr(end, "base_layer") for end in ends):
         raise UserError("lora.targets cannot take the embeddings or the output layer")
@@ -434,18 +561,33 @@ class Source(NamedTuple):
 
 
 def from_pretrained(kind: Any, source: Source, **options: Any) -> Any:
-    path, key, trusted = source
+    with explained_failure(source):
+        return kind.from_pretrained(source.path, trust_remote_code=source.trusted, **options)
+
+
+@contextmanager
+def explained_failure(source: Source) -> Iterator[None]:
+    path, key, _ = source
     require(
         not Path(path).is_dir() or Path(path, "config.json").is_file(),
         f"{key}: {path} holds no config.json. A run's model is in its final/ folder",
     )
     try:
-        return kind.from_pretrained(path, trust_remote_code=trusted, **options)
+        yield
     except Exception as error:  # transformers, the hub and safetensors each have their own types
+        if distributed.is_out_of_memory(error):
+            raise
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         if "trust_remote_code" in str(error):
             cause = "it comes with code of its own. To run that, set model.trust_remote_code=true"
         raise UserError(f"{key}: cannot load {path}: {cause}") from error
+
+
+def without_weights(source: Source, kind: Any = AutoModelForCausalLM) -> Any:
+    """The model's shapes, on the meta device."""
+    config = from_pretrained(AutoConfig, source)
+    with explained_failure(source), torch.device("meta"):
+        return kind.from_config(config, trust_remote_code=source.trusted)
 
 
 def context_length(source: Source) -> int | None:
@@ -463,8 +605,16 @@ def load_tokenizer(source: Source) -> Any:
     return tokenizer
 
 
-def load_weights(kind: Any, source: Source) -> Any:
-    lm, report = from_pretrained(kind, source, dtype=torch.float32, output_loading_info=True)
+def load_weights(kind: Any, source: Source, stored: torch.dtype = torch.float32) -> Any:
+    """In fp32, but with the matrices in `stored`. No wider copy of them all is ever held."""
+
+    def narrow(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        # As the model is built: transformers reads each weight into its placeholder's dtype.
+        if parameter.is_meta and not hasattr(module, name) and is_matrix(module, parameter):
+            parameter.data = parameter.data.to(stored)
+
+    with register_module_parameter_registration_hook(narrow):
+        lm, report = from_pretrained(kind, source, dtype=torch.float32, output_loading_info=True)
     # transformers would make them up, differently on every rank.
     missing = ", ".join(sorted(report["missing_keys"])[:3])
     require(not missing, f"{source.key}: {source.path} lacks weights, such as {missing}")
@@ -478,16 +628,21 @@ def is_classifier(source: Source) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in names)
 
 
-def load_policy(source: Source, device: torch.device, dtype: torch.dtype) -> Policy:
-    return Policy(load_weights(AutoModelForCausalLM, source).to(device), dtype)
+def load_policy(
+    source: Source, device: torch.device, dtype: torch.dtype, stored: torch.dtype = torch.float32
+) -> Policy:
+    """Matrices that will not be trained can be `stored` in `dtype`, the precision of compute."""
+    return Policy(load_weights(AutoModelForCausalLM, source, stored).to(device), dtype)
 
 
-def load_critic(source: Source, device: torch.device, dtype: torch.dtype) -> Critic:
+def load_critic(
+    source: Source, device: torch.device, dtype: torch.dtype, stored: torch.dtype = torch.float32
+) -> Critic:
     """From a causal LM, with a new head, or from a reward model, with that model's head."""
     if not is_classifier(source):
-        lm = load_weights(AutoModelForCausalLM, source)
+        lm = load_weights(AutoModelForCausalLM, source, stored)
         return Critic(lm.base_model.to(device), dtype)
-    classifier = load_weights(transformers.AutoModelForSequenceClassification, source)
+    classifier = load_weights(transformers.AutoModelForSequenceClassification, source, stored)
     head: Any = getattr(classifier, "score", None)  # what transformers' causal classifiers call it
     require(
         isinstance(head, nn.Linear) and head.out_features == 1,
@@ -532,5 +687,8 @@ def save_pretrained(
     # do_sample. That must not cost a run its model.
     with without_sampling_defaults(policy.lm):
         policy.lm.save_pretrained(folder, state_dict=weights)
+    if weights:  # transformers has recorded the dtype of the model's own, which may be narrower
+        policy.lm.config.dtype = next(iter(weights.values())).dtype
+        policy.lm.config.save_pretrained(folder)
     policy.lm.generation_config.to_json_file(folder / "generation_config.json")
     tokenizer.save_pretrained(folder)

@@ -1,18 +1,22 @@
 """Samplers: token ids in; token ids and log-probs out.
 
-vLLM is optional. Without it, `shared` decodes on the trainer's model and computes each prompt once;
-and `hf`, which is stock `generate`, serves any model. In those two, a reply's random numbers are
-fixed before decoding starts, by its prompt's seed and its index, so the batch, the rank and the
-sampler change a reply only where rounding flips a token.
+vLLM is optional. Without it, `shared` decodes on the trainer's model, with each prompt computed
+once and, on a GPU, each step replayed from a CUDA graph. `hf`, which is stock `generate`, serves
+any model. In those two, a reply's random numbers are fixed before decoding starts, by its prompt's
+seed and its index, so the batch, the rank and the sampler change a reply only where rounding flips
+a token.
 """
 
 import copy
 import importlib.util
 import os
+import sys
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -22,13 +26,17 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 import distributed
 import model
-from attention import Decoding, Packed, Unsupported
+from attention import Decoding, Packed, Slots, Unsupported, cache_width
 from config import RolloutConfig, check_choice, derive_seed, require
 from model import Policy, merged_weights, problem_on_any_rank, without_sampling_defaults
 from support.console import say
-from support.logprobs import packed_weights
+from support.linear import packed_weights
 
 CPU_CACHE_BYTES = 2**30  # left to itself, vLLM takes most of the machine's memory
+STOP_CHECK = 16  # tokens between two waits for the device, in fixed-shape decoding
+CACHE_SHARE = 0.8  # of a GPU's free memory; the rest is for a pass's activations
+
+Step = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # see SharedSampler.next_tokens
 
 
 def import_vllm() -> Any:
@@ -36,33 +44,46 @@ def import_vllm() -> Any:
         raise Unsupported("it is not installed")
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # in this process, so tensors need no copy
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # or fp32 attention would be TF32
     from vllm import LLM, SamplingParams
 
     return LLM, SamplingParams
 
 
-def choose_sampler(policy: Policy, tokenizer: Any, config: RolloutConfig) -> "tuple[Sampler, str]":
+def choose_sampler(
+    policy: Policy, tokenizer: Any, config: RolloutConfig, budget: int | None = None
+) -> "tuple[Sampler, str]":
     """The first that agrees with stock transformers, and the reasons. It has no weights yet."""
     check_choice("rollout.backend", config.backend, ("auto", "vllm", "shared", "hf"))
-    if config.backend in ("auto", "vllm"):
+    if config.backend in ("auto", "vllm") and config.static != "on":
         vllm, problem = start_vllm(policy, tokenizer, config)
         if vllm is not None:
-            return vllm, f"vllm, {config.ranks_per_engine} rank(s) an engine (agrees with stock)"
+            share = "" if policy.device.type == "cpu" else f", in {config.vllm_memory:.0%} of a GPU"
+            engines = f"{config.ranks_per_engine} rank(s) an engine{share}"
+            return vllm, f"vllm, {engines} (agrees with stock)"
         require(config.backend == "auto", f"rollout.backend=vllm cannot be used: {problem}")
         say(f"warning: sampling with the transformers model, not vLLM: {problem}")
     reason = "as set"
     if config.backend != "hf":
-        shared = SharedSampler(policy, tokenizer, config)
+        shared, reason = SharedSampler(policy, tokenizer, config, budget), ""
+        if shared.is_static():
+            problem = problem_on_any_rank(check_static, shared, policy)
+            if problem is None:
+                how = "without graphs" if shared.graphs.problem else "as CUDA graphs"
+                return shared, f"shared, in fixed shapes {how} (agrees with stock attention)"
+            require(config.static == "auto", f"rollout.static=on cannot be used: {problem}")
+            shared, reason = shared.with_settings(static="off"), f"; not static: {problem}"
         if (problem := problem_on_any_rank(check_sampler, shared, policy)) is None:
-            return shared, "shared (agrees with stock attention)"
+            return shared, f"shared (agrees with stock attention){reason}"
         require(config.backend == "auto", f"rollout.backend=shared cannot be used: {problem}")
         reason = f"not shared: {problem}"
-    hf = HFSampler(policy, tokenizer, config)
-    if (problem := problem_on_any_rank(check_sampler, hf, policy)) is None:
-        return hf, f"hf ({reason})"
-    reason += f"; not generate: {problem}"
-    return UncachedSampler(policy, tokenizer, config), f"hf without a cache, slow ({reason})"
+    for limit, note in (budget, ""), (sys.maxsize, "; generate cannot prefill in pieces"):
+        hf = HFSampler(policy, tokenizer, config, limit)
+        if (problem := problem_on_any_rank(check_sampler, hf, policy)) is None:
+            return hf, f"hf ({reason}{note})"
+    uncached = UncachedSampler(policy, tokenizer, config, budget)
+    return uncached, f"hf without a cache, slow ({reason}; not generate: {problem})"
 
 
 @dataclass
@@ -137,7 +158,7 @@ class Sampler(ABC):
         """Fill in each request's reply."""
 
     def with_settings(self, top_k: int = 0, top_p: float = 1.0, **sizes: Any) -> Self:
-        """The same engine and weights, to `sample` from. `sizes` are max_tokens and max_batch."""
+        """The same engine and weights, to `sample` from. `sizes` replace the config's settings."""
         other = copy.copy(self)
         other.top_k, other.top_p, other.config = top_k, top_p, replace(self.config, **sizes)
         return other
@@ -177,15 +198,23 @@ class Sampler(ABC):
         if not reply.stopped and self.may_end_stop(token):
             tail = self.spell(reply.ids[-self.stop_span :])
             reply.stopped = any(stop in tail for stop in self.config.stop)
+        return self.goes_on(reply)
+
+    def goes_on(self, reply: Reply) -> bool:
         return not reply.stopped and len(reply.ids) < self.config.max_tokens
 
 
 class ModelSampler(Sampler):
     """Decodes on the transformers model: on the policy's own tensors, unless they are sharded."""
 
-    def __init__(self, policy: Policy, tokenizer: Any, config: RolloutConfig) -> None:
+    def __init__(
+        self, policy: Policy, tokenizer: Any, config: RolloutConfig, budget: int | None = None
+    ) -> None:
+        """`budget` is the most tokens in a pass over prompts."""
         super().__init__(policy, tokenizer, config)
         self.policy, self.has_copy = policy, False
+        self.budget = distributed.token_budget(budget, policy.device)
+        self.graphs = Graphs(policy.device)
 
     def use_own_copy(self) -> None:
         """Call this before the policy is sharded. The copy is empty until `sync_weights`."""
@@ -203,21 +232,37 @@ class ModelSampler(Sampler):
                 parameter.data = parameter.new_empty(0)
 
     def write(self, groups: list[list[Request]], temperature: float) -> None:
-        policy, rows = self.policy, min(sum(map(len, groups)), self.config.max_batch)
-        can_pack = rows and policy.device.type == "cpu" and policy.dtype == torch.float32
-        # One block for all batches: either way, each weight is converted once.
-        with packed_weights(policy, rows) if can_pack else policy.autocast():
-            for batch in distributed.pack(groups, self.config.max_batch):
-                self.decode(batch, temperature)
+        if not groups:
+            return
+        sampler = copy.copy(self)  # its weights, cache and graphs last as long as this call
+        with model.narrowed_copy(self.policy) as sampler.policy, self.policy.autocast():
+            sampler.config = replace(self.config, max_batch=self.batch_size(groups))
+            with packed_weights(sampler.policy, sampler.config.max_batch):
+                sampler.decode_all(groups, temperature)
+
+    def batch_size(self, groups: list[list[Request]]) -> int:
+        policy, longest = self.policy, max(len(group[0].prompt) for group in groups)
+        tokens = 2 * longest + self.config.max_tokens  # a prompt is recorded, and then copied
+        cache = tokens * cache_width(policy.lm.config) * policy.dtype.itemsize
+        drawing = 4 * 4 * policy.vocab_size  # logits, log-probs, probabilities and their sums
+        room = CACHE_SHARE * distributed.free_bytes(policy.device) / (cache + drawing)
+        return int(min(self.config.max_batch, sum(map(len, groups)), max(room, 1)))
+
+    def decode_all(self, groups: list[list[Request]], temperature: float) -> None:
+        for batch in distributed.pack(groups, self.config.max_batch):
+            self.decode(batch, temperature)
+
+    def draw(self, logits: Tensor, uniform: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        if temperature and (self.top_k or self.top_p < 1):
+            logits = truncate(logits, temperature, self.top_k, self.top_p)
+        return draw(logits, uniform, temperature)
 
     def step(
         self, requests: list[Request], logits: Tensor, temperature: float
     ) -> tuple[Tensor, list[int]]:
         """Draw each request's next token. Returns the tokens, and the rows that go on."""
-        if temperature and (self.top_k or self.top_p < 1):
-            logits = truncate(logits, temperature, self.top_k, self.top_p)
         uniform = np.array([request.draws[len(request.reply.ids)] for request in requests])
-        tokens, logprobs = draw(logits, torch.from_numpy(uniform).to(logits.device), temperature)
+        tokens, logprobs = self.draw(logits, logits.new_tensor(uniform), temperature)
         drawn = enumerate(zip(requests, tokens.tolist(), logprobs.tolist(), strict=True))
         return tokens, [row for row, (request, *new) in drawn if self.extend(request.reply, *new)]
 
@@ -227,32 +272,156 @@ class ModelSampler(Sampler):
 
 
 class SharedSampler(ModelSampler):
-    """One prefill for a batch's prompts, then a token a pass for the replies still going."""
+    """A prefill for a batch's prompts, then a token a pass for the replies still going.
+
+    `run` is the one decoding loop. Under rollout.static it gets a layout and a step of fixed
+    shapes, and pauses whenever a waiting reply can take a finished one's slot.
+    """
+
+    def is_static(self) -> bool:
+        check_choice("rollout.static", self.config.static, ("auto", "on", "off"))
+        can_capture = self.graphs.problem is None
+        return self.config.static == "on" or (self.config.static == "auto" and can_capture)
 
     def decode(self, groups: list[list[Request]], temperature: float) -> None:
-        policy = self.policy
         layout, logits = self.prefill(groups)
         requests = [request for group in groups for request in group]
+        self.step(requests, logits, temperature)
+        self.run(layout, partial(self.next_tokens, layout, temperature), requests, stop_check=1)
+
+    def decode_all(self, groups: list[list[Request]], temperature: float) -> None:
+        if not self.is_static():
+            return super().decode_all(groups, temperature)
+        policy, count = self.policy, self.config.max_batch
+        capacity = max(len(group[0].prompt) for group in groups) + self.config.max_tokens
+        slots = Slots(count, capacity, policy.device, flash=policy.kernel in ("flash", "varlen"))
+        step = self.graphs.replayed(partial(self.next_tokens, slots, temperature))
+        running: list[Request] = []
+        for batch in distributed.pack(groups, count):
+            prompts, logits = self.run_prompts(batch)
+            waiting = [(index, request) for index, group in enumerate(batch) for request in group]
+            self.step([r for _, r in waiting], logits[[i for i, _ in waiting]], temperature)
+            while waiting:
+                running = self.run(slots, step, running, STOP_CHECK, until=count - 1)
+                entering, waiting = waiting[: count - len(running)], waiting[count - len(running) :]
+                slots.admit(prompts, [index for index, _ in entering])
+                running += [request for _, request in entering]
+            del prompts  # before the next batch's are recorded
+        self.run(slots, step, running, STOP_CHECK)
+
+    def run(
+        self,
+        layout: Decoding | Slots,
+        step: Step,
+        requests: list[Request],
+        stop_check: int,
+        until: int = 0,
+    ) -> list[Request]:
+        """Decode the layout's replies until no more than `until` go on, and return those."""
+        device = self.policy.device
         while True:
-            tokens, going_on = self.step(requests, logits, temperature)
-            if not going_on:
-                return
-            if len(going_on) < len(requests):
-                order = layout.keep(going_on)
-                requests, tokens = [requests[row] for row in order], tokens[order]
-            states = policy.states(tokens[:, None], position_ids=layout.advance(), layout=layout)
-            logits = policy.logits(states[:, 0])  # (N, V)
+            going_on = [row for row, request in enumerate(requests) if self.goes_on(request.reply)]
+            requests = [requests[row] for row in layout.keep(going_on)]
+            if len(requests) <= until:
+                return requests
+            replies = [request.reply for request in requests]
+            steps = min(stop_check, self.config.max_tokens - max(len(r.ids) for r in replies))
+            rows = requests + requests[:1] * (layout.size - len(requests))  # idle rows: any input
+            draws = np.concatenate([r.draws[len(r.reply.ids) :][:steps] for r in rows])
+            tokens, drawn = torch.tensor([r.reply.ids[-1] for r in rows], device=device), []
+            for uniform in torch.from_numpy(draws).to(device).view(-1, steps).T:
+                tokens, logprobs = step(tokens, uniform)
+                drawn.append((tokens, logprobs))
+            for tokens, logprobs in drawn:  # the host waits here, and cuts what follows a stop
+                for reply, *new in zip(replies, tokens.tolist(), logprobs.tolist(), strict=False):
+                    if not reply.stopped:
+                        self.extend(reply, *new)
+
+    def next_tokens(
+        self, layout: Decoding | Slots, temperature: float, tokens: Tensor, uniform: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """From each row's last token and a random number, the next token and its log-prob."""
+        ids = tokens[:, None]  # (N, 1)
+        # Without a mask, transformers would read the positions back, to look for packed texts.
+        inputs = {"position_ids": layout.advance(), "attention_mask": torch.ones_like(ids)}
+        states = self.policy.states(ids, **inputs, layout=layout)
+        return self.draw(self.policy.logits(states[:, 0]), uniform, temperature)
 
     def prefill(self, groups: list[list[Request]]) -> tuple[Decoding, Tensor]:
         """The cache with the prompts in it, and the logits of each reply's first token."""
+        prompts, logits = self.run_prompts(groups)
+        decoding = Decoding(prompts, [len(group) for group in groups], self.config.max_tokens)
+        return decoding, logits[decoding.prompt]
+
+    def run_prompts(self, groups: list[list[Request]]) -> tuple[Packed, Tensor]:
+        """The prompts with their K and V recorded, and the logits that follow each."""
         policy = self.policy
-        prompts = [group[0].prompt for group in groups]
-        layout = Packed(prompts, policy.device, flash=policy.kernel == "flash")
-        layout.recorded = []
-        states = policy.states(layout.ids, position_ids=layout.positions, layout=layout)[0]
-        ends = layout.tensor([layout.paths[index][-1] for index in range(len(groups))])
-        decoding = Decoding(layout, [len(group) for group in groups], self.config.max_tokens)
-        return decoding, policy.logits(states[ends])[decoding.prompt]
+        row = Packed([group[0].prompt for group in groups], policy.device, policy.kernel or "sdpa")
+        ends = [row.paths[index][-1] for index in range(len(groups))]
+        distinct, order = np.unique(ends, return_inverse=True)
+        last = []
+        for piece in row.pieces(self.budget):
+            states = policy.states(piece.ids, position_ids=piece.positions, layout=piece)[0]
+            here = distinct - piece.start
+            last.append(states[row.tensor(here[(here >= 0) & (here < len(states))])])
+        return row, policy.logits(torch.cat(last)[row.tensor(order)])
+
+
+class Graphs:
+    """Replays a step from a CUDA graph: one launch a token, where Python would make a thousand."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.problem = None if device.type == "cuda" else "they need a CUDA GPU"
+
+    def replayed(self, step: Step) -> Step:
+        """The step on fixed input buffers. Its first call at each size runs it and captures it."""
+        inputs: list[Tensor] = []
+        replay: Callable[[], tuple[Tensor, Tensor]]
+
+        def call(*new: Tensor) -> tuple[Tensor, Tensor]:
+            nonlocal inputs, replay
+            if not inputs or inputs[0].shape != new[0].shape:
+                inputs = [x.clone() for x in new]
+                replay = partial(step, *inputs)  # this frees the last graph: sizes only shrink
+                outputs, replay = self.run_and_capture(replay)
+                return outputs
+            for buffer, x in zip(inputs, new, strict=True):
+                buffer.copy_(x)
+            tokens, logprobs = replay()
+            return tokens.clone(), logprobs.clone()
+
+        return call
+
+    def run_and_capture(self, step: Callable[[], Any]) -> tuple[Any, Callable[[], Any]]:
+        """The step's result, and what repeats it: a graph, or the step itself if none can."""
+        if self.problem:
+            return step(), step
+        # A capture that meets a wait for the device leaves CUDA in disorder, so look for one first.
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True, action="always") as seen, ExitStack() as after:
+            after.callback(torch.cuda.set_sync_debug_mode, mode)
+            torch.cuda.set_sync_debug_mode("warn")
+            result = step()
+        try:
+            if waits := [w for w in seen if "called a synchronizing" in str(w.message)]:
+                raise Unsupported(f"{waits[0].filename}:{waits[0].lineno} waits for the device")
+            graph = torch.cuda.CUDAGraph()
+            own_stream = torch.cuda.stream(
+                torch.cuda.current_stream()
+            )  # back, even after a failure
+            # Only this thread's calls concern the capture: NCCL has one that goes on polling.
+            with own_stream, torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                outputs = step()  # recorded, not run
+        except (RuntimeError, Unsupported) as error:
+            self.problem = str(error).strip().partition("\n")[0] or type(error).__name__
+            say(f"warning: decoding without CUDA graphs, which is slower: {self.problem}")
+            return result, step
+
+        def replay() -> Any:
+            graph.replay()
+            return outputs
+
+        return result, replay
 
 
 class HFSampler(ModelSampler):
@@ -279,11 +448,15 @@ class HFSampler(ModelSampler):
         width = max(len(prompt) for prompt in prompts)
         ids = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
         mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-        with policy.using(None, policy.dtype), without_sampling_defaults(policy.lm):
+        settings = GenerationConfig(max_new_tokens=self.config.max_tokens)
+        if len(prompts) * width > self.budget:
+            settings.prefill_chunk_size = max(1, self.budget // len(prompts))
+        stock = policy.using(None, policy.dtype)
+        with stock, policy.fp32_logits(), without_sampling_defaults(policy.lm):
             policy.lm.generate(
                 input_ids=torch.tensor(ids, device=policy.device),
                 attention_mask=torch.tensor(mask, device=policy.device),
-                generation_config=GenerationConfig(max_new_tokens=self.config.max_tokens),
+                generation_config=settings,
                 logits_processor=LogitsProcessorList([force_drawn_token]),
                 stopping_criteria=StoppingCriteriaList([all_ended]),
             )
@@ -298,10 +471,13 @@ class UncachedSampler(ModelSampler):
     def decode(self, groups: list[list[Request]], temperature: float) -> None:
         requests = [request for group in groups for request in group]
         while requests:
-            with self.policy.using(None, self.policy.dtype):
-                states, paths = self.policy.padded([r.prompt + r.reply.ids for r in requests])
-            last = states.flatten(0, 1)[[path[-1] for path in paths.values()]]
-            _, going_on = self.step(requests, self.policy.logits(last), temperature)
+            texts, last = [request.prompt + request.reply.ids for request in requests], []
+            rows = max(1, self.budget // max(map(len, texts)))
+            for first in range(0, len(texts), rows):
+                with self.policy.using(None, self.policy.dtype):
+                    states, paths = self.policy.padded(texts[first : first + rows])
+                last.append(states.flatten(0, 1)[[path[-1] for path in paths.values()]])
+            _, going_on = self.step(requests, self.policy.logits(torch.cat(last)), temperature)
             requests = [requests[row] for row in going_on]
 
 
@@ -331,7 +507,8 @@ class VllmSampler(Sampler):
             torch.accelerator.empty_cache()  # vLLM cannot use what torch's allocator holds on to
             self.llm.wake_up(tags=["weights"])
         weights = merged_weights(policy)
-        self.llm.apply_model(lambda engine_model: engine_model.load_weights(weights))
+        # Unlike the model's own load_weights, this lays fused experts out for their kernel again.
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         for _ in weights:  # gathering a shard takes every rank, wanted or not
             pass
         if self.is_asleep:
@@ -409,36 +586,54 @@ def engine_options(policy: Policy, config: RolloutConfig) -> dict[str, Any]:
 def start_vllm(policy: Policy, tokenizer: Any, config: RolloutConfig) -> tuple[Any, str | None]:
     """The sampler or the problem. The ranks agree after each stage, so that none waits alone."""
     started: list[Sampler] = []
-    problem = (
-        problem_on_any_rank(import_vllm)
-        or problem_on_any_rank(lambda: started.append(VllmSampler(policy, tokenizer, config)))
-        or problem_on_any_rank(check_sampler, started[0], policy)
-    )
+
+    def start() -> None:
+        try:
+            started.append(VllmSampler(policy, tokenizer, config))
+        except Exception as error:
+            advice = "To do without it, set rollout.backend=shared"
+            failed.enter_context(distributed.unless_alone(f"vLLM did not start: {error}. {advice}"))
+            raise
+
+    with ExitStack() as failed:
+        problem = problem_on_any_rank(import_vllm) or problem_on_any_rank(start)
+    problem = problem or problem_on_any_rank(check_sampler, started[0], policy)
     if problem and started:
         started.pop().sleep()
     return next(iter(started), None), problem
 
 
+def check_static(sampler: SharedSampler, policy: Policy) -> None:
+    check_sampler(sampler, policy)
+    if not sampler.is_static():
+        raise Unsupported(f"the capture failed: {sampler.graphs.problem}")
+
+
 @torch.no_grad()
 def check_sampler(sampler: Sampler, policy: Policy) -> None:
-    """Sample a few tokens, in fp32 if possible, for stock attention to score. It ends asleep."""
+    """Sample a few tokens, for stock attention to score in the same precision. It ends asleep."""
     if isinstance(sampler, SharedSampler) and policy.kernel is None:
         raise Unsupported("it needs shared-prompt attention")
-    prompts = [prompt for prompt, _ in model.probe_pairs(policy)[::2]]
-    sampler.sleep()  # as before every step
-    sampler.sync_weights(policy)
-    with policy.using(policy.kernel and "sdpa", torch.float32):
-        short = sampler.with_settings(max_tokens=4, max_batch=2 * len(prompts))
-        groups = short.sample(prompts, range(len(prompts)), samples=2, temperature=1.0)
-    sampler.sleep()
-    pairs = [(p, reply.ids) for p, group in zip(prompts, groups, strict=True) for reply in group]
-    with policy.using(None, torch.float32):
-        exact, bound = policy(pairs)[0], model.TOLERANCE
-    if isinstance(sampler, VllmSampler):  # it has only the precision that it started with
-        with policy.using(None, policy.dtype):
-            bound += model.BF16_SLACK * model.distance(policy(pairs)[0], exact)
-    found = exact.new_tensor([x for group in groups for reply in group for x in reply.logprobs])
-    model.compare({"log-probs": found}, {"log-probs": exact}, {"log-probs": bound})
+    is_ours = not isinstance(sampler, VllmSampler)  # vLLM has one precision, and its own rounding
+    prompts = [2 * prompt for prompt, _ in model.probe_pairs(policy)[::2]]
+    short = sampler.with_settings(max_tokens=6, max_batch=3 * len(prompts) - 1)  # one must wait
+    if isinstance(short, ModelSampler) and short.budget < sys.maxsize:
+        short.budget = max(map(len, prompts))  # so that prefill goes in pieces
+
+    def score(pairs: list[model.Pair], dtype: torch.dtype) -> dict[str, Tensor]:
+        with policy.using(None, dtype):
+            return {"log-probs": policy(pairs)[0]}
+
+    for dtype in model.precisions(policy) if is_ours else [policy.dtype]:
+        sampler.sleep()  # as before every step
+        sampler.sync_weights(policy)
+        with policy.using(model.kernel_in(dtype, policy.kernel), dtype):
+            groups = short.sample(prompts, range(len(prompts)), samples=3, temperature=1.0)
+        sampler.sleep()
+        pairs = [(p, r.ids) for p, group in zip(prompts, groups, strict=True) for r in group]
+        found = [x for group in groups for reply in group for x in reply.logprobs]
+        sampled = {"log-probs": torch.tensor(found, device=policy.device)}
+        model.compare_with_stock(policy, dtype, sampled, partial(score, pairs, dtype), is_ours)
 
 
 def stop_ids(policy: Policy, tokenizer: Any) -> set[int]:

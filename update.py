@@ -8,7 +8,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -23,8 +23,6 @@ from episodes import Episode, Group, by_episode, flatten, joined, lengths_of
 from model import Critic, Network, Pair, Policy, Source
 from objective import Counts
 from support.console import say
-
-DEFAULT_BUDGETS = {"cpu": 1024}  # a CPU is at its full speed well below a GPU's 4096
 
 Metrics = dict[str, float]
 # A micro-batch to its share of the loss, and to tensors whose sums are wanted.
@@ -62,13 +60,14 @@ def load_learner(config: Config, source: Source, policy: Policy) -> Learner:
     if config.algo.kl_coef and config.lora.rank:
         reference = policy  # with its adapters off
     elif config.algo.kl_coef:  # from `source`, so that a resumed run is held to the same model
-        reference = model.load_policy(source, policy.device, policy.dtype).requires_grad_(False)
-        reference.use(policy.kernel)
+        reference = model.load_policy(source, policy.device, policy.dtype, policy.dtype)
+        reference.requires_grad_(False).use(policy.kernel)
         model.prepare_for_training(reference, config)
     if config.algo.advantage == "gae":
         if config.critic.path:
             source = Source.of(config, "critic.path", config.critic.path)
-        critic = model.load_critic(source, policy.device, policy.dtype)
+        stored = policy.dtype if config.lora.rank else torch.float32
+        critic = model.load_critic(source, policy.device, policy.dtype, stored)
         require(
             critic.vocab_size >= policy.vocab_size,
             f"critic.path: {source.path} embeds fewer ids than the policy can sample",
@@ -98,6 +97,9 @@ def annotate(learner: Learner, groups: list[Group], config: Config) -> None:
         with model.adapters_off(learner.reference):
             for episode, logprobs in logprobs_under(learner.reference, groups, config):
                 episode.reference_logprobs = logprobs
+        if config.algo.kl_in == "reward":  # with the sampler's, its rounding would become reward
+            for episode, logprobs in logprobs_under(learner.policy, groups, config):
+                episode.old_logprobs = logprobs
     if learner.critic is not None:
         for batch in micro_batches(learner.critic, groups, config):
             values = at_sampled(batch, learner.critic(pairs(batch)))
@@ -167,8 +169,8 @@ def shaped_scores(groups: list[Group], config: Config, step: int) -> Tensor:
 
 
 def kl_to_reference(episodes: list[Episode], estimator: str) -> Tensor:
-    """For each token. The sampler's log-probs stand for the policy's, which saves a pass."""
-    sampled = joined(episode.reply.logprobs for episode in episodes)
+    """For each token. The sampler's log-probs serve only where the trainer has made no pass."""
+    sampled = joined(episode.old_logprobs or episode.reply.logprobs for episode in episodes)
     reference = joined(episode.reference_logprobs for episode in episodes)
     return objective.kl(sampled, reference, estimator)
 
@@ -205,7 +207,7 @@ def update(
         lr = factor * (config.optim.lr if config.critic.lr is None else config.critic.lr)
         metrics |= update_critic(learner, learner.critic, minibatches, lr, config)
     if learner.reference is not None and minibatches:
-        metrics |= control_kl(learner, flatten(groups), config)
+        metrics |= control_kl(learner, flatten(groups), config, metrics.get("kl"))
     return metrics
 
 
@@ -244,6 +246,7 @@ def update_policy(
     if not any(distributed.gather([bool(scored)], "trainers")):
         scored = ahead = [group for group in drawn if group[0].index == 0]  # to measure the gap
     old = {id(episode): episode.old_logprobs for episode in flatten(scored)}
+    ahead = [group for group in ahead if not group[0].old_logprobs]
     old |= {id(episode): own for episode, own in logprobs_under(policy, ahead, config)}
 
     def loss_function(counts: Counts, batch: list[Episode]) -> tuple[Tensor, dict[str, Tensor]]:
@@ -262,7 +265,7 @@ def update_policy(
             break
         norms.append(apply_gradient(policy, learner, sums["loss"], lr, config.optim.max_grad_norm))
         totals.update({**sums, "tokens": counts.tokens})
-    return {
+    metrics = {
         "loss": totals["loss"] / max(len(norms), 1),
         "clip_fraction": totals["clipped"] / max(totals["tokens"], 1),
         "logprob_gap": gap_to_sampler([(e, old[id(e)]) for e in flatten(scored)]),
@@ -270,6 +273,10 @@ def update_policy(
         "updates": len(norms),
         **gradient_metrics(norms),
     }
+    if algo.kl_coef and algo.kl_in == "loss" and minibatches:  # then every reply was scored
+        episodes = [replace(episode, old_logprobs=old[id(episode)]) for episode in flatten(scored)]
+        metrics["kl"] = mean_kl(episodes, algo.kl_estimator)
+    return metrics
 
 
 def policy_objective(
@@ -329,13 +336,20 @@ def gradient_metrics(norms: list[float]) -> Metrics:
     }
 
 
-def control_kl(learner: Learner, episodes: list[Episode], config: Config) -> Metrics:
-    """Measure the rollout's KL to the reference, and adapt the coefficient for the next step."""
-    algo, coef = config.algo, learner.kl_coef
-    estimates = kl_to_reference(episodes, algo.kl_estimator)
+def mean_kl(episodes: list[Episode], estimator: str) -> float:
+    estimates = kl_to_reference(episodes, estimator)
     sums = {"kl": estimates.double().sum().item(), "tokens": len(estimates)}
-    totals = distributed.sum_over_ranks(sums | {"replies": len(episodes)}, "trainers")
-    kl, replies = totals["kl"] / totals["tokens"], int(totals["replies"])
+    totals = distributed.sum_over_ranks(sums, "trainers")
+    return totals["kl"] / totals["tokens"]
+
+
+def control_kl(
+    learner: Learner, episodes: list[Episode], config: Config, kl: float | None = None
+) -> Metrics:
+    """Adapt the coefficient for the next step to the rollout's KL, measured here if not given."""
+    algo, coef = config.algo, learner.kl_coef
+    kl = mean_kl(episodes, algo.kl_estimator) if kl is None else kl
+    replies = sum(distributed.gather([len(episodes)], "trainers"))
     if algo.kl_target is not None and math.isfinite(kl):
         controller = algo.kl_target, replies, algo.kl_horizon
         learner.kl_coef = objective.adapted_kl_coef(coef, kl, *controller)
@@ -388,7 +402,7 @@ def micro_batches(network: Network, groups: list[Group], config: Config) -> Iter
     """Each is to get one pass. Passes that only keep a sharded network in step are made here."""
     widest = max((token_count([episode]) for episode in flatten(groups)), default=0)
     cost = token_count if network.kernel else lambda group: len(group) * widest
-    budget = config.optim.micro_batch_tokens or DEFAULT_BUDGETS.get(network.device.type, 4096)
+    budget = distributed.token_budget(config.optim.micro_batch_tokens, network.device)
     batches = distributed.pack(groups, budget, cost)
     for batch in distributed.in_lockstep(network, batches, config.parallel):
         if batch is not None:

@@ -53,7 +53,7 @@ QWEN_SHAPE |= {"num_attention_heads": 14, "num_key_value_heads": 2, "vocab_size"
 # flatzero with one technique taken out: what is patched, and with what.
 WITHOUT: dict[str, tuple[str, Any]] = {
     "no-sharing": ("model.choose_attention", lambda *_: "padded"),  # and so the hf sampler
-    "no-packing": ("support.logprobs.can_pack", lambda: False),
+    "no-packing": ("support.linear.can_pack", lambda: False),
     "no-dropped-products": ("support.logprobs.NARROWEST", math.inf),
     "no-slices": ("support.logprobs.LOGITS_PER_SLICE", {"cpu": 2**60, "accelerator": 2**60}),
 }

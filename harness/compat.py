@@ -28,7 +28,7 @@ MODULES = {
     "clock": "support.console",
     "config": "",
     "console": "support.console",
-    "cpu": "support.logprobs harness.memory",
+    "cpu": "support.linear harness.memory",
     "critic": "model",
     "data": "",
     "distributed": "",
@@ -47,7 +47,7 @@ MODULES = {
     "model": "",
     "networks": "update model",
     "objective": "",
-    "passes": "update",
+    "passes": "update distributed",
     "plot": "harness.log",
     "pretrained": "model",
     "prompts": "data",
@@ -200,6 +200,38 @@ def check(tasks: Any, config: Any) -> None:
         now("reward").load_function(config.function)
     else:
         now("data").check_graders(tasks, config)
+
+
+@released("memory.local_bytes")
+def local_bytes(parameters: Any) -> int:
+    return sum(now("distributed").local_rows(parameter)[0].nbytes for parameter in parameters)
+
+
+@released("memory.cache_bytes")
+def cache_bytes(policy: Any, config: Any) -> int:
+    rollout, ranks = config.rollout, now("distributed").world_size("samplers")
+    replies = min(-(-rollout.prompts // ranks) * rollout.samples, rollout.max_batch)
+    per_token = now("attention").cache_width(policy.lm.config) * policy.dtype.itemsize
+    return replies * rollout.max_tokens * per_token
+
+
+@released("memory.estimate")
+def estimate(learner: Any, config: Any, with_vllm: bool) -> str:
+    policy, optimizers = learner.policy, learner.optimizers
+    networks = {network for network in (policy, learner.reference, learner.critic) if network}
+    sizes = {
+        "weights": sum(local_bytes(network.parameters()) for network in networks),
+        "gradients": max(local_bytes(network.trainable()) for network in optimizers),
+        "optimizer": 2 * sum(local_bytes(learner.own_state(network)) for network in optimizers),
+    }
+    if not with_vllm:
+        sizes["cache"] = cache_bytes(policy, config)
+        if config.parallel.shard == "full":
+            sizes["sampler's weights"] = policy.lm.num_parameters() * policy.dtype.itemsize
+    parts = [f"{name} {now('harness.memory').readable(size)}" for name, size in sizes.items()]
+    parts += ["vLLM's own weights and cache"] * with_vllm
+    place = " (the first three in host memory)" if config.parallel.offload else ""
+    return f"{', '.join(parts)} a rank{place}, and activations"
 
 
 @released("metrics.summarize_sampling")

@@ -1,26 +1,242 @@
-"""The memory that a run will need, and what to change when there is too little."""
+"""The memory that a run will need, and what to change when there is too little.
 
+The forecast comes from the models' shapes alone, so it is there before a weight is loaded, and
+other settings can be tried on it.
+"""
+
+import copy
 import ctypes
+import itertools
 import math
+import os
 import platform
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import distributed
+import model
+from attention import cache_width
 from config import Config, UserError
-from model import Network
-from update import Learner
+from model import Source
+from support.console import say
+from support.logprobs import LOGITS_PER_SLICE
 
 M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
+SPARE = 0.1  # of a GPU, left to neither vLLM nor training: weights pass through it
 ADVICE = (
     "out of memory. For activations, lower optim.micro_batch_tokens or set model.recompute=true. "
     "For the cache, lower rollout.max_batch, rollout.max_tokens or rollout.vllm_memory. For "
     "weights and Adam's state, set parallel.shard=full, parallel.offload=true or lora.rank=32"
 )
+OFFLOAD = {"parallel.shard": "full", "parallel.offload": True}
+# Ways to need less. Those of a later line cost less time, and are used up first.
+SAVINGS: list[list[dict[str, Any]]] = [
+    [
+        {"parallel.shard": "optimizer"},
+        {"parallel.shard": "full"},
+        OFFLOAD | {"parallel.defer_reduce": True},
+        OFFLOAD,
+    ],
+    [{"optim.micro_batch_tokens": tokens} for tokens in (2048, 1024, 256)],
+    [{"model.recompute": True}],
+    [{"rollout.max_batch": replies} for replies in (128, 64, 32, 16, 4, 1)],
+]
+
+
+class Shape(NamedTuple):
+    """Of one network, in numbers and not bytes."""
+
+    parameters: int
+    matrices: int  # the parameters that bf16 compute rounds
+    adapters: int  # for each unit of lora.rank
+    layers: int
+    width: int
+    inner: int  # the MLP's width, or that of the experts which a token meets
+    vocabulary: int
+    cache: int  # for each token
+
+
+class Job(NamedTuple):
+    """What memory depends on, besides the settings."""
+
+    policy: Shape
+    critic: Shape | None
+    prompt: int  # tokens in a typical one
+    device: torch.device
+    dtype: torch.dtype
+    ranks: int
+    ranks_a_node: int
+    room: float  # bytes that a rank has left on its device
+    host_room: float  # and in host memory
+
+
+class Forecast(NamedTuple):
+    """Bytes of one rank."""
+
+    parts: dict[str, float]
+    held: float  # on the device from step to step
+    peak: float  # on the device
+    host: float  # what a GPU's rank keeps in host memory
+
+    def fits(self, job: Job) -> bool:
+        return self.peak <= job.room and self.host <= job.host_room
+
+
+def shape_of(lm: Any, targets: list[str]) -> Shape:
+    text = lm.config.get_text_config()
+    width = lm.get_input_embeddings().weight.shape[1]
+    active = getattr(text, "num_experts_per_tok", 0) or 0
+    inner = active * (getattr(text, "moe_intermediate_size", 0) or 0)
+    adapted = [
+        module.weight.shape
+        for name, module in lm.named_modules()
+        if type(module) in model.LINEAR and module is not lm.get_output_embeddings()
+        if not targets or any(f".{name}".endswith(f".{target}") for target in targets)
+    ]
+    return Shape(
+        parameters=lm.num_parameters(),
+        matrices=sum(parameter.numel() for parameter in model.matrices(lm)),
+        adapters=sum(map(sum, adapted)),
+        layers=text.num_hidden_layers,
+        width=width,
+        inner=inner or getattr(text, "intermediate_size", None) or 4 * width,
+        vocabulary=text.vocab_size,
+        cache=cache_width(lm.config),
+    )
+
+
+def describe(
+    config: Config, source: Source, prompt: int, device: torch.device, dtype: torch.dtype
+) -> Job:
+    lm, critic = model.without_weights(source), None
+    if config.algo.advantage == "gae":
+        first = lm
+        if config.critic.path:
+            own = Source.of(config, "critic.path", config.critic.path)
+            kinds = AutoModelForCausalLM, AutoModelForSequenceClassification
+            first = model.without_weights(own, kinds[model.is_classifier(own)])
+        critic = shape_of(first.base_model, config.lora.targets)
+    ranks = distributed.world_size("trainers"), distributed.ranks_on_this_node()
+    host = host_bytes(ranks[1]) - process_bytes()
+    room = host if device.type == "cpu" else distributed.free_bytes(device)
+    return Job(shape_of(lm, config.lora.targets), critic, prompt, device, dtype, *ranks, room, host)
+
+
+def forecast(config: Config, job: Job) -> Forecast:
+    parallel, rollout, policy, size = (
+        config.parallel,
+        config.rollout,
+        job.policy,
+        job.dtype.itemsize,
+    )
+    is_sharded, rank = parallel.shard == "full", config.lora.rank
+    shards = (job.ranks_a_node if parallel.within_node else job.ranks) if is_sharded else 1
+
+    def frozen(shape: Shape) -> int:
+        return size * shape.matrices + 4 * (shape.parameters - shape.matrices)
+
+    networks = [shape for shape in (policy, job.critic) if shape]
+    trained = [4 * (rank * shape.adapters or shape.parameters) for shape in networks]
+    fixed = [
+        frozen(shape) for shape in (networks if rank else [policy] * bool(config.algo.kl_coef))
+    ]
+    parts: dict[str, float] = {
+        "weights": (sum(trained) + sum(fixed)) / shards,
+        "gradients": max(trained) / shards,
+        "optimizer": 2 * sum(trained) / (job.ranks if parallel.shard == "optimizer" else shards),
+    }
+    is_offloaded = parallel.offload and job.device.type != "cpu"
+    held = 0 if is_offloaded else parts["weights"] + parts["optimizer"]
+
+    replies = math.ceil(rollout.prompts / job.ranks) * rollout.samples
+    batch = min(replies, rollout.max_batch)
+    parts["cache"] = batch * rollout.max_tokens * policy.cache * size  # the prompts' comes on top
+    if is_sharded or (size < 4 and not rank):
+        parts["sampler's weights"] = size * policy.parameters
+    copied = parts.get("sampler's weights", 0)
+    cache = (
+        parts["cache"] + 2 * math.ceil(batch / rollout.samples) * job.prompt * policy.cache * size
+    )
+    if job.device.type == "cuda":  # there, the batch shrinks until it fits
+        cache = max(cache / batch, min(cache, job.room - held - copied))
+
+    budget = distributed.token_budget(config.optim.micro_batch_tokens, job.device)
+    longest = job.prompt + rollout.max_tokens  # one reply always runs, whatever the budget
+    tokens = min(max(budget, longest), replies * longest)
+    update = max(pass_bytes(config, job, shape, tokens) for shape in networks)
+    update += 0 if is_offloaded else parts["gradients"]
+    update += max(trained) if parallel.defer_reduce else 0
+    # A network is whole on the device until it has been compared with stock attention.
+    rounded = size if size < 4 else 0  # autocast's copy
+    start = max(frozen(n) if rank else (4 + rounded) * n.parameters for n in networks)
+    peak = max(held + copied + cache, held + update, start)
+    host = sum(parts[name] for name in ("weights", "gradients", "optimizer")) * is_offloaded
+    return Forecast(parts, held, peak, host)
+
+
+def pass_bytes(config: Config, job: Job, shape: Shape, tokens: int) -> float:
+    """What one micro-batch adds, forward and backward."""
+    size, parallel = job.dtype.itemsize, config.parallel
+    a_layer = tokens * (8 * shape.width + size * (7 * shape.width + 2 * shape.inner))
+    activations = (shape.layers + 2) * a_layer  # backward has about two more under way
+    if config.model.recompute:
+        activations = shape.layers * tokens * 4 * shape.width + 3 * a_layer
+    per_slice = LOGITS_PER_SLICE["cpu" if job.device.type == "cpu" else "accelerator"]
+    logits = 4 * 4 * min(per_slice, tokens * shape.vocabulary)
+    output_layer = shape.vocabulary * shape.width
+    gradients = 0 if config.lora.rank else 2 * 4 * output_layer  # the embeddings' too
+    converted = 0.0  # gathered from the shards, or rounded by autocast
+    if parallel.shard == "full" and parallel.reshard:
+        converted = 2 * output_layer + 3 * shape.parameters / shape.layers
+    elif parallel.shard == "full" or (size < 4 and not config.lora.rank):
+        converted = shape.parameters
+    return activations + logits + gradients + size * converted
+
+
+def settings_that_fit(config: Config, job: Job, given: dict[str, Any]) -> str | None:
+    """The cheapest of SAVINGS that are enough, on top of `given`."""
+    for choice in itertools.product(*([{}, *ways] for ways in SAVINGS)):
+        changes = given | {key: value for way in choice for key, value in way.items()}
+        changed = copy.deepcopy(config)
+        for key, value in changes.items():
+            section, name = key.split(".")
+            setattr(getattr(changed, section), name, value)
+        is_valid = changed.parallel.shard == "full" or config.parallel.shard != "full"
+        if is_valid and forecast(changed, job).fits(job):
+            return " ".join(f"{key}={value}".lower() for key, value in changes.items())
+    return None
+
+
+def report(config: Config, job: Job) -> None:
+    """Say what a rank will need, and if that is too much, what would fit."""
+    expected = forecast(config, job)
+    parts = ", ".join(f"{name} {readable(size)}" for name, size in expected.parts.items())
+    place = " (the first three in host memory)" if config.parallel.offload else ""
+    of_room = f", of {job.room / 1e9:.2f} GB left" if job.room < math.inf else ""
+    say(f"memory     {parts} a rank{place}")
+    say(f"           with activations, a peak of about {expected.peak / 1e9:.2f} GB{of_room}")
+    if not expected.fits(job):
+        ways = [{}] if config.lora.rank else [{}, {"lora.rank": 32}]
+        found = [way for given in ways if (way := settings_that_fit(config, job, given))]
+        advice = "It should with " + ", or with ".join(found)
+        if not found:
+            advice = "It needs a smaller model, a lower rollout.max_tokens or more memory"
+        where = "" if expected.peak > job.room else " in host memory"
+        say(f"warning: this run is not expected to fit{where}. {advice}")
+
+
+def vllm_share(config: Config, job: Job) -> float:
+    """vLLM takes its share before the critic and Adam's state exist, so count them in now."""
+    if job.device.type != "cuda":
+        return config.rollout.vllm_memory
+    total = torch.cuda.get_device_properties(job.device).total_memory
+    left = (job.room - forecast(config, job).held) / total - SPARE
+    return max(0.01, min(config.rollout.vllm_memory, round(left, 2)))
 
 
 @contextmanager
@@ -28,8 +244,7 @@ def explained_shortage() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        on_cpu = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
-        if on_cpu or isinstance(error, torch.OutOfMemoryError):
+        if distributed.is_out_of_memory(error):
             raise UserError(f"{ADVICE}. The cause: {str(error)[:300]}") from error
         raise
 
@@ -40,54 +255,33 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**20)
 
 
-def local_bytes(parameters: Iterable[Tensor]) -> int:
-    return sum(distributed.local_rows(parameter)[0].nbytes for parameter in parameters)
-
-
-def cache_bytes(policy: Network, config: Config) -> int:
-    """Of the replies' keys and values. The prompts' come on top, once for each group."""
-    shape, rollout = policy.lm.config.get_text_config(), config.rollout
-    heads = getattr(shape, "num_attention_heads", 0)  # none in a state-space model
-    size = heads and (getattr(shape, "head_dim", None) or shape.hidden_size // heads)
-    kv_heads = getattr(shape, "num_key_value_heads", 0) or heads
-    per_token = 2 * len(policy.layers()) * kv_heads * size
-    replies = math.ceil(rollout.prompts / distributed.world_size("samplers")) * rollout.samples
-    return min(replies, rollout.max_batch) * rollout.max_tokens * per_token * policy.dtype.itemsize
-
-
-def peak_bytes() -> int | None:
-    """Of this process so far: on the accelerator, if it has used one."""
-    device = torch.accelerator.current_accelerator(check_available=True)
-    most = getattr(torch.get_device_module(device or "cpu"), "max_memory_allocated", None)
-    if most and most():
-        return most()
+def host_bytes(ranks: int) -> float:
+    """One rank's share of this machine, or its ulimit. Windows does not say."""
     if sys.platform == "win32":
-        return None
+        return math.inf
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    share = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / ranks
+    return share if limit == resource.RLIM_INFINITY else min(share, limit)
+
+
+def process_bytes() -> int:
+    """The most host memory that this process has had."""
+    if sys.platform == "win32":
+        return 0
     import resource
 
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def readable(size: int) -> str:
+def peak_bytes() -> int | None:
+    """Of this process so far: on the accelerator, if it has used one."""
+    device = torch.accelerator.current_accelerator(check_available=True)
+    most = getattr(torch.get_device_module(device or "cpu"), "max_memory_allocated", None)
+    return (most and most()) or process_bytes() or None
+
+
+def readable(size: float) -> str:
     return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
-
-
-def estimate(learner: Learner, config: Config, with_vllm: bool) -> str:
-    """What this rank holds, activations aside."""
-    policy, optimizers = learner.policy, learner.optimizers
-    networks = {network for network in (policy, learner.reference, learner.critic) if network}
-    sizes = {
-        "weights": sum(local_bytes(network.parameters()) for network in networks),
-        "gradients": max(local_bytes(network.trainable()) for network in optimizers),
-        "optimizer": 2 * sum(local_bytes(learner.own_state(network)) for network in optimizers),
-    }
-    if not with_vllm:
-        sizes["cache"] = cache_bytes(policy, config)
-        if config.parallel.shard == "full":
-            sizes["sampler's weights"] = policy.lm.num_parameters() * policy.dtype.itemsize
-    parts = [f"{name} {readable(size)}" for name, size in sizes.items()]
-    if with_vllm:
-        parts.append("vLLM's own weights and cache")
-    place = " (the first three in host memory)" if config.parallel.offload else ""
-    return f"{', '.join(parts)} a rank{place}, and activations"

@@ -1,5 +1,6 @@
 """Everything before the first step, with the quick checks first and each choice explained."""
 
+import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -61,6 +62,9 @@ def session(config: Config, prefix: str = "") -> Iterator[tuple[torch.device, Pa
     if device.type == "cpu" and is_sharded:
         memory.return_freed_memory()
     with distributed.process_group(device, even_alone=is_sharded), ExitStack() as afterwards:
+        if config.parallel.offload and device.type != "cpu" and torch.get_num_threads() == 1:
+            afterwards.callback(torch.set_num_threads, 1)  # torchrun's, too few for Adam
+            torch.set_num_threads(max(1, (os.cpu_count() or 1) // distributed.ranks_on_this_node()))
         say(f"device     {device.type} ({reason}), {torch.get_num_threads()} thread(s) a rank")
         if distributed.world_size() > 1:
             say(f"ranks      {distributed.world_size()}, over {distributed.choose_backend(device)}")
@@ -68,6 +72,10 @@ def session(config: Config, prefix: str = "") -> Iterator[tuple[torch.device, Pa
         afterwards.enter_context(distributed.roles(config.rollout.ranks_per_engine))
         afterwards.callback(enable_cudnn_sdp, cudnn_sdp_enabled())
         enable_cudnn_sdp(False)  # it plans anew for each shape, and ours all differ
+        # cuBLAS would else round partial sums, differently for each size of batch.
+        matmul, rounding = torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"
+        afterwards.callback(setattr, matmul, rounding, getattr(matmul, rounding))
+        setattr(matmul, rounding, False)
         if transformers.logging.is_progress_bar_enabled():
             afterwards.callback(transformers.logging.enable_progress_bar)
             transformers.logging.disable_progress_bar()
@@ -111,21 +119,23 @@ def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, 
     dataset = load_data(config, tokenizer, evaluating=config.eval.every > 0)
     start = checkpoint.newest_intact(folder, dataset.fingerprints)
     first_row = dataset.training_row(step=1, index=0)
-    show_prompt(config, tokenizer, first_row)
+    first_prompt = show_prompt(config, tokenizer, first_row)
     reward_model = model.load_reward_model(config, device, dtype)
     if is_tiny:
         if dataset.tasks != {"countdown"} or "prompt" in first_row:
             say("warning: the tiny model knows only its own countdown prompt. Set model.path")
         create_tiny(config, folder)
 
-    policy = model.load_policy(source, device, dtype)
-    sampler = choose_attention_and_sampler(config, policy, tokenizer)
+    job = memory.describe(config, source, len(first_prompt), device, dtype)
+    memory.report(config, job)
+    rollout = replace(config.rollout, vllm_memory=memory.vllm_share(config, job))
+    policy = model.load_policy(source, device, dtype, dtype if config.lora.rank else torch.float32)
+    sampler = choose_attention_and_sampler(replace(config, rollout=rollout), policy, tokenizer)
     if config.optim.lr >= 5e-4 and policy.lm.num_parameters() > 5e7 and not config.lora.rank:
         say("warning: this optim.lr suits the tiny model. Start from a recipe such as custom")
     if isinstance(sampler, ModelSampler) and config.parallel.shard == "full":
         sampler.use_own_copy()
     learner = load_learner(config, source, policy)
-    say(f"memory     {memory.estimate(learner, config, not isinstance(sampler, ModelSampler))}")
     if start:
         checkpoint.restore(folder, start, learner)
     sampler.sync_weights(policy)
@@ -144,7 +154,7 @@ def prepare_evaluation(config: Config, device: torch.device) -> Actor:
             config = replace(config, data=replace(config.data, train=[]))
         dataset = load_data(config, tokenizer, evaluating=True)
         show_prompt(config, tokenizer, dataset.held_out[0])
-    policy = model.load_policy(source, device, dtype)
+    policy = model.load_policy(source, device, dtype, stored=dtype)
     sampler = choose_attention_and_sampler(config, policy, tokenizer)
     sampler.sync_weights(policy)
     return Actor(sampler, model.load_reward_model(config, device, dtype), dataset, config)
@@ -154,7 +164,7 @@ def choose_precision(config: Config, device: torch.device) -> torch.dtype:
     dtype, reason = distributed.choose_dtype(config.model.dtype, device)
     say(f"compute    {str(dtype).removeprefix('torch.')} ({reason})")
     if config.model.attention == "flash":  # known before any weights are loaded
-        problem = model.problem_on_any_rank(attention.check_flash_can_run, device, dtype)
+        problem = model.problem_on_any_rank(attention.check_varlen_can_run, device, dtype)
         require(problem is None, f"model.attention=flash cannot be used: {problem}")
     return dtype
 
@@ -165,7 +175,8 @@ def choose_attention_and_sampler(config: Config, policy: Policy, tokenizer: Any)
     say(f"attention  {model.choose_attention(policy, config.model.attention)}")
     if policy.head is None:
         say("logits     not in chunks: this model's last layers cannot be run apart from it")
-    sampler, choice = choose_sampler(policy, tokenizer, config.rollout)
+    budget = config.optim.micro_batch_tokens
+    sampler, choice = choose_sampler(policy, tokenizer, config.rollout, budget)
     say(f"sampler    {choice}")
     return sampler
 

@@ -1,23 +1,19 @@
-"""The arithmetic under the log-probs, in less memory or time. No result changes beyond rounding.
+"""The log-probs and their gradient, in less memory. No result changes beyond rounding.
 
 `from_states` never holds all tokens' logits. The vocabulary is taken a slice at a time, and in
 backward each slice's logits are computed again. Slicing the tokens instead would write the whole
-output layer's gradient once for each slice. `without_products` keeps fewer activations for
-backward, and `packed_weights` speeds up decoding on a CPU.
+output layer's gradient once for each slice. `without_products` keeps fewer activations.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 LOGITS_PER_SLICE = {"cpu": 2**21, "accelerator": 2**24}  # a CPU gains by staying in its cache
 NARROWEST = 256  # below this width, memory is no concern and elementwise work is most of the time
-SMALLEST_PACKED = 2**16  # weights in a layer; below that, the call costs more than packing saves
 
 Logits = Callable[..., Tensor]  # states (R, width) and rows of the output layer, to (R, rows)
 Recipe = Callable[[], Tensor]
@@ -131,35 +127,3 @@ def cheap_step(result: Tensor) -> Recipe | None:
     if node.name() == "MulBackward0" and all(earlier for earlier, _ in node.next_functions):
         return lambda: node._saved_self * node._saved_other
     return None
-
-
-def pack(weight: Tensor, rows: int) -> Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
-
-
-def packed_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-
-
-@cache
-def can_pack() -> bool:
-    """oneDNN's operators are private to torch, and not in every build."""
-    x = torch.arange(64.0).view(8, 8)
-    try:
-        return packed_linear(pack(x, len(x)), x[0], x).equal(x @ x.T + x[0])
-    except (AttributeError, RuntimeError, TypeError):
-        return False
-
-
-@contextmanager
-def packed_weights(model: nn.Module, rows: int) -> Iterator[None]:
-    """A product with few rows spends much of its time laying the weight out. Do that only once."""
-    linear = [layer for layer in model.modules() if type(layer) is nn.Linear]
-    layers = [layer for layer in linear if layer.weight.numel() >= SMALLEST_PACKED]
-    try:
-        for layer in layers if can_pack() else ():
-            vars(layer)["forward"] = partial(packed_linear, pack(layer.weight, rows), layer.bias)
-        yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)

@@ -21,7 +21,7 @@ def token_rewards(episode, config):
     rewards = [0.0] * length
     if algo.kl_coef and algo.kl_in == "reward":
         for t in range(length):
-            difference = episode.reply.logprobs[t] - episode.reference_logprobs[t]
+            difference = episode.old_logprobs[t] - episode.reference_logprobs[t]
             rewards[t] -= algo.kl_coef * kl(difference, algo.kl_estimator).item()
     rewards[-1] += episode.score.reward
     buffer = algo.overlong_buffer * limit

@@ -249,13 +249,14 @@ def test_no_forward_pass_exceeds_the_token_budget(kernel):
         ("algo.kl_coef=0", [(True, 6)]),  # half of the replies have no advantage
         ("algo/grpo", [(True, 12)]),
         ("algo.entropy_coef=0.1", [(True, 12)]),
-        ("algo/rloo", [(True, 12)]),  # KL in the reward needs no pass of the policy
+        ("algo/rloo", [(False, 12), (True, 12)]),  # KL in the reward takes the trainer's log-probs
+        ("algo/rloo algo.minibatches=2", [(False, 12), (True, 6), (True, 6)]),
         ("algo.epochs=2", [(True, 6), (True, 6)]),
         ("algo.minibatches=2", [(False, 3), (True, 3), (True, 3)]),
     ],
 )
 def test_no_needless_forward_pass(objective, expected):
-    assert forward_passes(objective)[0] == expected
+    assert forward_passes(*objective.split())[0] == expected
 
 
 @pytest.mark.parametrize("objective", ["algo/grpo", f"algo/ppo {OFF_POLICY}"])

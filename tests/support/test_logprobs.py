@@ -17,7 +17,7 @@ from helpers import (
 
 from config import RolloutConfig
 from rollout import HFSampler, SharedSampler
-from support import logprobs
+from support import linear, logprobs
 from support.logprobs import LOGITS_PER_SLICE
 
 PAIRS = uneven_pairs()
@@ -105,11 +105,11 @@ def test_packed_weights_give_the_plain_replies_and_are_gone_afterwards(kind, mon
     sampler = kind(shared_policy("qwen2"), TOKENIZER, RolloutConfig(max_tokens=6))  # it has biases
     for parameter in sampler.policy.parameters():
         parameter.data += 0.02 * torch.randn_like(parameter)
-    assert logprobs.can_pack()
+    assert linear.can_pack()
     plain = sampler.sample([random_ids(0, 9)], [0], 5, 1.0)[0]
-    calls, linear = [], logprobs.packed_linear
-    monkeypatch.setattr(logprobs, "SMALLEST_PACKED", 0)
-    monkeypatch.setattr(logprobs, "packed_linear", lambda *args: calls.append(1) or linear(*args))
+    calls, packed = [], linear.packed_linear
+    monkeypatch.setattr(linear, "SMALLEST_PACKED", 0)
+    monkeypatch.setattr(linear, "packed_linear", lambda *args: calls.append(1) or packed(*args))
     for found, expected in zip(
         sampler.sample([random_ids(0, 9)], [0], 5, 1.0)[0], plain, strict=True
     ):
@@ -120,8 +120,8 @@ def test_packed_weights_give_the_plain_replies_and_are_gone_afterwards(kind, mon
 
 
 def test_a_torch_without_the_operators_is_noticed(monkeypatch):
-    monkeypatch.setattr(logprobs, "pack", lambda *_: torch.ops.mkldnn.no_such_operator())
-    assert not logprobs.can_pack.__wrapped__()
+    monkeypatch.setattr(linear, "pack", lambda *_: torch.ops.mkldnn.no_such_operator())
+    assert not linear.can_pack.__wrapped__()
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

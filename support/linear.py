@@ -1,0 +1,131 @@
+"""Matrix products that torch's own linear layer computes too coarsely, or too slowly.
+
+Under autocast, a layer's result is rounded to bf16, in which logits near 20 lie 0.125 apart:
+`fp32_linear` keeps the fp32 sums. On a CPU, torch multiplies through MKL, which on AMD's processors
+has half the speed of the oneDNN that torch also ships: `use_onednn` and `packed_weights` take that.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+SMALLEST_PACKED = 2**16  # weights in a layer; below that, oneDNN's call costs more than it saves
+
+Forward = Callable[[Tensor], Tensor]
+
+
+def fp32_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Under autocast its inputs are rounded as usual, but its result is not."""
+    device = x.device.type
+    if torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+        x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    elif not suits_onednn(weight):
+        return nn.functional.linear(x, weight, bias).float()
+    with torch.autocast(device, enabled=False):
+        output = Product.apply(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
+    return output if bias is None else output + bias
+
+
+class Product(torch.autograd.Function):
+    """x @ weight.T, in fp32. Neither of the operators that compute it has a gradient of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        if x.dtype != torch.float32 and can_widen(x.device):
+            return wide_product(x, weight)
+        return multiply(x.float(), weight.float(), like=weight)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        outer = outer.to(weight.dtype)
+        d_x = multiply(outer, weight.T, like=weight) if ctx.needs_input_grad[0] else None
+        return d_x, None if x is None else multiply(outer.T, x.T, like=weight)
+
+
+def multiply(a: Tensor, b: Tensor, like: Tensor) -> Tensor:
+    return packed_linear(b, None, a) if suits_onednn(like) else a @ b.T
+
+
+def wide_product(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.mm(x, weight.T, out_dtype=torch.float32)
+
+
+def suits_onednn(weight: Tensor) -> bool:
+    is_large = weight.numel() >= SMALLEST_PACKED
+    return is_large and weight.is_cpu and weight.dtype == torch.float32 and has_onednn()
+
+
+def pack(weight: Tensor, rows: int) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
+
+
+def packed_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+@cache
+def has_onednn() -> bool:
+    """Its operators are private to torch, and not in every build."""
+    return is_right(lambda x: packed_linear(x.T, None, x), lambda x: x @ x)
+
+
+@cache
+def can_pack() -> bool:
+    return is_right(lambda x: packed_linear(pack(x, len(x)), x[0], x), lambda x: x @ x.T + x[0])
+
+
+@cache
+def can_widen(device: torch.device) -> bool:
+    """Whether a product of bf16 matrices can keep its fp32 result, as on recent CUDA GPUs."""
+    return is_right(lambda x: wide_product(x.bfloat16(), x.bfloat16()), lambda x: x @ x.T, device)
+
+
+def is_right(fast: Forward, plain: Forward, device: torch.device | str = "cpu") -> bool:
+    x = torch.arange(64.0, device=device).view(8, 8)  # exact in bf16; its square only in fp32
+    try:
+        with torch.autocast(x.device.type, enabled=False):
+            return fast(x).equal(plain(x))
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+def onednn_layers(model: nn.Module) -> list[nn.Linear]:
+    return [m for m in model.modules() if type(m) is nn.Linear and suits_onednn(m.weight)]
+
+
+def fp32_forward(layer: nn.Linear, x: Tensor) -> Tensor:
+    return fp32_linear(x, layer.weight, layer.bias)
+
+
+def use_onednn(model: nn.Module) -> None:
+    """For good, since a recomputed layer must run in backward as it did in forward."""
+    for layer in onednn_layers(model):
+        vars(layer)["forward"] = partial(fp32_forward, layer)
+
+
+def packed_weights(model: nn.Module, rows: int) -> AbstractContextManager[None]:
+    """A product with few rows spends much of its time laying the weight out. Do that only once."""
+    layers = [layer for layer in onednn_layers(model) if can_pack()]
+    return replaced({m: partial(packed_linear, pack(m.weight, rows), m.bias) for m in layers})
+
+
+@contextmanager
+def replaced(forwards: dict[nn.Linear, Forward]) -> Iterator[None]:
+    before = {layer: vars(layer).get("forward") for layer in forwards}
+    try:
+        for layer, forward in forwards.items():
+            vars(layer)["forward"] = forward
+        yield
+    finally:
+        for layer, earlier in before.items():
+            vars(layer).pop("forward", None)
+            if earlier:
+                vars(layer)["forward"] = earlier
