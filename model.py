@@ -108,6 +108,7 @@ class Network(nn.Module, ABC):
         layout = attention.Packed(sequences, self.device, self.kernel or "sdpa")
         with logprobs.without_products():  # here, so that the start-up comparison covers it
             states = self.states(layout.ids, position_ids=layout.positions, layout=layout)
+        logprobs.release_holes(states)
         return states, layout.paths
 
     def padded(self, sequences: list[list[int]]) -> tuple[Tensor, dict[int, np.ndarray]]:

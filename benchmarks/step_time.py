@@ -5,10 +5,11 @@
 
 GRPO without KL, with random rewards, so that no group is skipped, and without EOS, so that every
 reply has all its tokens. Each contender runs its own training loop in a process of its own, and its
-first step is not counted. Keep the machine otherwise idle. key=value changes flatzero's settings.
+first step is not counted. With --repeats, they take turns. Keep the machine otherwise idle.
+key=value changes flatzero's settings.
 
-On a GPU the model is a random one of Qwen2.5-0.5B's shape, and nothing is downloaded. Where TRL is
-absent, the baseline is flatzero's own `hf` sampler with padded training.
+On a GPU the model is a random one of Qwen2.5-0.5B's shape, the job is 64 x 8 x 512, and nothing is
+downloaded. Where TRL is absent, the baseline is flatzero's own `hf` sampler with padded training.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import importlib.util
 import json
 import math
 import random
+import shutil
 import statistics
 import subprocess
 import sys
@@ -50,9 +52,21 @@ PROMPT = (
 )
 QWEN_SHAPE = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24}
 QWEN_SHAPE |= {"num_attention_heads": 14, "num_key_value_heads": 2, "vocab_size": 151_936}
+TINY_SHAPE = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+TINY_SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 1024}
+RANDOM_MODELS = {"random": QWEN_SHAPE, "random-tiny": TINY_SHAPE}
+SIZES = {"prompts": 4, "samples": 8, "tokens": 64, "steps": 3, "trl-batch": 8, "repeats": 1}
+GPU_SIZES = {"prompts": 64, "tokens": 512}  # the CPU's job would time launches and nothing else
+# flatzero with another sampler.
+SAMPLERS = {
+    "vllm": ["rollout.backend=vllm"],
+    "generate": ["rollout.backend=hf"],
+    "not-static": ["rollout.backend=shared", "rollout.static=off"],
+}
 # flatzero with one technique taken out: what is patched, and with what.
 WITHOUT: dict[str, tuple[str, Any]] = {
     "no-sharing": ("model.choose_attention", lambda *_: "padded"),  # and so the hf sampler
+    "no-onednn": ("support.linear.has_onednn", lambda: False),  # and so no packing
     "no-packing": ("support.linear.can_pack", lambda: False),
     "no-dropped-products": ("support.logprobs.NARROWEST", math.inf),
     "no-slices": ("support.logprobs.LOGITS_PER_SLICE", {"cpu": 2**60, "accelerator": 2**60}),
@@ -80,7 +94,7 @@ def questions(config: Config, step: int) -> list[str]:
     return [data.question(config.data, row) for row in rows]
 
 
-def run_flatzero(args: argparse.Namespace, folder: Path) -> Times:
+def run_flatzero(args: argparse.Namespace, folder: Path, *settings: str) -> Times:
     def collect(actor: Actor, step: int, work: Any = Actor.collect) -> Any:
         actor.config.rollout.prompts = args.prompts if step > 1 else min(args.prompts, 4)
         return work(actor, step)  # the first step is not counted, and need not be a long one
@@ -89,7 +103,7 @@ def run_flatzero(args: argparse.Namespace, folder: Path) -> Times:
         mock.patch("rollout.stop_ids", return_value=set()),
         mock.patch.object(Actor, "collect", collect),
     ):
-        train.train(job(args, *args.settings, f"out={folder}"))
+        train.train(job(args, *args.settings, *settings, f"out={folder}"))
     lines = read_lines(folder / "metrics.jsonl")
     assert all(line["reply/length"] == args.tokens and line["grad_norm"] for line in lines)
     return [{phase: line[f"time/{phase}"] for phase in PHASES} for line in lines]
@@ -160,15 +174,15 @@ def measure(args: argparse.Namespace) -> None:
         times = run_trl(args, folder)
     else:
         with mock.patch(*WITHOUT[name]) if name in WITHOUT else contextlib.nullcontext():
-            times = run_flatzero(args, folder)
+            times = run_flatzero(args, folder, *SAMPLERS.get(name, []))
     result = {phase: statistics.median(step[phase] for step in times[1:]) for phase in PHASES}
     result["peak"] = (memory.peak_bytes() or math.nan) / 1e9
     folder.with_suffix(".json").write_text(json.dumps(result), "utf-8")
 
 
-def save_random_model(folder: Path) -> str:
+def save_random_model(folder: Path, sizes: dict[str, int] = QWEN_SHAPE) -> str:
     # Qwen2's shape in Llama's class, beside which the tokenizer is loaded as it was saved.
-    shape = AutoConfig.for_model("llama", **QWEN_SHAPE, tie_word_embeddings=True)
+    shape = AutoConfig.for_model("llama", **sizes, tie_word_embeddings=True, eos_token_id=None)
     AutoModelForCausalLM.from_config(shape).save_pretrained(folder)
     tiny.build_tokenizer(
         cli.load_config(["countdown", f"data.prompt={PROMPT}"]).data
@@ -194,6 +208,8 @@ def floor_seconds(args: argparse.Namespace) -> float:
         began = time.perf_counter()
         (x @ x)[0, 0].item()
         rate = max(rate, 2 * len(x) ** 3 / (time.perf_counter() - began))
+    del x
+    torch.cuda.empty_cache()  # the contenders need the card
     print(
         f"{args.prompts} prompts of {asked / args.prompts:.0f} tokens x {args.samples} replies x "
         f"{args.tokens} tokens: {flops / 1e12:.2f} TFLOP, or {flops / rate:.1f} s at "
@@ -205,37 +221,54 @@ def floor_seconds(args: argparse.Namespace) -> float:
 def compare(args: argparse.Namespace, folder: Path) -> None:
     if args.model is None:
         args.model = "random" if torch.cuda.is_available() else "HuggingFaceTB/SmolLM2-135M"
-    if args.model == "random":
-        args.model = save_random_model(folder / "model")
+    if args.model in RANDOM_MODELS:
+        args.model = save_random_model(folder / "model", RANDOM_MODELS[args.model])
     usual = ["TRL" if importlib.util.find_spec("trl") else "no-sharing"]
-    others, results = usual if args.against is None else args.against, {}
-    for name in ["flatzero", *others]:
-        own = [f"--contender={name}", f"--folder={folder}", f"--model={args.model}"]
-        subprocess.run([sys.executable, *sys.argv, *own], stdout=sys.stderr, check=True)
-        results[name] = json.loads((folder / f"{name}.json").read_text("utf-8"))
+    others = usual if args.against is None else args.against
     floor = floor_seconds(args)
-    print(
-        "| | Step | Sampling | Grading | Update | Peak memory | Floor's share |\n"
-        + "|---" * 7
-        + "|"
-    )
-    for name, result in results.items():
+    columns = "Step", "Sampling", "Grading", "Update", "Peak memory", "Floor's share", "Tokens/s"
+    print(f"| | {' | '.join(columns)} |\n" + "|---" * 8 + "|")
+
+    def show(name: str, result: dict[str, float]) -> None:
         times = " | ".join(f"{result[phase]:.1f} s" for phase in PHASES)
-        print(f"| {name} | {times} | {result['peak']:.2f} GB | {floor / result['step']:.0%} |")
-    ours = results["flatzero"]
-    for name in others:
-        speed, share = results[name]["step"] / ours["step"], ours["peak"] / results[name]["peak"]
-        print(f"\n{speed:.2f} times the speed of {name}, in {share:.0%} of its memory")
+        rate = args.prompts * args.samples * args.tokens / result["sample"]
+        rest = f"{result['peak']:.2f} GB | {floor / result['step']:.0%} | {rate:,.0f}"
+        print(f"| {name} | {times} | {rest} |", flush=True)
+
+    runs: dict[str, list[dict[str, float]]] = {name: [] for name in ["flatzero", *others]}
+    for name in list(runs) * args.repeats:
+        own = [f"--contender={name}", f"--folder={folder}", f"--model={args.model}"]
+        if subprocess.run([sys.executable, *sys.argv, *own], stdout=sys.stderr).returncode:
+            print(f"| {name} | failed |", flush=True)
+            continue
+        runs[name].append(json.loads((folder / f"{name}.json").read_text("utf-8")))
+        show(name, runs[name][-1])
+        shutil.rmtree(folder / name, ignore_errors=True)  # or the next turn would resume it
+    medians = {
+        name: {key: statistics.median(result[key] for result in results) for key in results[0]}
+        for name, results in runs.items()
+        if len(results) == args.repeats
+    }
+    for name, result in medians.items() if args.repeats > 1 else ():
+        show(f"{name}, median", result)
+    for name in (name for name in others if {name, "flatzero"} <= medians.keys()):
+        ratio = {key: medians[name][key] / medians["flatzero"][key] for key in ("step", "sample")}
+        share = medians["flatzero"]["peak"] / medians[name]["peak"]
+        print(
+            f"\n{ratio['step']:.2f} times the speed of {name}, {ratio['sample']:.2f} times in "
+            f"sampling, in {share:.0%} of its memory"
+        )
+    if len(medians) < len(runs):
+        sys.exit("A contender failed: its error is above")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("settings", nargs="*", help="key=value, for flatzero")
-    for name, default in {"prompts": 4, "samples": 8, "tokens": 64, "steps": 3}.items():
+    for name, default in (SIZES | GPU_SIZES if torch.cuda.is_available() else SIZES).items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--model", help="a hub name, a folder, or `random`")
-    parser.add_argument("--against", nargs="*", choices=["TRL", *WITHOUT])
-    parser.add_argument("--trl-batch", type=int, default=8, help="replies in a pass of TRL's")
+    parser.add_argument("--model", help="a hub name, a folder, `random` or `random-tiny`")
+    parser.add_argument("--against", nargs="*", choices=["TRL", *SAMPLERS, *WITHOUT])
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()

@@ -5,6 +5,8 @@ backward each slice's logits are computed again. Slicing the tokens instead woul
 output layer's gradient once for each slice. `without_products` keeps fewer activations.
 """
 
+import ctypes
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -106,6 +108,13 @@ def without_products() -> saved_tensors_hooks:
     In a Llama's norms and MLPs, that is two fifths of all activations, for no matrix product.
     """
     return saved_tensors_hooks(recipe_for, lambda recipe: recipe())
+
+
+def release_holes(states: Tensor) -> None:
+    """What that drops leaves holes in glibc's heap, nearly as large as all that is kept."""
+    is_large = states.requires_grad and states.shape[-1] >= NARROWEST
+    if is_large and states.is_cpu and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def recipe_for(tensor: Tensor) -> Recipe:
