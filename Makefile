@@ -17,7 +17,7 @@ with contextlib.suppress(cli.UserError):  # train.py reports it
 endef
 export EXTRAS
 
-.PHONY: run test test-released lint
+.PHONY: run test test-released gpu-check lint
 
 run: .venv/runnable
 	@$(MAKE) --silent .venv/runnable $$($(BIN)/python -c "$$EXTRAS" $(ARGS))
@@ -28,6 +28,10 @@ test: .venv/installed
 
 test-released: .venv/installed
 	bash tests/released/run.sh $(abspath $(BIN))/python $(ARGS)
+
+# It installs nothing, so that it works offline: in .venv if there is one, else in $(PYTHON).
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

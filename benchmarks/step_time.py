@@ -40,6 +40,7 @@ from config import Config
 from episodes import Actor
 from harness import memory, tiny
 from harness.metrics import read_lines
+from rollout import VllmSampler
 from support import cli
 
 PHASES = ("step", "sample", "grade", "update")
@@ -59,8 +60,8 @@ SIZES = {"prompts": 4, "samples": 8, "tokens": 64, "steps": 3, "trl-batch": 8, "
 GPU_SIZES = {"prompts": 64, "tokens": 512}  # the CPU's job would time launches and nothing else
 # flatzero with another sampler.
 SAMPLERS = {
-    "vllm": ["rollout.backend=vllm"],
-    "generate": ["rollout.backend=hf"],
+    "vllm": ["rollout.backend=vllm", "rollout.static=off"],
+    "generate": ["rollout.backend=hf", "rollout.static=off"],
     "not-static": ["rollout.backend=shared", "rollout.static=off"],
 }
 # flatzero with one technique taken out: what is patched, and with what.
@@ -99,7 +100,13 @@ def run_flatzero(args: argparse.Namespace, folder: Path, *settings: str) -> Time
         actor.config.rollout.prompts = args.prompts if step > 1 else min(args.prompts, 4)
         return work(actor, step)  # the first step is not counted, and need not be a long one
 
+    def sampling(*inputs: Any, work: Any = VllmSampler.sampling) -> Any:
+        parameters = work(*inputs)
+        parameters.ignore_eos = True  # vLLM reads the tokenizer's for itself
+        return parameters
+
     with (
+        mock.patch.object(VllmSampler, "sampling", sampling),
         mock.patch("rollout.stop_ids", return_value=set()),
         mock.patch.object(Actor, "collect", collect),
     ):

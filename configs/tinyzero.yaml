@@ -9,7 +9,8 @@
 #
 # Memory, by arithmetic: unsharded, a rank needs about 95 GB before activations and the cache.
 #   2 x 80 GB or more   parallel.shard=full model.recompute=true
-#   1 x 80 GB           the same and parallel.offload=true, with 100 GB of host memory
+#   1 x 80 GB           the same, parallel.offload=true and parallel.defer_reduce=true, with about
+#                       120 GB of host memory
 #   1 x 24 GB           model.path=Qwen/Qwen2.5-1.5B lora.rank=32 optim.lr=1e-5 model.recompute=true
 steps: 19200  # TinyZero's 15 epochs of about 330,000 puzzles: an upper limit, so watch the curves
 model:

@@ -23,7 +23,8 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    has_device = torch.cuda.is_available() or os.environ.get("FLATZERO_GPU_TESTS_ON_CPU")
+    if item.get_closest_marker("gpu") and not has_device:  # `make gpu-check` sets that
         pytest.skip("no CUDA GPU")
     if item.get_closest_marker("sandbox") and sys.platform == "linux" and not has_sandbox():
         if os.environ.get("CI"):

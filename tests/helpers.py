@@ -89,6 +89,32 @@ def random_lm(family="llama", **changes):
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 
+def large_bias_lm(query, key):
+    """Like Qwen2.5's, its first layer has large biases on the slowest rotary pairs."""
+    rope = {"rope_type": "default", "rope_theta": 1e6}
+    shape = {
+        "hidden_size": 256,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 128,
+    }
+    lm = random_lm(**shape, attention_bias=True, initializer_range=0.05, rope_parameters=rope)
+    first = lm.model.layers[0].self_attn
+    for layer, size in [(first.q_proj, query), (first.k_proj, key)]:
+        heads = layer.bias.data.view(-1, 128)
+        heads[:, [62, 63, 126, 127]] = size * (1 + 0.1 * torch.randn(len(heads), 4))
+    return lm
+
+
+def logprob_gap(sampler, prompt_length=30):
+    """Between the sampler and its policy, as the trainer runs it."""
+    prompts = [random_ids(seed, prompt_length - 3 * seed) for seed in range(5)]
+    groups = sampler.sample(prompts, range(5), samples=5, temperature=1.0)
+    pairs = [(p, reply.ids) for p, group in zip(prompts, groups, strict=True) for reply in group]
+    found = torch.tensor([x for group in groups for reply in group for x in reply.logprobs])
+    return (found - sampler.policy(pairs)[0].cpu()).abs().mean().item()
+
+
 def shared_policy(family="llama", **changes):
     policy = Policy(random_lm(family, **changes))
     policy.use("sdpa")

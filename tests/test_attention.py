@@ -1,20 +1,26 @@
+import re
 import sys
-import types
+from contextlib import nullcontext
 
 import pytest
+import stand_ins
 import torch
 from helpers import (
     CPU,
     SERVED,
     assert_close_in_norm,
     flat_gradient,
+    large_bias_lm,
     random_lm,
     shared_policy,
     stock_logprobs,
     uneven_pairs,
 )
 
+import attention
 from attention import Packed
+from config import UserError
+from model import Policy, choose_attention
 
 
 def assert_equals_stock(policy, lm):
@@ -56,41 +62,54 @@ def test_one_long_reply_does_not_pad_the_short_ones():
     assert computed <= 4 * sum(new * len(path) for path, new in layout.segments)
 
 
-def documented_flash(
-    q,
-    k,
-    v,
-    cu_seqlens_q,
-    cu_seqlens_k,
-    max_seqlen_q,
-    max_seqlen_k,
-    *,
-    softmax_scale,
-    causal,
-    window_size,
-):
-    """What flash_attn_varlen_func's docstring says it computes. The real one needs a GPU."""
-    assert causal
-    assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32
-    lengths_q, lengths_k = cu_seqlens_q.diff().tolist(), cu_seqlens_k.diff().tolist()
-    assert (max_seqlen_q, max_seqlen_k) == (max(lengths_q), max(lengths_k))
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    outputs = []
-    for qs, ks, vs in zip(q.split(lengths_q), k.split(lengths_k), v.split(lengths_k), strict=True):
-        seen = torch.ones(len(qs), len(ks), dtype=torch.bool).tril(len(ks) - len(qs))
-        if window_size[0] >= 0:
-            seen = seen.triu(len(ks) - len(qs) - window_size[0])
-        scores = torch.einsum("qhd,khd->hqk", qs, ks) * softmax_scale
-        weights = scores.masked_fill(~seen, -torch.inf).softmax(dim=-1)
-        outputs.append(torch.einsum("hqk,khd->qhd", weights, vs))
-    return torch.cat(outputs)
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
-def test_the_flash_call_is_right_under_its_documented_semantics(family, monkeypatch):
-    module = types.SimpleNamespace(flash_attn_varlen_func=documented_flash)
-    monkeypatch.setitem(sys.modules, "flash_attn", module)
-    monkeypatch.delattr("attention.SdpaPlan")
+@pytest.mark.parametrize("kernel", ["flash", "varlen"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "mistral", "gpt2"])
+def test_a_flash_call_is_right_under_its_documented_meaning(family, kernel, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn", stand_ins if kernel == "flash" else None)
+    monkeypatch.delitem(attention.PLANS, "sdpa")
     policy = shared_policy(family)
-    policy.use("flash")
-    assert_equals_stock(policy, random_lm(family))
+    policy.use(kernel)
+    with stand_ins.torch_flash():
+        assert_equals_stock(policy, random_lm(family))
+
+
+def test_the_varlen_attn_of_torch_2_11_gets_no_argument_that_it_lacks(monkeypatch):
+    def older(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size):
+        sizes = cu_seq_q, cu_seq_k, max_q, max_k
+        return stand_ins.attend(query, key, value, *sizes, False, scale, window_size)
+
+    monkeypatch.setattr(attention.varlen, "varlen_attn", older)
+    policy = shared_policy("qwen2")
+    policy.use("varlen")
+    assert_equals_stock(policy, random_lm("qwen2"))
+
+
+@pytest.mark.parametrize(
+    ("package", "has_kernel", "chosen", "reason"),
+    [
+        (stand_ins, True, "flash", "^flash, "),
+        (None, True, "varlen", "^torch's flash, .*not flash: flash-attn does not import"),
+        (sys, True, "varlen", "not flash: ImportError"),  # it imports, but does not work
+        (None, False, "sdpa", "not flash: .*not torch's flash: NotImplementedError"),
+    ],
+)
+def test_auto_tries_flash_attn_then_torch_then_sdpa(
+    package, has_kernel, chosen, reason, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "flash_attn", package)
+    monkeypatch.setattr(attention, "check_varlen_can_run", lambda device, dtype: None)
+    policy = Policy(large_bias_lm(20, 100), torch.bfloat16)
+    with stand_ins.torch_flash() if has_kernel else nullcontext():
+        assert re.search(reason, choose_attention(policy, "auto"))
+        assert policy.kernel == chosen
+        with nullcontext() if has_kernel else pytest.raises(UserError, match=reason):
+            assert choose_attention(policy, "flash") and policy.kernel == chosen
+
+
+def test_masks_are_laid_out_so_that_cuda_need_not_copy_them():
+    layout = Packed([[1] * 5, [1, 2] * 7, [3] * 16], CPU, flash=False)
+    x = torch.zeros(layout.total, 2, 8, dtype=torch.bfloat16)
+    layout.plan.attend(x, x, x, 1.0, None)
+    masks = layout.plan.masks[None]
+    assert {mask.shape[-1] for mask in masks} == {5, 14, 16}
+    assert not any(stride % 8 for mask in masks for stride in mask.stride()[:-1])

@@ -125,6 +125,17 @@ def test_several_ranks_report_bad_input_once():
     assert result.stderr.count("Did you mean steps?") == 1
 
 
+def test_a_cuda_build_that_cannot_use_the_driver_says_so(monkeypatch):
+    def too_old():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040). Go")
+
+    monkeypatch.setattr("torch.accelerator.current_accelerator", lambda check_available: None)
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    monkeypatch.setattr("torch.cuda.init", too_old)
+    device, reason = distributed.choose_device("auto")
+    assert device == CPU and "CUDA 13.0" in reason and reason.endswith("old (found version 11040)")
+
+
 def test_precision_and_backend_follow_the_hardware(monkeypatch):
     cuda = torch.device("cuda")
     assert distributed.choose_dtype("auto", CPU)[0] == torch.float32

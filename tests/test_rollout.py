@@ -1,14 +1,18 @@
 import copy
+import os
 import re
 import statistics
 import sys
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
 from helpers import (
+    ENVIRONMENT,
     EOS,
     NOT_SERVED,
+    SEARCHED,
     SERVED,
     SMALL_TINY,
     TOKENIZER,
@@ -19,6 +23,7 @@ from helpers import (
     random_ids,
     random_lm,
     read_jsonl,
+    run_training,
     save_lm,
     shared_policy,
     stock_distributions,
@@ -321,16 +326,51 @@ def test_a_vllm_that_cannot_start_is_one_warning_or_an_error(
         choose(Policy(random_lm()), backend="vllm")
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["sdpa", "flash"])
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
-def test_the_fast_paths_pass_on_a_gpu(family, kernel):
-    if kernel == "flash":
-        pytest.importorskip("flash_attn")
-    device = torch.device("cuda")
-    dtype, _ = distributed.choose_dtype("auto", device)
-    sampler, _ = choose(Policy(random_lm(family).to(device), dtype), kernel, "shared")
-    assert sampling_gap(sampler, random_lm(family)) < 0.05
+@pytest.mark.parametrize("layout", [attention.Packed, attention.Decoding])
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError("CUDA"), RuntimeError("CUDA Error: out of memory at cumem_allocator")],
+)
+def test_running_out_of_memory_in_a_comparison_picks_no_slower_path(
+    layout, error, job, monkeypatch
+):
+    monkeypatch.setattr(layout, "attend", mock.Mock(side_effect=error))
+    with pytest.raises(UserError, match=r"out of memory.*rollout\.vllm_memory"):
+        run_training(*job)
+
+
+def test_vllm_is_told_to_send_no_statistics_unless_the_user_has_chosen(monkeypatch):
+    engine = mock.Mock(__spec__=mock.Mock())
+    monkeypatch.setitem(sys.modules, "vllm", engine)
+    for chosen, expected in [({}, "1"), ({"VLLM_NO_USAGE_STATS": "0"}, "0")]:
+        with mock.patch.dict(os.environ, chosen, clear=True):
+            rollout.import_vllm()
+            assert os.environ["VLLM_NO_USAGE_STATS"] == expected
+
+
+# An engine whose ranks meet while it starts, as vLLM's do.
+FAILING_VLLM = """
+import os, torch.distributed, distributed
+distributed.PATIENCE = 3
+SamplingParams = None
+def LLM(**_):
+    if os.environ["RANK"] in os.environ["FAILING"]:
+        raise RuntimeError("no engine")
+    torch.distributed.new_group(backend="gloo")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("failing", ["1", "01"])
+def test_a_rank_whose_engine_fails_leaves_no_other_waiting(failing, job, tmp_path, monkeypatch):
+    (tmp_path / "vllm.py").write_text(FAILING_VLLM, "utf-8")
+    monkeypatch.setitem(ENVIRONMENT, "PYTHONPATH", f"{tmp_path}{os.pathsep}{SEARCHED}")
+    monkeypatch.setenv("FAILING", failing)
+    result = torchrun(2, "train.py", *job, "steps=1")
+    if failing == "1":
+        assert result.returncode and "rank 1: vLLM did not start: no engine" in result.stderr
+    else:
+        assert not result.returncode and "not vLLM: RuntimeError: no engine" in result.stdout
 
 
 # What the loop asks of any sampler.

@@ -1,7 +1,6 @@
 # PPO with GAE (Schulman et al. 2017, arXiv 1707.06347), as TinyZero runs it.
 # Departures from TinyZero: losses are means over all of an update's tokens, not means of micro-batch
-# means; values line up with their tokens; the value head starts at zero; and the KL penalty is
-# computed from the sampler's log-probs.
+# means; values line up with their tokens; and the value head starts at zero.
 algo:
   reset: true  # to the defaults, first
   advantage: gae

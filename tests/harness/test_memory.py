@@ -1,16 +1,21 @@
+import math
 import platform
 import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
-from helpers import ROOT, prepared, run_training
+from helpers import CPU, ROOT, prepared, run_training
+from transformers import AutoConfig
 
 import train
 from attention import Decoding
 from config import UserError
+from harness import memory
+from model import Source
 from support import cli
 
 
@@ -30,6 +35,75 @@ def test_the_estimate_is_what_a_step_allocates(job, capsys, monkeypatch):
         "cache": sum(tensor.nbytes for layer in caches[-1] for tensor in layer),
     }
     assert shown == pytest.approx(found, rel=0.01)
+
+
+def job_for(config, room=math.inf, device=CPU, dtype=torch.float32, ranks=1):
+    source = Source(config.model.path)
+    job = memory.describe(config, source, 150, CPU, dtype)
+    return job._replace(room=room, host_room=math.inf, device=device, ranks=ranks)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "args", ["algo/grpo", "algo/ppo", "algo/ppo lora.rank=4", "lora.rank=2 lora.targets=[q_proj]"]
+)
+def test_the_forecast_from_shapes_is_what_gets_loaded(args, dtype, job):
+    precision = "bf16" if dtype == torch.bfloat16 else "fp32"
+    config = cli.load_config([*job, *args.split(), f"model.dtype={precision}"])
+    learner = prepared(config)[1]
+    networks = {n for n in (learner.policy, learner.reference, learner.critic) if n}
+    trained = [sum(p.nbytes for p in network.trainable()) for network in learner.optimizers]
+    found = [
+        sum(p.nbytes for n in networks for p in n.parameters()),
+        max(trained),
+        2 * sum(trained),
+    ]
+    parts = memory.forecast(config, job_for(config, dtype=dtype)).parts
+    assert [*parts.values()][:3] == pytest.approx(found, rel=0.02)
+
+
+@pytest.fixture
+def qwen_7b(tmp_path):
+    """Its config alone: a forecast reads no weights."""
+    shape = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28}
+    shape |= {"num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 152_064}
+    AutoConfig.for_model("qwen2", **shape).save_pretrained(tmp_path)
+    return ["countdown", f"model.path={tmp_path}"]
+
+
+@pytest.mark.parametrize(
+    ("card", "ranks", "named"),
+    [(24e9, 1, "lora.rank=32"), (80e9, 8, "parallel.shard="), (80e9, 1, "parallel.offload=true")],
+)
+def test_what_cannot_fit_gets_settings_that_do(card, ranks, named, qwen_7b, capsys):
+    config = cli.load_config(qwen_7b)
+    job = job_for(config, card, torch.device("cuda"), torch.bfloat16, ranks)
+    memory.report(config, job)
+    advice = capsys.readouterr().out.partition("not expected to fit. It should with ")[2]
+    assert named in advice
+    for way in advice.split(", or with "):
+        memory.report(cli.load_config([*qwen_7b, *way.split()]), job)
+        assert "warning" not in capsys.readouterr().out
+
+
+def test_the_advice_comes_before_any_weight_is_loaded(job, monkeypatch, capsys):
+    monkeypatch.setattr(memory, "host_bytes", lambda _: memory.process_bytes() + 10**9)
+    monkeypatch.setattr("model.load_weights", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        run_training(
+            *job, "rollout.prompts=9999", "rollout.max_batch=99999", "rollout.max_tokens=99"
+        )
+    assert "It should with rollout.max_batch=128" in capsys.readouterr().out
+
+
+def test_vllm_gets_no_more_than_the_critic_and_adam_will_leave(qwen_7b, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: Mock(total_memory=80e9))
+    shares = []
+    for objective in ("algo/grpo", "algo/ppo"):
+        config = cli.load_config([*qwen_7b, objective, "parallel.shard=full"])
+        job = job_for(config, 79e9, torch.device("cuda"), torch.bfloat16, ranks=4)
+        shares.append(memory.vllm_share(config, job))
+    assert shares == [0.4, pytest.approx((79 - (7.62 * 14 + 7.07 * 12) / 4) / 80 - 0.1, abs=0.01)]
 
 
 def test_running_out_of_memory_names_the_settings(job, monkeypatch):

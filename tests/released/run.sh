@@ -9,7 +9,8 @@ trap 'rm -rf "$copy"' EXIT
 cp -r ./*.py configs docs harness scripts support pyproject.toml README.md LICENSE "$copy"
 git archive "$release" tests | tar -x -C "$copy"
 cd "$copy"
-# The one that is left out measures kept memory, which is gone. Of the slow tests, those in
-# test_launchers.py cannot pass: they copy the project without harness/ and support/.
+# Left out: one that measures kept memory, which is gone, and those that expect a KL reward from the
+# sampler's log-probs, which was a wrong result. Of the slow tests, those in test_launchers.py cannot
+# pass: they copy the project without harness/ and support/.
 "$python" -m pytest --numprocesses=2 --dist=loadfile \
     --deselect "tests/test_allocator.py::test_freed_blocks_go_back_to_the_system_only_when_sharding[none-0]" "$@"

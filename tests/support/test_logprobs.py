@@ -2,12 +2,10 @@ import pytest
 import torch
 from helpers import (
     SERVED,
-    TOKENIZER,
     VOCAB,
     LiveTensors,
     assert_close_in_norm,
     flat_gradient,
-    random_ids,
     random_lm,
     shared_policy,
     stock_distributions,
@@ -15,9 +13,7 @@ from helpers import (
     uneven_pairs,
 )
 
-from config import RolloutConfig
-from rollout import HFSampler, SharedSampler
-from support import linear, logprobs
+from support import logprobs
 from support.logprobs import LOGITS_PER_SLICE
 
 PAIRS = uneven_pairs()
@@ -97,31 +93,6 @@ def test_dropping_products_saves_memory_and_changes_no_bit(family, dtype, monkey
         gradients.append(flat_gradient(states[:, :5].sum(), policy))
     assert torch.equal(*gradients)
     assert family != "llama" or peaks[1] < 0.9 * peaks[0]
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@pytest.mark.parametrize("kind", [SharedSampler, HFSampler])
-def test_packed_weights_give_the_plain_replies_and_are_gone_afterwards(kind, monkeypatch):
-    sampler = kind(shared_policy("qwen2"), TOKENIZER, RolloutConfig(max_tokens=6))  # it has biases
-    for parameter in sampler.policy.parameters():
-        parameter.data += 0.02 * torch.randn_like(parameter)
-    assert linear.can_pack()
-    plain = sampler.sample([random_ids(0, 9)], [0], 5, 1.0)[0]
-    calls, packed = [], linear.packed_linear
-    monkeypatch.setattr(linear, "SMALLEST_PACKED", 0)
-    monkeypatch.setattr(linear, "packed_linear", lambda *args: calls.append(1) or packed(*args))
-    for found, expected in zip(
-        sampler.sample([random_ids(0, 9)], [0], 5, 1.0)[0], plain, strict=True
-    ):
-        assert found.ids == expected.ids
-        assert found.logprobs == pytest.approx(expected.logprobs, abs=3e-5)
-    assert calls
-    assert not any("forward" in vars(module) for module in sampler.policy.modules())
-
-
-def test_a_torch_without_the_operators_is_noticed(monkeypatch):
-    monkeypatch.setattr(linear, "pack", lambda *_: torch.ops.mkldnn.no_such_operator())
-    assert not linear.can_pack.__wrapped__()
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -1,0 +1,133 @@
+"""The first thing to run on a GPU: its tests, the default job and the benchmark, in one report.
+
+    make gpu-check [ARGS="--out report.md"]
+
+It downloads and installs nothing, and ends within 8 minutes. A part that fails or runs out of time
+is reported, and the others go on. Without a GPU it runs the same parts at a tiny size, which shows
+only that they still run.
+"""
+
+import argparse
+import contextlib
+import importlib.metadata
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+import torch
+
+import distributed
+
+LIBRARIES = ["torch", "transformers", "flash-attn", "vllm", "trl"]
+ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "PYTHONUNBUFFERED": "1"}
+ENVIRONMENT |= {"PYTHONIOENCODING": "utf-8", "FLATZERO_GPU_TESTS_ON_CPU": "1"}
+TINY_JOB = ["steps=3", "eval.size=20", "tiny.warmup_steps=50", "model.dtype=bf16"]
+TINY_BENCHMARK = ["--model=random-tiny", "--prompts=2", "--samples=4", "--tokens=20"]
+
+
+class Part(NamedTuple):
+    title: str
+    arguments: list[str]  # of Python
+    seconds: float  # at most
+
+
+class Outcome(NamedTuple):
+    verdict: str
+    text: str
+
+
+def stages(on_gpu: bool, folder: Path) -> list[list[Part]]:
+    """The parts of one stage run side by side. The benchmark has the card to itself."""
+    files = [
+        path for path in sorted(ROOT.glob("tests/test_*.py")) if b"mark.gpu" in path.read_bytes()
+    ]
+    tests = ["-m", "pytest", "-m", "gpu", "-q", "-rfEs", "--tb=short"]
+    tests += [str(path.relative_to(ROOT)) for path in files]
+    job = ["train.py", f"out={folder / 'default'}", "tiny", "rollout.backend=shared"]
+    against = [name for name in ("TRL", "vllm") if importlib.util.find_spec(name.lower())]
+    benchmark = ["benchmarks/step_time.py", "rollout.backend=shared", "--steps=1"]
+    if not on_gpu:
+        job += [*TINY_JOB, "rollout.static=on"]
+        benchmark = [*benchmark[:2], "rollout.static=on", *benchmark[2:], *TINY_BENCHMARK]
+    benchmark += ["--against", *against, "generate"]
+    return [
+        [Part("GPU tests", tests, 190), Part("Default job", job, 190)],
+        [Part("Benchmark", benchmark, 270)],
+    ]
+
+
+def run(part: Part) -> Outcome:
+    began = time.monotonic()
+    with subprocess.Popen(
+        [sys.executable, *part.arguments],
+        cwd=ROOT,
+        env=os.environ | ENVIRONMENT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        errors="replace",
+        start_new_session=True,  # so that its own children can be ended with it
+    ) as process:
+        try:
+            output, errors = process.communicate(timeout=part.seconds)
+            verdict = "failed" if process.returncode else "passed"
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            (output, errors), verdict = process.communicate(), "ran out of time"
+    if verdict != "passed":
+        output += "\n".join(["", *errors.splitlines()[-80:]])
+    lines = [f"python {' '.join(part.arguments)}", "", *output.splitlines()]
+    body = "\n".join(f"    {line}".rstrip() for line in lines)
+    seconds = time.monotonic() - began
+    print(f"{part.title}: {verdict}, after {seconds:.0f} s", flush=True)
+    return Outcome(verdict, f"## {part.title}: {verdict}, after {seconds:.0f} s\n\n{body}\n")
+
+
+def heading(on_gpu: bool) -> str:
+    if on_gpu:
+        card = torch.cuda.get_device_properties(0)
+        title = f"{card.name}, {card.total_memory / 1e9:.0f} GB, CUDA {torch.version.cuda}"
+    else:
+        title = f"no GPU, so the tiny CPU form ({distributed.why_no_accelerator()})"
+    versions = dict.fromkeys(LIBRARIES, "is not installed")
+    for name in LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    libraries = ", ".join(f"{name} {version}" for name, version in versions.items())
+    return f"# GPU check: {title}\n\n{time.strftime('%Y-%m-%d')}. {libraries}.\n"
+
+
+def check(plan: list[list[Part]], opening: str, report: Path) -> bool:
+    """The report is written after each stage, in case a later one takes the machine down."""
+    outcomes: list[Outcome] = []
+    report.parent.mkdir(parents=True, exist_ok=True)
+    for stage in plan:
+        with ThreadPoolExecutor() as pool:
+            outcomes += pool.map(run, stage)
+        report.write_text("\n".join([opening, *(outcome.text for outcome in outcomes)]), "utf-8")
+    return all(outcome.verdict == "passed" for outcome in outcomes)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--out", type=Path, default=Path("runs/gpu-check.md"))
+    report, on_gpu = parser.parse_args().out, torch.cuda.is_available()
+    print(opening := heading(on_gpu), flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        passed = check(stages(on_gpu, Path(folder)), opening, report)
+    print(f"The report is in {report}")
+    sys.exit(not passed)
+
+
+if __name__ == "__main__":
+    main()

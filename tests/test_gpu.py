@@ -1,0 +1,82 @@
+"""The fast paths on a real card. `make gpu-check` runs these, and without a card on the CPU."""
+
+import pytest
+import torch
+from helpers import TOKENIZER, large_bias_lm, logprob_gap, random_ids, random_lm
+
+import distributed
+import model
+import rollout
+from config import LoraConfig, RolloutConfig
+from model import Policy
+from support import linear
+
+pytestmark = pytest.mark.gpu
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+MODELS = {
+    "llama": random_lm,
+    "windows": lambda: random_lm("gemma3_text"),
+    "large biases": lambda: large_bias_lm(20, 100),
+}
+
+
+def static_sampler(policy, **settings):
+    config = RolloutConfig(backend="shared", static="on", max_batch=20, **settings)
+    sampler, choice = rollout.choose_sampler(policy, TOKENIZER, config)
+    assert ("as CUDA graphs" in choice) == (DEVICE.type == "cuda"), sampler.graphs.problem
+    return sampler
+
+
+@pytest.mark.parametrize("kernel", model.KERNELS)
+@pytest.mark.parametrize("name", MODELS)
+def test_each_kernel_passes_in_bf16_and_decodes_from_graphs(name, kernel):
+    if kernel != "sdpa" and (DEVICE.type == "cpu" or torch.cuda.get_device_capability() < (8, 0)):
+        pytest.skip("flash needs an Ampere GPU")
+    if kernel == "flash":
+        pytest.importorskip("flash_attn")
+    policy = Policy(MODELS[name]().to(DEVICE), torch.bfloat16)
+    model.check_kernel(policy, kernel)
+    policy.use(kernel)
+    sampler = static_sampler(policy, max_tokens=40)
+    assert logprob_gap(sampler, prompt_length=600) < 0.05  # long enough to split the keys
+    assert logprob_gap(sampler.with_settings(static="off")) < 0.05
+    model.add_adapters(policy, LoraConfig(rank=4), seed=0)
+    for parameter in policy.trainable():
+        parameter.data += 0.01 * torch.randn_like(parameter)
+    assert logprob_gap(sampler) < 0.05
+    assert DEVICE.type == "cpu" or sampler.graphs.problem is None
+
+
+def test_graphs_give_the_replies_of_plain_decoding_and_free_their_memory():
+    policy = Policy(random_lm("qwen2", eos_token_id=[2, 3]).to(DEVICE))
+    model.choose_attention(policy, "auto")
+    sampler, prompts = static_sampler(policy, max_tokens=60), [random_ids(0, 9), random_ids(1, 4)]
+
+    def ids(**settings):
+        groups = sampler.with_settings(**settings).sample(prompts, [0, 1], 25, 1.0)
+        return [reply.ids for group in groups for reply in group]
+
+    same = [a == b for a, b in zip(ids(), ids(static="off"), strict=True)]
+    assert sum(same) >= len(same) - 1  # rounding may flip a token
+    before = torch.cuda.memory_allocated()
+    ids()
+    assert torch.cuda.memory_allocated() <= before
+
+
+def test_a_step_that_waits_for_the_device_is_not_captured():
+    policy = Policy(random_lm().to(DEVICE))
+    policy.use("sdpa")
+    policy.layers()[0].register_forward_pre_hook(lambda _, args: args[0].sum().item() and None)
+    sampler, _ = rollout.choose_sampler(policy, TOKENIZER, RolloutConfig("shared", max_tokens=9))
+    assert ("waits" if DEVICE.type == "cuda" else "need a CUDA GPU") in sampler.graphs.problem
+    assert not sampler.is_static()
+    assert logprob_gap(sampler) < 1e-4
+
+
+def test_the_output_layer_keeps_its_fp32_sums():
+    x, weight = (torch.randn(rows, 256, device=DEVICE).bfloat16().float() for rows in (9, 500))
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        found = linear.fp32_linear(x, weight)
+    torch.testing.assert_close(found, x @ weight.T, atol=1e-3, rtol=0)
+    has_bf16 = distributed.choose_dtype("auto", DEVICE)[0] == torch.bfloat16
+    assert linear.can_widen(DEVICE) or not has_bf16

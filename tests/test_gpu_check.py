@@ -1,0 +1,24 @@
+"""The command's own logic. `.ci/run` runs the whole of it."""
+
+import sys
+
+import pytest
+from helpers import is_running, wait_until
+
+from benchmarks.gpu_check import Part, check
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it looks for processes in /proc")
+def test_it_goes_on_past_a_part_that_fails_or_hangs(tmp_path):
+    sleeper = f"import time; time.sleep(99)  # {tmp_path}"
+    start = f"subprocess.run([sys.executable, '-c', {sleeper!r}])"
+    hangs = f"import subprocess, sys; print('so far'); {start}"
+    first = [Part("A", ["-c", "1 / 0"], 60), Part("B", ["-c", hangs], 3)]
+    last = [Part("C", ["-c", "print(6 * 7)"], 60)]
+    assert not check([first, last], "# A card", tmp_path / "report.md")
+    report = (tmp_path / "report.md").read_text("utf-8")
+    expected = ["# A card", "A: failed", "ZeroDivisionError", "B: ran out", "    so far"]
+    expected += ["C: passed", "    42"]
+    assert [text for text in expected if text not in report] == []
+    wait_until(lambda: not is_running(sleeper))
+    assert check([last], "", tmp_path / "report.md")
