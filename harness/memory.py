@@ -23,6 +23,7 @@ import model
 from attention import cache_width
 from config import Config, UserError
 from model import Source
+from rollout import CACHE_SHARE
 from support.console import say
 from support.logprobs import LOGITS_PER_SLICE
 
@@ -128,55 +129,44 @@ def describe(
 
 
 def forecast(config: Config, job: Job) -> Forecast:
-    parallel, rollout, policy, size = (
-        config.parallel,
-        config.rollout,
-        job.policy,
-        job.dtype.itemsize,
-    )
-    is_sharded, rank = parallel.shard == "full", config.lora.rank
+    parallel, rank, size = config.parallel, config.lora.rank, job.dtype.itemsize
+    is_sharded, is_offloaded = parallel.shard == "full", parallel.offload
+    is_offloaded &= job.device.type != "cpu"
     shards = (job.ranks_a_node if parallel.within_node else job.ranks) if is_sharded else 1
-
-    def frozen(shape: Shape) -> int:
-        return size * shape.matrices + 4 * (shape.parameters - shape.matrices)
-
-    networks = [shape for shape in (policy, job.critic) if shape]
+    networks = [shape for shape in (job.policy, job.critic) if shape]
     trained = [4 * (rank * shape.adapters or shape.parameters) for shape in networks]
-    fixed = [
-        frozen(shape) for shape in (networks if rank else [policy] * bool(config.algo.kl_coef))
-    ]
+    unchanged = networks if rank else [job.policy] if config.algo.kl_coef else []
+    frozen = [4 * shape.parameters - (4 - size) * shape.matrices for shape in unchanged]
     parts: dict[str, float] = {
-        "weights": (sum(trained) + sum(fixed)) / shards,
+        "weights": (sum(trained) + sum(frozen)) / shards,
         "gradients": max(trained) / shards,
         "optimizer": 2 * sum(trained) / (job.ranks if parallel.shard == "optimizer" else shards),
     }
-    is_offloaded = parallel.offload and job.device.type != "cpu"
+    host = sum(parts.values()) if is_offloaded else 0
     held = 0 if is_offloaded else parts["weights"] + parts["optimizer"]
 
+    # Sampling.
+    rollout, per_token = config.rollout, size * job.policy.cache
     replies = math.ceil(rollout.prompts / job.ranks) * rollout.samples
     batch = min(replies, rollout.max_batch)
-    parts["cache"] = batch * rollout.max_tokens * policy.cache * size  # the prompts' comes on top
-    if is_sharded or (size < 4 and not rank):
-        parts["sampler's weights"] = size * policy.parameters
-    copied = parts.get("sampler's weights", 0)
-    cache = (
-        parts["cache"] + 2 * math.ceil(batch / rollout.samples) * job.prompt * policy.cache * size
-    )
+    parts["cache"] = batch * rollout.max_tokens * per_token
+    cache = parts["cache"] + 2 * math.ceil(batch / rollout.samples) * job.prompt * per_token
+    copied = size * job.policy.parameters if is_sharded or (size < 4 and not rank) else 0
+    if copied:
+        parts["sampler's weights"] = copied
     if job.device.type == "cuda":  # there, the batch shrinks until it fits
-        cache = max(cache / batch, min(cache, job.room - held - copied))
+        cache = max(cache / batch, min(cache, CACHE_SHARE * (job.room - held - copied)))
 
+    # The update. One reply always runs, whatever the budget.
     budget = distributed.token_budget(config.optim.micro_batch_tokens, job.device)
-    longest = job.prompt + rollout.max_tokens  # one reply always runs, whatever the budget
+    longest = job.prompt + rollout.max_tokens
     tokens = min(max(budget, longest), replies * longest)
     update = max(pass_bytes(config, job, shape, tokens) for shape in networks)
-    update += 0 if is_offloaded else parts["gradients"]
-    update += max(trained) if parallel.defer_reduce else 0
-    # A network is whole on the device until it has been compared with stock attention.
-    rounded = size if size < 4 else 0  # autocast's copy
-    start = max(frozen(n) if rank else (4 + rounded) * n.parameters for n in networks)
-    peak = max(held + copied + cache, held + update, start)
-    host = sum(parts[name] for name in ("weights", "gradients", "optimizer")) * is_offloaded
-    return Forecast(parts, held, peak, host)
+    update += max(trained) if parallel.defer_reduce else 0 if is_offloaded else parts["gradients"]
+
+    # Start-up: a network is whole until it has been compared, beside autocast's copy of it.
+    start = max(frozen) if rank else max(trained) * (1.5 if size < 4 else 1)
+    return Forecast(parts, held, max(held + copied + cache, held + update, start), host)
 
 
 def pass_bytes(config: Config, job: Job, shape: Shape, tokens: int) -> float:

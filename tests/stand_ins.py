@@ -178,4 +178,5 @@ def use_cuda_graphs(monkeypatch):
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr("rollout.Graphs.__init__", lambda self, _: setattr(self, "problem", None))
+    monkeypatch.setattr("support.linear.can_pack", lambda: False)  # no GPU has packed weights
     return graphs

@@ -195,7 +195,8 @@ def test_the_samplers_copy_is_gone_before_the_update():
             torch.zeros(())
     finally:
         gc.enable()
-    assert sum(size for _, size in watch.storages.values()) < 0.01 * watch.peak
+    weights = sum(parameter.nbytes for parameter in policy.parameters())  # seen through views
+    assert sum(size for _, size in watch.storages.values()) < weights + 100 < watch.peak / 1.4
 
 
 NO_SIGNAL = "def grade(reply, row):\n    return 0.0\n"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The last release's tests, unchanged, on this tree:  run.sh PYTHON [pytest arguments]
+# The last release's tests on this tree:  run.sh PYTHON [pytest arguments]
 set -euo pipefail
 release=b975e4d
 python=$1 && shift
@@ -9,8 +9,11 @@ trap 'rm -rf "$copy"' EXIT
 cp -r ./*.py configs docs harness scripts support pyproject.toml README.md LICENSE "$copy"
 git archive "$release" tests | tar -x -C "$copy"
 cd "$copy"
-# Left out: one that measures kept memory, which is gone, and those that expect a KL reward from the
-# sampler's log-probs, which was a wrong result. Of the slow tests, those in test_launchers.py cannot
-# pass: they copy the project without harness/ and support/.
+# Its oracle takes a KL reward from the sampler's log-probs, which was a wrong result.
+sed -i.before 's/episode.reply.logprobs\[t\] - episode.ref/episode.old_logprobs[t] - episode.ref/' tests/papers.py
+# Left out: one test that counts passes without that correction, and one that measures kept memory,
+# which is gone. Of the slow tests, those in test_launchers.py cannot pass: they copy the project
+# without harness/ and support/.
 "$python" -m pytest --numprocesses=2 --dist=loadfile \
+    --deselect "tests/test_update.py::test_no_needless_forward_pass[algo/rloo-expected3]" \
     --deselect "tests/test_allocator.py::test_freed_blocks_go_back_to_the_system_only_when_sharding[none-0]" "$@"
