@@ -280,14 +280,14 @@ def test_memory_is_linear_in_the_prompts_length(prompts, static):
 
 
 UNDER_A_CAP = """
-import random, resource, sys
+import pathlib, random, resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, (4 * 10**9, 4 * 10**9))
 import torch, model, rollout
 from harness import tiny
 from support import cli
 
 config = cli.load_config(["tiny", "tiny.warmup_steps=0", "rollout.static=" + sys.argv[1]])
-tiny.create(config, sys.argv[2])
+tiny.create(config, pathlib.Path(sys.argv[2]))
 source = model.Source(sys.argv[2])
 policy = model.load_policy(source, torch.device("cpu"), torch.float32)
 policy.use("sdpa")
