@@ -397,7 +397,7 @@ class Slots:
             return output[:, None]
         if window not in self.masks:
             distance = self.positions[:, None] - torch.arange(self.capacity, device=q.device)
-            self.masks[window] = aligned(causal_mask(distance, window), q.dtype)[:, None, None]
+            self.masks[window] = aligned(causal_mask(distance, window)[:, None, None], q.dtype)
         output = F.scaled_dot_product_attention(
             q.unflatten(1, (k.shape[1], -1)),  # (N, Hkv, R, D): the heads of one K/V, as queries
             keys.transpose(1, 2),

@@ -243,7 +243,8 @@ class ModelSampler(Sampler):
     def batch_size(self, groups: list[list[Request]]) -> int:
         policy, longest = self.policy, max(len(group[0].prompt) for group in groups)
         tokens = 2 * longest + self.config.max_tokens  # a prompt is recorded, and then copied
-        cache = tokens * cache_width(policy.lm.config) * policy.dtype.itemsize
+        size = policy.dtype.itemsize if isinstance(self, SharedSampler) else 4  # generate's is fp32
+        cache = tokens * cache_width(policy.lm.config) * size
         drawing = 4 * 4 * policy.vocab_size  # logits, log-probs, probabilities and their sums
         room = CACHE_SHARE * distributed.free_bytes(policy.device) / (cache + drawing)
         return int(min(self.config.max_batch, sum(map(len, groups)), max(room, 1)))
@@ -487,6 +488,7 @@ class VllmSampler(Sampler):
     def __init__(self, policy: Policy, tokenizer: Any, config: RolloutConfig) -> None:
         super().__init__(policy, tokenizer, config)
         engine, self.parameters = import_vllm()
+        check_room_for_vllm(policy, config)
         options = engine_options(policy, config)
         precision, threads = torch.get_float32_matmul_precision(), torch.get_num_threads()
         try:
@@ -503,7 +505,8 @@ class VllmSampler(Sampler):
             self.is_asleep = True
 
     def sync_weights(self, policy: Policy) -> None:
-        if self.is_asleep:
+        was_asleep, self.is_asleep = self.is_asleep, False
+        if was_asleep:
             torch.accelerator.empty_cache()  # vLLM cannot use what torch's allocator holds on to
             self.llm.wake_up(tags=["weights"])
         weights = merged_weights(policy)
@@ -511,9 +514,8 @@ class VllmSampler(Sampler):
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         for _ in weights:  # gathering a shard takes every rank, wanted or not
             pass
-        if self.is_asleep:
+        if was_asleep:
             self.llm.wake_up(tags=["kv_cache"])
-        self.is_asleep = False
         self.llm.reset_prefix_cache()  # it holds keys and values of the old weights
 
     def write(self, groups: list[list[Request]], temperature: float) -> None:
@@ -554,6 +556,18 @@ class VllmSampler(Sampler):
             detokenize=bool(self.config.stop),
             logprobs=0,
         )
+
+
+def check_room_for_vllm(policy: Policy, config: RolloutConfig) -> None:
+    """Beforehand, since an engine that runs out of memory may not give it back."""
+    if policy.device.type == "cuda":
+        share = config.vllm_memory * torch.cuda.get_device_properties(policy.device).total_memory
+        weights = policy.lm.num_parameters() * policy.dtype.itemsize / config.ranks_per_engine
+        if weights > CACHE_SHARE * share:
+            raise Unsupported(
+                f"its weights take {weights / 1e9:.1f} GB, and it can have only {share / 1e9:.1f} "
+                "GB (rollout.vllm_memory, or what training leaves)"
+            )
 
 
 def engine_options(policy: Policy, config: RolloutConfig) -> dict[str, Any]:
@@ -627,8 +641,12 @@ def check_sampler(sampler: Sampler, policy: Policy) -> None:
     for dtype in model.precisions(policy) if is_ours else [policy.dtype]:
         sampler.sleep()  # as before every step
         sampler.sync_weights(policy)
+        tried = short
+        if isinstance(short, SharedSampler) and short.is_static() and dtype != policy.dtype:
+            tried = short.with_settings(static="on")  # experts in fp32, say, would spoil a capture
+            tried.graphs = Graphs(torch.device("cpu"))
         with policy.using(model.kernel_in(dtype, policy.kernel), dtype):
-            groups = short.sample(prompts, range(len(prompts)), samples=3, temperature=1.0)
+            groups = tried.sample(prompts, range(len(prompts)), samples=3, temperature=1.0)
         sampler.sleep()
         pairs = [(p, r.ids) for p, group in zip(prompts, groups, strict=True) for r in group]
         found = [x for group in groups for reply in group for x in reply.logprobs]

@@ -70,17 +70,26 @@ def session(config: Config, prefix: str = "") -> Iterator[tuple[torch.device, Pa
             say(f"ranks      {distributed.world_size()}, over {distributed.choose_backend(device)}")
         check_ranks(config, distributed.world_size())
         afterwards.enter_context(distributed.roles(config.rollout.ranks_per_engine))
-        afterwards.callback(enable_cudnn_sdp, cudnn_sdp_enabled())
-        enable_cudnn_sdp(False)  # it plans anew for each shape, and ours all differ
-        # cuBLAS would else round partial sums, differently for each size of batch.
-        matmul, rounding = torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"
-        afterwards.callback(setattr, matmul, rounding, getattr(matmul, rounding))
-        setattr(matmul, rounding, False)
+        afterwards.enter_context(cuda_settings())
         if transformers.logging.is_progress_bar_enabled():
             afterwards.callback(transformers.logging.enable_progress_bar)
             transformers.logging.disable_progress_bar()
         with checkpoint.claimed(config.out, prefix) as folder, memory.explained_shortage():
             yield device, folder
+
+
+@contextmanager
+def cuda_settings() -> Iterator[None]:
+    matmul = torch.backends.cuda.matmul
+    before = cudnn_sdp_enabled(), matmul.allow_bf16_reduced_precision_reduction
+    enable_cudnn_sdp(False)  # it plans anew for each shape, and ours all differ
+    # cuBLAS would else round partial sums, differently for each size of batch.
+    matmul.allow_bf16_reduced_precision_reduction = False
+    try:
+        yield
+    finally:
+        enable_cudnn_sdp(before[0])
+        matmul.allow_bf16_reduced_precision_reduction = before[1]
 
 
 @distributed.main_only

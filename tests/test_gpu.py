@@ -8,6 +8,7 @@ import distributed
 import model
 import rollout
 from config import LoraConfig, RolloutConfig
+from harness import startup
 from model import Policy
 from support import linear
 
@@ -18,6 +19,12 @@ MODELS = {
     "windows": lambda: random_lm("gemma3_text"),
     "large biases": lambda: large_bias_lm(20, 100),
 }
+
+
+@pytest.fixture(autouse=True)
+def with_the_kernels_of_a_run():
+    with startup.cuda_settings():
+        yield
 
 
 def static_sampler(policy, **settings):

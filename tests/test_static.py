@@ -164,7 +164,7 @@ def test_auto_is_on_only_where_graphs_can_be_captured(monkeypatch):
     graphs = use_cuda_graphs(monkeypatch)
     sampler, choice = choose(Policy(large_bias_lm(20, 100), torch.bfloat16))
     assert sampler.is_static() and "as CUDA graphs" in choice
-    assert len(graphs) == 2 and all(graph.replays for graph in graphs)  # in both precisions
+    assert [graph.replays > 0 for graph in graphs] == [True]  # in the run's precision alone
 
 
 def wait_for_the_device(policy, monkeypatch):
