@@ -129,8 +129,8 @@ def causal_mask(distance: Tensor, window: int | None) -> Tensor:
 
 
 def aligned(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    keys = mask.shape[-1]
-    return F.pad(mask.to(dtype), (0, -keys % MASK_ALIGNMENT))[..., :keys]
+    keys, mask = mask.shape[-1], mask.to(dtype)
+    return mask if mask.is_cpu else F.pad(mask, (0, -keys % MASK_ALIGNMENT))[..., :keys]
 
 
 class FlashPlan:

@@ -173,6 +173,8 @@ def pass_bytes(config: Config, job: Job, shape: Shape, tokens: int) -> float:
     """What one micro-batch adds, forward and backward."""
     size, parallel = job.dtype.itemsize, config.parallel
     a_layer = tokens * (8 * shape.width + size * (7 * shape.width + 2 * shape.inner))
+    if config.lora.rank and size < 4:  # each adapter keeps a rounded copy of its input
+        a_layer += tokens * size * (6 * shape.width + shape.inner)
     activations = (shape.layers + 2) * a_layer  # backward has about two more under way
     if config.model.recompute:
         activations = shape.layers * tokens * 4 * shape.width + 3 * a_layer

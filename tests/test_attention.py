@@ -106,10 +106,8 @@ def test_auto_tries_flash_attn_then_torch_then_sdpa(
             assert choose_attention(policy, "flash") and policy.kernel == chosen
 
 
-def test_masks_are_laid_out_so_that_cuda_need_not_copy_them():
-    layout = Packed([[1] * 5, [1, 2] * 7, [3] * 16], CPU, flash=False)
-    x = torch.zeros(layout.total, 2, 8, dtype=torch.bfloat16)
-    layout.plan.attend(x, x, x, 1.0, None)
-    masks = layout.plan.masks[None]
-    assert {mask.shape[-1] for mask in masks} == {5, 14, 16}
-    assert not any(stride % 8 for mask in masks for stride in mask.stride()[:-1])
+@pytest.mark.parametrize("keys", [5, 14, 16])
+def test_a_gpus_mask_is_laid_out_so_that_sdpa_need_not_copy_it(keys):
+    mask = attention.aligned(torch.empty(3, 1, 2, keys, device="meta"), torch.bfloat16)
+    assert (mask.shape, mask.dtype) == ((3, 1, 2, keys), torch.bfloat16)
+    assert [stride % 8 for stride in mask.stride()] == [0, 0, 0, 1]
