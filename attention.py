@@ -408,12 +408,15 @@ class Slots:
         return output.flatten(1, 2)[:, None]  # (N, 1, H, D)
 
 
-def cache_width(config: Any) -> int:
-    """How many numbers the keys and values of one token are, in all layers."""
-    shape = config.get_text_config()
-    heads = getattr(shape, "num_attention_heads", 0)  # none in a state-space model
-    size = heads and (getattr(shape, "head_dim", None) or shape.hidden_size // heads)
-    return 2 * shape.num_hidden_layers * (getattr(shape, "num_key_value_heads", 0) or heads) * size
+def cache_width(lm: Any) -> int:
+    """About how many numbers the keys and values of one token are, in all layers."""
+    text, total = lm.config.get_text_config(), 0
+    for index in range(getattr(text, "num_hidden_layers", 0)):
+        layer = text.per_layer_config[index] if text.is_heterogeneous else text
+        heads = getattr(layer, "num_attention_heads", 0)  # none in a state-space model
+        size = heads and (getattr(layer, "head_dim", None) or layer.hidden_size // heads)
+        total += 2 * (getattr(layer, "num_key_value_heads", 0) or heads) * size
+    return total
 
 
 def patch(lm: Any) -> None:

@@ -52,6 +52,12 @@ class Head(NamedTuple):
     cap: float
 
 
+def layers_of(lm: nn.Module) -> list[Any]:
+    """The transformer's blocks: the model's largest list of modules."""
+    lists = [module for module in lm.modules() if isinstance(module, nn.ModuleList)]
+    return list(max(lists, key=lambda blocks: sum(map(torch.numel, blocks.parameters()))))
+
+
 class Network(nn.Module, ABC):
     """A transformers model and the way it is run. It starts on stock attention."""
 
@@ -66,9 +72,7 @@ class Network(nn.Module, ABC):
         extend_autocast(lm)
 
     def layers(self) -> list[Any]:
-        """The transformer's blocks: the model's largest list of modules."""
-        lists = [module for module in self.lm.modules() if isinstance(module, nn.ModuleList)]
-        return list(max(lists, key=lambda blocks: sum(map(torch.numel, blocks.parameters()))))
+        return layers_of(self.lm)
 
     def use(self, kernel: str | None) -> None:
         self.kernel = kernel

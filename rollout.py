@@ -244,7 +244,7 @@ class ModelSampler(Sampler):
         policy, longest = self.policy, max(len(group[0].prompt) for group in groups)
         tokens = 2 * longest + self.config.max_tokens  # a prompt is recorded, and then copied
         size = policy.dtype.itemsize if isinstance(self, SharedSampler) else 4  # generate's is fp32
-        cache = tokens * cache_width(policy.lm.config) * size
+        cache = tokens * cache_width(policy.lm) * size
         drawing = 4 * 4 * policy.vocab_size  # logits, log-probs, probabilities and their sums
         room = CACHE_SHARE * distributed.free_bytes(policy.device) / (cache + drawing)
         return int(min(self.config.max_batch, sum(map(len, groups)), max(room, 1)))

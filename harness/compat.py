@@ -211,7 +211,7 @@ def local_bytes(parameters: Any) -> int:
 def cache_bytes(policy: Any, config: Any) -> int:
     rollout, ranks = config.rollout, now("distributed").world_size("samplers")
     replies = min(-(-rollout.prompts // ranks) * rollout.samples, rollout.max_batch)
-    per_token = now("attention").cache_width(policy.lm.config) * policy.dtype.itemsize
+    per_token = now("attention").cache_width(policy.lm) * policy.dtype.itemsize
     return replies * rollout.max_tokens * per_token
 
 

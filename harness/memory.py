@@ -88,26 +88,27 @@ class Forecast(NamedTuple):
         return self.peak <= job.room and self.host <= job.host_room
 
 
-def shape_of(lm: Any, targets: list[str]) -> Shape:
-    text = lm.config.get_text_config()
-    width = lm.get_input_embeddings().weight.shape[1]
-    active = getattr(text, "num_experts_per_tok", 0) or 0
-    inner = active * (getattr(text, "moe_intermediate_size", 0) or 0)
-    adapted = [
-        module.weight.shape
-        for name, module in lm.named_modules()
+def shape_of(lm: Any, kept: Any, targets: list[str]) -> Shape:
+    """`kept` is the model, or its body. Sizes are read off the layers: configs differ too much."""
+    text, layers = lm.config.get_text_config(), model.layers_of(lm)
+    linear = {
+        name: module.weight.shape
+        for name, module in kept.named_modules()
         if type(module) in model.LINEAR and module is not lm.get_output_embeddings()
-        if not targets or any(f".{name}".endswith(f".{target}") for target in targets)
-    ]
+    }
+    chosen = tuple(f".{target}" for target in targets)
+    adapted = [sum(size) for name, size in linear.items() if f".{name}".endswith(chosen or "")]
+    active = getattr(text, "num_experts_per_tok", 0) or 0
+    experts = active * (getattr(text, "moe_intermediate_size", 0) or 0)
     return Shape(
-        parameters=lm.num_parameters(),
-        matrices=sum(parameter.numel() for parameter in model.matrices(lm)),
-        adapters=sum(map(sum, adapted)),
-        layers=text.num_hidden_layers,
-        width=width,
-        inner=inner or getattr(text, "intermediate_size", None) or 4 * width,
+        parameters=sum(parameter.numel() for parameter in kept.parameters()),
+        matrices=sum(parameter.numel() for parameter in model.matrices(kept)),
+        adapters=sum(adapted),
+        layers=len(layers),
+        width=lm.get_input_embeddings().weight.shape[1],
+        inner=max([experts, *map(max, linear.values())]),
         vocabulary=text.vocab_size,
-        cache=cache_width(lm.config),
+        cache=cache_width(lm),
     )
 
 
@@ -121,11 +122,13 @@ def describe(
             own = Source.of(config, "critic.path", config.critic.path)
             kinds = AutoModelForCausalLM, AutoModelForSequenceClassification
             first = model.without_weights(own, kinds[model.is_classifier(own)])
-        critic = shape_of(first.base_model, config.lora.targets)
+        critic = shape_of(first, first.base_model, config.lora.targets)
     ranks = distributed.world_size("trainers"), distributed.ranks_on_this_node()
     host = host_bytes(ranks[1]) - process_bytes()
     room = host if device.type == "cpu" else distributed.free_bytes(device)
-    return Job(shape_of(lm, config.lora.targets), critic, prompt, device, dtype, *ranks, room, host)
+    return Job(
+        shape_of(lm, lm, config.lora.targets), critic, prompt, device, dtype, *ranks, room, host
+    )
 
 
 def forecast(config: Config, job: Job) -> Forecast:

@@ -8,7 +8,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from helpers import CPU, ROOT, prepared, run_training
+from helpers import CPU, NOT_SERVED, ROOT, SERVED, prepared, run_training
 from transformers import AutoConfig
 
 import train
@@ -60,6 +60,15 @@ def test_the_forecast_from_shapes_is_what_gets_loaded(args, dtype, job):
     ]
     parts = memory.forecast(config, job_for(config, dtype=dtype)).parts
     assert [*parts.values()][:3] == pytest.approx(found, rel=0.02)
+
+
+@pytest.mark.parametrize("family", [*SERVED, *NOT_SERVED, "bart", "gemma3n_text", "gemma4_text"])
+def test_any_family_gets_a_forecast(family, tmp_path):
+    AutoConfig.for_model(family).save_pretrained(tmp_path)  # the last two have layers that differ
+    config = cli.load_config(["countdown", "algo/ppo", f"model.path={tmp_path}"])
+    job = job_for(config)
+    assert memory.forecast(config, job).peak > 28 * job.critic.parameters > 0
+    assert (job.policy.cache > 0) == (family != "mamba")
 
 
 @pytest.fixture
