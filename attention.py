@@ -164,10 +164,13 @@ class FlashPlan:
 class VarlenPlan(FlashPlan):
     """The same kernel as torch ships it, which needs nothing built."""
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+    def __init__(self, layout: Packed) -> None:
+        super().__init__(layout)
         # torch 2.11 takes grouped heads without this argument, and later versions only with it.
         has_switch = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
-        grouped: Any = {"enable_gqa": True} if has_switch else {}
+        self.grouped: Any = {"enable_gqa": True} if has_switch else {}
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         output: Any = varlen.varlen_attn(
             q,
             k.index_select(0, self.keys),
@@ -175,7 +178,7 @@ class VarlenPlan(FlashPlan):
             *self.lengths.values(),
             scale=scale,
             window_size=(-1 if window is None else window - 1, 0),  # no key to the right: causal
-            **grouped,
+            **self.grouped,
         )
         return output
 
@@ -223,6 +226,7 @@ class SdpaPlan:
 
 
 PLANS: dict[str, Any] = {"flash": FlashPlan, "varlen": VarlenPlan, "sdpa": SdpaPlan}
+FLASH_KERNELS = ("flash", "varlen")  # flash-attn's, and torch's
 
 
 def close_gaps(rows: list[int], caches: list[list[Tensor]], *used: slice) -> list[int]:
@@ -341,13 +345,11 @@ class Slots:
     def admit(self, prefill: Packed, prompts: list[int]) -> None:
         """Begin a reply to each of these recorded prompts, in the next free slots."""
         assert prefill.recorded is not None
-        self.cache = (
-            self.cache
-            or [  # zeros: a masked key still counts, if it is NaN
+        if not self.cache:  # zeros, since a masked key still counts if it is NaN
+            self.cache = [
                 [x.new_zeros(self.count, self.capacity, *x.shape[1:]) for x in layer]
                 for layer in prefill.recorded
             ]
-        )
         paths = [prefill.paths[prompt] for prompt in prompts]
         index = prefill.tensor(pad_indices(paths))
         rows = slice(self.filled, self.filled + len(paths))

@@ -28,7 +28,7 @@ from transformers.pytorch_utils import Conv1D
 
 import attention
 import distributed
-from attention import Unsupported
+from attention import FLASH_KERNELS, Unsupported
 from config import Config, LoraConfig, UserError, check_choice, derive_seed, require
 from support import linear, logprobs
 from support.console import say
@@ -352,7 +352,7 @@ def choose_attention(network: Network, requested: str) -> str:
     """Take the first kernel that agrees with stock attention on every rank, and say why."""
     check_choice("model.attention", requested, ("auto", "flash", "sdpa"))
     rejected: list[str] = []
-    for kernel in {"auto": [*KERNELS], "flash": ["flash", "varlen"], "sdpa": ["sdpa"]}[requested]:
+    for kernel in {"auto": KERNELS, "flash": FLASH_KERNELS, "sdpa": ["sdpa"]}[requested]:
         problem = problem_on_any_rank(check_kernel, network, kernel)
         if problem is None:
             network.use(kernel)

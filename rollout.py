@@ -26,7 +26,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 import distributed
 import model
-from attention import Decoding, Packed, Slots, Unsupported, cache_width
+from attention import FLASH_KERNELS, Decoding, Packed, Slots, Unsupported, cache_width
 from config import RolloutConfig, check_choice, derive_seed, require
 from model import Policy, merged_weights, problem_on_any_rank, without_sampling_defaults
 from support.console import say
@@ -214,7 +214,6 @@ class ModelSampler(Sampler):
         super().__init__(policy, tokenizer, config)
         self.policy, self.has_copy = policy, False
         self.budget = distributed.token_budget(budget, policy.device)
-        self.graphs = Graphs(policy.device)
 
     def use_own_copy(self) -> None:
         """Call this before the policy is sharded. The copy is empty until `sync_weights`."""
@@ -279,6 +278,12 @@ class SharedSampler(ModelSampler):
     shapes, and pauses whenever a waiting reply can take a finished one's slot.
     """
 
+    def __init__(
+        self, policy: Policy, tokenizer: Any, config: RolloutConfig, budget: int | None = None
+    ) -> None:
+        super().__init__(policy, tokenizer, config, budget)
+        self.graphs = Graphs(policy.device)
+
     def is_static(self) -> bool:
         check_choice("rollout.static", self.config.static, ("auto", "on", "off"))
         can_capture = self.graphs.problem is None
@@ -295,7 +300,7 @@ class SharedSampler(ModelSampler):
             return super().decode_all(groups, temperature)
         policy, count = self.policy, self.config.max_batch
         capacity = max(len(group[0].prompt) for group in groups) + self.config.max_tokens
-        slots = Slots(count, capacity, policy.device, flash=policy.kernel in ("flash", "varlen"))
+        slots = Slots(count, capacity, policy.device, flash=policy.kernel in FLASH_KERNELS)
         step = self.graphs.replayed(partial(self.next_tokens, slots, temperature))
         running: list[Request] = []
         for batch in distributed.pack(groups, count):
@@ -407,9 +412,8 @@ class Graphs:
             if waits := [w for w in seen if "called a synchronizing" in str(w.message)]:
                 raise Unsupported(f"{waits[0].filename}:{waits[0].lineno} waits for the device")
             graph = torch.cuda.CUDAGraph()
-            own_stream = torch.cuda.stream(
-                torch.cuda.current_stream()
-            )  # back, even after a failure
+            # A capture that fails does not switch back from its stream.
+            own_stream = torch.cuda.stream(torch.cuda.current_stream())
             # Only this thread's calls concern the capture: NCCL has one that goes on polling.
             with own_stream, torch.cuda.graph(graph, capture_error_mode="thread_local"):
                 outputs = step()  # recorded, not run

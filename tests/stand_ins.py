@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rollout import Graphs, ModelSampler
+from rollout import Graphs, SharedSampler
 
 
 def sequences(q, k, cu_q, cu_k, max_q, max_k, causal, scale, window, used=None):
@@ -177,12 +177,12 @@ def use_cuda_graphs(monkeypatch):
     stand_ins |= {"get_sync_debug_mode": int, "current_stream": object, "stream": nullcontext}
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    start = ModelSampler.__init__
+    start = SharedSampler.__init__
 
     def on_a_gpu(sampler, *args, **options):
         start(sampler, *args, **options)
         sampler.graphs = Graphs(torch.device("cuda"))
 
-    monkeypatch.setattr(ModelSampler, "__init__", on_a_gpu)
+    monkeypatch.setattr(SharedSampler, "__init__", on_a_gpu)
     monkeypatch.setattr("support.linear.can_pack", lambda: False)  # no GPU has packed weights
     return graphs
