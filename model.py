@@ -36,6 +36,7 @@ from support.console import say
 TOLERANCE = 1e-3  # a fast path may always differ by this; a wrong mask or position lands far above
 BF16_SLACK = 4  # or, in either precision, by this many times the stock path's own noise
 GRADIENT_SLACK = 12  # a gradient's noise comes from a few near ties, and so varies more
+CEILING = 0.25  # but its results by no more than this: those of unrelated weights differ by about 1
 NUDGE = {torch.float32: 2**-21, torch.bfloat16: 2**-8}  # relative: a rounding error or a few
 KERNELS = {"flash": "flash", "varlen": "torch's flash", "sdpa": "sdpa"}  # in order of preference
 LINEAR = (nn.Linear, Conv1D)  # the second is GPT-2's
@@ -451,8 +452,9 @@ def compare_with_stock(
             for module in nudged:
                 hooks.enter_context(module.register_forward_hook(nudge))
             for name, noisy in run_stock().items():
-                slack = GRADIENT_SLACK if name == "gradients" else BF16_SLACK
-                bounds[name] = max(bounds[name], slack * distance(noisy, stock[name]))
+                noise, is_gradient = distance(noisy, stock[name]), name == "gradients"
+                bound = GRADIENT_SLACK * noise if is_gradient else min(BF16_SLACK * noise, CEILING)
+                bounds[name] = max(bounds[name], bound)
     compare(found, stock, bounds)
 
 

@@ -102,6 +102,35 @@ def test_the_noise_of_large_biases_hides_no_wrong_mask(biases, monkeypatch):
     assert "not sdpa: log-probs differ" in choose(policy.requires_grad_(True))[1]
 
 
+class Engine(rollout.VllmSampler):
+    """In vLLM's place, a model wholly in bf16 that ignores the weights which it is sent."""
+
+    def __init__(self, lm):
+        lm.set_attn_implementation("sdpa")
+        for parameter in lm.parameters():
+            parameter.data = parameter.data.to(BF16)
+        self.policy, self.can_sleep = Policy(lm, BF16), False
+        rollout.Sampler.__init__(self, self.policy, TOKENIZER, RolloutConfig())
+
+    def sync_weights(self, policy):
+        pass
+
+    def write(self, groups, temperature):
+        UncachedSampler(self.policy, TOKENIZER, self.config).write(groups, temperature)
+
+
+@pytest.mark.parametrize("biases", BIASES)
+def test_the_noise_of_large_biases_hides_no_engine_with_other_weights(biases):
+    policy = Policy(large_bias_lm(*biases), BF16)
+    model.choose_attention(policy, "auto")
+    rollout.check_sampler(Engine(large_bias_lm(*biases)), policy)
+    other = large_bias_lm(*biases)
+    for parameter in other.model.layers[1].parameters():
+        parameter.data.zero_()
+    with pytest.raises(attention.Unsupported, match="log-probs differ"):
+        rollout.check_sampler(Engine(other), policy)
+
+
 @pytest.mark.parametrize("kind", [SharedSampler, HFSampler, UncachedSampler])
 @pytest.mark.parametrize("is_understood", [True, False])
 def test_logits_are_not_rounded_in_trainer_or_sampler(kind, is_understood):
