@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -403,7 +404,9 @@ def micro_batches(network: Network, groups: list[Group], config: Config) -> Iter
     widest = max((token_count([episode]) for episode in flatten(groups)), default=0)
     cost = token_count if network.kernel else lambda group: len(group) * widest
     budget = distributed.token_budget(config.optim.micro_batch_tokens, network.device)
-    batches = distributed.pack(groups, budget, cost)
+    pieces = [distributed.split(group, budget, cost) for group in groups]
+    remainders = [own.pop() for own in pieces if len(own) > 1]  # last, where they can share passes
+    batches = distributed.pack([*chain(*pieces), *remainders], budget, cost)
     for batch in distributed.in_lockstep(network, batches, config.parallel):
         if batch is not None:
             yield flatten(batch)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 LOGITS_PER_SLICE = {"cpu": 2**21, "accelerator": 2**24}  # a CPU gains by staying in its cache
+ALIGNMENT = 64  # of a slice's width: at an odd one, a GPU cannot use its fastest products
 NARROWEST = 256  # below this width, memory is no concern and elementwise work is most of the time
 
 Logits = Callable[..., Tensor]  # states (R, width) and rows of the output layer, to (R, rows)
@@ -38,6 +39,7 @@ def from_states(
     size, vocabulary = max(1, budget // len(states)), len(layer[0])
     if size >= vocabulary:
         return from_logits(logits(states, *layer), targets, with_entropy)
+    size = size // ALIGNMENT * ALIGNMENT or size
     slices = [slice(start, min(start + size, vocabulary)) for start in range(0, vocabulary, size)]
     return Sliced.apply(logits, slices, targets, with_entropy, states, *layer)
 

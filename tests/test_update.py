@@ -259,6 +259,16 @@ def test_no_needless_forward_pass(objective, expected):
     assert forward_passes(*objective.split())[0] == expected
 
 
+def test_the_remainders_of_split_groups_share_their_passes():
+    config = cli.load_config([*BASE, "optim.micro_batch_tokens=75"])
+    episode = uneven_groups()[0][0]
+    episode = dataclasses.replace(episode, prompt_ids=[5] * 2, reply=Reply([6] * 10))
+    groups = [[copy.copy(episode) for _ in range(8)] for _ in range(6)]
+    batches = list(update.micro_batches(shared_policy(), groups, config))
+    assert [len(batch) for batch in batches] == [7] * 6 + [6]
+    assert sorted(map(id, flatten(batches))) == sorted(map(id, flatten(groups)))
+
+
 @pytest.mark.parametrize("objective", ["algo/grpo", f"algo/ppo {OFF_POLICY}"])
 def test_the_update_leaves_the_episodes_as_they_were(objective):
     config = cli.load_config([*BASE, *objective.split()])

@@ -26,7 +26,7 @@ def with_bias(lm):
     return lm
 
 
-@pytest.mark.parametrize("columns", [1, 7, VOCAB])
+@pytest.mark.parametrize("columns", [1, 7, 70, VOCAB])
 @pytest.mark.parametrize(("family", "weight"), [("llama", 0), ("llama", 3), ("gemma3_text", 3)])
 def test_slices_give_the_logprobs_entropy_and_gradient_of_full_logits(
     family, weight, columns, monkeypatch
