@@ -12,6 +12,7 @@ import contextlib
 import importlib.metadata
 import importlib.util
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -31,6 +32,7 @@ import distributed
 LIBRARIES = ["torch", "transformers", "flash-attn", "vllm", "trl"]
 ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "PYTHONUNBUFFERED": "1"}
 ENVIRONMENT |= {"PYTHONIOENCODING": "utf-8", "FLATZERO_GPU_TESTS_ON_CPU": "1"}
+CHOICES = re.compile(r"(attention|sampler) |warning: ")  # a fallback is no failure, but must show
 TINY_JOB = ["steps=3", "eval.size=20", "tiny.warmup_steps=50", "model.dtype=bf16"]
 TINY_BENCHMARK = ["--model=random-tiny", "--prompts=2", "--samples=4", "--tokens=20"]
 
@@ -52,6 +54,7 @@ def stages(on_gpu: bool, folder: Path) -> list[list[Part]]:
         path for path in sorted(ROOT.glob("tests/test_*.py")) if b"mark.gpu" in path.read_bytes()
     ]
     tests = ["-m", "pytest", "-m", "gpu", "-q", "-rfEs", "--tb=short"]
+    tests += ["--continue-on-collection-errors"]
     tests += [str(path.relative_to(ROOT)) for path in files]
     job = ["train.py", f"out={folder / 'default'}", "tiny", "rollout.backend=shared"]
     against = [name for name in ("TRL", "vllm") if importlib.util.find_spec(name.lower())]
@@ -59,7 +62,9 @@ def stages(on_gpu: bool, folder: Path) -> list[list[Part]]:
     if not on_gpu:
         job += [*TINY_JOB, "rollout.static=on"]
         benchmark = [*benchmark[:2], "rollout.static=on", *benchmark[2:], *TINY_BENCHMARK]
-    benchmark += ["--against", *against, "generate"]
+    elif torch.cuda.get_device_properties(0).total_memory > 39e9:
+        against.insert(0, "large-batches")
+    benchmark += ["--against", *against, *([] if "vllm" in against else ["generate"])]
     return [
         [Part("GPU tests", tests, 190), Part("Default job", job, 190)],
         [Part("Benchmark", benchmark, 270)],
@@ -84,9 +89,10 @@ def run(part: Part) -> Outcome:
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
             (output, errors), verdict = process.communicate(), "ran out of time"
+    lines = [f"python {' '.join(part.arguments)}", "", *output.splitlines(), ""]
+    lines += filter(CHOICES.match, errors.splitlines())
     if verdict != "passed":
-        output += "\n".join(["", *errors.splitlines()[-80:]])
-    lines = [f"python {' '.join(part.arguments)}", "", *output.splitlines()]
+        lines += ["", *errors.splitlines()[-80:]]
     body = "\n".join(f"    {line}".rstrip() for line in lines)
     seconds = time.monotonic() - began
     print(f"{part.title}: {verdict}, after {seconds:.0f} s", flush=True)

@@ -17,6 +17,7 @@ import contextlib
 import importlib.util
 import json
 import math
+import os
 import random
 import shutil
 import statistics
@@ -58,8 +59,9 @@ TINY_SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size":
 RANDOM_MODELS = {"random": QWEN_SHAPE, "random-tiny": TINY_SHAPE}
 SIZES = {"prompts": 4, "samples": 8, "tokens": 64, "steps": 3, "trl-batch": 8, "repeats": 1}
 GPU_SIZES = {"prompts": 64, "tokens": 512}  # the CPU's job would time launches and nothing else
-# flatzero with another sampler.
-SAMPLERS = {
+# flatzero with other settings.
+VARIANTS = {
+    "large-batches": ["optim.micro_batch_tokens=16384", "rollout.max_batch=512"],
     "vllm": ["rollout.backend=vllm", "rollout.static=off"],
     "generate": ["rollout.backend=hf", "rollout.static=off"],
     "not-static": ["rollout.backend=shared", "rollout.static=off"],
@@ -113,6 +115,7 @@ def run_flatzero(args: argparse.Namespace, folder: Path, *settings: str) -> Time
         train.train(job(args, *args.settings, *settings, f"out={folder}"))
     lines = read_lines(folder / "metrics.jsonl")
     assert all(line["reply/length"] == args.tokens and line["grad_norm"] for line in lines)
+    assert (gap := max(line["logprob_gap"] for line in lines)) < 0.05, f"logprob_gap is {gap}"
     return [{phase: line[f"time/{phase}"] for phase in PHASES} for line in lines]
 
 
@@ -181,7 +184,7 @@ def measure(args: argparse.Namespace) -> None:
         times = run_trl(args, folder)
     else:
         with mock.patch(*WITHOUT[name]) if name in WITHOUT else contextlib.nullcontext():
-            times = run_flatzero(args, folder, *SAMPLERS.get(name, []))
+            times = run_flatzero(args, folder, *VARIANTS.get(name, []))
     result = {phase: statistics.median(step[phase] for step in times[1:]) for phase in PHASES}
     result["peak"] = (memory.peak_bytes() or math.nan) / 1e9
     folder.with_suffix(".json").write_text(json.dumps(result), "utf-8")
@@ -243,6 +246,8 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
         print(f"| {name} | {times} | {rest} |", flush=True)
 
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in ["flatzero", *others]}
+    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    os.environ["CUDA_VISIBLE_DEVICES"] = card  # in one process, TRL refuses to see several
     for name in list(runs) * args.repeats:
         own = [f"--contender={name}", f"--folder={folder}", f"--model={args.model}"]
         if subprocess.run([sys.executable, *sys.argv, *own], stdout=sys.stderr).returncode:
@@ -275,7 +280,7 @@ def main() -> None:
     for name, default in (SIZES | GPU_SIZES if torch.cuda.is_available() else SIZES).items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--model", help="a hub name, a folder, `random` or `random-tiny`")
-    parser.add_argument("--against", nargs="*", choices=["TRL", *SAMPLERS, *WITHOUT])
+    parser.add_argument("--against", nargs="*", choices=["TRL", *VARIANTS, *WITHOUT])
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()

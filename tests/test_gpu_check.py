@@ -14,11 +14,13 @@ def test_it_goes_on_past_a_part_that_fails_or_hangs(tmp_path):
     start = f"subprocess.run([sys.executable, '-c', {sleeper!r}])"
     hangs = f"import subprocess, sys; print('so far'); {start}"
     first = [Part("A", ["-c", "1 / 0"], 60), Part("B", ["-c", hangs], 3)]
-    last = [Part("C", ["-c", "print(6 * 7)"], 60)]
+    falls_back = "import sys; print(6 * 7); sys.stderr.write('step 1\\nwarning: no graphs')"
+    last = [Part("C", ["-c", falls_back], 60)]
     assert not check([first, last], "# A card", tmp_path / "report.md")
     report = (tmp_path / "report.md").read_text("utf-8")
     expected = ["# A card", "A: failed", "ZeroDivisionError", "B: ran out", "    so far"]
-    expected += ["C: passed", "    42"]
+    expected += ["C: passed", "    42", "    warning: no graphs"]
     assert [text for text in expected if text not in report] == []
+    assert "    step 1" not in report
     wait_until(lambda: not is_running(sleeper))
     assert check([last], "", tmp_path / "report.md")

@@ -240,7 +240,7 @@ def test_a_step_with_nothing_to_learn_from_changes_nothing(objective, job, warm_
 
 @pytest.mark.gpu
 def test_reward_rises_on_a_gpu(job):
-    before, after = accuracy_change(job, "model.device=auto")
+    before, after = accuracy_change(job, "model.device=auto", "rollout.backend=shared")
     assert after > before + 0.3
 
 
