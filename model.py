@@ -543,17 +543,29 @@ def merged_weights(network: Network) -> Iterator[tuple[str, Tensor]]:
 
     Every rank must go through all of them.
     """
-    adapted, device = adapted_layers(network.lm), network.device
+    adapted = {  # fused experts have a wrapper for each of their parameters, one inside the other
+        stock_name(f"{name}.{getattr(layer, 'parameter_name', 'weight')}"): layer
+        for name, layer in adapted_layers(network.lm).items()
+    }
     for name, parameter in network.lm.named_parameters():
         if ".lora_" in name:
             continue
-        weight = distributed.whole(parameter, device)
-        if layer := adapted.get(name.removesuffix(".base_layer.weight")):
-            a = distributed.whole(layer.lora_A[ADAPTER].weight, device)
-            b = distributed.whole(layer.lora_B[ADAPTER].weight, device)
-            change = layer.scaling[ADAPTER] * b @ a
-            weight = weight + (change.T if layer.fan_in_fan_out else change)
-        yield name.replace(".base_layer.", "."), weight
+        weight = distributed.whole(parameter, network.device)
+        if layer := adapted.get(stock_name(name)):
+            weight = weight + adapter_change(layer, network.device)
+        yield stock_name(name), weight
+
+
+def stock_name(name: str) -> str:
+    return name.replace(".base_layer", "")
+
+
+def adapter_change(layer: Any, device: torch.device) -> Tensor:
+    """What an adapter adds to its weight. peft computes it, on a copy whose factors are whole."""
+    factors = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
+    whole = {id(p): nn.Parameter(distributed.whole(p, device), False) for p in factors}
+    copied = copy.deepcopy(layer, whole | {id(layer.base_layer): layer.base_layer})
+    return copied.get_delta_weight(ADAPTER).to(device, torch.float32)
 
 
 # --- Loading and saving, with errors that name the setting at fault -------------------------------

@@ -24,10 +24,11 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+import attention
 import distributed
 import model
-from attention import FLASH_KERNELS, Decoding, Packed, Slots, Unsupported, cache_width
-from config import RolloutConfig, check_choice, derive_seed, require
+from attention import FLASH_KERNELS, Decoding, Packed, Slots, Unsupported
+from config import LoraConfig, RolloutConfig, check_choice, derive_seed, require
 from model import Policy, merged_weights, problem_on_any_rank, without_sampling_defaults
 from support.console import say
 from support.linear import packed_weights
@@ -109,6 +110,10 @@ class Request:
     seed: int  # for a sampler that draws its own random numbers
     draws: np.ndarray  # (max_tokens,) uniform in [0, 1), one for each token
     reply: Reply = field(default_factory=Reply)
+
+
+def longest_prompt(groups: list[list[Request]]) -> int:
+    return max(len(group[0].prompt) for group in groups)
 
 
 def draw(logits: Tensor, uniform: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
@@ -215,15 +220,24 @@ class ModelSampler(Sampler):
         self.policy, self.has_copy = policy, False
         self.budget = distributed.token_budget(budget, policy.device)
 
-    def use_own_copy(self) -> None:
-        """Call this before the policy is sharded. The copy is empty until `sync_weights`."""
-        empty = {id(p): nn.Parameter(p.new_empty(0), False) for p in self.policy.parameters()}
-        self.policy, self.has_copy = copy.deepcopy(self.policy, empty), True
+    def use_own_copy(self, lora: LoraConfig | None = None) -> None:
+        """Call this before the policy is sharded. The copy is empty until `sync_weights`.
+
+        Given the policy's `lora`, it keeps the adapters apart, for `narrowed_copy`'s reason.
+        """
+        views = {id(p): nn.Parameter(p.data, False) for p in self.policy.parameters()}
+        self.policy, self.has_copy = copy.deepcopy(self.policy, views), True
+        if lora and lora.rank:
+            model.add_adapters(self.policy, lora, seed=0)
+        self.sleep()
 
     def sync_weights(self, policy: Policy) -> None:
         if self.has_copy:
-            for name, weight in merged_weights(policy):
-                self.policy.lm.get_parameter(name).data = weight.to(policy.dtype)
+            is_apart = bool(model.adapted_layers(self.policy))
+            weights = policy.lm.named_parameters() if is_apart else merged_weights(policy)
+            for name, weight in weights:
+                whole = distributed.whole(weight, policy.device)
+                self.policy.lm.get_parameter(name).data = whole.to(policy.dtype)
 
     def sleep(self) -> None:
         if self.has_copy:
@@ -234,16 +248,18 @@ class ModelSampler(Sampler):
         if not groups:
             return
         sampler = copy.copy(self)  # its weights, cache and graphs last as long as this call
+        if longest_prompt(groups) > attention.long_rope_start(self.policy.lm):
+            sampler.budget = sys.maxsize  # or a prompt's first pieces would count as short texts
         with model.narrowed_copy(self.policy) as sampler.policy, self.policy.autocast():
             sampler.config = replace(self.config, max_batch=self.batch_size(groups))
             with packed_weights(sampler.policy, sampler.config.max_batch):
                 sampler.decode_all(groups, temperature)
 
     def batch_size(self, groups: list[list[Request]]) -> int:
-        policy, longest = self.policy, max(len(group[0].prompt) for group in groups)
+        policy, longest = self.policy, longest_prompt(groups)
         tokens = 2 * longest + self.config.max_tokens  # a prompt is recorded, and then copied
         size = policy.dtype.itemsize if isinstance(self, SharedSampler) else 4  # generate's is fp32
-        cache = tokens * cache_width(policy.lm) * size
+        cache = tokens * attention.cache_width(policy.lm) * size
         drawing = 4 * 4 * policy.vocab_size  # logits, log-probs, probabilities and their sums
         room = CACHE_SHARE * distributed.free_bytes(policy.device) / (cache + drawing)
         return int(min(self.config.max_batch, sum(map(len, groups)), max(room, 1)))
@@ -299,7 +315,7 @@ class SharedSampler(ModelSampler):
         if not self.is_static():
             return super().decode_all(groups, temperature)
         policy, count = self.policy, self.config.max_batch
-        capacity = max(len(group[0].prompt) for group in groups) + self.config.max_tokens
+        capacity = longest_prompt(groups) + self.config.max_tokens
         slots = Slots(count, capacity, policy.device, flash=policy.kernel in FLASH_KERNELS)
         step = self.graphs.replayed(partial(self.next_tokens, slots, temperature))
         running: list[Request] = []

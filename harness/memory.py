@@ -43,6 +43,7 @@ SAVINGS: list[list[dict[str, Any]]] = [
         OFFLOAD | {"parallel.defer_reduce": True},
         OFFLOAD,
     ],
+    [{"parallel.reshard": True, "parallel.defer_reduce": False}],
     [{"optim.micro_batch_tokens": tokens} for tokens in (2048, 1024, 256)],
     [{"model.recompute": True}],
     [{"rollout.max_batch": replies} for replies in (128, 64, 32, 16, 4, 1)],
@@ -55,6 +56,7 @@ class Shape(NamedTuple):
     parameters: int
     matrices: int  # the parameters that bf16 compute rounds
     adapters: int  # for each unit of lora.rank
+    adapted_experts: int  # the parameters of fused experts that LoRA would change
     layers: int
     width: int
     inner: int  # the MLP's width, or that of the experts which a token meets
@@ -67,7 +69,7 @@ class Job(NamedTuple):
 
     policy: Shape
     critic: Shape | None
-    prompt: int  # tokens in a typical one
+    prompt: int  # tokens in the first step's longest
     device: torch.device
     dtype: torch.dtype
     ranks: int
@@ -82,7 +84,7 @@ class Forecast(NamedTuple):
     parts: dict[str, float]
     held: float  # on the device from step to step
     peak: float  # on the device
-    host: float  # what a GPU's rank keeps in host memory
+    host: float  # what a GPU's rank needs of host memory
 
     def fits(self, job: Job) -> bool:
         return self.peak <= job.room and self.host <= job.host_room
@@ -98,12 +100,18 @@ def shape_of(lm: Any, kept: Any, targets: list[str]) -> Shape:
     }
     chosen = tuple(f".{target}" for target in targets)
     adapted = [sum(size) for name, size in linear.items() if f".{name}".endswith(chosen or "")]
+    fused = {name: p for name, p in kept.named_parameters() if "experts" in name and p.dim() == 3}
+    if targets and not {"gate_proj", "up_proj", "down_proj"} & set(targets):
+        fused = {}
+    for name, p in fused.items():  # peft gives each expert its own, and two to a fused pair
+        adapted.append(len(p) * sum(p.shape[1:]) * (2 if "gate_up" in name else 1))
     active = getattr(text, "num_experts_per_tok", 0) or 0
     experts = active * (getattr(text, "moe_intermediate_size", 0) or 0)
     return Shape(
         parameters=sum(parameter.numel() for parameter in kept.parameters()),
         matrices=sum(parameter.numel() for parameter in model.matrices(kept)),
         adapters=sum(adapted),
+        adapted_experts=sum(p.numel() for p in fused.values()),
         layers=len(layers),
         width=lm.get_input_embeddings().weight.shape[1],
         inner=max([experts, *map(max, linear.values())]),
@@ -153,7 +161,11 @@ def forecast(config: Config, job: Job) -> Forecast:
     replies = math.ceil(rollout.prompts / job.ranks) * rollout.samples
     batch = min(replies, rollout.max_batch)
     parts["cache"] = batch * rollout.max_tokens * per_token
-    cache = parts["cache"] + 2 * math.ceil(batch / rollout.samples) * job.prompt * per_token
+    # A prompt's keys and values are recorded, and then copied for its group or for each reply.
+    is_static = rollout.static == "on" or (rollout.static == "auto" and job.device.type == "cuda")
+    groups = math.ceil(batch / rollout.samples)
+    copies = batch if is_static or rollout.backend == "hf" else groups
+    cache = parts["cache"] + (groups + copies) * job.prompt * per_token
     copied = size * job.policy.parameters if is_sharded or (size < 4 and not rank) else 0
     if copied:
         parts["sampler's weights"] = copied
@@ -168,16 +180,20 @@ def forecast(config: Config, job: Job) -> Forecast:
     update += max(trained) if parallel.defer_reduce else 0 if is_offloaded else parts["gradients"]
 
     # Start-up: a network is whole until it has been compared, beside autocast's copy of it.
-    start = max(frozen) if rank else max(trained) * (1.5 if size < 4 else 1)
+    loaded = max(frozen if rank else trained)
+    start = loaded * (1.5 if size < 4 and not rank else 1)
+    host = 0 if job.device.type == "cpu" else max(host, loaded)  # it is read on the host
     return Forecast(parts, held, max(held + copied + cache, held + update, start), host)
 
 
 def pass_bytes(config: Config, job: Job, shape: Shape, tokens: int) -> float:
     """What one micro-batch adds, forward and backward."""
     size, parallel = job.dtype.itemsize, config.parallel
-    a_layer = tokens * (8 * shape.width + size * (7 * shape.width + 2 * shape.inner))
+    a_layer: float = tokens * (8 * shape.width + size * (7 * shape.width + 2 * shape.inner))
     if config.lora.rank and size < 4:  # each adapter keeps a rounded copy of its input
         a_layer += tokens * size * (6 * shape.width + shape.inner)
+    if config.lora.rank:  # peft makes a changed copy of the experts
+        a_layer += size * shape.adapted_experts / shape.layers
     activations = (shape.layers + 2) * a_layer  # backward has about two more under way
     if config.model.recompute:
         activations = shape.layers * tokens * 4 * shape.width + 3 * a_layer
@@ -195,15 +211,19 @@ def pass_bytes(config: Config, job: Job, shape: Shape, tokens: int) -> float:
 
 def settings_that_fit(config: Config, job: Job, given: dict[str, Any]) -> str | None:
     """The cheapest of SAVINGS that are enough, on top of `given`."""
+    if "model.dtype" in given:
+        job = job._replace(dtype=torch.bfloat16)
     for choice in itertools.product(*([{}, *ways] for ways in SAVINGS)):
         changes = given | {key: value for way in choice for key, value in way.items()}
-        changed = copy.deepcopy(config)
+        changed, words = copy.deepcopy(config), []
         for key, value in changes.items():
             section, name = key.split(".")
-            setattr(getattr(changed, section), name, value)
+            if getattr(getattr(config, section), name) != value:
+                setattr(getattr(changed, section), name, value)
+                words.append(f"{key}={value}".lower())
         is_valid = changed.parallel.shard == "full" or config.parallel.shard != "full"
         if is_valid and forecast(changed, job).fits(job):
-            return " ".join(f"{key}={value}".lower() for key, value in changes.items())
+            return " ".join(words)
     return None
 
 
@@ -214,10 +234,14 @@ def report(config: Config, job: Job) -> None:
     place = " (the first three in host memory)" if config.parallel.offload else ""
     of_room = f", of {job.room / 1e9:.2f} GB left" if job.room < math.inf else ""
     say(f"memory     {parts} a rank{place}")
-    say(f"           with activations, a peak of about {expected.peak / 1e9:.2f} GB{of_room}")
+    peak = f"a peak of about {expected.peak / 1e9:.2f} GB{of_room}"
+    say(f"           with prompts and activations, {peak}")
     if not expected.fits(job):
-        ways = [{}] if config.lora.rank else [{}, {"lora.rank": 32}]
-        found = [way for given in ways if (way := settings_that_fit(config, job, given))]
+        lora = {"lora.rank": config.lora.rank or 32}
+        ways = [settings_that_fit(config, job, given) for given in ({}, lora)]
+        if not any(ways):
+            ways = [settings_that_fit(config, job, lora | {"model.dtype": "bf16"})]
+        found = [way for way in dict.fromkeys(ways) if way]
         advice = "It should with " + ", or with ".join(found)
         if not found:
             advice = "It needs a smaller model, a lower rollout.max_tokens or more memory"

@@ -128,14 +128,16 @@ def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, 
     dataset = load_data(config, tokenizer, evaluating=config.eval.every > 0)
     start = checkpoint.newest_intact(folder, dataset.fingerprints)
     first_row = dataset.training_row(step=1, index=0)
-    first_prompt = show_prompt(config, tokenizer, first_row)
+    show_prompt(config, tokenizer, first_row)
     reward_model = model.load_reward_model(config, device, dtype)
     if is_tiny:
         if dataset.tasks != {"countdown"} or "prompt" in first_row:
             say("warning: the tiny model knows only its own countdown prompt. Set model.path")
         create_tiny(config, folder)
 
-    job = memory.describe(config, source, len(first_prompt), device, dtype)
+    rows = [dataset.training_row(1, index) for index in range(config.rollout.prompts)]
+    longest = max(len(data.build_prompt(config.data, tokenizer, row)[1]) for row in rows)
+    job = memory.describe(config, source, longest, device, dtype)
     memory.report(config, job)
     rollout = replace(config.rollout, vllm_memory=memory.vllm_share(config, job))
     policy = model.load_policy(source, device, dtype, dtype if config.lora.rank else torch.float32)
@@ -143,7 +145,7 @@ def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, 
     if config.optim.lr >= 5e-4 and policy.lm.num_parameters() > 5e7 and not config.lora.rank:
         say("warning: this optim.lr suits the tiny model. Start from a recipe such as custom")
     if isinstance(sampler, ModelSampler) and config.parallel.shard == "full":
-        sampler.use_own_copy()
+        sampler.use_own_copy(config.lora)
     learner = load_learner(config, source, policy)
     if start:
         checkpoint.restore(folder, start, learner)

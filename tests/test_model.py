@@ -229,10 +229,13 @@ def test_models_that_cannot_serve_are_explained(job, tmp_path):
 LORA = ["lora.rank=4", "algo.kl_coef=0.1", "optim.lr=0.01", "eval.every=0"]
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])  # GPT-2 ties weights and transposes others
-def test_final_is_the_merged_model_and_the_reference_the_first_one(family, job, tmp_path):
+@pytest.mark.parametrize(  # GPT-2 ties weights and transposes others; experts are fused
+    ("family", "shard"),
+    [("llama", "none"), ("gpt2", "none"), ("qwen3_moe", "none"), ("qwen3_moe", "full")],
+)
+def test_final_is_the_merged_model_and_the_reference_the_first_one(family, shard, job, tmp_path):
     args = [*job, *LORA, f"model.path={save_lm(random_lm(family), tmp_path / 'model')}"]
-    run = run_training(*args)
+    run = run_training(*args, f"parallel.shard={shard}")
     learner = prepared(cli.load_config(args))[1]
     assert learner.reference is learner.policy
     assert [step["kl"] > 1e-9 for step in metrics_of(run)] == [False, True, True]

@@ -56,7 +56,10 @@ def test_large_biases_keep_the_fast_paths_and_a_small_gap(biases, static):
     assert logprob_gap(sampler) < 0.01
 
 
-@pytest.mark.parametrize("args", [[], ["rollout.static=on"], ["parallel.shard=full"]])
+SHARDED_LORA = ["parallel.shard=full", "lora.rank=8", "optim.lr=3e-3"]
+
+
+@pytest.mark.parametrize("args", [[], ["rollout.static=on"], ["parallel.shard=full"], SHARDED_LORA])
 def test_a_run_on_large_biases_has_a_small_gap(args, job, tmp_path, capsys):
     path = save_lm(large_bias_lm(20, 100), tmp_path / "model")
     run = run_training(*job, f"model.path={path}", "model.dtype=bf16", "eval.every=0", *args)

@@ -252,6 +252,20 @@ def test_prefill_obeys_the_budget_and_changes_no_reply(family, budget):
         assert sum(width for rows, width in passes if rows == 1) == 11 + 1 + 17  # each token once
 
 
+@pytest.mark.parametrize("kind", [SharedSampler, HFSampler])
+@pytest.mark.parametrize(("length", "widest"), [(12, 4), (30, 30)])
+def test_a_prompt_that_longrope_counts_as_long_is_prefilled_at_once(length, widest, kind):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    shape = {"rope_parameters": rope | {"original_max_position_embeddings": 16}}
+    policy = shared_policy(**shape, max_position_embeddings=64)
+    sampler, widths = kind(policy, TOKENIZER, RolloutConfig(max_tokens=3), budget=4), []
+    embeddings, prompt = policy.lm.get_input_embeddings(), random_ids(0, length)
+    with embeddings.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1])):
+        ((reply,),) = sampler.sample([prompt], [0], 1, 1.0)
+    assert reply.logprobs == pytest.approx(policy([(prompt, reply.ids)])[0].tolist(), abs=5e-5)
+    assert max(widths) == widest
+
+
 @pytest.mark.parametrize("kind", [HFSampler, UncachedSampler])
 @pytest.mark.parametrize("family", ["gpt2", "mistral", *sorted(set(NOT_SERVED) - {"mamba"})])
 def test_the_other_samplers_obey_it_too(family, kind):

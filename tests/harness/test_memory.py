@@ -8,7 +8,17 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from helpers import CPU, NOT_SERVED, ROOT, SERVED, prepared, run_training
+from helpers import (
+    CPU,
+    NOT_SERVED,
+    ROOT,
+    SERVED,
+    prepared,
+    random_lm,
+    run_training,
+    save_lm,
+    write_jsonl,
+)
 from transformers import AutoConfig
 
 import train
@@ -16,6 +26,7 @@ from attention import Decoding
 from config import UserError
 from harness import memory
 from model import Source
+from rollout import SharedSampler
 from support import cli
 
 
@@ -62,6 +73,34 @@ def test_the_forecast_from_shapes_is_what_gets_loaded(args, dtype, job):
     assert [*parts.values()][:3] == pytest.approx(found, rel=0.02)
 
 
+@pytest.mark.parametrize("targets", ["[]", "[q_proj]"])
+def test_the_forecast_counts_the_adapters_of_experts(targets, job, tmp_path):
+    path = save_lm(random_lm("qwen3_moe"), tmp_path / "model")
+    config = cli.load_config([*job, f"model.path={path}", "lora.rank=2", f"lora.targets={targets}"])
+    found = sum(parameter.nbytes for parameter in prepared(config)[1].policy.trainable())
+    expected = memory.forecast(config, job_for(config)).parts["gradients"]
+    assert expected == pytest.approx(found, rel=0.05)  # but for the routers'
+
+
+@pytest.mark.parametrize("static", ["on", "off"])
+def test_the_forecast_counts_the_longest_prompt_and_its_copies(static, job, tmp_path, monkeypatch):
+    rows = [{"prompt": "1 " * length + "2", "answer": "1"} for length in (3, 400, 5, 7)]
+    args = ["data.task=math", f"data.train={write_jsonl(tmp_path / 'rows.jsonl', rows)}"]
+    args += ["rollout.prompts=4", "rollout.samples=64", "optim.micro_batch_tokens=64"]
+    config = cli.load_config([*job, *args, f"rollout.static={static}", "eval.every=0"])
+    monkeypatch.setattr(memory, "pass_bytes", lambda *_: 0)  # so that the peak is sampling's
+    monkeypatch.setattr(memory, "report", report := Mock())
+    actor, _ = prepared(config)
+    expected = memory.forecast(*report.call_args.args)
+    monkeypatch.setattr(SharedSampler, "next_tokens", lambda _, layout, *__: sys.exit(layout))
+    with pytest.raises(SystemExit) as stopped:
+        actor.collect(1)
+    layout = stopped.value.code
+    caches = layout.cache if static == "on" else layout.prompt_cache + layout.reply_cache
+    found = sum(tensor.nbytes for layer in caches for tensor in layer)
+    assert found <= expected.peak - expected.held <= 1.6 * found
+
+
 @pytest.mark.parametrize("family", [*SERVED, *NOT_SERVED, "bart", "gemma3n_text", "gemma4_text"])
 def test_any_family_gets_a_forecast(family, tmp_path):
     AutoConfig.for_model(family).save_pretrained(tmp_path)  # the last two have layers that differ
@@ -93,6 +132,25 @@ def test_what_cannot_fit_gets_settings_that_do(card, ranks, named, qwen_7b, caps
     for way in advice.split(", or with "):
         memory.report(cli.load_config([*qwen_7b, *way.split()]), job)
         assert "warning" not in capsys.readouterr().out
+
+
+def advice_for(args, capsys, *machine, host_room=math.inf):
+    config = cli.load_config(args)
+    memory.report(config, job_for(config, *machine)._replace(host_room=host_room))
+    return capsys.readouterr().out.partition("not expected to fit")[2].strip()
+
+
+def test_the_advice_knows_of_bf16_of_costly_flags_and_of_loading_on_the_host(qwen_7b, capsys):
+    assert "lora.rank=32 model.dtype=bf16" in advice_for(qwen_7b, capsys, 24e9)
+    sharded, cards = (
+        [*qwen_7b, "parallel.shard=full"],
+        (60e9, torch.device("cuda"), torch.bfloat16, 8),
+    )
+    flags = ["parallel.reshard=false", "parallel.defer_reduce=true"]
+    assert "offload" not in advice_for([*sharded, *flags], capsys, *cards)
+    assert not advice_for(sharded, capsys, *cards, host_room=256e9 / 8)
+    expected = "in host memory. It should with lora.rank=32"
+    assert advice_for(sharded, capsys, *cards, host_room=128e9 / 8) == expected
 
 
 def test_the_advice_comes_before_any_weight_is_loaded(job, monkeypatch, capsys):
