@@ -9,6 +9,7 @@ a token.
 
 import copy
 import importlib.util
+import logging
 import os
 import sys
 import warnings
@@ -36,6 +37,11 @@ from support.linear import packed_weights
 CPU_CACHE_BYTES = 2**30  # left to itself, vLLM takes most of the machine's memory
 STOP_CHECK = 16  # tokens between two waits for the device, in fixed-shape decoding
 CACHE_SHARE = 0.8  # of a GPU's free memory; the rest is for a pass's activations
+# vLLM would warn at every step that it rounds our fp32 weights, and keeps its rotary tables.
+ROUTINE_WARNINGS = {
+    "vllm.model_executor.models.utils": "with dtype torch.float32 into",
+    "vllm.model_executor.model_loader.reload.layerwise": "RotaryEmbedding: Failed to load",
+}
 
 Step = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # see SharedSampler.next_tokens
 
@@ -49,7 +55,13 @@ def import_vllm() -> Any:
     os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # or fp32 attention would be TF32
     from vllm import LLM, SamplingParams
 
+    for name in ROUTINE_WARNINGS:
+        logging.getLogger(name).addFilter(is_news)
     return LLM, SamplingParams
+
+
+def is_news(record: logging.LogRecord) -> bool:
+    return ROUTINE_WARNINGS[record.name] not in record.getMessage()
 
 
 def choose_sampler(

@@ -18,6 +18,7 @@ from helpers import (
     TOKENIZER,
     VOCAB,
     byte_tokenizer,
+    large_bias_lm,
     metrics_of,
     python,
     random_ids,
@@ -489,6 +490,16 @@ def test_the_task_is_learned_through_vllm(wide_model, tmp_path):
     sums = ["data.operators=+", "rollout.prompts=16", "eval.size=10", "optim.lr=3e-4", "steps=25"]
     accuracy = [step["reward/accuracy"] for step in trained(wide_model, tmp_path, 1, *sums)]
     assert statistics.mean(accuracy[-5:]) > statistics.mean(accuracy[:2]) + 0.3
+
+
+@pytest.mark.vllm
+def test_vllm_follows_large_biases_in_bf16_without_a_warning_for_each_weight(tmp_path):
+    path = save_lm(large_bias_lm(20, 100), tmp_path / "model")
+    job = [*SMALL_TINY, f"model.path={path}", "model.device=auto", "model.dtype=bf16"]
+    result = python("train.py", *job, "rollout.backend=vllm", "eval.every=0", f"out={tmp_path}/run")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "load weight" not in result.stdout + result.stderr
+    assert max(step["logprob_gap"] for step in metrics_of(tmp_path / "run")) < 0.05
 
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs")
