@@ -130,11 +130,11 @@ def longest_prompt(groups: list[list[Request]]) -> int:
 
 def draw(logits: Tensor, uniform: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """A token for each row, by inverse CDF, and its log-prob. Temperature 0 is greedy."""
-    logprobs = (logits / (temperature or 1.0)).log_softmax(dim=-1)  # (N, V)
+    logprobs = (logits if temperature in (0, 1) else logits / temperature).log_softmax(dim=-1)
     if temperature == 0:
         tokens = logprobs.argmax(dim=-1, keepdim=True)
     else:
-        cdf = logprobs.exp().cumsum(dim=-1)
+        cdf = logprobs.exp().cumsum_(dim=-1)  # (N, V), so each copy that is spared shows
         tokens = torch.searchsorted(cdf, uniform[:, None] * cdf[:, -1:], right=True)
         tokens = tokens.clamp(max=logits.shape[-1] - 1)  # NaN logits would land past the end
     return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
