@@ -39,7 +39,8 @@ def from_states(
     size, vocabulary = max(1, budget // len(states)), len(layer[0])
     if size >= vocabulary:
         return from_logits(logits(states, *layer), targets, with_entropy)
-    size = size // ALIGNMENT * ALIGNMENT or size
+    if not states.is_cpu:
+        size = size // ALIGNMENT * ALIGNMENT or size
     slices = [slice(start, min(start + size, vocabulary)) for start in range(0, vocabulary, size)]
     return Sliced.apply(logits, slices, targets, with_entropy, states, *layer)
 
