@@ -24,7 +24,7 @@ def fp32_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
         x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-    elif not suits_onednn(weight):
+    elif not prefers_onednn(weight):
         return nn.functional.linear(x, weight, bias).float()
     with torch.autocast(device, enabled=False):
         output = Product.apply(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
@@ -51,7 +51,7 @@ class Product(torch.autograd.Function):
 
 
 def multiply(a: Tensor, b: Tensor, like: Tensor) -> Tensor:
-    return packed_linear(b, None, a) if suits_onednn(like) else a @ b.T
+    return packed_linear(b, None, a) if prefers_onednn(like) else a @ b.T
 
 
 def wide_product(x: Tensor, weight: Tensor) -> Tensor:
@@ -61,6 +61,16 @@ def wide_product(x: Tensor, weight: Tensor) -> Tensor:
 def suits_onednn(weight: Tensor) -> bool:
     is_large = weight.numel() >= SMALLEST_PACKED
     return is_large and weight.is_cpu and weight.dtype == torch.float32 and has_onednn()
+
+
+def prefers_onednn(weight: Tensor) -> bool:
+    """Even unpacked. On Intel's processors MKL is as fast, and faster on backward's transposes."""
+    return suits_onednn(weight) and not is_intel()
+
+
+@cache
+def is_intel() -> bool:
+    return "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 def pack(weight: Tensor, rows: int) -> Tensor:
@@ -108,7 +118,8 @@ def fp32_forward(layer: nn.Linear, x: Tensor) -> Tensor:
 def use_onednn(model: nn.Module) -> None:
     """For good, since a recomputed layer must run in backward as it did in forward."""
     for layer in onednn_layers(model):
-        vars(layer)["forward"] = partial(fp32_forward, layer)
+        if prefers_onednn(layer.weight):
+            vars(layer)["forward"] = partial(fp32_forward, layer)
 
 
 def packed_weights(model: nn.Module, rows: int) -> AbstractContextManager[None]:

@@ -18,8 +18,9 @@ with_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reaso
 
 
 @with_onednn
-@pytest.mark.parametrize("recompute", [False, True])
-def test_onednn_gives_the_plain_logprobs_and_gradient(recompute, monkeypatch):
+@pytest.mark.parametrize(("recompute", "intel"), [(False, False), (True, False), (False, True)])
+def test_onednn_gives_the_plain_logprobs_and_gradient(recompute, intel, monkeypatch):
+    monkeypatch.setattr(linear, "is_intel", lambda: intel)
     policy, calls, packed = shared_policy("qwen2"), [], linear.packed_linear
     expected = policy(uneven_pairs())[0]
     gradient = flat_gradient(expected.sum(), policy)
@@ -34,7 +35,10 @@ def test_onednn_gives_the_plain_logprobs_and_gradient(recompute, monkeypatch):
     found = policy(uneven_pairs())[0]
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
     assert_close_in_norm(flat_gradient(found.sum(), policy), gradient)
-    assert len(calls) > 3 * 14  # each of the layers' matrices, forward and twice in backward
+    if intel:
+        assert not calls
+    else:
+        assert len(calls) > 3 * 14  # each of the layers' matrices, forward and twice in backward
 
 
 @pytest.mark.parametrize("learns", [True, False])
