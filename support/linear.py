@@ -2,7 +2,7 @@
 
 Under autocast, a layer's result is rounded to bf16, in which logits near 20 lie 0.125 apart:
 `fp32_linear` keeps the fp32 sums. On a CPU, torch multiplies through MKL, which on AMD's processors
-has half the speed of the oneDNN that torch also ships: `use_onednn` and `packed_weights` take that.
+can have half the speed of oneDNN, also in torch: `use_onednn` and `packed_weights` take that.
 """
 
 from collections.abc import Callable, Iterator
