@@ -272,7 +272,7 @@ class ModelSampler(Sampler):
         tokens = 2 * longest + self.config.max_tokens  # a prompt is recorded, and then copied
         size = policy.dtype.itemsize if isinstance(self, SharedSampler) else 4  # generate's is fp32
         cache = tokens * attention.cache_width(policy.lm) * size
-        drawing = 4 * 4 * policy.vocab_size  # logits, log-probs, probabilities and their sums
+        drawing = 4 * 4 * policy.vocab_size  # logits, scaled logits, log-probs and the CDF
         room = CACHE_SHARE * distributed.free_bytes(policy.device) / (cache + drawing)
         return int(min(self.config.max_batch, sum(map(len, groups)), max(room, 1)))
 

@@ -118,8 +118,7 @@ def fp32_forward(layer: nn.Linear, x: Tensor) -> Tensor:
 def use_onednn(model: nn.Module) -> None:
     """For good, since a recomputed layer must run in backward as it did in forward."""
     for layer in onednn_layers(model):
-        if prefers_onednn(layer.weight):
-            vars(layer)["forward"] = partial(fp32_forward, layer)
+        vars(layer)["forward"] = partial(fp32_forward, layer)
 
 
 def packed_weights(model: nn.Module, rows: int) -> AbstractContextManager[None]:

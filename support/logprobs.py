@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 LOGITS_PER_SLICE = {"cpu": 2**21, "accelerator": 2**24}  # a CPU gains by staying in its cache
-ALIGNMENT = 64  # of a slice's width: at an odd one, a GPU cannot use its fastest products
+ALIGNMENT = {"cpu": 1, "accelerator": 64}  # of a slice's width, for a GPU's fastest products
 NARROWEST = 256  # below this width, memory is no concern and elementwise work is most of the time
 
 Logits = Callable[..., Tensor]  # states (R, width) and rows of the output layer, to (R, rows)
@@ -35,12 +35,11 @@ def from_states(
     logits: Logits, targets: Tensor, with_entropy: bool, states: Tensor, *layer: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The same, given the output layer's weight and any bias."""
-    budget = LOGITS_PER_SLICE["cpu" if states.is_cpu else "accelerator"]
-    size, vocabulary = max(1, budget // len(states)), len(layer[0])
+    device = "cpu" if states.is_cpu else "accelerator"
+    size, vocabulary = max(1, LOGITS_PER_SLICE[device] // len(states)), len(layer[0])
     if size >= vocabulary:
         return from_logits(logits(states, *layer), targets, with_entropy)
-    if not states.is_cpu:
-        size = size // ALIGNMENT * ALIGNMENT or size
+    size = size // ALIGNMENT[device] * ALIGNMENT[device] or size
     slices = [slice(start, min(start + size, vocabulary)) for start in range(0, vocabulary, size)]
     return Sliced.apply(logits, slices, targets, with_entropy, states, *layer)
 

@@ -64,6 +64,19 @@ def test_slices_in_bf16_and_under_a_frozen_output_layer(monkeypatch):
     assert_close_in_norm(flat_gradient(policy(PAIRS)[0].sum(), policy.lm.model), whole, 2e-2)
 
 
+@pytest.mark.parametrize(("columns", "widths"), [(70, [64, 64, 22]), (60, [60, 60, 30])])
+def test_a_gpus_slices_are_aligned_unless_they_are_too_narrow(columns, widths, monkeypatch):
+    states, weight, found = torch.empty(5, 8, device="meta"), torch.empty(150, 8, device="meta"), []
+    monkeypatch.setitem(LOGITS_PER_SLICE, "accelerator", columns * len(states))
+
+    def logits(states, rows):
+        found.append(len(rows))
+        return states @ rows.T
+
+    logprobs.from_states(logits, states[:, 0].long(), False, states, weight)
+    assert found == widths
+
+
 @pytest.mark.parametrize("kernel", ["sdpa", None])
 def test_the_logits_of_all_tokens_never_exist_at_once(kernel, monkeypatch):
     policy, tokens, vocabulary = shared_policy(vocab_size=40_000), 10 * TOKENS, 40_000
