@@ -11,7 +11,8 @@ with contextlib.suppress(cli.UserError):  # train.py reports it
     config = cli.load_config(sys.argv[1:])
     sources = config.data.train + config.data.eval
     is_file = lambda name: os.path.isfile(name) or name.endswith(readers.SUFFIXES)
-    needed = {"lora": config.lora.rank, "datasets": not all(map(is_file, sources))}
+    is_adapter = os.path.isfile(os.path.expanduser(f"{config.model.path}/adapter_config.json"))
+    needed = {"lora": config.lora.rank or is_adapter, "datasets": not all(map(is_file, sources))}
     needed |= {"tensorboard": config.log.tensorboard, "wandb": config.log.wandb}
     print(*(f".venv/with-{name}" for name in needed if needed[name]))
 endef

@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 IN_MEMORY = "<in memory>"  # how settings name a grader or rows that were passed to `train`
 PASSED: dict[str, Any] = {}  # by such a name, while that call lasts
+TASK_TERM = "task"  # in reward.terms
 
 
 class UserError(Exception):
@@ -105,12 +106,24 @@ class DataConfig:
     prompt: str | None = setting(
         None,
         "Wording with {numbers} and {target} for countdown rows, or {question} for the others. "
-        "Unset: the built-in one. A prompt that a file supplies is never reworded",
+        "Unset: the built-in one. A file's own prompt is kept if it says how to mark the answer",
     )
     chat_template: Literal["auto", "on", "off"] = setting(
         "auto",
         "auto applies the tokenizer's template, unless the text has chat markup or an opened "
         "assistant turn already",
+    )
+    system: str | None = setting(None, "A system prompt, in place of any that a row has")
+    template_args: list[str] = setting(
+        [], "Variables of the chat template, as [enable_thinking=false]; today=DATE sets its clock"
+    )
+    choice_answers: Literal["auto", "from_0", "from_1", "text"] = setting(
+        "auto",
+        "What a number is as a multiple-choice answer: the choice's place, or its text. auto takes "
+        "the reading that fits every row",
+    )
+    transfer: bool = adjustable(
+        True, "Whether a run may train on generated puzzles while data.eval holds another task"
     )
 
 
@@ -152,7 +165,7 @@ class RolloutConfig:
 @dataclass
 class RewardConfig:
     function: str | None = setting(
-        None, "file.py:name of your own grade(reply, row), which returns a number, bool or Score"
+        None, "file.py:name of your own grade(reply, row), or of a TRL or verl reward function"
     )
     format: float | None = setting(
         None,
@@ -173,6 +186,28 @@ class RewardConfig:
         None, "Hub name or folder of a sequence classifier whose score replaces the grader's reward"
     )
     shuffle: bool = setting(False, "A control: deal each group's rewards out at random")
+    terms: list[str] = setting(
+        [],
+        "Several rewards to add up, each a file.py:name or `task` for the built-in grader. The "
+        "first decides what is correct",
+    )
+    weights: list[float] = setting([], "One for each of reward.terms. Unset: all 1")
+    workers: int | None = adjustable(
+        None, "Most replies that a rank grades at once. Unset: its share of the cores", least=1
+    )
+    check: bool = adjustable(
+        True, "Refuse a file in which replies that follow the prompt and are right go unpaid"
+    )
+
+    @property
+    def functions(self) -> list[str]:
+        """The user's own."""
+        return [self.function] if self.function else [t for t in self.terms if t != TASK_TERM]
+
+    @property
+    def uses_task(self) -> bool:
+        """Whether the built-in graders have a say."""
+        return not self.functions or TASK_TERM in self.terms
 
 
 @dataclass
@@ -391,6 +426,7 @@ def derive_seed(*parts: object) -> int:
 def validate(config: Config) -> None:
     check_bounds(config)
     check_data(config)
+    check_reward(config.reward)
     check_objective(config)
     check_dependent_settings(config)
     betas = config.optim.betas
@@ -426,9 +462,26 @@ def check_data(config: Config) -> None:
     prompt = data.prompt or "{question}"
     if not ("{question}" in prompt or ("{numbers}" in prompt and "{target}" in prompt)):
         raise UserError("data.prompt must contain both {numbers} and {target}, or else {question}")
-    function = config.reward.function
-    if function is not None and not re.fullmatch(rf".+\.py:\w+|{IN_MEMORY}:.*", function):
-        raise UserError(f"reward.function must have the form file.py:name, not {function!r}")
+    for entry in data.template_args:
+        is_pair = re.match(r"\w+=.", entry)
+        require(
+            is_pair, f"data.template_args takes entries like enable_thinking=false, not {entry!r}"
+        )
+
+
+def check_reward(reward: RewardConfig) -> None:
+    terms, weights = reward.terms, reward.weights
+    for function in reward.functions:
+        key = "reward.function" if reward.function else "each of reward.terms but `task`"
+        is_named = re.fullmatch(rf".+\.py:\w+|{IN_MEMORY}:.*", function)
+        require(is_named, f"{key} must have the form file.py:name, not {function!r}")
+    require(not (terms and reward.function), "give reward.terms or one reward.function, not both")
+    require(not (terms and reward.model), "reward.model would replace all of reward.terms")
+    require(len(set(terms)) == len(terms), "reward.terms repeats a term: give it a weight instead")
+    require(
+        len(weights) in (0, len(terms)),
+        f"reward.weights has {len(weights)} entries, and reward.terms {len(terms)}",
+    )
 
 
 def check_dependent_settings(config: Config) -> None:

@@ -19,19 +19,29 @@ import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import reward
-from config import Config, DataConfig, RewardConfig, UserError, check_choice, derive_seed, require
+from config import (
+    TASK_TERM,
+    Config,
+    DataConfig,
+    RewardConfig,
+    UserError,
+    check_choice,
+    derive_seed,
+    require,
+)
 from reward import Score
-from support import cli, readers, sandbox
+from support import answers, cli, programs, readers, sandbox, worker
 from support import rows as parsing
+from support.conventions import Context, Replies
 from support.readers import Notify, Record, column_key
 from support.rows import Messages, Row, Unusable
 
@@ -39,6 +49,7 @@ DEFAULT_EVAL_SIZE = 256
 FILE_HELD_OUT_ONE_IN = 10  # at most
 PUZZLES_HELD_OUT_ONE_IN = 5
 MAX_DRAWS = 5000
+ROWS_TO_CHECK = 32  # of each file, at start-up
 
 Fields = dict[str, Any]  # a record's values, by what they mean
 Columns = dict[str, tuple[str, ...]]  # for each field, the columns that may hold it, best first
@@ -47,7 +58,10 @@ Fits = Callable[[Row], bool]
 
 # --- Tasks ----------------------------------------------------------------------------------------
 def parse_question(fields: Fields, config: Config) -> Row:
-    row = {"question": parsing.text_of(fields.get("question"))}
+    """As it stands, since only its grader knows what the other columns are for."""
+    row = parsing.problem_parts(fields)
+    if "body" not in mapped_columns(tuple(config.data.columns)):
+        row["before"] = ""
     return row | {"answer": fields["answer"]} if "answer" in fields else row
 
 
@@ -60,8 +74,10 @@ class Task:
     placeholders: Callable[[Row], dict[str, Any]] = lambda row: {}
     identity: Callable[[Row], object] = lambda row: row["question"].split()  # the problem posed
     # To read rows from files:
-    parse: Callable[[Fields, Config], Row] = parse_question  # may raise Unusable
-    columns: Columns = field(default_factory=dict)  # beside COLUMNS
+    # It may raise Unusable, and may return a `prompt`, and texts `before` and `after` the question.
+    parse: Callable[[Fields, Config], Row] = parse_question
+    columns: Columns = field(default_factory=dict)  # beside SHARED_COLUMNS
+    solution: Callable[[Row], str | None] = lambda row: None  # a right answer, tried at start-up
     sources: str | None = None  # a pattern for verl's data_source, or else its ability
     # To generate them:
     generate: Callable[[DataConfig, random.Random], Iterator[Row]] | None = None  # must end
@@ -119,14 +135,42 @@ def products(config: DataConfig, rng: random.Random) -> Iterator[Row]:
         yield product_row(rng.randrange(low, high), rng.randrange(low, high))
 
 
+SOLUTIONS = ("solution", "output", "response")  # worked, as a rule
+ANSWERS = ("answer", "final_answer", "ground_truth", "expected_answer", "correct_answer", "answers")
+ANSWER_COLUMNS: Columns = {"answer": (*ANSWERS, *SOLUTIONS, "target")}
+
+
 def parse_math(fields: Fields, config: Config, task: str = "math") -> Row:
-    question, given = parsing.text_of(fields.get("question")), fields.get("answer")
-    if not question and not fields.get("prompt"):
+    row, given, is_worked = (
+        parsing.problem_parts(fields),
+        fields.get("answer"),
+        fields["is_solution"],
+    )
+    if not row["question"] and not fields.get("prompt"):
         raise Unusable("it has no question or prompt")
-    answer = parsing.gold_answer(given, task, fields["semicolons"], config)
-    if fields["is_solution"] and answer == parsing.text_of(given) and " " in answer:
+    if not fields.keys() & {"answer", "label"}:
+        row["prompt"], given, is_worked = parsing.split_conversation(fields.get("prompt"))
+    if posed := multiple_choice(fields):
+        choices, index = posed[1], parsing.right_choice(*posed, config.data.choice_answers)
+        if not re.fullmatch(r"\W*[A-Z]\W*", choices.texts[index]):
+            row["right_choice"] = choices.texts[index]
+        shown = r"(?s)\bA[).:].*\bB[).:] ?" + re.escape(choices.texts[1])
+        if not re.search(shown, str(fields.get("prompt") or row["question"])):
+            row["after"] += [parsing.lettered(choices), "Answer with the right choice's letter."]
+        return row | {"answer": parsing.LETTERS[index]}
+    answer = parsing.gold_answers(given, task, fields["semicolons"], config)
+    if is_worked and " " in answer and answer == str(given).strip():
         raise Unusable("its solution has no \\boxed{} or ####")
-    return {"question": question, "answer": answer}
+    return row | {"answer": answer}
+
+
+def multiple_choice(fields: Fields) -> tuple[Any, parsing.Choices] | None:
+    """The answer as the file has it, and the choices."""
+    if parsing.is_blank(fields.get("choices")):
+        return None
+    answer, label = fields.get("answer"), fields.get("label")
+    is_labelled = label is not None and (answer in (None, "") or fields["is_solution"])
+    return label if is_labelled else answer, parsing.choices_of(fields["choices"])
 
 
 def no_grader(reply: str, row: Row, config: RewardConfig) -> Score:
@@ -157,6 +201,8 @@ TASKS = {
         check=({"answer": "6"}, "<answer>6</answer>", "<answer>2 * 3</answer>"),
         identity=lambda row: sorted(re.findall(r"\d+|[-+*]", row["question"])),
         parse=lambda fields, config: parse_math(fields, config, "multiply"),
+        columns=ANSWER_COLUMNS,
+        solution=reward.gold,
         sources="multiply|arithmetic",
         generate=products,
         longest=lambda c: product_row(10**c.digits - 1, 10**c.digits - 1),
@@ -166,12 +212,33 @@ TASKS = {
         "last block is run.",
         grade=lambda reply, row, config: reward.grade_code(reply, row, config=config),
         check=({"tests": "assert x == 1"}, "```python\nx = 1\n```", "```python\nexit()\n```"),
-        fields=("question", "tests"),  # Python text, or lists `inputs` and `outputs`
-        parse=lambda fields, config: parsing.code_fields(fields),
+        fields=("question", "tests"),  # support/programs.py has the tests' shapes
+        parse=lambda fields, config: programs.code_fields(fields, config.reward.uses_task),
         columns={
-            "tests": ("tests", "test", "test_list", "input_output"),
+            "tests": (
+                "tests",
+                "test",
+                "test_list",
+                "input_output",
+                "test_cases",
+                "official_tests",
+                "public_tests",
+                "public_test_cases",
+            ),
             "entry_point": ("entry_point",),
+            "setup": ("test_setup_code", "test_imports"),
+            "starter_code": ("starter_code",),
+            "metadata": ("metadata",),
+            "reference": (
+                "canonical_solution",
+                "solution",
+                "solutions",
+                "code",
+                "completion",
+                "reference",
+            ),
         },
+        solution=programs.reference,
         sources=r"(?<![a-z])(cod(e|ing)|apps|taco)|leetcode",
         runs_programs=True,
     ),
@@ -180,9 +247,14 @@ TASKS = {
         grade=lambda reply, row, config: reward.grade_math(reply, row, timeout=config.timeout),
         check=({"answer": r"\frac{1}{3^{61}}"}, r"\boxed{3^{-61}}", r"\boxed{\frac{1}{3^{60}}}"),
         parse=parse_math,
+        columns=ANSWER_COLUMNS
+        | {"choices": ("choices", "options"), "label": ("answerkey", "label", "correct")},
+        solution=reward.gold,
         sources="gsm8k|math|aime|numina",
     ),
-    "custom": Task(wording="{question}", grade=no_grader, check=({}, "", "")),
+    "custom": Task(
+        wording="{question}", grade=no_grader, check=({}, "", ""), columns=ANSWER_COLUMNS
+    ),
 }
 
 
@@ -200,21 +272,47 @@ def identity(row: Row) -> int:
 
 # --- Grading --------------------------------------------------------------------------------------
 def grade(reply: str, row: Row, config: RewardConfig) -> Score:
-    """By the user's grader if there is one, and else by that of the row's task."""
-    if config.function:
+    """By the user's graders if there are any, and else by that of the row's task."""
+    if config.function and reward.takes_one_reply(config.function):
         return reward.grade_by_user(reply, row, config.function)
+    if config.function or config.terms:
+        return grade_all([(reply, row)], config)[0]
     score = task_named(row["task"]).grade(reply, row, config)
     is_wrong = score.formatted and not score.correct and not score.failure
     return reward.verdict(False, config.format) if is_wrong and config.format is not None else score
 
 
-def grade_all(replies: Sequence[tuple[str, Row]], config: RewardConfig) -> list[Score]:
-    if config.function or not any(task_named(row["task"]).runs_programs for _, row in replies):
-        return [grade(reply, row, config) for reply, row in replies]
-    # No more programs at once than this rank has cores, or waiting would count as a timeout.
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    with ThreadPoolExecutor(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))) as pool:
-        return list(pool.map(lambda item: grade(item[0], item[1], config), replies))
+def grade_all(
+    replies: Replies, config: RewardConfig, context: Context | None = None
+) -> list[Score]:
+    """In the order of `replies`, on as many cores as the graders can use."""
+    threads = config.workers or worker.cores()
+
+    def grade_one(pair: tuple[str, Row]) -> Score:
+        return grade(*pair, config)
+
+    def by_term(term: str) -> list[Score]:
+        if term == TASK_TERM:
+            return grade_all(replies, built_in(config))
+        return reward.grade_with(term, replies, context, threads)
+
+    if config.terms:
+        names, weights = (
+            reward.term_names(config.terms),
+            config.weights or [1.0] * len(config.terms),
+        )
+        by_reply = zip(*map(by_term, config.terms), strict=True)
+        return [reward.combine(dict(zip(names, own, strict=True)), weights) for own in by_reply]
+    if config.function:
+        scores = reward.grade_with(config.function, replies, context, threads, grade_one)
+        return [reward.named(score, *reward.term_names([config.function])) for score in scores]
+    runs_programs = any(task_named(row["task"]).runs_programs for _, row in replies)
+    scores = [] if runs_programs else worker.while_quick(grade_one, replies)
+    return scores + worker.side_by_side(grade_one, replies[len(scores) :], threads)
+
+
+def built_in(config: RewardConfig) -> RewardConfig:
+    return replace(config, function=None, terms=[], weights=[])
 
 
 def check_graders(tasks: Collection[str], config: RewardConfig) -> None:
@@ -224,7 +322,7 @@ def check_graders(tasks: Collection[str], config: RewardConfig) -> None:
         if task.runs_programs:
             sandbox.check(config)
         row, *replies = task.check
-        right, wrong = (grade(reply, row | {"task": name}, config) for reply in replies)
+        right, wrong = (grade(reply, row | {"task": name}, built_in(config)) for reply in replies)
         hint = "; does `python support/math_worker.py` start?" if name == "math" else ""
         require(
             right.correct and not wrong.correct and not wrong.failure,
@@ -237,6 +335,8 @@ DIALOGUE = "A user sets a puzzle and an assistant solves it.\n\nUser: {}\n\nAssi
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 # A special token such as <|im_start|>, a Mistral or Gemma turn, or a line opened by "Assistant:".
 CHAT_MARKUP = re.compile(r"<[|｜][^\s|｜]+[|｜]>|\[INST\]|<start_of_turn>|^Assistant:", re.M)
+OPEN_THOUGHT = re.compile(r"<think>\s*(</think>\s*)?\Z")
+TODAY = "2024-07-26"  # for templates that print the date, as Llama 3's do without a clock
 
 
 def own_wording(config: DataConfig, row: Row) -> str | None:
@@ -256,7 +356,43 @@ def conversation(config: DataConfig, row: Row) -> Messages:
     """The row as a user would put it, without any model's template."""
     wording = own_wording(config, row) or task_named(row["task"]).wording
     prompt = row.get("prompt") or fill_in(wording, row)
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    if is_bare(config, row):
+        messages = with_last_question(
+            messages, lambda text: fill_in(wording, row | {"question": text})
+        )
+    if config.system is None:
+        return messages
+    require(
+        not is_finished(config, row),
+        "data.system cannot go before a prompt with chat markup of its own",
+    )
+    turns = [message for message in messages if message["role"] != "system"]
+    return [{"role": "system", "content": config.system}, *turns]
+
+
+def is_bare(config: DataConfig, row: Row) -> bool:
+    """Whether a file's prompt is only a question, which is then worded as any other."""
+    task = task_named(row["task"])
+    if "prompt" not in row or "{question}" not in task.wording or is_finished(config, row):
+        return False
+    if row.get("keeps_prompt", row["task"] == "custom") and not own_wording(config, row):
+        return False
+    text = f"{parsing.question_in(row['prompt'])}\n{config.system or ''}"
+    return not answers.marks_asked(text, task.runs_programs)
+
+
+def is_finished(config: DataConfig, row: Row) -> bool:
+    """Markup counts in a prompt's own wording, not in a question that is filled into it."""
+    text = row.get("prompt") or own_wording(config, row) or ""
+    return isinstance(text, str) and bool(CHAT_MARKUP.search(text))
+
+
+def with_last_question(messages: Messages, change: Callable[[str], str]) -> Messages:
+    last = max((i for i, turn in enumerate(messages) if turn["role"] == "user"), default=None)
+    return [
+        m | {"content": change(m["content"])} if i == last else m for i, m in enumerate(messages)
+    ]
 
 
 def question(config: DataConfig, row: Row) -> str:
@@ -266,9 +402,9 @@ def question(config: DataConfig, row: Row) -> str:
 def uses_chat_template(config: DataConfig, tokenizer: Any, row: Row) -> bool:
     has_template = bool(tokenizer.chat_template)
     if config.chat_template == "auto":
-        # Markup counts in a prompt's own wording, not in a question that is filled into it.
-        text = row.get("prompt") or own_wording(config, row) or ""
-        return has_template and not (isinstance(text, str) and CHAT_MARKUP.search(text))
+        # A bare prompt that is worded by data.prompt gets any markup from there.
+        worded = row if not is_bare(config, row) else {"task": row["task"]}
+        return has_template and not is_finished(config, worded)
     require(
         has_template or config.chat_template == "off",
         "data.chat_template is on, but this model's tokenizer has no chat template",
@@ -276,12 +412,30 @@ def uses_chat_template(config: DataConfig, tokenizer: Any, row: Row) -> bool:
     return config.chat_template == "on"
 
 
-def templated(tokenizer: Any, messages: Messages) -> str:
-    begun = messages[-1]["role"] == "assistant"  # the file has written the reply's first words
+def template_variables(entries: Sequence[str]) -> dict[str, Any]:
+    """data.template_args. A template's clock stands still, or a resumed run would be another."""
+    variables: dict[str, Any] = {}
+    for name, _, text in (entry.partition("=") for entry in entries):
+        variables[name] = text
+        with suppress(ValueError):
+            variables[name] = json.loads(text.lower() if text in ("True", "False") else text)
     try:
-        return tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=not begun, continue_final_message=begun
-        )
+        today = datetime.fromisoformat(str(variables.pop("today", TODAY)))
+    except ValueError:
+        raise UserError(f"data.template_args: today must be a date like {TODAY}") from None
+    return variables | {"strftime_now": today.strftime}
+
+
+def templated(tokenizer: Any, messages: Messages, args: Sequence[str] = ()) -> str:
+    begun = messages[-1]["role"] == "assistant"  # the file has written the reply's first words
+    if begun and "think>" in str(tokenizer.chat_template):
+        # Qwen3's would put an empty thought before them, and DeepSeek's would drop their own.
+        opening, words = templated(tokenizer, messages[:-1], args), messages[-1]["content"]
+        return (OPEN_THOUGHT.sub("", opening) if "<think>" in words else opening) + words
+    options = {"add_generation_prompt": not begun, "continue_final_message": begun}
+    variables = template_variables(args)
+    try:
+        return tokenizer.apply_chat_template(messages, tokenize=False, **options, **variables)
     except Exception as error:  # a template raises whatever it likes, as for a system turn
         roles = ", ".join(message["role"] for message in messages)
         raise UserError(f"the model's chat template refuses the turns {roles}: {error}") from None
@@ -292,14 +446,17 @@ def plain_text(config: DataConfig, row: Row) -> str:
     if len(messages) > 1:
         turns = [f"{message['role'].capitalize()}: {message['content']}" for message in messages]
         return "\n\n".join(turns if messages[-1]["role"] == "assistant" else [*turns, "Assistant:"])
-    text = messages[0]["content"]
-    return text if "prompt" in row or own_wording(config, row) else DIALOGUE.format(text)
+    text, is_supplied = messages[0]["content"], "prompt" in row and not is_bare(config, row)
+    return text if is_supplied or own_wording(config, row) else DIALOGUE.format(text)
 
 
 def build_prompt(config: DataConfig, tokenizer: Any, row: Row) -> tuple[str, list[int]]:
     """The prompt's text and its ids. This is the only place where a prompt is tokenised."""
     chat = uses_chat_template(config, tokenizer, row)
-    text = templated(tokenizer, conversation(config, row)) if chat else plain_text(config, row)
+    if chat:
+        text = templated(tokenizer, conversation(config, row), config.template_args)
+    else:
+        text = plain_text(config, row)
     ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
     # Plain text gets a BOS if the tokenizer would add one, but never a second BOS or an EOS.
     bos = [tokenizer.bos_token_id]
@@ -312,11 +469,20 @@ def length_check(config: DataConfig, tokenizer: Any, limit: int) -> Callable[[Ro
     """Whether a row's prompt has `limit` tokens at most. Short prompts are not tokenised."""
     per_turn = len(DIALOGUE)
     if tokenizer.chat_template:
-        per_turn += len(templated(tokenizer, [{"role": "user", "content": "a"}]).encode())
+        per_turn += len(
+            templated(tokenizer, [{"role": "user", "content": "a"}], config.template_args).encode()
+        )
+    wordings = [config.prompt or "", *(task.wording for task in TASKS.values())]
+    added = max(map(most_tokens, wordings)) + (
+        per_turn + most_tokens(config.system) if config.system else 0
+    )
+    copies = max(wording.count("{question}") for wording in wordings)
 
     def fits(row: Row) -> bool:
-        messages = conversation(config, row)
-        most = sum(per_turn + most_tokens(message["content"]) for message in messages)
+        prompt = row.get("prompt")  # as a rule it is short, however it is worded
+        if isinstance(prompt, str) and per_turn + added + copies * most_tokens(prompt) <= limit:
+            return True
+        most = sum(per_turn + most_tokens(turn["content"]) for turn in conversation(config, row))
         return most <= limit or len(build_prompt(config, tokenizer, row)[1]) <= limit
 
     return fits
@@ -372,15 +538,26 @@ def generate(config: DataConfig, rng: random.Random, accept: Fits) -> Row | None
 
 
 # --- Rows from files ------------------------------------------------------------------------------
-COLUMNS: Columns = {
-    "prompt": ("prompt", "messages"),
-    "question": ("question", "problem"),
-    "answer": ("answer", "final_answer", "ground_truth", "solution"),
+QUESTIONS = ("question", "problem", "problem_description")
+# These are read as the question only where there is no prompt.
+OTHER_QUESTIONS = ("instruction", "query", "question_content", "description", "text", "input")
+SHARED_COLUMNS: Columns = {
+    "prompt": ("prompt", "messages", "conversations", "complete_prompt"),
+    "question": QUESTIONS + OTHER_QUESTIONS,
+    "body": ("body", "context", "passage", "table"),  # goes before the question
+    "input": ("input",),  # goes after an instruction
+    "images": ("images", "image", "image_url", "image_1", "picture", "figure", "audio", "video"),
     "task": ("task",),
     "data_source": ("data_source",),  # these three are verl's and TinyZero's
     "ability": ("ability",),
     "reward_model": ("reward_model",),
-} | {name: keys for task in TASKS.values() for name, keys in task.columns.items()}
+}
+COLUMNS = SHARED_COLUMNS | {
+    name: keys for task in TASKS.values() for name, keys in task.columns.items()
+}
+CHOICE_COLUMN = re.compile(r"(?i:option|choice)[_ ]?[A-Ja-j\d]|[A-J]")
+NO_COLUMN = "null"
+GAPS = {"<image>": "images, and models get text only", "number0": "a number"}
 
 
 @cache
@@ -411,41 +588,132 @@ def find_columns(names: tuple[str, ...], mappings: tuple[str, ...]) -> dict[str,
             twins = [name for name in matches if column_key(name) == column_key(matches[0])]
             require(len(twins) == 1, f"the columns {twins} have the same name")
             found[meaning] = matches[0]
-        elif meaning in mapped:
+        elif mapped.get(meaning, NO_COLUMN) != NO_COLUMN:
             raise UserError(f"data.columns names the column {keys}, but there are only {[*names]}")
+    asking = column_key(found.get("question", ""))
     if "question" in mapped and "prompt" not in mapped:  # or it would win over the user's choice
         found.pop("prompt", None)
+    elif "prompt" in found and asking in OTHER_QUESTIONS and "question" not in mapped:
+        del found["question"]
+    if "input" not in mapped and (asking not in OTHER_QUESTIONS[:-1] or "question" not in found):
+        found.pop("input", None)
+    if "nums" in found and "target" in found and found.get("answer") == found["target"]:
+        del found["answer"]
     return found
 
 
-def parse_row(record: Record, config: Config) -> Row:
-    mappings = tuple(config.data.columns)
-    columns = find_columns(tuple(record.columns), mappings)
-    fields = {name: record.columns[column] for name, column in columns.items()}
-    if isinstance(verl := parsing.from_json(fields.get("reward_model")), dict):
-        truth = verl.get("ground_truth")
+class Layout(NamedTuple):
+    columns: dict[str, str]  # by field
+    choices: list[str]  # where each choice has a column of its own
+    has_solution: bool  # in place of a bare answer
+
+
+@lru_cache(maxsize=256)
+def layout_of(names: tuple[str, ...], mappings: tuple[str, ...]) -> Layout:
+    columns = find_columns(names, mappings)
+    choices = sorted(name for name in names if CHOICE_COLUMN.fullmatch(name.strip()))
+    has_choices = len(choices) > 2 and "choices" not in {*columns, *mapped_columns(mappings)}
+    return Layout(
+        columns, choices * has_choices, column_key(columns.get("answer", "")) in SOLUTIONS
+    )
+
+
+def fields_of(record: Record, mappings: tuple[str, ...]) -> Fields:
+    cells = record.columns
+    layout = layout_of(tuple(cells), mappings)
+    fields = {name: cells[column] for name, column in layout.columns.items()}
+    fields["semicolons"], fields["is_solution"] = record.semicolons, layout.has_solution
+    if layout.choices:
+        fields["choices"] = [cells[name] for name in layout.choices]
+        while fields["choices"] and fields["choices"][-1] in (None, ""):
+            fields["choices"].pop()
+    if isinstance(verl := parsing.listed(fields.get("reward_model")), dict):
+        truth, fields["is_solution"] = verl.get("ground_truth"), False
         for name in ("answer", "tests"):
             if name not in mapped_columns(mappings):
                 fields[name] = truth
-        if isinstance(extra := record.columns.get("extra_info"), dict):
-            fields.setdefault("question", extra.get("question"))
+        if isinstance(extra := cells.get("extra_info"), dict):
+            for name in extra.keys() & {"question", "reference"}:
+                fields[name] = fields.get(name) or extra[name]
         if isinstance(truth, dict) and "numbers" in truth:
-            fields |= {"nums": truth["numbers"], "target": truth.get("target")}
-    fields["semicolons"] = record.semicolons
-    fields["is_solution"] = verl is None and column_key(columns.get("answer", "")) == "solution"
-    task = choose_task(fields, config)
-    row = {"task": task} | task_named(task).parse(fields, config)
-    if "starter" not in row and (prompt := parsing.supplied_prompt(fields.get("prompt"))):
-        row["prompt"] = prompt
-    if row.get("question") == "":
-        row["question"] = parsing.question_in(row.get("prompt"))
+            fields["nums"], fields["target"] = truth["numbers"], truth.get("target")
+    return fields
 
-    others = {name.strip(): value for name, value in record.columns.items()}
-    for name in ("task", "answer", "prompt"):
-        original = others.pop(name, None)
-        if config.reward.function and original not in (None, row.get(name)):
-            others[f"raw_{name}"] = original  # a user's grader may want it as it was
+
+def parse_row(record: Record, config: Config) -> Row:
+    cells, mappings = record.columns, tuple(config.data.columns)
+    fields, has_own_grader = fields_of(record, mappings), not config.reward.uses_task
+    if "images" in fields and not parsing.is_blank(fields["images"]):
+        column = find_columns(tuple(cells), mappings)["images"]
+        raise Unusable(
+            f"it has images or the like in the column {column}, and models get text only"
+        )
+    task = choose_task(fields, config)
+    try:
+        row = task_named(task).parse(fields, config)
+    except Unusable:
+        if not (has_own_grader and "reward_model" in fields):
+            raise
+        task, row = "custom", parse_question(fields, config)  # verl's graders read their own shapes
+    row["task"] = task
+    if prompt := parsing.supplied_prompt(row.pop("prompt", fields.get("prompt"))):
+        row["prompt"] = prompt
+        if has_own_grader and task != "custom":
+            row["keeps_prompt"] = True
+    if "question" in row:
+        row["question"] = row["question"] or parsing.question_in(prompt)
+        pose(row)
+
+    others = {name.strip(): value for name, value in cells.items()}
+    if config.reward.functions:  # which may want a column as it was
+        for name in others.keys() & {"answer", "prompt", *row}:
+            if others[name] not in (None, row.get(name)):
+                others[f"raw_{name}"] = others[name]
+    others.pop("answer", None)
+    others.pop("prompt", None)
     return others | row
+
+
+def pose(row: Row) -> None:
+    """Put a problem's other parts around its question, unless that has them already."""
+    before, after = row.pop("before", ""), row.pop("after", [])
+
+    def whole(text: str) -> str:
+        first, *last = (part if part not in text else "" for part in (before, *after))
+        return "\n\n".join(filter(None, [first, text, *last]))
+
+    for gap, what in GAPS.items():
+        if gap in row["question"]:
+            raise Unusable(f"its question has {gap} in the place of {what}")
+    if before or any(after):
+        row["question"] = whole(row["question"])
+        if isinstance(prompt := row.get("prompt"), list):
+            row["prompt"] = with_last_question(prompt, whole)
+        elif prompt and not CHAT_MARKUP.search(prompt):
+            row["prompt"] = whole(prompt)
+
+
+def unused_columns(record: Record, row: Row, config: Config) -> list[str]:
+    cells, mapped = record.columns, mapped_columns(tuple(config.data.columns))
+    columns, choices, _ = layout_of(tuple(cells), tuple(config.data.columns))
+    read = {*SHARED_COLUMNS, *task_named(row["task"]).columns}
+    if row["task"] == "custom" and "body" not in mapped:
+        read -= {"body"}
+    if "prompt" in row and str(row.get("question"))[:40] not in parsing.question_in(row["prompt"]):
+        read -= {"question"}
+    if "choices" not in columns and not choices:
+        read -= {"label"}
+    used = [columns[name] for name in read if name in columns] + choices * ("choices" in read)
+    unused = [name for name in cells if name not in used]
+    pair = [column_key(columns.get(name, "")) for name in ("question", "answer")]
+    if pair == ["input", "output"] and "question" not in mapped:  # perhaps of a program
+        longer = [name for name in unused if len(str(cells[name])) > len(row["question"])]
+        require(
+            not longer,
+            f"the question may be in {longer} as well as in input: say where, as in "
+            "data.columns=[question=A,input=B]",
+        )
+    return unused
 
 
 def choose_task(fields: Fields, config: Config) -> str:
@@ -459,7 +727,7 @@ def choose_task(fields: Fields, config: Config) -> str:
     if config.data.task:
         return config.data.task
     is_puzzle = fields.get("nums") is not None and "target" in fields
-    if config.reward.function and (fields.get("question") or not is_puzzle):
+    if not config.reward.uses_task and (fields.get("question") or not is_puzzle):
         return "custom"
     if is_puzzle:
         return "countdown"
@@ -485,6 +753,7 @@ class Table:
     identities: list[int] = field(default_factory=list)
     tasks: set[str] = field(default_factory=set)
     fingerprint: str = ""
+    samples: dict[str, list[Row]] = field(default_factory=dict)  # from each source, to check
 
     def add(self, rows: Sequence[Row], fitting: list[bool]) -> None:
         pairs = zip(rows, fitting, strict=True)
@@ -499,6 +768,11 @@ class Table:
         chosen = set(heapq.nsmallest(count, set(self.identities)))
         return chosen if chosen & fitting else set(heapq.nsmallest(count, fitting))
 
+    def hold_out(self, size: int | None) -> set[int]:
+        problems = len(set(self.identities))
+        most = max(problems // FILE_HELD_OUT_ONE_IN, problems > 1)
+        return self.choose(min(size or DEFAULT_EVAL_SIZE, most))
+
     def rows(self, wanted: Callable[[int], bool]) -> list[bytes]:
         pairs = zip(self.packed, self.identities, strict=True)
         return [text for text, problem in pairs if text is not None and wanted(problem)]
@@ -512,6 +786,7 @@ class Data:
     tasks: set[str]
     avoid: set[int]  # the problems of data.eval, which the generator leaves out
     fingerprints: dict[str, str]  # of the files, which a resumed run must have again
+    samples: dict[str, list[Row]] = field(default_factory=dict)  # as in Table
 
     def training_row(self, step: int, index: int) -> Row:
         """Files are walked in epochs, each in a new order. Each refill round has its own walk."""
@@ -543,9 +818,7 @@ def load_rows(config: Config, fits: Fits, notify: Notify, evaluating: bool = Tru
             notify(f"warning: {shared:,} of {len(chosen):,} evaluation problems are in data.train")
         chosen = set()
     elif files.train:
-        problems = set(train.identities)
-        most = max(len(problems) // FILE_HELD_OUT_ONE_IN, len(problems) > 1)
-        chosen = train.choose(min(size or DEFAULT_EVAL_SIZE, most))
+        chosen = train.hold_out(size)
         held_out = [pickle.loads(text) for text in train.rows(chosen.__contains__)]
     else:
         held_out = held_out_puzzles(files, (size or DEFAULT_EVAL_SIZE) * evaluating)
@@ -553,12 +826,24 @@ def load_rows(config: Config, fits: Fits, notify: Notify, evaluating: bool = Tru
         raise UserError("no row is left to evaluate on: set data.eval or eval.every=0")
 
     fingerprints = {"data.train": train.fingerprint, "data.eval": test.fingerprint}
+    samples = train.samples | test.samples
     if files.train:
         training = train.rows(lambda problem: problem not in chosen)
         require(training, "no row is left to train on, once some are held out: set data.eval")
-        return Data(config, training, held_out, train.tasks | test.tasks, set(), fingerprints)
+        return Data(
+            config, training, held_out, train.tasks | test.tasks, set(), fingerprints, samples
+        )
     generated = {files.task or "countdown"} if task_named(files.task).generate else set()
-    return Data(config, None, held_out, test.tasks | generated, set(test.identities), fingerprints)
+    return Data(
+        config, None, held_out, test.tasks | generated, set(test.identities), fingerprints, samples
+    )
+
+
+def split_problems(config: Config) -> tuple[set[int], set[int]]:
+    """The identities of the problems in data.train: those trained on, and those held out."""
+    table = read_table(config.data.train, "train", config, lambda row: True, lambda notice: None)
+    held_out = set() if config.data.eval else table.hold_out(config.eval.size)
+    return set(table.identities) - held_out, held_out
 
 
 @contextmanager
@@ -591,6 +876,10 @@ def read_table(sources: list[str], split: str, config: Config, fits: Fits, notif
             )
             require(len(long) < len(table.packed) - before, f"{notice}. No row is left")
             notify(notice)
+        kept = list(filter(None, table.packed[before:]))
+        table.samples[source] = list(
+            map(pickle.loads, kept[:: 1 + len(kept) // (ROWS_TO_CHECK + 1)])
+        )
     table.fingerprint = f"{len(table.packed):,} rows, hash {readers.digest(sources, split)}"
     return table
 
@@ -600,8 +889,11 @@ def usable_rows(
 ) -> Iterator[tuple[str, Row]]:
     """Each row, with its place. The others are counted, with an example."""
     counts: Counter[bool] = Counter()  # by whether usable
-    example, has_bare_questions = "", False
-    for record in readers.read(source, split, known_columns(config.data.columns), notify):
+    example, has_bare_questions, several = "", False, 0
+    unused: dict[object, list[str]] = {}  # for each task and set of columns, by its first row
+    records = readers.read(source, split, known_columns(config.data.columns), notify)
+    records, config = with_choice_reading(source, records, config, notify)
+    for record in records:
         try:
             row = parse_row(record, config)
         except Unusable as error:
@@ -613,6 +905,10 @@ def usable_rows(
         else:
             counts[True] += 1
             has_bare_questions |= row["task"] == "custom" and "prompt" not in row
+            several += type(row.get("answer")) is list and row["task"] != "custom"
+            if (layout := (row["task"], *record.columns)) not in unused:
+                with blamed(source):
+                    unused[layout] = unused_columns(record, row, config)
             yield record.place, row
     require(counts, f"{source} has no rows")
     if not counts[True]:
@@ -623,6 +919,11 @@ def usable_rows(
         )
     if counts[False]:
         notify(f"{source}: skipped {counts[False]:,} unusable row(s), such as {example}")
+    if names := ", ".join(dict.fromkeys(itertools.chain(*unused.values()))):
+        but = " but by your grader" if config.reward.functions else ""
+        notify(f"{source}: columns left unused{but}: {names}. See data.columns")
+    if several:
+        notify(f"{source}: {several:,} row(s) have a list of answers, any one of which is paid")
     if has_bare_questions and not config.data.task and "{question}" not in str(config.data.prompt):
         notify(
             f"{source}: with reward.function and no data.task, questions are put as they stand, "
@@ -630,11 +931,46 @@ def usable_rows(
         )
 
 
+@contextmanager
+def blamed(place: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None
+
+
+def with_choice_reading(
+    source: str, records: Iterator[Record], config: Config, notify: Notify
+) -> tuple[Iterator[Record], Config]:
+    """Whether an answer of 2 means B, C or the choice "2" is for the whole file to say."""
+    first, mappings = list(itertools.islice(records, 1)), tuple(config.data.columns)
+    records, posed = itertools.chain(first, records), list[Any]()
+    is_open = config.data.choice_answers == "auto" and (config.data.task or config.reward.uses_task)
+    with blamed(source):
+        if not (first and is_open and "choices" in fields_of(first[0], mappings)):
+            return records, config
+    everything = list(records)
+    with blamed(source):
+        for record in everything:
+            with suppress(Unusable):
+                pair = multiple_choice(fields_of(record, mappings))
+                posed += [pair] if pair and parsing.readings(*pair) else []
+        reading: Any = parsing.choice_reading(posed)
+    if reading != "text" and any(reading in parsing.readings(*pair) for pair in posed):
+        notify(
+            f"{source}: an answer of {reading[-1]} is taken for the first choice. If that is "
+            "wrong, set data.choice_answers"
+        )
+    return iter(everything), replace(config, data=replace(config.data, choice_answers=reading))
+
+
 def main(args: list[str]) -> None:
     require(args and not args[0].startswith("-"), "usage: python data.py FILE [key=value ...]")
     source = f"data.train={json.dumps(args[:1], ensure_ascii=False)}"
     config = cli.checked_config([*args[1:], source], TASKS)
     for _, row in usable_rows(args[0], "train", config, lambda text: print(text, file=sys.stderr)):
+        if is_bare(config.data, row):
+            row["prompt"] = parsing.supplied_prompt(conversation(config.data, row))
         keys = ["task", *task_named(row["task"]).fields, "prompt"]
         if row["task"] == "custom":  # any column may be what the user's grader reads
             keys += row

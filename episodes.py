@@ -12,9 +12,10 @@ from config import Config, derive_seed
 from data import Data
 from distributed import Signals
 from model import RewardModel
-from reward import NO_ANSWER, Score
+from reward import NO_ANSWER, Score, wants_context
 from rollout import Reply, Sampler
 from support.console import Clock
+from support.conventions import Context
 from support.rows import Row
 
 
@@ -87,17 +88,27 @@ class Actor:
             for (index, row), prompt, replies in zip(rows.items(), built, sampled, strict=True)
         ]
         with self.clock("grade"):
-            self.grade(flatten(groups))
+            self.grade(flatten(groups), step)
         return groups
 
-    def grade(self, episodes: list[Episode]) -> None:
-        scores = data.grade_all([(e.text, e.row) for e in episodes], self.config.reward)
+    def grade(self, episodes: list[Episode], step: int = 0) -> None:
+        replies, graders = [(e.text, e.row) for e in episodes], self.config.reward
+        context = [self.context(episodes, step)] if wants_context(graders) else []
+        scores = data.grade_all(replies, graders, *context)
         if self.reward_model is not None:  # accuracy and format stay the grader's
             exchanges = [(data.question(self.config.data, e.row), e.text) for e in episodes]
             values = self.reward_model.score(exchanges)
             scores = [replace(s, reward=value) for s, value in zip(scores, values, strict=True)]
         for episode, score in zip(episodes, scores, strict=True):
             episode.score = score
+
+    def context(self, episodes: list[Episode], step: int) -> Context:
+        """For users' reward functions that are written for TRL or verl."""
+        asked = [data.conversation(self.config.data, episode.row) for episode in episodes]
+        added = self.sampler.tokenizer.added_tokens_decoder.values()
+        special = [token.content for token in added if token.special]
+        ids = [episode.reply.ids for episode in episodes]
+        return Context(asked, ids, special, step, self.config.steps)
 
     def draw_round(self, step: int, round_number: int) -> list[Group]:
         rollout = self.config.rollout

@@ -25,9 +25,9 @@ import re
 import statistics
 from dataclasses import replace
 
+import data
 import distributed
 from config import Config, require
-from data import DEFAULT_EVAL_SIZE
 from episodes import Actor, Group, flatten
 from harness import checkpoint, metrics, startup
 from harness.metrics import Record
@@ -56,7 +56,8 @@ def write_replies(groups: list[Group], path: Path) -> list[Record]:
 def evaluate(actor: Actor, run: Path, step: int) -> dict[str, float]:
     """The `eval/` metrics of greedy replies. Every reply is written to eval/step-N.jsonl."""
     rows = actor.data.held_out
-    groups = play_all(actor, rows, samples=1, temperature=0.0)
+    with actor.signals.stopping_point(break_off=not actor.sampler.waits_for_ranks):
+        groups = play_all(actor, rows, samples=1, temperature=0.0)
     summary = metrics.summarize(groups)
     write_replies(groups, run / "eval" / f"step-{step}.jsonl")
     say(
@@ -65,6 +66,7 @@ def evaluate(actor: Actor, run: Path, step: int) -> dict[str, float]:
     )
     names = {name: f"reward/{name}" for name in ("accuracy", "format", "timeouts", "errors")}
     names |= {"reward": "reward/mean", "length": "reply/length"}
+    names |= {key.removeprefix("reward/"): key for key in summary if key.startswith("reward/term/")}
     return {f"eval/{name}": summary[key] for name, key in names.items()}
 
 
@@ -145,16 +147,24 @@ def answer(actor: Actor, row: Row, config: Config) -> None:
 
 
 def check_held_out(config: Config) -> None:
-    """A run on a file has held out eval.size rows and trained on the rest."""
-    saved, files = cli.run_config_of(str(config.model.path)), config.data
-    if saved and files.train and not files.eval:
-        run = cli.load_config([str(saved)])
-        held_out = 0 if run.data.eval else run.eval.size or DEFAULT_EVAL_SIZE
-        require(
-            run.data.train != files.train or (config.eval.size or DEFAULT_EVAL_SIZE) <= held_out,
-            f"this model was trained on all of data.train but {held_out} problems: lower "
-            "eval.size, or name the file as data.eval to score it all the same",
-        )
+    """The rows held out of data.train now must not be among those that the model trained on."""
+    saved = cli.run_config_of(str(config.model.path))
+    if not saved or not config.data.train or config.data.eval:
+        return
+    run = checkpoint.config_as_trained(saved.parent)
+    if not run.data.train:
+        return
+    if not checkpoint.has_its_files(saved.parent, run):
+        say(f"warning: {saved.parent}'s files have moved or changed. data.train stands for them")
+        run.data.train = config.data.train
+    elif (run.data, run.eval.size) == (config.data, config.eval.size):
+        return
+    trained, kept_back = data.split_problems(run)
+    require(
+        trained.isdisjoint(data.split_problems(config)[1]),
+        f"this model was trained on all of data.train but {len(kept_back)} problems: lower "
+        "eval.size, or name the file as data.eval to score it all the same",
+    )
 
 
 def main(config: Config) -> None:

@@ -6,13 +6,15 @@ throughout, or the policy would differ from itself between sampling and scoring.
 """
 
 import copy
+import json
 import math
 import os
 import random
+import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -573,10 +575,26 @@ class Source(NamedTuple):
     path: str  # a hub name or a folder
     key: str = "model.path"  # the setting that names it
     trusted: bool = False  # whether code that comes with it may run
+    adapter: str | None = None  # a peft adapter's folder, to be merged into the model at `path`
 
     @classmethod
     def of(cls, config: Config, key: str, path: str) -> "Source":
-        return cls(os.path.expanduser(path), key, config.model.trust_remote_code)
+        path, trusted = os.path.expanduser(path), config.model.trust_remote_code
+        settings = Path(path, "adapter_config.json")
+        if (
+            not settings.is_file()
+            or any(Path(path).glob("*model*.safetensors.index.json"))
+            or Path(path, "model.safetensors").exists()
+        ):
+            return cls(path, key, trusted)
+        try:
+            base = json.loads(settings.read_bytes())["base_model_name_or_path"]
+        except (ValueError, KeyError, TypeError):
+            base = None
+        require(base, f"{key}: {settings} names no base_model_name_or_path")
+        return cls(
+            os.path.expanduser(base), f"{key} (the base of the adapter {path})", trusted, path
+        )
 
 
 def from_pretrained(kind: Any, source: Source, **options: Any) -> Any:
@@ -586,7 +604,7 @@ def from_pretrained(kind: Any, source: Source, **options: Any) -> Any:
 
 @contextmanager
 def explained_failure(source: Source) -> Iterator[None]:
-    path, key, _ = source
+    path, key = source.path, source.key
     require(
         not Path(path).is_dir() or Path(path, "config.json").is_file(),
         f"{key}: {path} holds no config.json. A run's model is in its final/ folder",
@@ -616,7 +634,20 @@ def context_length(source: Source) -> int | None:
 
 
 def load_tokenizer(source: Source) -> Any:
-    from_pretrained(AutoConfig, source)  # if the model is missing, this has the clearer error
+    config = from_pretrained(AutoConfig, source)  # if the model is missing, the clearer error
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(
+        config, "auto_map"
+    )
+    require(
+        is_causal or not hasattr(config, "vision_config"),
+        f"{source.key}: {source.path} is a vision-language model ({config.model_type}) whose text "
+        "part transformers cannot load by itself. Take a text model",
+    )
+    if source.adapter and Path(source.adapter, "tokenizer_config.json").is_file():
+        with explained_failure(source):
+            return AutoTokenizer.from_pretrained(
+                source.adapter, config=config, trust_remote_code=source.trusted
+            )
     tokenizer = from_pretrained(AutoTokenizer, source)
     # Without its files, a tokenizer may come up empty instead of failing.
     has_words = tokenizer.encode("1", add_special_tokens=False)
@@ -629,7 +660,8 @@ def load_weights(kind: Any, source: Source, stored: torch.dtype = torch.float32)
 
     def narrow(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         # As the model is built: transformers reads each weight into its placeholder's dtype.
-        if parameter.is_meta and not hasattr(module, name) and is_matrix(module, parameter):
+        is_new = parameter.is_meta and not hasattr(module, name)
+        if is_new and is_matrix(module, parameter) and not source.adapter:
             parameter.data = parameter.data.to(stored)
 
     with register_module_parameter_registration_hook(narrow):
@@ -637,9 +669,50 @@ def load_weights(kind: Any, source: Source, stored: torch.dtype = torch.float32)
     # transformers would make them up, differently on every rank.
     missing = ", ".join(sorted(report["missing_keys"])[:3])
     require(not missing, f"{source.key}: {source.path} lacks weights, such as {missing}")
+    if source.adapter:
+        lm = with_adapter(lm, source)  # in fp32, or much of it would round away
+        for parameter in matrices(lm):
+            parameter.data = parameter.data.to(stored)
     if getattr(lm.config.get_text_config(), "attn_logit_softcapping", None):
         lm.set_attn_implementation("eager")  # stock SDPA drops the cap or refuses it
     return lm
+
+
+def with_adapter(lm: Any, source: Source) -> Any:
+    name = f"{source.key.partition(' ')[0]}: the adapter {source.adapter}"
+    try:
+        import peft
+    except ImportError:
+        raise UserError(f"{name} needs peft: pip install peft") from None
+    try:
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+            warnings.filterwarnings(
+                "error", "Found missing adapter keys"
+            )  # which would stay as new
+            merged = peft.PeftModel.from_pretrained(
+                lm, source.adapter, torch_device="cpu"
+            ).merge_and_unload()
+    except Exception as error:  # peft, torch and safetensors each have their own types
+        raise UserError(f"{name} cannot be merged into {source.path}: {error!s:.300}") from error
+    return merged.requires_grad_(True)
+
+
+def fingerprint(lm: Any, tokenizer: Any) -> str:
+    """Of the weights as bf16 has them and of the vocabulary, however either is stored."""
+    sums = [p.detach().bfloat16().view(torch.int16).sum(dtype=torch.int64) for p in lm.parameters()]
+    total = sum(value.item() for value in sums)
+    return f"hash {derive_seed(total, sorted(tokenizer.get_vocab().items())):016x}"
+
+
+def end_of_turn(tokenizer: Any) -> list[int]:
+    """The added token with which the chat template closes a reply, if it has one."""
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Goodbye"}]
+    with suppress(Exception):  # no template, or one that raises whatever it likes
+        after = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("Goodbye")[2]
+        added = tokenizer.get_added_vocab()
+        closing = [token for token in added if token.strip() and after.lstrip().startswith(token)]
+        return [added[max(closing, key=len)]] if closing else []
+    return []
 
 
 def is_classifier(source: Source) -> bool:
@@ -709,5 +782,10 @@ def save_pretrained(
     if weights:  # transformers has recorded the dtype of the model's own, which may be narrower
         policy.lm.config.dtype = next(iter(weights.values())).dtype
         policy.lm.config.save_pretrained(folder)
-    policy.lm.generation_config.to_json_file(folder / "generation_config.json")
+    generation = copy.deepcopy(policy.lm.generation_config)
+    ends = generation.eos_token_id
+    ends = [ends] if isinstance(ends, int) else ends or []
+    if new := [token for token in end_of_turn(tokenizer) if token not in ends]:
+        generation.eos_token_id = ends + new  # the model has learned to stop there
+    generation.to_json_file(folder / "generation_config.json")
     tokenizer.save_pretrained(folder)

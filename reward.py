@@ -3,29 +3,38 @@
 The countdown rewards are TinyZero's: 0 without an answer, 0.1 for a wrong one, 1 for a right one.
 Unlike TinyZero, the answer is parsed and computed with exact fractions and never reaches `eval`,
 so `**`, `//` and decimal points earn nothing. docs/tasks.md has each grader's rules.
+
+Run as a script, this file is a worker for a user's slow grader.
 """
 
-import copy
+import inspect
 import math
 import operator
+import pickle
 import re
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import astuple, dataclass, field, replace
 from fractions import Fraction
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
-from config import IN_MEMORY, PASSED, RewardConfig, UserError, require
-from support import answers, imports, sandbox
+from config import IN_MEMORY, PASSED, RewardConfig, UserError, derive_seed, require
+from support import answers, conventions, imports, notation, sandbox, worker
+from support.conventions import Context, Replies
 from support.rows import Row
 from support.worker import Worker, WorkerError
 
 SYMBOLS = str.maketrans("×÷−", "*/-")
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 MAX_NESTING = 50
+MATH_WORKER = Path(__file__).parent / "support/math_worker.py"
+NO_DEADLINE = 10**6  # seconds
+TIMED_OUT: set[int] = set()  # hashes of programs with their tests: a group's replies often agree
+STAYS_HERE: set[str] = set()  # users' graders that workers cannot run
 
 
 @dataclass(frozen=True)
@@ -34,12 +43,17 @@ class Score:
     correct: bool
     formatted: bool
     failure: Literal["timeout", "error"] | None = None  # the grader reached no verdict
+    terms: dict[str, float] = field(default_factory=dict, compare=False, repr=False)  # to log
+    applies: bool = field(default=True, repr=False)  # False: it gets no advantage
 
 
 NO_ANSWER = Score(reward=0.0, correct=False, formatted=False)
-Grader = Callable[[str, Row], Any]  # a user's: it returns a number, a bool or a Score
+DOES_NOT_APPLY = replace(NO_ANSWER, applies=False)
+Grader = Callable[..., Any]  # a user's: of (reply, row), or as TRL or verl would call it
+GradeOne = Callable[[tuple[str, Row]], Score]
 
 
+# --- Built-in graders -----------------------------------------------------------------------------
 def verdict(correct: bool, format_reward: float) -> Score:
     return Score(reward=1.0 if correct else format_reward, correct=correct, formatted=True)
 
@@ -54,11 +68,13 @@ def grade_countdown(reply: str, row: Row, format_reward: float = 0.1) -> Score:
 
 def grade_multiply(reply: str, row: Row, format_reward: float = 0.1) -> Score:
     """Only the plain number counts: to math-verify, the question would be its own answer."""
-    answer = answers.final_answer(reply)
+    answer = answers.final_answer(answers.after_thinking(reply))
     if not answer:
         return NO_ANSWER
     value = answers.exact_value(answer)
-    return verdict(value is not None and value == answers.exact_value(gold(row)), format_reward)
+    return verdict(
+        value is not None and value in map(answers.exact_value, golds(row)), format_reward
+    )
 
 
 def grade_math(
@@ -67,12 +83,14 @@ def grade_math(
     format_reward: float = 0.0,
     timeout: float = RewardConfig.timeout,
 ) -> Score:
-    """Grade the last \\boxed{}, <answer> or #### against the row's `answer`."""
-    expected, answer = gold(row), answers.final_answer(reply)
+    """Grade the last marked answer against the row's `answer`, or any of a list of them."""
+    expected, answer = golds(row), answers.final_answer(answers.after_thinking(reply))
     if not answer:
         return NO_ANSWER
+    question = str(row.get("question") or "")
     try:
-        return verdict(equivalent(expected, answer, timeout), format_reward)
+        is_right = any(equivalent(gold, answer, timeout, question) for gold in expected)
+        return verdict(is_right or answer == row.get("right_choice"), format_reward)
     except TimeoutError:
         return Score(0.0, correct=False, formatted=True, failure="timeout")
     except WorkerError:
@@ -83,87 +101,55 @@ def grade_code(
     reply: str, row: Row, format_reward: float = 0.0, config: RewardConfig | None = None
 ) -> Score:
     """Run the last Python block against the row's `tests`: all or nothing."""
-    code = answers.last_code(reply)
+    code, config = answers.last_code(answers.after_thinking(reply)), config or RewardConfig()
     if code is None:
         return NO_ANSWER
+    attempt = derive_seed(code, row["tests"], row.get("starter"), config)
     try:
-        return verdict(sandbox.failure(code, row, config or RewardConfig()) is None, format_reward)
+        if attempt in TIMED_OUT:
+            raise TimeoutError
+        passes = sandbox.failure(code, row, config) is None
+        if not (passes and sandbox.passes_anything(row, config)):
+            return verdict(passes, format_reward)
     except TimeoutError:
+        TIMED_OUT.add(attempt)
         return Score(0.0, correct=False, formatted=True, failure="timeout")
     except OSError:
-        return Score(0.0, correct=False, formatted=True, failure="error")
+        pass
+    return Score(0.0, correct=False, formatted=True, failure="error")
 
 
-def grade_by_user(reply: str, row: Row, spec: str) -> Score:
-    """A plain number is the reward, and counts as correct from 1 up."""
-    function = load_function(spec)
-    try:
-        result: Any = function(reply, copy.deepcopy(row))  # a group shares its row
-    except (Exception, SystemExit) as error:
-        entered = traceback.extract_tb(error.__traceback__)[:2][-1]  # the grader's own frame
-        problem = describe(error, Path(entered.filename))
-    else:
-        with suppress(AttributeError, TypeError, ValueError, RuntimeError, OverflowError):
-            # Not isinstance: an installed flatzero can be imported under two names.
-            if math.isfinite(value := getattr(result, "reward", result)):
-                if value is result:
-                    return Score(float(value), correct=bool(value >= 1), formatted=True)
-                verdict = bool(result.correct), bool(result.formatted), result.failure
-                return Score(float(value), *verdict)
-        problem = f"returned {result!r:.200}, not a finite number, a bool or a Score,"
-    raise UserError(
-        f"reward.function {spec} {problem} on the row {row!r:.1000} and the reply {reply!r:.2000}"
-    )
-
-
-@cache  # for one run: an edit takes effect in the next, and never in the middle of one
-def load_function(spec: str) -> Grader:
-    file, _, name = spec.rpartition(":")
-    if spec.startswith(IN_MEMORY):
-        require(spec in PASSED, f"pass the grader {name} to train() again, or set reward.function")
-        return PASSED[spec]
-    path = Path(file).expanduser().resolve()
-    require(path.is_file(), f"reward.function: there is no file {file}")
-    try:
-        module = imports.import_file(path)
-    except (Exception, SystemExit) as error:
-        raise UserError(f"reward.function: {file} {describe(error, path)} on import") from error
-    function: Any = getattr(module, name, None)
-    require(callable(function), f"reward.function: {file} has no function named {name}")
-    return function
-
-
-def forget_graders() -> None:
-    load_function.cache_clear()
-    imports.forget_files()
-
-
-def describe(error: BaseException, path: Path) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = [frame.lineno for frame in frames if Path(frame.filename) == path]
-    return f"raised {type(error).__name__}: {error}" + (f" at line {lines[-1]}" if lines else "")
+def golds(row: Row) -> list[str]:
+    listed = row["answer"] if isinstance(row["answer"], list) else [row["answer"]]
+    texts = ["" if value is None else str(value).strip() for value in listed]
+    if not texts or not all(texts):
+        raise ValueError("the row's answer is empty, so no reply can be graded against it")
+    return texts
 
 
 def gold(row: Row) -> str:
-    text = "" if row["answer"] is None else str(row["answer"]).strip()
-    if not text:
-        raise ValueError("the row's answer is empty, so no reply can be graded against it")
-    return text
+    return golds(row)[0]
 
 
-@lru_cache(maxsize=4096)  # a group's replies often agree
-def equivalent(expected: str, answer: str, timeout: float) -> bool:
-    if answer == expected or len(answer) > answers.MAX_LENGTH:
+def equivalent(expected: str, answer: str, timeout: float, question: str = "") -> bool:
+    if answer == expected or max(len(answer), len(expected)) > answers.MAX_LENGTH:
         return answer == expected
-    values = answers.exact_value(expected), answers.exact_value(answer)
-    if None not in values:
-        return values[0] == values[1]
-    return math_worker().ask([expected, answer], timeout)
+    outcome = notation.compare(expected, answer, question)
+    settled = outcome if isinstance(outcome, bool) else ask_math_verify(*outcome, timeout)
+    if settled is None:
+        raise TimeoutError
+    return settled
 
 
-@cache
+@lru_cache(maxsize=4096)  # a group's replies often agree, in their timeouts too
+def ask_math_verify(expected: str, answer: str, timeout: float) -> bool | None:
+    with suppress(TimeoutError):
+        return math_worker().ask([expected, answer], timeout)
+    return None
+
+
 def math_worker() -> Worker:
-    return Worker(Path(__file__).parent / "support/math_worker.py")
+    return worker.own(MATH_WORKER)
 
 
 def solves(answer: str, nums: list[int], target: int) -> bool:
@@ -216,3 +202,191 @@ def calculate(expression: str) -> Fraction:
     if tokens != [""]:
         raise ValueError(f"not an arithmetic expression: {expression!r}")
     return value
+
+
+# --- Users' graders: ours, TRL's and verl's -------------------------------------------------------
+def grade_with(
+    spec: str, replies: Replies, context: Context | None, threads: int, here: GradeOne | None = None
+) -> list[Score]:
+    function = load_function(spec)
+    convention = conventions.convention_of(function)
+    if context and convention != "ours":
+        replies = conventions.without_special_tokens(replies, context)
+    if takes_one_reply(spec) or not replies:
+        return grade_each(spec, replies, threads, here or (lambda pair: grade_by_user(*pair, spec)))
+    with blamed(spec, replies):
+        results, logged = conventions.call_on_all(function, replies, context)
+    scores = as_scores(spec, results, replies, may_skip=convention == "trl")
+    return [replace(score, terms=score.terms | logged) for score in scores]
+
+
+def grade_by_user(reply: str, row: Row, spec: str) -> Score:
+    function = load_function(spec)
+    with blamed(spec, [(reply, row)]):
+        result = conventions.awaited(conventions.call_on_one(function, reply, row))
+    return as_score(spec, result, reply, row)
+
+
+def takes_one_reply(spec: str) -> bool:
+    function = load_function(spec)
+    is_async = inspect.iscoroutinefunction(function)
+    return conventions.convention_of(function) in ("ours", "verl") and not is_async
+
+
+def wants_context(config: RewardConfig) -> bool:
+    return any(conventions.convention_of(load_function(f)) != "ours" for f in config.functions)
+
+
+def as_scores(spec: str, results: Any, replies: Replies, may_skip: bool = False) -> list[Score]:
+    """`may_skip`: None and NaN say that the function does not apply to a reply."""
+    results = results.tolist() if hasattr(results, "tolist") else results
+    if not isinstance(results, list | tuple) or len(results) != len(replies):
+        raise failure(spec, f"returned {results!r:.200}, not {len(replies)} rewards,", replies)
+    return [
+        DOES_NOT_APPLY if may_skip and (r is None or r != r) else as_score(spec, r, *pair)
+        for r, pair in zip(results, replies, strict=True)
+    ]
+
+
+def as_score(spec: str, result: Any, reply: str, row: Row) -> Score:
+    """A plain number is the reward, and counts as correct from 1 up. So is a dict's `score`."""
+    extras = dict(result) if isinstance(result, Mapping) else {}
+    with suppress(AttributeError, TypeError, ValueError, RuntimeError, OverflowError):
+        # Not isinstance: an installed flatzero can be imported under two names.
+        if math.isfinite(value := extras.pop("score", getattr(result, "reward", result))):
+            if hasattr(result, "reward"):
+                verdict = bool(result.correct), bool(result.formatted), result.failure
+                return Score(float(value), *verdict)
+            numbers = {str(k): float(v) for k, v in extras.items() if hasattr(v, "real")}
+            return Score(float(value), bool(numbers.get("acc", value) >= 1), True, terms=numbers)
+    problem = (
+        f"returned {result!r:.200}, not a finite number, a bool, a Score or a dict with a score,"
+    )
+    raise failure(spec, problem, [(reply, row)])
+
+
+@contextmanager
+def blamed(spec: str, replies: Replies) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        inner = getattr(load_function(spec), "func", load_function(spec))
+        file = getattr(getattr(inner, "__code__", None), "co_filename", spec.rpartition(":")[0])
+        raise failure(spec, describe(error, Path(file)), replies) from None
+
+
+def failure(spec: str, problem: str, replies: Replies) -> UserError:
+    (reply, row), among = replies[0], "" if len(replies) == 1 else "a batch that begins with "
+    return UserError(
+        f"reward.function {spec} {problem} on {among}the row {row!r:.1000} and the reply "
+        f"{reply!r:.2000}"
+    )
+
+
+def combine(scores: dict[str, Score], weights: Sequence[float]) -> Score:
+    """One reply's terms, by name. The first gives the verdict, so no bonus lifts the accuracy."""
+    terms = {name: score.reward for name, score in scores.items() if score.applies}
+    total = sum(
+        weight * score.reward for weight, score in zip(weights, scores.values(), strict=True)
+    )
+    extras = {k: v for name, score in scores.items() for k, v in named(score, name).terms.items()}
+    failure = next((score.failure for score in scores.values() if score.failure), None)
+    first = next(iter(scores.values()))
+    return Score(total, first.correct, first.formatted, failure, terms | extras, bool(terms))
+
+
+def named(score: Score, name: str) -> Score:
+    """With the figures that a grader gave beside its reward under that grader's name."""
+    terms = {f"{name}/{key}": value for key, value in score.terms.items()}
+    return replace(score, terms=terms) if terms else score
+
+
+def term_names(specs: Sequence[str]) -> list[str]:
+    """The functions' names; with their places in the list, where two are alike."""
+    names = [spec.rpartition(":")[2] for spec in specs]
+    return [f"{name}_{n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
+
+
+# --- Loading them, here and in workers ------------------------------------------------------------
+def grade_each(spec: str, replies: Replies, threads: int, here: GradeOne) -> list[Score]:
+    """In this process while that is quick. Then in workers, if they give what it gives here."""
+
+    def there(pair: tuple[str, Row]) -> Score | None:
+        if spec not in STAYS_HERE:
+            try:
+                request = [pickle.dumps((*pair, spec)).hex()]
+                return Score(*worker.own(Path(__file__)).ask(request, NO_DEADLINE))
+            except (WorkerError, pickle.PicklingError, AttributeError, TypeError):
+                STAYS_HERE.add(spec)  # where the same call works, or else explains itself
+        return None
+
+    scores = worker.while_quick(here, replies)
+    rest: Sequence[Score | None] = [None] * (len(replies) - len(scores))
+    if rest and threads > 1 and (before := state_of(spec)) is not None:
+        scores.append(here(replies[len(scores)]))
+        if state_of(spec) != before:
+            STAYS_HERE.add(spec)
+        twin, *rest = worker.side_by_side(there, replies[len(scores) - 1 :], threads)
+        if twin != scores[-1]:
+            STAYS_HERE.add(spec)
+            rest = [None] * len(rest)
+    pairs = zip(rest, replies[len(scores) :], strict=True)
+    return scores + [score or here(pair) for score, pair in pairs]
+
+
+def state_of(spec: str) -> str | None:
+    """A grader's global data. None if a worker's copy would differ, or load a model again."""
+    function = inspect.unwrap(load_function(spec))
+    if not inspect.isfunction(function) or spec.startswith(IN_MEMORY):
+        return None
+    values = [value for name, value in function.__globals__.items() if not name.startswith("__")]
+    homes = [str(getattr(v, "__module__", None) or getattr(v, "__name__", "")) for v in values]
+    if any(re.match(r"torch|\w*transformers|vllm", home) for home in homes):
+        return None
+    if function.__closure__ or file_of(spec).read_bytes() != text_as_loaded(spec):
+        return None
+    return repr([v for v in values if isinstance(v, int | float | list | dict | set | deque)])
+
+
+def file_of(spec: str) -> Path:
+    return Path(spec.rpartition(":")[0]).expanduser().resolve()
+
+
+@cache
+def text_as_loaded(spec: str) -> bytes:
+    return file_of(spec).read_bytes()
+
+
+@cache  # for one run: an edit takes effect in the next, and never in the middle of one
+def load_function(spec: str) -> Grader:
+    file, _, name = spec.rpartition(":")
+    if spec.startswith(IN_MEMORY):
+        require(spec in PASSED, f"pass the grader {name} to train() again, or set reward.function")
+        return PASSED[spec]
+    require((path := file_of(spec)).is_file(), f"reward.function: there is no file {file}")
+    try:
+        text_as_loaded(spec)
+        module = imports.import_file(path)
+    except (Exception, SystemExit) as error:
+        raise UserError(f"reward.function: {file} {describe(error, path)} on import") from error
+    function: Any = getattr(module, name, None)
+    require(callable(function), f"reward.function: {file} has no function named {name}")
+    return function
+
+
+def forget_graders() -> None:
+    load_function.cache_clear()
+    text_as_loaded.cache_clear()
+    STAYS_HERE.clear()
+    worker.dismiss(Path(__file__))
+    imports.forget_files()
+
+
+def describe(error: BaseException, path: Path) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if Path(frame.filename) == path]
+    return f"raised {type(error).__name__}: {error}" + (f" at line {lines[-1]}" if lines else "")
+
+
+if __name__ == "__main__":
+    worker.serve(lambda request: astuple(grade_by_user(*pickle.loads(bytes.fromhex(request)))))

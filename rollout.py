@@ -687,8 +687,8 @@ def check_sampler(sampler: Sampler, policy: Policy) -> None:
 
 
 def stop_ids(policy: Policy, tokenizer: Any) -> set[int]:
-    """Every EOS id. A model's three configs may each name others."""
-    found: set[int] = set()
+    """Every EOS id. A model's three configs and its chat template may each name others."""
+    found = set(model.end_of_turn(tokenizer))
     for source in (policy.lm.generation_config, policy.lm.config.get_text_config(), tokenizer):
         ids = getattr(source, "eos_token_id", None)
         found.update([ids] if isinstance(ids, int) else ids or [])

@@ -11,7 +11,8 @@ paper, and docs/step.md follows a step through the code.
 
 import gc
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,20 +41,28 @@ from update import Learner, annotate, assign_advantages, update
 
 def run_steps(config: Config, folder: Path, actor: Actor, learner: Learner, start: int) -> None:
     def save(step: int) -> None:
-        checkpoint.save(folder, step, learner, actor.data.fingerprints, config.save.keep)
+        checkpoint.save(folder, step, learner, actor.data.fingerprints, config.save.keep, config)
+
+    @contextmanager
+    def saved_if_stopped(step: int) -> Iterator[None]:
+        try:
+            yield
+        except Interrupted:
+            save(step)
+            say(f"Saved after step {step}." if step else "No step was done yet.")
+            raise
+
+    def evaluate_if_due(step: int) -> None:
+        if is_due(step, config.eval.every, config.steps) and not log.has_evaluation(step):
+            with saved_if_stopped(step):
+                log.add_evaluation(step, evaluate(actor, folder, step))
 
     with Log(folder, config, start) as log, actor.signals.caught():
-        if config.eval.every and start == 0:
-            log.write(0, evaluate(actor, folder, step=0))
-
+        evaluate_if_due(start)
         for step in range(start + 1, config.steps + 1):
             actor.clock.reset()
-            try:
+            with saved_if_stopped(step - 1):
                 drawn, groups = actor.collect(step)  # sample, grade, keep the groups to learn from
-            except Interrupted:
-                save(step - 1)
-                say(f"Saved after step {step - 1}." if step > 1 else "No step was done yet.")
-                raise
 
             with actor.clock("update"):
                 actor.sampler.sleep()
@@ -62,16 +71,14 @@ def run_steps(config: Config, folder: Path, actor: Actor, learner: Learner, star
                 learned = update(learner, groups, drawn, config, step)
                 actor.sampler.sync_weights(learner.policy)
 
-            metrics = summarize_step(drawn, actor.clock.read(), config) | learned
-            if is_due(step, config.eval.every, config.steps):
-                metrics |= evaluate(actor, folder, step)
-            log.step(step, metrics, drawn)
+            log.step(step, summarize_step(drawn, actor.clock.read(), config) | learned, drawn)
             if is_due(step, config.save.every, config.steps):
                 save(step)
+            evaluate_if_due(step)
 
         log.plot()
         actor.sampler.sleep()
-        checkpoint.save_final(folder, config.steps, learner.policy, actor.sampler.tokenizer)
+        checkpoint.save_final(folder, config.steps, learner.policy, actor.sampler.tokenizer, config)
 
 
 def is_due(step: int, every: int, last_step: int) -> bool:

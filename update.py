@@ -118,7 +118,7 @@ def assign_advantages(
         finished = ([episode for episode in group if episode.reply.stopped] for group in groups)
         groups = [group for group in finished if group]
     if config.algo.whiten:
-        whiten_advantages(flatten(groups))
+        whiten_advantages([episode for episode in flatten(groups) if episode.score.applies])
     return groups
 
 
@@ -132,7 +132,13 @@ def estimate_advantages(groups: list[Group], kl_coef: float, config: Config, ste
 
     if algo.compares_replies:
         rewards = scores - objective.as_rows(penalties, lengths).sum(dim=1)
-        by_reply = objective.group_advantages(rewards.view(len(groups), -1), algo.advantage)
+        rewards = rewards.view(len(groups), -1)
+        by_reply = objective.group_advantages(rewards, algo.advantage)
+        for number, group in enumerate(groups):  # replies that no reward applies to do not count
+            scored = [index for index, episode in enumerate(group) if episode.score.applies]
+            if 0 < len(scored) < len(group):
+                others = objective.group_advantages(rewards[None, number, scored], algo.advantage)
+                by_reply[number, scored] = others[0] if len(scored) > 1 else 0.0
         advantages = by_reply.flatten().repeat_interleave(lengths)
     else:
         rewards = -penalties
@@ -147,7 +153,7 @@ def estimate_advantages(groups: list[Group], kl_coef: float, config: Config, ste
         else:
             raise ValueError(f"unknown advantage estimator {algo.advantage!r}")
     for episode, own in by_episode(episodes, advantages):
-        episode.advantages = own
+        episode.advantages = own if episode.score.applies else [0.0] * len(own)
 
 
 def shaped_scores(groups: list[Group], config: Config, step: int) -> Tensor:

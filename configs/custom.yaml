@@ -5,6 +5,8 @@
 #   model.path=HuggingFaceTB/SmolLM2-135M-Instruct rollout.prompts=4 rollout.max_tokens=64.
 model:
   path: Qwen/Qwen2.5-1.5B-Instruct
+data:
+  transfer: false  # a forgotten data.train is an error
 rollout:
   max_tokens: 512
   stop: []

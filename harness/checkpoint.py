@@ -6,6 +6,7 @@ and reads the rows that it needs, so any number of ranks and any shard mode can 
 pickled, which rules out torch's distributed checkpoints.
 """
 
+import errno
 import itertools
 import json
 import os
@@ -29,8 +30,8 @@ from torch import Tensor
 
 import distributed
 import model
-from config import Config, UserError, require, settings
-from support import cli
+from config import IN_MEMORY, Config, UserError, require, settings
+from support import cli, readers
 from support.console import say
 from update import Learner
 
@@ -49,7 +50,17 @@ Pieces = list[tuple[int, Any]]  # of one tensor: each one's first row, and a vie
 def claimed(out: str | None, prefix: str = "") -> Iterator[Path]:
     """`out`, or a new folder, locked against other jobs. A new one that stays empty is removed."""
     with ExitStack() as stack:
-        yield distributed.main_only(claim)(out, prefix, stack)
+        folder = distributed.main_only(claim)(out, prefix, stack)
+        try:
+            yield folder
+        except OSError as error:
+            is_inside = Path(os.path.abspath(error.filename or os.sep)).is_relative_to(
+                folder.absolute()
+            )
+            if not is_inside and error.errno != errno.EROFS:
+                raise
+            cause = f"{error.filename}: {error.strerror}" if folder.exists() else "it has vanished"
+            raise UserError(f"out: cannot write to {folder}: {cause}") from None
 
 
 def claim(out: str | None, prefix: str, stack: ExitStack) -> Path:
@@ -94,22 +105,52 @@ def check_folder(config: Config, folder: Path) -> None:
         taken = [name for name in ENTRIES if (folder / name).exists()]
         require(not taken, f"out: {folder} holds {', '.join(taken)} but no run: choose another")
         return
-    before = {key: value for key, _, value in settings(cli.load_config([str(saved)]))}
+    before = {key: value for key, _, value in settings(config_as_trained(folder))}
     changes = [
         f"{key} was {before[key]!r}, is now {value!r}"
         for key, spec, value in settings(config)
-        if value != before[key] and not spec.metadata["may_change"]
+        if not spec.metadata["may_change"] and not cli.is_same_setting(key, before[key], value)
     ]
     require(
         not changes,
         f"{folder} holds a run with other settings ({'; '.join(changes)}). Choose another out, "
-        f"or pass {saved} as CONFIG to resume that run",
+        f"or pass {saved} as CONFIG, with no edits to those, to resume that run",
     )
+
+
+def fixed_settings(config: Config | None) -> dict[str, Any]:
+    """For a marker, since anyone can edit config.yaml."""
+    listed = settings(config) if config else ()
+    return {key: cli.portable(key, v) for key, spec, v in listed if not spec.metadata["may_change"]}
+
+
+def newest_marker(run: Path) -> dict[str, Any]:
+    markers = map(read_marker, [*reversed(folders(run).values()), run / "final"])
+    return next(filter(None, markers), {})
+
+
+def config_as_trained(run: Path) -> Config:
+    config = cli.load_config([str(run / "config.yaml")])
+    for key, value in newest_marker(run).get("settings", {}).items():
+        if key in cli.SPECS:
+            cli.assign(config, key, cli.as_text(value))
+    return config
+
+
+def has_its_files(run: Path, config: Config) -> bool:
+    """Whether data.train can be read, and is what the run's checkpoints say that it was."""
+    with suppress(UserError, OSError):
+        if not any(source.startswith(IN_MEMORY) for source in config.data.train):
+            now = readers.digest(config.data.train, "train")
+            return newest_marker(run).get("data", {}).get("data.train", now).endswith(now)
+    return False
 
 
 def write_config(config: Config, target: Path, header: str = cli.RUN_HEADER) -> None:
     values = asdict(config)
     del values["out"]
+    for section, name in (key.split(".") for key in cli.PATH_KEYS):
+        values[section][name] = cli.portable(f"{section}.{name}", values[section][name])
     with replacing(target) as path:
         path.write_text(f"{header}\n{yaml.safe_dump(values, sort_keys=False)}", "utf-8")
 
@@ -199,14 +240,22 @@ def my_tensors(learner: Learner) -> dict[str, Tensor]:
     return tensors
 
 
-def save(run: Path, step: int, learner: Learner, data: dict[str, str], keep: int) -> None:
-    """`data` has the fingerprints of the run's rows."""
+def save(
+    run: Path,
+    step: int,
+    learner: Learner,
+    data: dict[str, str],
+    keep: int,
+    config: Config | None = None,
+) -> None:
+    """`data` has the fingerprints of the run's rows and of the models that it began from."""
     folder = run / "checkpoints" / f"step-{step}"
     if step == 0 or distributed.main_only(read_marker)(folder):
         return
     path, written, problems = folder / f"rank-{distributed.rank()}.safetensors", [], []
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.parent.mkdir(exist_ok=True)  # but not the run's own, if that has vanished
+        folder.mkdir(exist_ok=True)
         if tensors := my_tensors(learner):
             save_file(tensors, path)
             flush(path)
@@ -220,18 +269,25 @@ def save(run: Path, step: int, learner: Learner, data: dict[str, str], keep: int
             "command goes on from the newest"
         )
     files = dict(distributed.gather(written))
-    complete(run, step, keep, files=files, data=data, kl_coef=learner.kl_coef)
+    state = {"data": data, "settings": fixed_settings(config), "kl_coef": learner.kl_coef}
+    complete(run, step, keep, files=files, **state)
 
 
-def save_final(run: Path, step: int, policy: model.Policy, tokenizer: Any) -> None:
+def save_final(
+    run: Path, step: int, policy: model.Policy, tokenizer: Any, config: Config | None = None
+) -> None:
     is_main = distributed.rank() == 0
     weights = {name: w.cpu().float() for name, w in model.merged_weights(policy) if is_main}
 
     @distributed.main_only
     def write() -> None:
         with replacing(run / "final") as folder:
-            model.save_pretrained(policy, tokenizer, folder, weights)
-            write_marker(folder, step)
+            folder.mkdir()  # transformers would make a run folder that has vanished
+            try:
+                model.save_pretrained(policy, tokenizer, folder, weights)
+            except SafetensorError as error:
+                raise UserError(f"cannot write {run / 'final'}: {error}") from None
+            write_marker(folder, step, settings=fixed_settings(config))
 
     write()
 
@@ -267,6 +323,14 @@ def damage(folder: Path) -> str | None:
     return None
 
 
+def check_fingerprints(run: Path, step: int, now: dict[str, str], otherwise: str) -> None:
+    """By the hash that ends each: another release may find more usable rows in the same file."""
+    before = read_marker(folders(run)[step])["data"]
+    changed = [key for key in now if before.get(key, now[key])[-16:] != now[key][-16:]]
+    changes = "; ".join(f"{key} was {before[key]}, is now {now[key]}" for key in changed)
+    require(not changes, f"{run} holds a run {otherwise} ({changes})")
+
+
 @distributed.main_only
 def newest_intact(run: Path, data: dict[str, str]) -> int:
     """The step to resume after, or 0. `data` must be what that checkpoint was trained on."""
@@ -278,9 +342,7 @@ def newest_intact(run: Path, data: dict[str, str]) -> int:
             say(f"warning: {folder} is passed over: {problem}")
             damaged.append(folder)
             continue
-        before = read_marker(folder)["data"]
-        changes = [f"{k} was {before[k]}, is now {data[k]}" for k in data if data[k] != before[k]]
-        require(not changes, f"{run} holds a run on other data ({'; '.join(changes)})")
+        check_fingerprints(run, step, data, "on other data")
         for bad in damaged:
             (bad / MARKER).replace(bad / f"{MARKER}.damaged")
         return step

@@ -56,7 +56,7 @@ MODULES = {
     "reward": "",
     "reward_model": "model",
     "rollout": "",
-    "rows": "support.rows data",
+    "rows": "support.rows support.programs data",
     "run": "train",
     "run_folder": "harness.checkpoint",
     "sandbox": "support.sandbox",

@@ -1,6 +1,8 @@
 """A run's log: written to its folder, TensorBoard and W&B; plotted; and watched for trouble."""
 
 import importlib.util
+import math
+import mmap
 import secrets
 import time
 from dataclasses import asdict
@@ -12,12 +14,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 import distributed
-from config import Config, require
+from config import Config, UserError, require
 from data import task_named
 from episodes import Group
 from harness import memory
 from harness.checkpoint import replacing
-from harness.metrics import Record, read_lines, reply_records, write_lines
+from harness.metrics import Record, read_line, read_lines, reply_records, write_lines
 from support.console import Progress, quoted, say
 
 STEPS_WITHOUT_SIGNAL = 5
@@ -37,13 +39,36 @@ PANELS = {
 def rewind(run: Path, step: int) -> None:
     """Drop what was logged after the checkpoint at `step` (0: none). It is about to be redone."""
     last_kept = step or -1
-    for name in ("metrics.jsonl", "samples.jsonl"):
-        with replacing(run / name) as path:
-            write_lines(path, (r for r in read_lines(run / name) if r["step"] <= last_kept))
+    metrics = run / "metrics.jsonl"
+    lines = metrics.read_bytes().splitlines(keepends=True) if metrics.exists() else []
+    records = [read_line(line) or {} for line in lines]
+    pairs = zip(lines, records, strict=True)
+    if damaged := [line for line, r in pairs if "step" not in r and line.strip() and b"\n" in line]:
+        with (aside := run / "metrics.jsonl.damaged").open("ab") as file:
+            file.writelines(damaged)
+        say(f"warning: {len(damaged)} damaged line(s) of {metrics} were moved to {aside.name}")
+    with replacing(metrics) as path:
+        write_lines(path, (r for r in records if r.get("step", math.inf) <= last_kept))
+    cut_after(run / "samples.jsonl", last_kept)
     for path in run.glob("eval/step-*.jsonl"):
         number = path.stem.removeprefix("step-")
         if number.isdecimal() and int(number) > last_kept:
             path.unlink()
+
+
+def cut_after(path: Path, step: int) -> None:
+    """From the end backwards, since this log can be larger than the memory."""
+    with path.open("a+b") as file:
+        if end := file.tell():
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+                while end:
+                    start = text.rfind(b"\n", 0, end - 1) + 1
+                    line = text[start:end]
+                    if (read_line(line) or {}).get("step", math.inf) <= step:
+                        break
+                    end = start
+            file.truncate(end)
+            file.write(b"\n" * (end > 0 and not line.endswith(b"\n")))
 
 
 def has_signal(metrics: Record, config: Config) -> bool:
@@ -96,12 +121,27 @@ class Log:
             self.wandb.finish(exit_code=int(error_type is not None))
         if error_type is None:
             self.show_summary()
-        else:
-            saved = self.run / "config.yaml"
+        elif (saved := self.run / "config.yaml").exists():
             say(f'Stopped. To resume, give train.py the arguments "{saved}" "out={self.run}"')
 
     def write(self, step: int, metrics: Record) -> None:
         self.append("metrics.jsonl", step, [metrics])
+        self.track(step, metrics)
+
+    def has_evaluation(self, step: int) -> bool:
+        history = distributed.main_only(read_lines)(self.run / "metrics.jsonl")
+        return any(record["step"] == step and "eval/accuracy" in record for record in history)
+
+    def add_evaluation(self, step: int, metrics: Record) -> None:
+        """To the step's line, which was written before it so that a checkpoint need not wait."""
+        if distributed.rank() == 0:
+            history = {record["step"]: record for record in read_lines(self.run / "metrics.jsonl")}
+            history[step] = history.get(step, {"step": step}) | metrics
+            with replacing(self.run / "metrics.jsonl") as path:
+                write_lines(path, history.values())
+        self.track(step, metrics)
+
+    def track(self, step: int, metrics: Record) -> None:
         for name, value in metrics.items() if self.board else ():
             self.board.add_scalar(name, value, step)
         if self.wandb:
@@ -209,6 +249,17 @@ def plot_curves(history: list[dict[str, Any]], path: Path) -> None:
 def check_trackers(config: Config) -> None:
     for name, is_on in {"tensorboard": config.log.tensorboard, "wandb": config.log.wandb}.items():
         require(not is_on or importlib.util.find_spec(name), f"log.{name}: pip install {name}")
+    if config.log.wandb:
+        distributed.main_only(log_in_to_wandb)()
+
+
+def log_in_to_wandb() -> None:
+    import wandb
+
+    try:
+        wandb.login(verify=True)  # offline, this does nothing
+    except wandb.Error as error:
+        raise UserError(f"log.wandb: cannot log in: {error}. Or set WANDB_MODE=offline") from None
 
 
 def start_tensorboard(run: Path, start: int) -> Any:

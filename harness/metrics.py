@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,9 @@ def summarize(groups: list[Group]) -> dict[str, float]:
     episodes = flatten(groups)
     sums = {
         "groups": len(groups),
-        "tied": sum(len({e.score.reward for e in group}) == 1 for group in groups),
+        "tied": sum(len({e.score.reward for e in g if e.score.applies}) <= 1 for g in groups),
         "replies": len(episodes),
+        "scored": sum(e.score.applies for e in episodes),
         "reward": math.fsum(e.score.reward for e in episodes),
         "squares": math.fsum(e.score.reward**2 for e in episodes),
         "correct": sum(e.score.correct for e in episodes),
@@ -30,11 +32,17 @@ def summarize(groups: list[Group]) -> dict[str, float]:
         "tokens": sum(e.reply.length for e in episodes),
         "surprise": -sum(sum(e.reply.logprobs) for e in episodes),
     }
+    for name, value in (term for e in episodes for term in e.score.terms.items()):
+        sums[f"sum/{name}"] = sums.get(f"sum/{name}", 0) + value
+        sums[f"count/{name}"] = sums.get(f"count/{name}", 0) + 1
     total = distributed.sum_over_ranks(sums, "samplers")
-    mean = total["reward"] / total["replies"]
+    names = sorted(key.removeprefix("sum/") for key in total if key.startswith("sum/"))
+    scored = max(total["scored"], 1)
+    mean = total["reward"] / scored
     return {
         "reward/mean": mean,
-        "reward/std": max(total["squares"] / total["replies"] - mean**2, 0) ** 0.5,
+        "reward/std": max(total["squares"] / scored - mean**2, 0) ** 0.5,
+        **{f"reward/term/{name}": total[f"sum/{name}"] / total[f"count/{name}"] for name in names},
         "reward/accuracy": total["correct"] / total["replies"],
         "reward/format": total["formatted"] / total["replies"],
         "reward/timeouts": total["timeouts"],
@@ -79,6 +87,13 @@ def write_lines(path: Path, records: Iterable[Record], mode: str = "w") -> None:
 
 
 def read_lines(path: Path) -> list[Record]:
-    """The whole lines of a log. A crash may have torn the last one."""
-    lines = path.read_text("utf-8").split("\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines]
+    """The intact lines of a log. A crash may have torn one, and a disk or an editor another."""
+    lines = path.read_bytes().split(b"\n") if path.exists() else []
+    return [record for record in map(read_line, lines) if record is not None]
+
+
+def read_line(line: bytes) -> Record | None:
+    with suppress(ValueError, RecursionError):
+        if isinstance(record := json.loads(line), dict) and type(record.get("step", 0)) is int:
+            return record
+    return None

@@ -21,7 +21,7 @@ import model
 import reward
 from config import IN_MEMORY, PASSED, Config, UserError, check_ranks, require
 from episodes import Actor
-from harness import checkpoint, compat, log, memory, tiny
+from harness import checkpoint, compat, log, memory, preflight, tiny
 from model import Policy, Source
 from reward import Grader
 from rollout import ModelSampler, Sampler, choose_sampler
@@ -40,6 +40,7 @@ def configured(given: Config | Sequence[str], grader: Grader | None, rows: Any) 
             require(callable(grader), f"grader must be a function of (reply, row), not {grader!r}")
             is_free = (config.reward.function or IN_MEMORY).startswith(IN_MEMORY)
             require(is_free, "give a grader or reward.function, not both")
+            require(not config.reward.terms, "give a grader or reward.terms, not both")
             name = getattr(grader, "__name__", grader if type(grader) is partial else type(grader))
             config.reward.function = re.sub(r" at 0x\w+|\n", "", f"{IN_MEMORY}:{name!s:.300}")
             PASSED[config.reward.function] = grader
@@ -103,7 +104,8 @@ def is_finished(config: Config, folder: Path) -> bool:
     if final == config.steps:
         before = cli.load_config([str(folder / "config.yaml")]).data
         require(
-            (before.train, before.eval) == (config.data.train, config.data.eval),
+            cli.is_same_setting("data.train", before.train, config.data.train)
+            and cli.is_same_setting("data.eval", before.eval, config.data.eval),
             f"{folder} holds a finished run on other files (data.train was {before.train}, "
             f"data.eval {before.eval}). Choose another out",
         )
@@ -126,7 +128,9 @@ def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, 
     source = Source.of(config, "model.path", config.model.path or str(folder / "init"))
     tokenizer = tiny.build_tokenizer(config.data) if is_tiny else model.load_tokenizer(source)
     dataset = load_data(config, tokenizer, evaluating=config.eval.every > 0)
-    start = checkpoint.newest_intact(folder, dataset.fingerprints)
+    preflight.check_transfer(config.data, dataset)
+    if start := checkpoint.newest_intact(folder, dataset.fingerprints):
+        preflight.compare_held_out(folder, dataset)
     first_row = dataset.training_row(step=1, index=0)
     show_prompt(config, tokenizer, first_row)
     reward_model = model.load_reward_model(config, device, dtype)
@@ -141,6 +145,14 @@ def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, 
     memory.report(config, job)
     rollout = replace(config.rollout, vllm_memory=memory.vllm_share(config, job))
     policy = model.load_policy(source, device, dtype, dtype if config.lora.rank else torch.float32)
+    models = {} if is_tiny else {"model.path": model.fingerprint(policy.lm, tokenizer)}
+    if reward_model is not None:
+        models["reward.model"] = model.fingerprint(reward_model.model, reward_model.tokenizer)
+    if start:
+        distributed.main_only(checkpoint.check_fingerprints)(
+            folder, start, models, "from another model"
+        )
+    dataset.fingerprints |= models
     sampler = choose_attention_and_sampler(replace(config, rollout=rollout), policy, tokenizer)
     if config.optim.lr >= 5e-4 and policy.lm.num_parameters() > 5e7 and not config.lora.rank:
         say("warning: this optim.lr suits the tiny model. Start from a recipe such as custom")
@@ -193,19 +205,22 @@ def choose_attention_and_sampler(config: Config, policy: Policy, tokenizer: Any)
 
 
 def load_data(config: Config, tokenizer: Any, evaluating: bool) -> data.Data:
-    if config.reward.function:  # before a long read, and as it is on disk now
-        compat.install()  # for its imports, where flatzero was never installed
+    if functions := config.reward.functions:  # before a long read, and as they are on disk now
+        compat.install()  # for their imports, where flatzero was never installed
         reward.forget_graders()
-        reward.load_function(config.reward.function)
+        for function in functions:
+            reward.load_function(function)
     fits = data.length_check(config.data, tokenizer, prompt_limit(config, tokenizer))
     dataset = data.load_rows(config, fits, say, evaluating)
     source = "" if dataset.training is None else f"{len(dataset.training):,} rows to train on, "
     tasks = ", ".join(sorted(dataset.tasks))
     say(f"task       {tasks}: {source}{len(dataset.held_out):,} held out")
-    if config.reward.function:
-        say(f"grader     {config.reward.function}")
-    else:
+    if functions:
+        say(f"grader     {', '.join(config.reward.terms or functions)}")
+    if config.reward.uses_task:
         data.check_graders(dataset.tasks, config.reward)
+        if config.reward.check:
+            preflight.check_rewards(config, dataset)
     return dataset
 
 
@@ -247,6 +262,7 @@ def create_tiny(config: Config, folder: Path) -> None:
 
 
 def show_prompt(config: Config, tokenizer: Any, row: Row) -> list[int]:
+    preflight.check_template_args(config.data, tokenizer, row)
     _, ids = data.build_prompt(config.data, tokenizer, row)
     template = "with" if data.uses_chat_template(config.data, tokenizer, row) else "without"
     say(f"\nThe first prompt as the model sees it ({len(ids)} tokens, {template} a chat template):")

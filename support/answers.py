@@ -1,4 +1,4 @@
-"""Find the answer in a reply, and read plain numbers exactly. Linear time on any text."""
+"""Find the answer in a reply, and how a prompt wants it marked. Linear time on any text."""
 
 import re
 import textwrap
@@ -10,7 +10,10 @@ BOX_PARTS = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]", re.DOTALL)
 BARE_BOX = re.compile(r"\\boxed (\w+)(?=\$)")  # a few of MATH's solutions leave the braces out
 BLANK = re.compile(r"\s*+")
 HASHES = re.compile(r"(?<!#)####(?!#)((?:(?!####).)*)")
-HEADING = re.compile(r"\s*[*_]*(\d+[.)]\s+[*_]*)?[^\W\d_]{3}")
+HEADING = re.compile(r"\s*+[*_]*+(\d++[.)]\s++[*_]*+)?[^\W\d_]{3}")
+SENTENCE = re.compile(r"\s*+\d++\.\s.*[.!]\s*+")  # 26. That is the sum.
+ANSWER_LINE = re.compile(r"(?i)\banswer[*_ ]{0,3}+[:：](?:\*\*|__)?+\s*+(?:(?:\\\[|\$\$)\s*+)?+")
+PROSE = re.compile(r"(?<![\\\w{])[^\W\d_]{3}")
 FENCE = re.compile(r"[^`]*+(`{3,})[ \t]*+([\w+#-]*+)[^`]*+")
 DECORATION = re.compile(r"\\[$!,; ]|\\[()[\]]|\$|^\*+|\*+$")
 NUMBER = r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?"
@@ -20,6 +23,24 @@ QUOTIENTS = [
         rf"(?P<sign>-?)\s*\\[dt]?frac\{{(?P<top>{NUMBER})\}}\{{(?P<bottom>{NUMBER})\}}", re.ASCII
     ),
 ]
+SLOT = "\0"  # the answer's place in a mark
+BLANK_TO_FILL = r"\$\w+|<[\w ]{1,30}>|\[[\w ]{1,30}\]|\{[\w ]{0,30}\}|\b[XN]\b|\.\.\.|_{2,9}"
+ASKED_TAG = r"(?i)<((?:final_?)?(?:ans|answer|result|solution|final|output|response|code|number))>"
+ASKED = {  # what a prompt says, and the reply that obeys it
+    r"(?i)boxed|in a box\b(?<=answer in a box)": "\\\\boxed{\0}",
+    ASKED_TAG: "<\\1>\0</\\1>",
+    r"(?i)(?<!#)####(?!#| *(?!answer|final|your|number)[a-z]{3})": "#### \0",
+    r"(?i)\{\s?\\?[\"'](\w{0,9}(?:answer|result))\\?[\"']\s?:": '{"\\1": \0}',
+    r"(?i)\[\[ ?(?:\w{0,9} ?answer|\.\.\.|x)? ?\]\]": "[[\0]]",
+    r"(?i)\b((?:final )?(?:answer|result|final|solution):|the (?:final )?answer is:?)[* ]{0,3}"
+    rf"(?:{BLANK_TO_FILL}|(?<=[: ])[\"'`”]|-?\d{{1,20}}\.?\n|(?<=is)[\"'`”])": "\\1 \0",
+    r"(?i)\b(?:end|finish|conclude|prefix|mark|start|begin|after|form)\b[^.\n\"'`“]{0,50}"
+    r"[\"'`“]([A-Z][\w ]{0,20}:)": "\\1 \0",
+}
+ASKED_BARE = re.compile(
+    r"(?i)\b(?:only|just) (?:the|a) (?:final )?(?:number|letter|answer)|answer:\s?\Z"
+)
+ASKED_FENCE = re.compile(r"(?i)```|code ?block|markdown|backticks")
 
 Found = tuple[int, str]  # where an answer ends, and its text
 
@@ -52,21 +73,48 @@ def last_hashes(reply: str) -> Found | None:
     end = len(reply.rstrip())
     for found in reversed(list(HASHES.finditer(reply))):
         text = found[1].partition(CLOSE)[0]
-        if text.strip() and not (HEADING.match(text) and found.end() < end):
+        if text.strip() and not (is_heading(text) and found.end() < end):
             return found.start(1) + len(text), text
     return None
 
 
+def is_heading(text: str) -> bool:
+    return bool(HEADING.match(text)) and not (len(text) <= MAX_LENGTH and SENTENCE.fullmatch(text))
+
+
+def last_answer_line(reply: str) -> Found | None:
+    """What follows `Answer:`, as DAPO's prompts ask, on that line or the next."""
+    for found in list(ANSWER_LINE.finditer(reply))[-1:]:
+        text = reply[found.end() :].partition("\n")[0].partition(CLOSE)[0]
+        if any(map(str.isalnum, text)) and not any(mark in text for mark in (OPEN, "\\boxed")):
+            return found.end() + len(text), text
+    return None
+
+
 def final_answer(reply: str) -> str | None:
-    """The last \\boxed{}, <answer> or ####. Where one holds another, the inner one."""
+    """The last \\boxed{}, <answer>, #### or `Answer:`. Where one holds another, the inner one."""
     answer = None
     for _ in range(4):
         text = reply if answer is None else answer
-        found = [item for find in (last_tags, last_box, last_hashes) if (item := find(text))]
-        if not found:
+        found = [item for find in (last_tags, last_box) if (item := find(text))]
+        # Words after these two marks are as often a heading or a remark: they count only alone.
+        in_words: list[Found] = []
+        for item, is_wordy in (
+            (last_hashes(text), is_heading),
+            (last_answer_line(text), PROSE.search),
+        ):
+            if item:
+                (in_words if is_wordy(item[1]) else found).append(item)
+        if not found and not in_words:
             break
-        answer = max(found)[1].strip()
+        answer = max(found or in_words)[1].strip()
     return answer
+
+
+def after_thinking(reply: str) -> str:
+    """What a reply says once it has thought. If it never stops thinking, that is nothing."""
+    said = reply.rpartition("</think>")[2]
+    return "" if said.lstrip().startswith("<think>") else said
 
 
 def exact_value(answer: str) -> Fraction | None:
@@ -98,3 +146,21 @@ def last_code(reply: str) -> str | None:
                 blocks[bool(language)] = textwrap.dedent("\n".join(lines)).partition("\n")[2] + "\n"
             opening = None
     return blocks.get(True, blocks.get(False))
+
+
+def marks_asked(prompt: str, is_code: bool = False) -> list[str]:
+    """Replies that mark their answer as the prompt says, each with SLOT in the answer's place."""
+    if is_code and ASKED_FENCE.search(prompt):
+        return [f"```python\n{SLOT}\n```"]
+    patterns = [ASKED_TAG] if is_code else ASKED
+    found = (
+        match.expand(ASKED[pattern])
+        for pattern in patterns
+        for match in re.finditer(pattern, prompt)
+    )
+    marks = list(dict.fromkeys(found))
+    # Where the prompt ends in its examples' label, a reply does not write that again.
+    return [
+        SLOT if mark.lower() == f"answer: {SLOT}" and prompt.rstrip().endswith(mark[:7]) else mark
+        for mark in marks
+    ]

@@ -9,25 +9,28 @@ import errno
 import json
 import math
 import os
+import re
 import sys
 import textwrap
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import is_dataclass
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
-from config import Config, UserError, check_choice, require, settings, validate
+from config import TASK_TERM, Config, UserError, check_choice, require, settings, validate
 from support import readers
 from support.console import printable
 
 RECIPES = Path(__file__).parent.parent / "configs"
 SPECS = {key: spec for key, spec, _ in settings(Config())}
 RUN_HEADER = "# Written by flatzero. Pass this file as CONFIG to repeat the run."
+PATH_KEYS = {"model.path", "critic.path", "data.train", "data.eval"}
+PATH_KEYS |= {"reward.function", "reward.terms", "reward.model"}
 NULLS = ("", "~", "null")
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 USAGE = """\
@@ -70,7 +73,37 @@ def run_config_of(model: str) -> Path | None:
 
 
 def is_run_config(path: Path) -> bool:
-    return path.is_file() and RUN_HEADER.encode() in path.read_bytes()
+    encodings = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le")  # an editor may have saved it
+    return path.is_file() and any(
+        RUN_HEADER.encode(name) in path.read_bytes() for name in encodings
+    )
+
+
+def portable(key: str, value: Any) -> Any:
+    """A setting's value with absolute paths, so that it means the same in any folder."""
+    if key not in PATH_KEYS or value is None:
+        return value
+    if isinstance(value, list):
+        return [portable(key, item) for item in value]
+    # A path may be followed by a function, or by a data set's subset and split.
+    paths = [value, value.rpartition(":")[0], re.split("[:@]", value)[0], value.rpartition("@")[0]]
+    path = next((path for path in paths if os.path.exists(os.path.expanduser(path))), None)
+    if path is None or (key == "reward.terms" and value == TASK_TERM):
+        return value
+    return os.path.abspath(os.path.expanduser(path)) + value[len(path) :]
+
+
+def is_same_setting(key: str, before: Any, now: Any) -> bool:
+    """A relative path is also the same after the folder that it starts from has moved."""
+    if key not in PATH_KEYS or None in (before, now):
+        return before == now
+    if isinstance(now, list):
+        return len(before) == len(now) and all(map(partial(is_same_setting, key), before, now))
+    tail = [part for part in Path(now).parts if part != ".."]
+    return (
+        portable(key, before) == portable(key, now)
+        or list(Path(before).parts[-len(tail) :]) == tail
+    )
 
 
 @contextmanager

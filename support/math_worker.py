@@ -1,12 +1,14 @@
 """Compare two LaTeX answers with math-verify. reward.py runs this file as a killable worker.
 
 The library's own timeouts are off: they use SIGALRM, which Windows and threads lack, and which
-cannot stop a power tower. Two of its habits are changed here; see the two functions below.
+cannot stop a power tower. So is its dropping of units, which notation.py does with more care. The
+functions below change three more of its habits.
 """
 
 import importlib
 import re
 import sys
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -16,6 +18,7 @@ from sympy.parsing import sympy_parser
 
 MAX_MEMORY = 2**31
 library_numeric_eq = grader.sympy_numeric_eq
+WITH_UNITS = replace(LatexExtractionConfig().normalization_config, units=False)
 
 
 def number_only(text: str, *_: Any, **__: Any) -> Any:
@@ -41,10 +44,23 @@ def numeric_eq(a: Any, b: Any, *precision: int) -> bool:
     return bool(difference == 0 or (rounded and difference <= 1e-4 * abs(a.evalf())))
 
 
+def is_false_equation(parsed: Any) -> bool:
+    """Of 3 = 5, the library reads the 5 alone. A decimal may have been rounded."""
+    links = parsed.args if isinstance(parsed, sympy.And) else [parsed]
+    sides = [side for link in links if isinstance(link, sympy.Eq) for side in link.args]
+    values = [side.doit() for side in sides if isinstance(side, sympy.Expr) and side.is_number]
+    slack = 1e-2 if any(value.has(sympy.Float) for value in values) else 1e-12
+    numbers = [complex(value) for value in values] if len(values) > 1 else []
+    return any(abs(number - numbers[0]) > slack * abs(numbers[0]) for number in numbers)
+
+
 def equivalent(gold: str, answer: str) -> bool:
-    latex = [LatexExtractionConfig(boxed_match_priority=0)]
+    latex = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=WITH_UNITS)]
     parsed = [parse(f"\\boxed{{{text}}}", latex, parsing_timeout=None) for text in (gold, answer)]
-    return verify(*parsed, timeout_seconds=None, raise_on_error=True)
+    is_same = verify(
+        *parsed, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True
+    )
+    return is_same and not any(map(is_false_equation, parsed[1]))
 
 
 def prepare() -> None:

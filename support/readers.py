@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from charset_normalizer import CharsetMatch, from_bytes
 
-from config import IN_MEMORY, PASSED, UserError, require
+from config import IN_MEMORY, PASSED, UserError, check_choice, require
 
 MAX_ROW_SIZE = 2**24  # characters
 MAX_NESTING = 32
@@ -35,6 +35,9 @@ HUB_NAME = re.compile(r"(?P<name>.+?)(:(?P<subset>[\w.-]+))?(@(?P<split>[^@]+))?
 ENCODINGS = ["utf_8", "utf_32", "utf_32_le", "utf_32_be", "utf_16", "utf_16_le", "utf_16_be"]
 ENCODINGS += ["cp1252"]
 NOT_SPACE = re.compile(r"[^\s\ufeff]")  # files that were joined keep their marks
+TABLE_KEYS = ("data", "rows", "examples", "items", "cases", "problems", "questions")
+TOTAL = re.compile(r"(?i)((grand|sub)[ -]?)?(totals?|sum|summe|gesamt|totaal|totale|合计|总计):?")
+FIGURE = re.compile(r"[-+$€£ \d.,%]*|=\w+\(.*\)")
 
 Notify = Callable[[str], None]
 
@@ -94,6 +97,9 @@ def check_limits(record: Record) -> None:
 
 
 def read_file(path: Path, known: Collection[str], notify: Notify) -> Iterator[Record]:
+    def say(notice: str) -> None:
+        notify(f"{path}: {notice}")
+
     with path.open("rb") as file:
         zipped = file.read(2) == b"\x1f\x8b"
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -105,14 +111,14 @@ def read_file(path: Path, known: Collection[str], notify: Notify) -> Iterator[Re
             return
         is_workbook = magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
         require(not is_workbook, "this is a workbook or a zip archive: save the rows as CSV")
-        text = decode(read_bytes(stream), lambda notice: notify(f"{path}: {notice}"))
+        text = decode(read_bytes(stream), say)
     first = NOT_SPACE.search(text)
     if first is None:
         raise UserError("the file is empty")
     if "json" in suffix or (first[0] in "[{" and suffix not in (".csv", ".tsv")):
         yield from read_json(text)
     else:
-        yield from read_csv(text, known, "\t,;|" if suffix == ".tsv" else ",;\t|")
+        yield from read_csv(text, known, "\t,;|" if suffix == ".tsv" else ",;\t|", say)
 
 
 def read_parquet(stream: Any) -> Iterator[Record]:
@@ -135,7 +141,17 @@ def read_hub(source: str, split: str) -> Iterator[Record]:
     except ImportError:
         raise UserError("no such file. To load a data set by name: pip install datasets") from None
     try:
-        rows = datasets.load_dataset(name, parts["subset"], split=parts["split"] or split)
+        if any(Path(name, file).is_file() for file in ("state.json", "dataset_dict.json")):
+            rows = datasets.load_from_disk(name)  # as save_to_disk wrote it
+            if isinstance(rows, dict):
+                check_choice("its split", parts["split"] or split, rows)
+                rows = rows[parts["split"] or split]
+            else:
+                require(not parts["split"], "this folder holds one split only: leave @SPLIT out")
+        else:
+            rows = datasets.load_dataset(name, parts["subset"], split=parts["split"] or split)
+    except UserError:
+        raise
     except Exception as error:  # the library, the hub and pyarrow each have their own types
         cause = " ".join(str(error).split())[:300]
         raise UserError(f"no such file, and no data set NAME[:SUBSET][@SPLIT]: {cause}") from None
@@ -230,17 +246,28 @@ def read_json(text: str) -> Iterator[Record]:
             raise UserError(f"line {line}: {error}") from None
         if is_first and not NOT_SPACE.search(text, end):
             value = unwrapped(value)
-        for number, item in enumerate(value if isinstance(value, list) else [value], 1):
+        value = as_row(value)
+        for number, item in enumerate(
+            map(as_row, value) if isinstance(value, list) else [value], 1
+        ):
             place = f"item {number} from line {line}" if item is not value else f"line {line}"
             require(isinstance(item, dict), f'{place}: expected a row like {{"question": ...}}')
             check_limits(record := Record(place, item))
             yield record
 
 
+def as_row(value: Any) -> Any:
+    """A conversation may stand for a row."""
+    first = value[0] if isinstance(value, list) and value else None
+    keys = first.keys() if isinstance(first, dict) else set()
+    return {"messages": value} if keys in ({"from", "value"}, {"role", "content"}) else value
+
+
 def unwrapped(value: Any) -> Any:
     if isinstance(value, dict):
-        tables = [key for key in ("data", "rows", "examples", "items") if key in value]
-        if len(tables) == 1 and isinstance(rows := value[tables[0]], list):
+        tables = [key for key in TABLE_KEYS if key in value]
+        is_row = value.keys() & {"question", "problem", "prompt"}
+        if len(tables) == 1 and not is_row and isinstance(rows := value[tables[0]], list):
             return rows if all(isinstance(row, dict) for row in rows) else value
     return value
 
@@ -252,7 +279,9 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def read_csv(text: str, known: Collection[str], delimiters: str) -> Iterator[Record]:
+def read_csv(
+    text: str, known: Collection[str], delimiters: str, notify: Notify = print
+) -> Iterator[Record]:
     csv.field_size_limit(MAX_ROW_SIZE)
     lines = text.split("\n")
     skipped, delimiter = find_header(lines, known, delimiters)
@@ -267,8 +296,10 @@ def read_csv(text: str, known: Collection[str], delimiters: str) -> Iterator[Rec
         width = max(index for index, key in enumerate(keys) if key) + 1
         line = skipped + reader.line_num + 1
         for cells in reader:
-            is_blank = not "".join(cells).strip()
-            if not is_blank and [column_key(cell[:200]) for cell in cells] != keys:
+            label, *others = [cell.strip() for cell in cells if cell.strip()] or [""]
+            if TOTAL.fullmatch(label) and all(map(FIGURE.fullmatch, others)):
+                notify(f"line {line} is left out, as a spreadsheet's total")
+            elif label and [column_key(cell[:200]) for cell in cells] != keys:
                 require(
                     len(cells) >= width and not "".join(cells[width:]).strip(),
                     f"line {line} has {len(cells)} cells, and the header {width}. Text with "

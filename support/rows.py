@@ -1,4 +1,4 @@
-"""From a record's cells to fields: prompts, whole numbers, gold answers and tests.
+"""From a record's cells to fields: prompts, whole numbers, gold answers and choices.
 
 A row is a dict with all the record's columns, and over them `task` and that task's fields, which
 data.py names. `prompt`, where a file supplies one, is text or a list of messages. Imports no torch.
@@ -7,8 +7,11 @@ data.py names. `prompt`, where a file supplies one, is text or a list of message
 import ast
 import json
 import re
+import string
 import warnings
-from typing import Any
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from config import Config, require
 from support import answers
@@ -18,10 +21,20 @@ Messages = list[dict[str, str]]
 
 MAX_OPENING = 200  # characters
 WHOLE_NUMBER = re.compile(r"-?[0-9]{1,100}(\.0*)?")
+MAX_WORDS = 12  # of a gold answer
+CLOSING = re.compile(r"(?i).*\banswer(?: is:?|:)[* ]+(.+?)\.?$")
+SPREADSHEET_DATE = re.compile(r"(?i)\d\d?-(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(-\d+)?")
+ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+LETTERS = string.ascii_uppercase
 
 
 class Unusable(Exception):
     """This row cannot be graded, though the file as a whole may be fine."""
+
+
+class Choices(NamedTuple):
+    texts: list[str]
+    labels: list[str]  # the file's own, if it has any
 
 
 def from_json(value: Any) -> Any:
@@ -47,25 +60,79 @@ def checked(text: str) -> str:
     return text
 
 
+def listed(value: Any) -> Any:
+    """As `from_json`, and also a list of texts as Python prints it, which is what pandas saves."""
+    value = from_json(value)
+    if isinstance(value, str) and re.match(r"\s*(\[\{?|\{)['\"]", value):
+        # NumPy prints no commas, and Python would join such texts into one.
+        text = value if "', " in value else re.sub(r"""(?<=['"}])\s+(?=['"{])""", ", ", value)
+        faults = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
+        with suppress(*faults), warnings.catch_warnings(action="ignore"):
+            return ast.literal_eval(text.strip())
+    return value
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return len(value) < 9 and value.strip().lower() in ("", "none", "null", "nan", "[]")
+    return value is None or value != value or value in ([], {})
+
+
 def supplied_prompt(value: Any) -> str | Messages | None:
     """A list of one user message is the same as its text: either may be finished text already."""
-    listed = from_json(value)
-    if isinstance(listed, list) and listed and isinstance(listed[0], dict):
-        messages = list(map(message_of, listed))
+    turns = turns_of(value)
+    if turns:
+        if len(turns) > 1 and "ground_truth" in turns[-1]:  # Open-Reasoner-Zero's has no text
+            turns = turns[:-1]
+        messages = list(map(message_of, turns))
         if len(messages) > 1 and is_solution(messages[-1]):
             messages.pop()
         if len(messages) > 1 or messages[0]["role"] != "user":
             return messages
-        value = messages[0]["content"]
+        return messages[0]["content"] if messages[0]["content"].strip() else None
     return str(value) if text_of(value) else None
 
 
+def turns_of(value: Any) -> list[Any]:
+    turns = value if isinstance(value, list) else listed(value)
+    return turns if isinstance(turns, list) and turns and isinstance(turns[0], dict) else []
+
+
+def problem_parts(fields: dict[str, Any]) -> Row:
+    question, body, given = (text_of(fields.get(name)) for name in ("question", "body", "input"))
+    return {"question": question, "before": body, "after": [given]}
+
+
+def split_conversation(value: Any) -> tuple[Any, Any, bool]:
+    """Where no column has the answer: the prompt, its last turn's answer, and if that is worked."""
+    turns = turns_of(value)
+    if len(turns) > 1 and isinstance(turns[-1], dict) and "ground_truth" in turns[-1]:
+        truth = turns[-1]["ground_truth"]
+        return turns[:-1], truth.get("value") if isinstance(truth, dict) else truth, False
+    if len(turns) > 1 and (last := message_of(turns[-1]))["role"] == "assistant":
+        return turns[:-1], last["content"], True
+    return value, None, False
+
+
 def message_of(value: Any) -> dict[str, str]:
+    """In OpenAI's or ShareGPT's form."""
     if isinstance(value, dict):
-        role, content = value.get("role"), value.get("content")
+        role, content = (
+            value.get("role") or value.get("from"),
+            value.get("content", value.get("value")),
+        )
+        if isinstance(content, list):
+            content = "\n".join(map(text_of_part, content))
         if isinstance(role, str) and isinstance(content, str):
-            return {"role": role, "content": checked(content)}
+            return {"role": ROLES.get(role, role), "content": checked(content)}
     raise Unusable("a message of its prompt lacks a role, or text as its content")
+
+
+def text_of_part(part: Any) -> str:
+    text = part.get("text") if isinstance(part, dict) else part
+    if not isinstance(text, str):
+        raise Unusable(f"its prompt has images or other parts that are no text: {part!r:.60}")
+    return text
 
 
 def is_solution(message: dict[str, str]) -> bool:
@@ -95,16 +162,33 @@ def countdown_fields(fields: dict[str, Any]) -> Row:
     nums = fields["nums"]
     if not isinstance(nums, list):  # as Python, NumPy or a person writes them
         nums = re.findall(r"[^\s,;]+", text_of(nums).strip("[]()"))
-    nums = [whole_number(number) for number in nums]
+    nums = list(map(whole_number, nums))
     if not nums or min(nums) < 0:
         raise Unusable("its nums are empty or negative")
     return {"nums": nums, "target": whole_number(fields["target"])}
 
 
+def gold_answers(value: Any, task: str, semicolons: bool, config: Config) -> str | list[str]:
+    """Of a list of texts, any one is right. A list of numbers may as well be one vector."""
+    several = listed(value)
+    if not (isinstance(several, list) and {type(item) for item in several} == {str}):
+        return gold_answer(value, task, semicolons, config)
+    found = list(dict.fromkeys(gold_answer(item, task, semicolons, config) for item in several))
+    return found if found[1:] else found[0]
+
+
+def stated_answer(text: str) -> str | None:
+    """What a worked solution marks as its answer, or else says it is in its last words."""
+    if any(mark in text for mark in ("\\boxed", "\\fbox", "####", answers.OPEN)):
+        return answers.final_answer(text)
+    closing = CLOSING.search(text.rpartition("\n")[2][-answers.MAX_LENGTH :])
+    return closing[1] if closing else None
+
+
 def gold_answer(value: Any, task: str, semicolons: bool, config: Config) -> str:
     """The answer alone, even where the column holds a worked solution."""
     text = text_of(value[0] if isinstance(value, list) and len(value) == 1 else value)
-    answer = answers.final_answer(text)
+    answer = stated_answer(text)
     answer = text if answer is None else answer
     if re.fullmatch(r"[-+]?[0-9][0-9.]*(,[0-9]+)?\s*[^\d,]{0,9}", answer):  # perhaps with a unit
         is_ambiguous = semicolons and "," in answer and answer == text
@@ -115,70 +199,92 @@ def gold_answer(value: Any, task: str, semicolons: bool, config: Config) -> str:
         )
         if config.data.decimal_comma:
             answer = re.sub(r"\.(?=\d{3}(?!\d))", "", answer).replace(",", ".")
-    if config.reward.function:
+    if not config.reward.uses_task:
         return answer
-    if not answer or (answer == text and "\\boxed" in text):  # an empty or unclosed box
+    is_placeholder = answer.lower() in ("", "proof", "notfound", "nan", "null")
+    if is_placeholder or (answer == text and "\\boxed" in text):  # an empty or unclosed box
         raise Unusable("it has no answer")
+    if SPREADSHEET_DATE.fullmatch(answer):
+        raise Unusable(
+            f"its answer, {answer}, looks like a fraction that a spreadsheet made a date"
+        )
     if re.fullmatch(r"#(N/A|[A-Z]+[/0]*[!?])", answer):
         raise Unusable(f"its answer is a spreadsheet's error, {answer}")
-    if len(answer) > answers.MAX_LENGTH or ("\n" in answer and answer == text and "\\" not in text):
+    is_text = "\n" in answer and answer == text and "\\" not in text
+    if (
+        len(answer) > answers.MAX_LENGTH
+        or is_text
+        or len(answers.PROSE.findall(answer)) > MAX_WORDS
+    ):
         raise Unusable(f"its answer is a text without \\boxed{{}} or ####: {answer!r:.60}")
     if task == "multiply" and answers.exact_value(answer) is None:
         raise Unusable(f"its answer is no number: {answer!r:.60}")
     return answer
 
 
-def code_fields(fields: dict[str, Any]) -> Row:
-    row, tests = {"question": text_of(fields.get("question"))}, from_json(fields.get("tests"))
-    if isinstance(tests, dict) and tests.get("functional"):
-        tests = tests["functional"]
-    elif isinstance(tests, list) and all(isinstance(line, str) for line in tests):
-        if tests and row["question"]:  # MBPP's text does not name the function
-            row["question"] += f"\n\nFor example: {tests[0]}"
-        tests = "\n".join(tests)
-    elif isinstance(tests, str) and (name := text_of(fields.get("entry_point"))):
-        # HumanEval: the tests only define check(), and the prompt is the code's beginning.
-        tests += f"\n\ncheck({name})\n"
-        if not row["question"] and (starter := text_of(fields.get("prompt"))):
-            row["starter"] = fields["prompt"]
-            row["question"] = f"Complete this function:\n\n```python\n{starter}\n```"
-    if isinstance(tests, dict):
-        return row | {"tests": input_output_tests(tests)}
-    if problem := problem_with_asserts(tests):
-        raise Unusable(problem)
-    return row | {"tests": tests}
+# --- Multiple choice ------------------------------------------------------------------------------
+def choices_of(value: Any) -> Choices:
+    """From a list, a table or MathQA's one line. Labels that the texts carry are split off."""
+    value = listed(value)
+    if isinstance(value, str):
+        value = re.split(r"\s*[,;\n]\s*(?=\(?[A-Ja-j] ?[).:])|\n", value.strip())
+    if isinstance(value, dict) and isinstance(value.get("text"), list):  # ARC
+        labels, value = value.get("label") or [], value["text"]
+    elif isinstance(value, dict):
+        labels, value = list(value), list(value.values())
+    elif isinstance(value, list) and all(
+        isinstance(item, dict) and "text" in item for item in value
+    ):
+        labels, value = [item.get("label", "") for item in value], [item["text"] for item in value]
+    else:
+        labels = []
+    if not isinstance(value, list) or not 2 <= len(value) <= len(LETTERS):
+        raise Unusable(f"its choices are no list of 2 to {len(LETTERS)} texts: {value!r:.60}")
+    texts = list(map(text_of, value))
+    found = [re.match(rf"(?i)\(?{x} ?[).:] ?", t) for x, t in zip(LETTERS, texts, strict=False)]
+    if all(found):
+        texts = [text[label.end() :] for text, label in zip(texts, found, strict=True) if label]
+    return Choices(texts, list(map(text_of, labels)))
 
 
-def input_output_tests(tests: dict[str, Any]) -> dict[str, list[str]]:
-    inputs, outputs = tests.get("inputs"), tests.get("outputs")
-    if tests.get("fn_name"):
-        raise Unusable("its tests call a function by fn_name: write them as asserts")
-    if not (isinstance(inputs, list) and isinstance(outputs, list)):
-        raise Unusable("its tests have no lists named inputs and outputs")
-    if len(inputs) != len(outputs) or not all(isinstance(text, str) for text in inputs + outputs):
-        raise Unusable("its tests do not pair each input text with an output text")
-    if not "".join(outputs).strip():
-        raise Unusable("its tests expect no output, so an empty program would pass")
-    return {"inputs": inputs, "outputs": outputs}
+def readings(answer: Any, choices: Choices) -> dict[str, int]:
+    """The right choice's index, under each reading of the answer that is possible."""
+    text, texts = text_of(answer), choices.texts
+    letter = re.fullmatch(r"\(?([A-Za-z])\)?\.?", answers.final_answer(text) or text)
+    found = {"text": texts.index(text)} if text in texts else {}
+    if text in choices.labels:
+        found["label"] = choices.labels.index(text)
+    elif letter:
+        found["label"] = LETTERS.index(letter[1].upper())
+    elif WHOLE_NUMBER.fullmatch(text):
+        found |= {"from_0": whole_number(text), "from_1": whole_number(text) - 1}
+    return {name: index for name, index in found.items() if 0 <= index < len(texts)}
 
 
-def problem_with_asserts(tests: Any) -> str | None:
-    if not isinstance(tests, str) or not tests.strip():
-        return "it has no tests"
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of escapes like \d in somebody's text
-            statements = ast.parse(tests).body
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        return f"its tests are not Python: {error}"
-    if "assert" not in tests or not any(map(may_test, statements)):
-        return "its tests run no assert, so any program would pass"
-    return None
+def choice_reading(rows: Iterable[tuple[Any, Choices]]) -> str:
+    """What a file's answers are, as data.choice_answers would say it, where they are no labels."""
+    pairs = [(answer, found) for answer, choices in rows if (found := readings(answer, choices))]
+    pairs = [(answer, found) for answer, found in pairs if "label" not in found]
+    fitting = [name for name in ("from_0", "from_1", "text") if all(name in f for _, f in pairs)]
+    # In MMLU the answer is an integer, and the choices, often numbers too, are text.
+    is_typed = all(type(answer) is int for answer, _ in pairs)
+    is_clear = fitting[:1] == ["text"] or "text" not in fitting or is_typed
+    require(
+        fitting and is_clear,
+        "its answers may be the places of the choices or their texts: set data.choice_answers to "
+        "from_0, from_1 or text",
+    )
+    return fitting[0]
 
 
-def may_test(statement: ast.stmt) -> bool:
-    """Not if it only defines something, or waits for __main__ as unittest's tests do."""
-    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Assign):
-        return False
-    if isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test):
-        return False
-    return any(isinstance(node, ast.Assert | ast.Call) for node in ast.walk(statement))
+def right_choice(answer: Any, choices: Choices, reading: str) -> int:
+    found = readings(answer, choices)
+    name = choice_reading([(answer, choices)]) if reading == "auto" else reading
+    for key in (name, "label") if name == "text" else ("label", name):
+        if key in found:
+            return found[key]
+    raise Unusable(f"its answer, {answer!r:.60}, is none of its choices")
+
+
+def lettered(choices: Choices) -> str:
+    return "\n".join(f"{x}. {text}" for x, text in zip(LETTERS, choices.texts, strict=False))

@@ -5,6 +5,7 @@ docs/tasks.md says what is and is not contained. sandboxed.py is the part that r
 
 import contextlib
 import json
+import math
 import os
 import secrets
 import shutil
@@ -17,13 +18,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from config import RewardConfig, UserError
+from config import RewardConfig, UserError, derive_seed
+from support import programs
 from support.worker import OWN_GROUP
 
 MAX_OUTPUT = 2**24  # bytes, of the output and of any one file
 MAX_SCRATCH = 2**26
 INSIDE = (Path(__file__).parent / "sandboxed.py").read_text("utf-8")
 PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))  # not a venv's
+PASS_ANYTHING: dict[int, bool] = {}  # by a hash of the tests
 
 
 class Outcome(NamedTuple):
@@ -34,7 +37,7 @@ class Outcome(NamedTuple):
 def failure(code: str, row: dict[str, Any], config: RewardConfig) -> str | None:
     """Why `code` fails the row's tests, or None if it passes them all. May raise TimeoutError."""
     tests = row["tests"]
-    if isinstance(tests, dict):  # the expected outputs never enter the sandbox
+    if isinstance(tests, dict) and not tests.get("fn_name"):
         for given, expected in zip(tests["inputs"], tests["outputs"], strict=True):
             output, problem = run({"code": code, "input": given}, config)
             if problem or words_by_line(output) != words_by_line(expected):
@@ -42,9 +45,44 @@ def failure(code: str, row: dict[str, Any], config: RewardConfig) -> str | None:
         return None
     # No exit code or message counts, but only this password, which is written after the last test.
     password = secrets.token_hex(16)
-    job = {"code": code, "starter": row.get("starter") or "", "tests": tests, "password": password}
+    job = {"code": code, "starter": row.get("starter") or "", "password": password}
+    if isinstance(tests, dict):  # expected outputs never enter the sandbox
+        job |= {"function": tests["fn_name"], "calls": tests["inputs"]}
+    else:
+        job |= {"tests": tests, "uncalled": programs.uncalled_tests(tests)}
     output, problem = run(job, config)
-    return problem or (None if output.endswith(password) else "it ended before the tests did")
+    _, is_done, results = output.rpartition(password)
+    if problem or not is_done:
+        return problem or "it ended before the tests did"
+    return None if isinstance(tests, str) or returns(results, tests["outputs"]) else "wrong result"
+
+
+def returns(printed: str, outputs: list[Any]) -> bool:
+    """APPS and TACO put each output in a list of one, in some problems and not in others."""
+
+    def is_same(found: Any, expected: Any) -> bool:
+        if isinstance(found, list) and isinstance(expected, list):
+            return len(found) == len(expected) and all(map(is_same, found, expected))
+        if {type(found), type(expected)} in ({float}, {float, int}):
+            return math.isclose(found, expected, rel_tol=1e-6, abs_tol=1e-9)
+        return bool(found == expected)
+
+    with contextlib.suppress(ValueError, TypeError, RecursionError, OverflowError):
+        results = json.loads(printed)
+        return is_same(results, outputs) or is_same([[result] for result in results], outputs)
+    return False
+
+
+def passes_anything(row: dict[str, Any], config: RewardConfig) -> bool:
+    """Whether an empty program passes the row's asserts, which then test nothing."""
+    if not isinstance(row["tests"], str):
+        return False
+    if (key := derive_seed(row["tests"], row.get("starter"))) not in PASS_ANYTHING:
+        try:
+            PASS_ANYTHING[key] = failure("", row, config) is None
+        except TimeoutError:
+            PASS_ANYTHING[key] = False
+    return PASS_ANYTHING[key]
 
 
 def words_by_line(text: str) -> list[list[str]]:

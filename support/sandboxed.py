@@ -1,18 +1,22 @@
-"""Runs inside the sandbox: set the limits, then run the program and any asserts.
+"""Runs inside the sandbox: set the limits, then run the program and its tests.
 
 sandbox.py passes this text to a bare Python, and the job as JSON on standard input.
 """
 
 import builtins
+import io
+import itertools
 import json
 import os
 import site
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 MAX_PROCESSES = 256
 COMPARING = ["abs", "all", "isinstance", "len", "list", "round", "set", "sorted", "tuple", "zip"]
-# Assert-style problems come from judges at which these names need no import.
+STREAMS = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
+# Many problems come from judges at which these names need no import.
 PRELUDE = """
 from typing import *
 from bisect import *
@@ -45,19 +49,31 @@ def set_limits(job: dict[str, Any]) -> None:
 
 
 def give_input(text: str) -> None:
-    """As a real file, because programs also read it by open(0) and os.read."""
+    """As a real file, because programs also read it by open(0), os.read and /dev/stdin."""
     with open("input.txt", "w", encoding="utf-8", newline="") as file:
         file.write(text)
     os.dup2(os.open("input.txt", os.O_RDONLY), 0)
     sys.stdin = open(0, encoding="utf-8", closefd=False)  # noqa: SIM115
 
+    def open_streams(file: Any, *args: Any, usual: Any = open, **options: Any) -> Any:
+        number = STREAMS.get(str(file))  # their links lead into /proc, which is not mounted
+        return usual(file if number is None else os.dup(number), *args, **options)
 
-def honest(value: Any) -> Any:
-    """Refuse an object that says it equals everything, the oldest trick against asserts."""
-    if isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            honest(item)
-    if (value == object()) is True or (value != object()) is False:
+    builtins.open = io.open = open_streams
+
+
+def honest(value: Any, depth: int = 3) -> Any:
+    """Refuse a result that equals a new object(), or has such a one among its first items."""
+    if type(value) in (list, tuple, set, dict):
+        items = value.values() if isinstance(value, dict) else value
+        for item in itertools.islice(items, 4 if depth else 0):
+            honest(item, depth - 1)
+        return value
+    try:
+        equals_anything = bool(value == object() or not value != object())  # noqa: SIM202
+    except Exception:  # an honest __eq__ that looks for the other's attributes
+        return value
+    if equals_anything:
         raise AssertionError("the result claims to equal anything")
     return value
 
@@ -65,32 +81,161 @@ def honest(value: Any) -> Any:
 def compile_tests(tests: str) -> Any:
     import ast
 
+    def guarded(values: list[Any]) -> list[Any]:
+        check = ast.Name("__honest__", ast.Load())
+        return [v if isinstance(v, ast.Starred) else ast.Call(check, [v], []) for v in values]
+
+    def starts_pytest(statement: Any) -> bool:
+        is_main = isinstance(statement, ast.If) and "pytest.main(" in ast.unparse(statement)
+        return is_main and len(statement.body) == 1
+
     tree = ast.parse(tests)
-    for node in list(ast.walk(tree)):
+    tree.body = [statement for statement in tree.body if not starts_pytest(statement)]
+    for node in [] if "ANY" in tests else list(ast.walk(tree)):  # mock.ANY equals all by design
         if isinstance(node, ast.Compare):
-            check = ast.Name("__honest__", ast.Load())
-            node.left = ast.Call(check, [node.left], [])
-            node.comparators = [ast.Call(check, [side], []) for side in node.comparators]
+            node.left, *node.comparators = guarded([node.left, *node.comparators])
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "").endswith("Equal"):
+            node.args = guarded(node.args)
     return compile(ast.fix_missing_locations(tree), "tests", "exec")
 
 
-def run_asserts(job: dict[str, Any]) -> None:
-    tests, password = compile_tests(job.pop("tests")), job.pop("password").encode()
+class Approx:
+    def __init__(self, expected: Any, rel: Any = None, abs: Any = None) -> None:
+        self.expected, self.margins = expected, (rel, abs)
+
+    def __eq__(self, found: Any) -> bool:
+        expected, (rel, absolute) = self.expected, self.margins
+        if isinstance(expected, list | tuple | dict):
+            keys = list(expected) if isinstance(expected, dict) else range(len(expected))
+            is_alike = isinstance(found, list | tuple | dict) and len(found) == len(expected)
+            return is_alike and all(Approx(expected[k], *self.margins) == found[k] for k in keys)
+        if not all(hasattr(value, "real") for value in (expected, found)):
+            return bool(expected == found)
+        rel = (1e-6 if absolute is None else 0) if rel is None else rel
+        margin = max(rel * abs(expected), 1e-12 if absolute is None else absolute)
+        return bool(found == expected or abs(found - expected) <= margin < float("inf"))
+
+
+def small_pytest() -> Any:
+    """The sandbox has the standard library only. programs.PYTEST lists what is here."""
+    import contextlib
+    import re
+
+    @contextlib.contextmanager
+    def raises(kinds: Any, match: str = "") -> Any:
+        caught = SimpleNamespace()
+        try:
+            yield caught
+        except kinds as error:
+            caught.value, caught.type = error, type(error)
+            assert re.search(match, str(error)), f"{error} does not match {match}"
+        else:
+            fail(f"did not raise {kinds}")
+
+    def fail(reason: str = "") -> None:
+        sys.exit(f"failed: {reason}")  # like pytest's own, no `except Exception` catches it
+
+    def parametrize(names: Any, values: Any, **_: Any) -> Any:
+        names = names.replace(",", " ").split() if isinstance(names, str) else names
+        cases = [dict(zip(names, v if names[1:] else [v], strict=True)) for v in values]
+
+        def mark(test: Any) -> Any:
+            test.cases = [old | new for old in getattr(test, "cases", [{}]) for new in cases]
+            return test
+
+        return mark
+
+    module = type(sys)("pytest")
+    vars(module).update(approx=Approx, raises=raises, fail=fail, main=lambda *_: 0)
+    vars(module).update(mark=SimpleNamespace(parametrize=parametrize))
+    return module
+
+
+def run_test(test: Any) -> None:
+    """A function or a class, as pytest or unittest would run it."""
+    unittest = sys.modules.get("unittest")
+    if not isinstance(test, type):
+        for case in getattr(test, "cases", [{}]):
+            if hasattr(result := test(**case), "__await__"):
+                __import__("asyncio").run(result)
+    elif unittest and issubclass(test, unittest.TestCase):
+        result = unittest.defaultTestLoader.loadTestsFromTestCase(test).run(unittest.TestResult())
+        for case, reason in result.errors + result.failures + result.skipped:
+            # Only the tests' own decorator may skip one, and not the program by raising SkipTest.
+            method = getattr(test, getattr(case, "_testMethodName", ""), test)
+            assert any(hasattr(x, "__unittest_skip__") for x in (method, test)), reason.strip()
+    else:
+        getattr(test, "setup_class", int)()
+        for name in [name for name in dir(test) if name.startswith("test")]:
+            instance = test()
+            for setup in filter(None, [getattr(instance, "setup_method", None)]):
+                setup(*[getattr(instance, name)][: setup.__code__.co_argcount - 1])
+            run_test(getattr(instance, name))
+
+
+def prelude() -> dict[str, Any]:
+    exec(PRELUDE, names := dict[str, Any]())
+    return names
+
+
+def load_program(job: dict[str, Any]) -> dict[str, Any]:
     code, starter = job["code"], job["starter"]
     is_body = code.lstrip("\n").startswith((" ", "\t"))
     module = sys.modules["solution"] = type(sys)("solution")  # not __main__: no demonstration runs
-    prelude: dict[str, Any] = {}
-    exec(PRELUDE, prelude)
-    vars(module)["__builtins__"] = vars(builtins) | prelude
+    vars(module)["__builtins__"] = vars(builtins) | prelude()
+    if starter.rstrip().endswith(":") and not is_body:  # a signature alone does not compile
+        starter = starter.rstrip() + " pass"
     for source in [starter + code] if is_body else [starter, code]:
         exec(compile(source, "solution", "exec"), vars(module))
+    return vars(module)
+
+
+def run_asserts(job: dict[str, Any]) -> None:
+    text, password = job.pop("tests"), job.pop("password")
+    if "pytest" in text:
+        sys.modules["pytest"] = small_pytest()
+    if "unittest" in text:
+        vars(__import__("unittest"))["main"] = lambda *_, **__: None  # `run_test` does its work
+    tests, program = compile_tests(text), load_program(job)
     # The tests do not see the prelude's functions, or `gcd` would be solved by writing nothing.
-    # Nor do they see a solution's own `abs` or `sorted`.
-    constants = {name: value for name, value in prelude.items() if not callable(value)}
-    defined = {name: value for name, value in vars(module).items() if name not in COMPARING}
-    exec(tests, defined | {"__builtins__": vars(builtins) | constants, "__honest__": honest})
+    constants = {k: v for k, v in prelude().items() if not callable(v) or "typing" in repr(v)}
+
+    class Program(dict[str, Any]):
+        """The tests read the program's names as they are now, but not its own `abs` or `sorted`."""
+
+        def __getitem__(self, name: str) -> Any:
+            is_programs = name in program and name not in COMPARING
+            return program[name] if is_programs else super().__getitem__(name)
+
+    class Tests(dict[str, Any]):
+        """They share their variables with it, but their `check` does not replace one of its own."""
+
+        def __setitem__(self, name: str, value: Any) -> None:
+            self.pop(name, None)
+            is_own = callable(value) or callable(program.get(name)) or name in COMPARING
+            dict.__setitem__(self if is_own else program, name, value)
+
+    visible = Program(vars(builtins) | constants)
+    names = Tests(__builtins__=visible, __honest__=honest, __name__="__main__")
+    exec(tests, names)
+    for name in job.get("uncalled", []):
+        run_test(names[name])
+    finish(password)
+
+
+def run_calls(job: dict[str, Any]) -> None:
+    password, name, program = job.pop("password"), job["function"], load_program(job)
+    function = program.get(name)
+    results = [  # each as text at once: the next call may change it
+        json.dumps((function or getattr(program["Solution"](), name))(*arguments), default=list)
+        for arguments in job["calls"]
+    ]
+    finish(f"{password}[{','.join(results)}]")
+
+
+def finish(text: str) -> None:
     sys.stdout.flush()
-    os.write(1, password)
+    os.write(1, text.encode())
     os._exit(0)
 
 
@@ -102,8 +247,11 @@ def main() -> None:
     set_limits(job)
     if "tests" in job:
         run_asserts(job)
+    elif "calls" in job:
+        run_calls(job)
     else:
-        exec(compile(job["code"], "solution", "exec"), {"__name__": "__main__"})
+        names = {"__name__": "__main__", "__builtins__": vars(builtins) | prelude()}
+        exec(compile(job["code"], "solution", "exec"), names)
 
 
 if __name__ == "__main__":

@@ -1,27 +1,77 @@
-"""A helper process that answers requests, and is killed and replaced when one takes too long.
+"""Grading on all of a rank's cores: threads, each with helper processes that answer its requests.
 
-It needs no signal, fork or main thread, so it works on Windows. It is started by file path,
+A helper is killed and replaced when a request takes too long. It needs no signal, fork or main
+thread, so it works on Windows. It is started by file path,
 because multiprocessing would run train.py again and import torch.
 """
 
 import atexit
 import contextlib
 import faulthandler
+import itertools
 import json
+import os
 import queue
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 SECONDS_TO_START = 120
+SECONDS_WORTH_SHARING = 1.0  # of work that is left: a new worker takes about as long to start
 # For Popen. Ctrl-C then reaches only the trainer, which may want to finish its step.
 OWN_GROUP: dict[str, Any] = {
     "start_new_session": True,
     "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same on Windows
 }
+THREAD = threading.local()
+WORKERS: "dict[tuple[Path, int], Worker]" = {}
+
+T = TypeVar("T")
+
+
+def cores() -> int:
+    """This rank's share. With more programs at once, waiting would count as a timeout."""
+    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(1, count // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def while_quick(work: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    """The results for the first items: for all, unless the work proves slow enough to share."""
+    began, results = time.monotonic(), list[T]()
+    for item in items:
+        results.append(work(item))
+        spent = time.monotonic() - began
+        to_come = spent / len(results) * (len(items) - len(results))
+        if min(4 * spent, to_come) > SECONDS_WORTH_SHARING:
+            break
+    return results
+
+
+def side_by_side(work: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
+    """The results in the items' order. `work` gains only where it waits for another process."""
+    seats = itertools.count()
+    with ThreadPoolExecutor(
+        threads, initializer=lambda: setattr(THREAD, "seat", next(seats))
+    ) as pool:
+        return list(pool.map(work, items))
+
+
+def own(script: Path) -> "Worker":
+    """This thread's worker, started at its first use. Threads that are not ours share one."""
+    key = script, getattr(THREAD, "seat", 0)
+    if key not in WORKERS:
+        WORKERS[key] = Worker(script)
+    return WORKERS[key]
+
+
+def dismiss(script: Path) -> None:
+    for key in [key for key in WORKERS if key[0] == script]:
+        WORKERS.pop(key).stop()
 
 
 class WorkerError(Exception):
@@ -95,9 +145,12 @@ def forward(stream: Any, lines: queue.Queue[bytes]) -> None:
 
 def serve(work: Callable[..., Any]) -> None:
     """The worker's side. It ends when the trainer's end of the pipe closes."""
-    channel, sys.stdout = sys.stdout, sys.stderr  # a library's print must not pass for an answer
+    # On copies of the pipes: no library, nor its children, may read a request or print an answer.
+    requests, channel = (open(os.dup(n), "rw"[n], encoding="utf-8") for n in (0, 1))  # noqa: SIM115
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
     print(json.dumps([True, None]), file=channel, flush=True)
-    for line in sys.stdin:
+    for line in requests:
         arguments, seconds = json.loads(line)
         # If the trainer is killed meanwhile, this watchdog, which needs no GIL, ends the worker.
         faulthandler.dump_traceback_later(seconds + 5, exit=True)

@@ -71,7 +71,7 @@ def test_usual_columns(columns, expected):
         ({"question": "Q", "answer": r"\boxed{}"}, "no answer"),
         ({"question": "Q", "answer": "#DIV/0!"}, "spreadsheet"),
         ({"question": "Q", "answer": "First this.\nThen that."}, "without"),
-        ({"question": "Q", "answer": ["1", "2"]}, "text was expected"),
+        ({"question": "Q", "answer": [1, 2]}, "text was expected"),
         ({"question": None, "answer": "1"}, "no question"),
         ({"question": "\ud800", "answer": "1"}, "half of a character"),
         ({"nums": "1.5, 2", "target": 3}, "no whole number"),

@@ -1,0 +1,109 @@
+"""Start-up checks of the rows, against the ways in which a run can be wrong and look well."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import data
+import distributed
+from config import Config, DataConfig, require
+from data import Data, task_named
+from harness.metrics import read_lines
+from support import answers, sandbox, worker
+from support.console import say
+from support.rows import Row
+
+PROGRAMS_TO_CHECK = 8  # of each file
+
+
+class Problem(NamedTuple):
+    is_grave: bool  # it leaves the model no way to a right reward
+    text: str
+
+
+@distributed.main_only
+def check_rewards(config: Config, dataset: Data) -> None:
+    """Is a right reply paid, if it does as its prompt says? If mostly not, the run is refused."""
+    samples = dict(dataset.samples)
+    if config.data.prompt and not config.data.train and task_named(config.data.task).generate:
+        samples["data.prompt"] = [dataset.training_row(step=1, index=0)]
+    for source, rows in samples.items():
+        rows = [row for row in rows if row["task"] != "custom"]
+        if any(task_named(row["task"]).runs_programs for row in rows):
+            rows = rows[:: 1 + (len(rows) - 1) // PROGRAMS_TO_CHECK]
+        threads = config.reward.workers or worker.cores()
+        found = worker.side_by_side(lambda row: unpaid(row, config), rows, threads)
+        if problems := list(filter(None, found)):
+            notice = f"{source}: in {len(problems)} of {len(rows)} rows tried, {max(problems).text}"
+            require(
+                2 * sum(problem.is_grave for problem in problems) <= len(rows),
+                f"{notice}. Mend that, give a reward.function, or set reward.check=false",
+            )
+            say(f"warning: {notice}")
+
+
+def unpaid(row: Row, config: Config) -> Problem | None:
+    task, graders = task_named(row["task"]), data.built_in(config.reward)
+    solution, example = (
+        task.solution(row),
+        repr(str(row.get("question") or row.get("prompt"))[:100]),
+    )
+
+    def is_paid(mark: str) -> bool:
+        score = data.grade(mark.replace(answers.SLOT, solution or "0"), row, graders)
+        return score.correct if solution else score.formatted
+
+    if task.runs_programs and sandbox.passes_anything(row, graders):
+        return Problem(True, f"an empty program passes the tests, as for {example}")
+    marks = answers.marks_asked(data.question(config.data, row), task.runs_programs)
+    if not marks:  # the tiny model's prompt has no need to
+        notice = f"the prompt does not say how to mark the answer, as for {example}"
+        return Problem(False, notice) if row.keys() & {"question", "prompt"} else None
+    if any(map(is_paid, marks)):  # perhaps our own instruction, after another one in the question
+        asked = "" if task.runs_programs else row.get("question", "")
+        own = answers.marks_asked(asked) or [answers.SLOT] * bool(answers.ASKED_BARE.search(asked))
+        notice = f"the question asks for a form of answer that earns nothing, as in {example}"
+        return Problem(False, notice) if own and not any(map(is_paid, own)) else None
+    if solution and marks[0].startswith("```"):
+        reason: str | None = "a timeout"
+        with suppress(TimeoutError):
+            reason = sandbox.failure(solution, row, graders)
+        return Problem(True, f"the reference solution fails its tests ({reason}), as for {example}")
+    reply = marks[0].replace(answers.SLOT, solution if solution and len(solution) < 30 else "...")
+    return Problem(True, f"the prompt asks for a reply like {reply!r}, which earns nothing")
+
+
+def check_template_args(config: DataConfig, tokenizer: Any, row: Row) -> None:
+    """A template passes over a name that it does not know."""
+    is_used = data.uses_chat_template(config, tokenizer, row)
+    for name in (entry.partition("=")[0] for entry in config.template_args):
+        require(is_used, f"data.template_args sets {name}, but no chat template is in use")
+        variable = "strftime_now" if name == "today" else name
+        require(
+            re.search(rf"\b{variable}\b", str(tokenizer.chat_template)),
+            f"data.template_args sets {name}, which the model's chat template does not read",
+        )
+
+
+def check_transfer(config: DataConfig, dataset: Data) -> None:
+    generated, evaluated = config.task or "countdown", {row["task"] for row in dataset.held_out}
+    if config.eval and not config.train and generated not in evaluated:
+        notice = (
+            f"without data.train, this run trains on generated {generated} puzzles, but data.eval "
+            f"holds {', '.join(sorted(evaluated))} rows"
+        )
+        require(config.transfer, f"{notice}. Set data.train, or else data.transfer=true")
+        say(f"warning: {notice}")
+
+
+@distributed.main_only
+def compare_held_out(run: Path, dataset: Data) -> None:
+    """On a resume: an earlier release stored no settings, and may have read the files otherwise."""
+    with suppress(KeyError, TypeError):  # a line that no run wrote
+        before = {data.identity(line["row"]) for line in read_lines(run / "eval/step-0.jsonl")}
+        if before and (new := sum(data.identity(row) not in before for row in dataset.held_out)):
+            say(
+                f"warning: {new} held-out row(s) are not those that this run began with, and it "
+                "may have trained on them"
+            )

@@ -1,0 +1,171 @@
+"""Call a user's reward function as its signature asks: as ours, as TRL's or as verl's are called.
+
+docs/tasks.md lists the arguments. Results come back as the function gave them. Imports no torch.
+"""
+
+import asyncio
+import copy
+import inspect
+import re
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple
+
+from support.rows import Messages, Row, listed
+
+Function = Callable[..., Any]
+Replies = Sequence[tuple[str, Row]]
+
+
+class Context(NamedTuple):
+    """What a run knows of its replies beside their texts and rows."""
+
+    conversations: Sequence[Messages]  # one for each reply, as are `ids`
+    ids: Sequence[list[int]]
+    special_tokens: Sequence[str] = ()  # which TRL and verl leave out of a reply
+    step: int = 0
+    steps: int = 0
+
+
+def convention_of(function: Function) -> Literal["ours", "trl", "verl", "verl batch"]:
+    names = set(parameters_of(function))
+    if "solution_strs" in names:
+        return "verl batch"
+    if names >= {"solution_str", "ground_truth"}:
+        return "verl"
+    is_trls = names & {"completions", "completion_ids", "prompts"} or names == {"**"}
+    return "trl" if is_trls and "row" not in names else "ours"
+
+
+def parameters_of(function: Function) -> list[str]:
+    with suppress(ValueError):  # a function written in C may have no signature
+        found = inspect.signature(function).parameters.values()
+        return ["**" if p.kind is p.VAR_KEYWORD else p.name for p in found]
+    return []
+
+
+def by_keyword(function: Function, offered: dict[str, Any]) -> Any:
+    names = parameters_of(function)
+    return function(**{key: offered[key] for key in offered if key in names or "**" in names})
+
+
+def call_on_one(function: Function, reply: str, row: Row) -> Any:
+    """A coroutine, if the function is `async`."""
+    row = copy.deepcopy(row)  # a group shares its row
+    if convention_of(function) == "verl":
+        return by_keyword(function, verl_arguments(reply, row))
+    return function(reply, row)
+
+
+def call_on_all(
+    function: Function, replies: Replies, context: Context | None
+) -> tuple[Any, dict[str, float]]:
+    """The results, and the metrics that the function has logged."""
+    if (convention := convention_of(function)) == "trl":
+        return call_as_trl(function, replies, context or context_of(replies))
+    if convention == "verl batch":
+        columns = as_columns([verl_arguments(*pair) for pair in replies])
+        return awaited(by_keyword(function, {f"{name}s": columns[name] for name in columns})), {}
+
+    async def together() -> list[Any]:
+        return await asyncio.gather(*(call_on_one(function, *pair) for pair in replies))
+
+    return awaited(together()), {}
+
+
+def without_special_tokens(replies: Replies, context: Context) -> Replies:
+    special = re.compile("|".join(map(re.escape, context.special_tokens)))
+    return [(special.sub("", reply), row) for reply, row in replies]
+
+
+def verl_arguments(reply: str, row: Row) -> dict[str, Any]:
+    truth = row.get("ground_truth", row.get("answer", row.get("tests")))
+    if isinstance(labels := listed(row.get("reward_model")), dict):
+        truth = labels.get("ground_truth")
+    elif row.get("task") == "countdown":  # as TinyZero's files have it
+        truth = {"numbers": row["nums"], "target": row["target"]}
+    extra = listed(row.get("extra_info")) or {}
+    return {
+        "data_source": row.get("data_source", row.get("task")),
+        "solution_str": reply,
+        "ground_truth": truth,
+        "extra_info": extra | {"num_turns": 2} if isinstance(extra, dict) else extra,
+    }
+
+
+def call_as_trl(
+    function: Function, replies: Replies, context: Context
+) -> tuple[Any, dict[str, float]]:
+    rows, logged = [as_in_file(row) for _, row in replies], dict[str, float]()
+
+    def attempt(as_messages: list[bool]) -> tuple[Any, dict[str, float]]:
+        prompts, completions = list[Any](), list[Any]()
+        for (reply, _), turns, is_chat in zip(
+            replies, context.conversations, as_messages, strict=True
+        ):
+            text = "\n\n".join(turn["content"] for turn in turns)
+            prompts.append(copy.deepcopy(turns) if is_chat else text)
+            completions.append([{"role": "assistant", "content": reply}] if is_chat else reply)
+        state = SimpleNamespace(global_step=max(context.step - 1, 0), max_steps=context.steps)
+        offered = {
+            "prompts": prompts,
+            "completions": completions,
+            "completion_ids": [list(ids) for ids in context.ids],
+            "trainer_state": state,
+            "log_metric": lambda name, value: logged.update({name: float(value)}),
+            "log_extra": lambda *_, **__: None,
+        }
+        columns = {k: v for k, v in as_columns(rows).items() if k not in ("prompt", "completion")}
+        return awaited(by_keyword(function, columns | offered)), logged
+
+    # TRL goes by the `prompt` column. Where we have worded the prompt, the function must tell.
+    given = [listed(row.get("prompt")) for row in rows]
+    reads_messages = bool(re.search(r"""['"]content['"]""", source_of(function)))
+    shapes = [reads_messages if prompt is None else isinstance(prompt, list) for prompt in given]
+    try:
+        return attempt(shapes)
+    except (TypeError, IndexError):  # as from completion[0]["content"] on text
+        if all(shapes):
+            raise
+    return attempt([True] * len(rows))
+
+
+def context_of(replies: Replies) -> Context:
+    """Outside a run."""
+    asked = [row.get("prompt") or row.get("question", "") for _, row in replies]
+    turns = [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in asked]
+    return Context(turns, [[] for _ in replies])
+
+
+def as_in_file(row: Row) -> Row:
+    """With each column as it was before a parsed field took its name."""
+    replaced = [name for name in ("answer", "prompt", *row) if f"raw_{name}" in row]
+    originals = {name: row[f"raw_{name}"] for name in replaced}
+    return row | {"prompt": row.get("messages") or row.get("prompt")} | originals
+
+
+def as_columns(rows: Sequence[Row]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [copy.deepcopy(row.get(name)) for row in rows] for name in names}
+
+
+def source_of(function: Function) -> str:
+    with suppress(OSError, TypeError):
+        return inspect.getsource(getattr(function, "func", function))
+    return ""
+
+
+def awaited(result: Any) -> Any:
+    if not inspect.iscoroutine(result):
+        return result
+    return asyncio.run_coroutine_threadsafe(result, event_loop()).result()
+
+
+@cache  # one for good, since clients bind to it; and in a thread, since a notebook has its own
+def event_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop

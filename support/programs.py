@@ -1,0 +1,241 @@
+"""Rows of the code task: their tests in one of three shapes, and what the prompt must say of them.
+
+Tests are Python text; or lists `inputs` and `outputs` of a program's text; or, with a `fn_name`, of
+a function's arguments and results. sandbox.py runs them. Imports no torch.
+"""
+
+import ast
+import builtins
+import json
+import re
+import sys
+import warnings
+from functools import lru_cache
+from typing import Any
+
+from support import answers
+from support.rows import Row, Unusable, from_json, listed, problem_parts, text_of
+
+PYTEST = {"approx", "raises", "fail", "main", "mark.parametrize"}  # what the sandbox has of it
+IMPORTABLE = sys.stdlib_module_names | {"solution", "pytest"}
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+
+
+def code_fields(fields: dict[str, Any], runs_here: bool = True) -> Row:
+    """`runs_here`: the tests are for our own sandbox, and not for a user's grader."""
+    row, tests = problem_parts(fields), from_json(fields.get("tests"))
+    parts = row["after"]
+    if isinstance(prompt := fields.get("prompt"), str) and is_starter(prompt):
+        row["starter"], row["prompt"] = prompt, None  # as in HumanEval, the code's beginning
+        complete = f"Complete this function:\n\n```python\n{prompt.strip()}\n```"
+        row["question"] = row["question"] or complete
+    posed = row["question"] if "starter" in row or not prompt else str(prompt)
+    if (outline := text_of(fields.get("starter_code"))) and outline.split("\n")[-1] not in posed:
+        parts.append(f"Start from this code:\n\n```python\n{outline}\n```")
+    posed += outline
+
+    if isinstance(tests, dict) and tests.get("functional"):
+        tests = tests["functional"]
+    elif isinstance(lines := listed(tests), list) and all(isinstance(x, str) for x in lines):
+        parts += [f"For example: {line}" for line in lines[:1]]  # MBPP names no function otherwise
+        tests, posed = "\n".join(lines), posed + "".join(lines[:1])
+    if isinstance(tests, dict | list):
+        row["tests"] = input_output_tests(tests, function_name(fields))
+        needed = {row["tests"].get("fn_name")}
+    else:
+        row["tests"] = script(tests, fields, runs_here)
+        needed = called_names(row["tests"]) - defined_names(row.get("starter", ""))
+    if unnamed := sorted(name for name in needed if name and not re.search(rf"\b{name}\b", posed)):
+        parts.append(f"The tests call {', '.join(f'`{name}`' for name in unnamed)}.")
+    return row | {"reference": fields["reference"]} if fields.get("reference") else row
+
+
+def reference(row: Row) -> str | None:
+    """The first of the row's own solutions that is Python."""
+    given = listed(row.get("reference"))
+    for text in given if isinstance(given, list) else [given]:
+        code = (answers.last_code(text) or text) if isinstance(text, str) else ""
+        if code.strip() and (is_python(code) or is_python(row.get("starter", "") + code)):
+            return code
+    return None
+
+
+@lru_cache(maxsize=64)  # several functions below read each text
+def parsed(source: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):  # of escapes like \d in somebody's text
+        try:
+            return ast.parse(source)
+        except (ValueError, RecursionError, MemoryError) as error:
+            raise SyntaxError(error) from None
+
+
+def is_python(source: str) -> bool:
+    try:
+        return bool(parsed(source).body)
+    except SyntaxError:
+        return False
+
+
+def is_starter(prompt: str) -> bool:
+    has_code = re.search(r"^(def|class|import|from) ", prompt, re.M)
+    return bool(has_code) and (is_python(prompt) or is_python(prompt.rstrip() + " pass"))
+
+
+# --- Inputs and outputs ---------------------------------------------------------------------------
+def function_name(fields: dict[str, Any]) -> str | None:
+    metadata = from_json(fields.get("metadata"))  # LiveCodeBench's
+    return metadata.get("func_name") if isinstance(metadata, dict) else None
+
+
+def input_output_tests(tests: Any, name: str | None = None) -> dict[str, Any]:
+    if isinstance(tests, list):
+        tests = from_cases(tests, name)
+    inputs, outputs = (tests.get(f"{key}s", tests.get(key)) for key in ("input", "output"))
+    if not (isinstance(inputs, list) and isinstance(outputs, list)):
+        raise Unusable("its tests have no lists named inputs and outputs")
+    if name := tests.get("fn_name"):
+        if not str(name).isidentifier():
+            raise Unusable(f"its tests' fn_name, {name!r:.60}, is no name of a function")
+        if not inputs or len(inputs) != len(outputs) or {type(item) for item in inputs} != {list}:
+            raise Unusable("its tests do not pair each list of arguments with a result")
+        return {"fn_name": name, "inputs": inputs, "outputs": outputs}
+    inputs, outputs = (list(map(joined_lines, texts)) for texts in (inputs, outputs))
+    if len(inputs) != len(outputs) or not all(isinstance(text, str) for text in inputs + outputs):
+        raise Unusable("its tests do not pair each input text with an output text")
+    if not "".join(outputs).strip():
+        raise Unusable("its tests expect no output, so an empty program would pass")
+    return {"inputs": inputs, "outputs": outputs}
+
+
+def joined_lines(value: Any) -> Any:
+    is_lines = isinstance(value, list) and all(isinstance(line, str) for line in value)
+    return "\n".join(value) + "\n" if is_lines else value
+
+
+def from_cases(cases: list[Any], name: str | None) -> dict[str, Any]:
+    if not all(isinstance(case, dict) and case.keys() >= {"input", "output"} for case in cases):
+        raise Unusable("not all its test cases have an input and an output")
+    name = cases[0].get("fn_name") or name or function_name(cases[0])
+    inputs, outputs = [case["input"] for case in cases], [case["output"] for case in cases]
+    if not name and "function" in str(cases[0].get("testtype") or cases[0].get("type")):
+        raise Unusable("its test cases call a function, but do not name it")
+    if name and all(isinstance(text, str) for text in inputs + outputs):
+        try:  # LiveCodeBench: a line of JSON for each argument
+            inputs = [list(map(json.loads, text.strip().split("\n"))) for text in inputs]
+            outputs = list(map(json.loads, outputs))
+        except (ValueError, RecursionError):
+            raise Unusable("its test cases' arguments and results are not JSON") from None
+    return {"fn_name": name, "inputs": inputs, "outputs": outputs}
+
+
+# --- Asserts --------------------------------------------------------------------------------------
+def script(tests: Any, fields: dict[str, Any], runs_here: bool) -> str:
+    """The tests with their set-up, and with what it takes to point them at the entry point."""
+    if isinstance(tests, str) and is_python(tests):
+        if setup := joined_lines(listed(fields.get("setup")) or ""):
+            tests = f"{text_of(setup)}\n{tests}"
+        if (name := text_of(fields.get("entry_point"))) and is_python(tests):
+            if "check" in defined_names(tests) and "check" not in reached(tests):
+                tests += f"\n\ncheck({name})\n"
+            elif "candidate" in called_names(tests) and name != "candidate":
+                tests = f"candidate = {name}\n{tests}"
+    if problem := problem_with_asserts(tests) or (runs_here and what_cannot_run(tests)):
+        raise Unusable(problem)
+    return tests
+
+
+def problem_with_asserts(tests: Any) -> str | None:
+    if not isinstance(tests, str) or not tests.strip():
+        return "it has no tests"
+    try:
+        statements = parsed(tests).body
+    except SyntaxError as error:
+        return f"its tests are not Python: {error}"
+    run = reached(tests, *uncalled_tests(tests))
+    if not any(may_test(s) for s in statements if not isinstance(s, DEFINITIONS) or s.name in run):
+        return "its tests run no assert, so any program would pass"
+    return None
+
+
+def may_test(statement: ast.AST) -> bool:
+    """`assert True` and `assert False` do not, unless a `try` decides whether they are reached."""
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Assert) and getattr(node.test, "value", None) not in (True, False):
+            return True
+        if isinstance(node, ast.Try) and re.search(r"\bassert\b", ast.unparse(node)):
+            return True
+        called = ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else ""
+        if isinstance(node, ast.Raise) or called.startswith(("assert", "raises", "fail")):
+            return True
+    return False
+
+
+def definitions(tests: str) -> dict[str, Definition]:
+    return {node.name: node for node in parsed(tests).body if isinstance(node, DEFINITIONS)}
+
+
+def reached(tests: str, *roots: str) -> set[str]:
+    """The names that the top-level statements and `roots` use, directly or by way of others."""
+    defined, found = definitions(tests), set(roots)
+    waiting = [s for s in parsed(tests).body if not isinstance(s, DEFINITIONS) or s.name in roots]
+    while waiting:
+        names = {node.id for node in ast.walk(waiting.pop()) if isinstance(node, ast.Name)}
+        waiting += [defined[name] for name in names - found if name in defined]
+        found |= names
+    return found
+
+
+def uncalled_tests(tests: str) -> list[str]:
+    """What pytest or unittest would collect, less the functions that the text calls by itself."""
+    if "test" not in tests.lower() or not is_python(tests):
+        return []
+    called, found = reached(tests), list[str]()
+    for name, node in definitions(tests).items():
+        if not isinstance(node, ast.ClassDef):
+            found += [name] * (name.startswith("test") and name not in called)
+        elif any(re.search("TestCase$", b) or b in found for b in map(ast.unparse, node.bases)) or (
+            name.startswith("Test") and name not in called
+        ):
+            found.append(name)
+    return found
+
+
+def what_cannot_run(tests: str) -> str | None:
+    """No reply could pass such tests."""
+    for node in parsed(tests).body:
+        modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        modules += [node.module or "."] if isinstance(node, ast.ImportFrom) else []
+        if missing := [name for name in modules if name.partition(".")[0] not in IMPORTABLE]:
+            return f"its tests import {missing[0]}, and programs have the standard library only"
+    if missing := sorted(set(re.findall(r"\bpytest\.((?:mark\.)?\w+)", tests)) - PYTEST):
+        return f"its tests use pytest.{missing[0]}, which the sandbox lacks"
+    for test in (definitions(tests)[name] for name in uncalled_tests(tests)):
+        for function in ast.walk(test):
+            if isinstance(function, ast.FunctionDef) and function.name.startswith("test"):
+                given = "".join(map(ast.unparse, function.decorator_list + test.decorator_list))
+                wanted = function.args.args[: len(function.args.args) - len(function.args.defaults)]
+                names = [a.arg for a in wanted if a.arg != "self" and a.arg not in given]
+                if names and "patch" not in given:
+                    return f"{function.name} in its tests wants a fixture, {names[0]}"
+    return None
+
+
+def defined_names(source: str) -> set[str]:
+    names = set(re.findall(r"\b(?:def|class) +(\w+)", source))
+    for node in ast.walk(parsed(source)) if is_python(source) else ():
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            names.add(node.id)
+        elif isinstance(node, ast.arg):
+            names.add(node.arg)
+        elif isinstance(node, ast.Import | ast.ImportFrom) and "solution" not in ast.unparse(node):
+            names |= {alias.asname or alias.name for alias in node.names}
+    return names
+
+
+def called_names(tests: str) -> set[str]:
+    """Those that the program has to supply."""
+    calls = [node for node in ast.walk(parsed(tests)) if isinstance(node, ast.Call)]
+    checked = [value for call in calls if ast.unparse(call.func) == "check" for value in call.args]
+    names = {node.id for node in [*(c.func for c in calls), *checked] if isinstance(node, ast.Name)}
+    return names - defined_names(tests) - vars(builtins).keys()
