@@ -17,7 +17,6 @@ import random
 import re
 import sys
 import unicodedata
-from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -603,48 +602,56 @@ def find_columns(names: tuple[str, ...], mappings: tuple[str, ...]) -> dict[str,
 
 
 class Layout(NamedTuple):
+    """What follows from the columns' names alone, and so need not be found for each row."""
+
     columns: dict[str, str]  # by field
     choices: list[str]  # where each choice has a column of its own
     has_solution: bool  # in place of a bare answer
+    verls: list[str]  # the fields that verl's ground truth fills
+    is_padded: bool  # some name has spaces around it
 
 
 @lru_cache(maxsize=256)
 def layout_of(names: tuple[str, ...], mappings: tuple[str, ...]) -> Layout:
-    columns = find_columns(names, mappings)
+    columns, mapped = find_columns(names, mappings), mapped_columns(mappings)
     choices = sorted(name for name in names if CHOICE_COLUMN.fullmatch(name.strip()))
-    has_choices = len(choices) > 2 and "choices" not in {*columns, *mapped_columns(mappings)}
     return Layout(
-        columns, choices * has_choices, column_key(columns.get("answer", "")) in SOLUTIONS
+        columns,
+        choices if len(choices) > 2 and "choices" not in columns | mapped else [],
+        has_solution=column_key(columns.get("answer", "")) in SOLUTIONS,
+        verls=[name for name in ("answer", "tests") if name not in mapped],
+        is_padded=any(name != name.strip() for name in names),
     )
 
 
-def fields_of(record: Record, mappings: tuple[str, ...]) -> Fields:
+def fields_of(record: Record, layout: Layout) -> Fields:
     cells = record.columns
-    layout = layout_of(tuple(cells), mappings)
-    fields = {name: cells[column] for name, column in layout.columns.items()}
-    fields["semicolons"], fields["is_solution"] = record.semicolons, layout.has_solution
+    fields: Fields = {"semicolons": record.semicolons, "is_solution": layout.has_solution}
+    for name, column in layout.columns.items():
+        fields[name] = cells[column]
     if layout.choices:
         fields["choices"] = [cells[name] for name in layout.choices]
         while fields["choices"] and fields["choices"][-1] in (None, ""):
             fields["choices"].pop()
-    if isinstance(verl := parsing.listed(fields.get("reward_model")), dict):
+    verl = fields.get("reward_model")
+    if isinstance(verl, dict) or isinstance(verl := parsing.listed(verl), dict):
         truth, fields["is_solution"] = verl.get("ground_truth"), False
-        for name in ("answer", "tests"):
-            if name not in mapped_columns(mappings):
-                fields[name] = truth
-        if isinstance(extra := cells.get("extra_info"), dict):
-            for name in extra.keys() & {"question", "reference"}:
-                fields[name] = fields.get(name) or extra[name]
+        for name in layout.verls:
+            fields[name] = truth
         if isinstance(truth, dict) and "numbers" in truth:
             fields["nums"], fields["target"] = truth["numbers"], truth.get("target")
+        elif isinstance(extra := parsing.listed(cells.get("extra_info")), dict):
+            for name in extra.keys() & {"question", "reference"}:
+                fields[name] = fields.get(name) or extra[name]
     return fields
 
 
 def parse_row(record: Record, config: Config) -> Row:
-    cells, mappings = record.columns, tuple(config.data.columns)
-    fields, has_own_grader = fields_of(record, mappings), not config.reward.uses_task
+    layout = layout_of(tuple(record.columns), tuple(config.data.columns))
+    fields, has_functions = fields_of(record, layout), config.reward.function or config.reward.terms
+    has_own_grader = has_functions and not config.reward.uses_task
     if "images" in fields and not parsing.is_blank(fields["images"]):
-        column = find_columns(tuple(cells), mappings)["images"]
+        column = layout.columns["images"]
         raise Unusable(
             f"it has images or the like in the column {column}, and models get text only"
         )
@@ -664,14 +671,16 @@ def parse_row(record: Record, config: Config) -> Row:
         row["question"] = row["question"] or parsing.question_in(prompt)
         pose(row)
 
-    others = {name.strip(): value for name, value in cells.items()}
-    if config.reward.functions:  # which may want a column as it was
+    cells = record.columns
+    others = {name.strip(): cells[name] for name in cells} if layout.is_padded else cells.copy()
+    if has_functions:  # which may want a column as it was
         for name in others.keys() & {"answer", "prompt", *row}:
             if others[name] not in (None, row.get(name)):
                 others[f"raw_{name}"] = others[name]
     others.pop("answer", None)
     others.pop("prompt", None)
-    return others | row
+    others.update(row)
+    return others
 
 
 def pose(row: Row) -> None:
@@ -695,7 +704,7 @@ def pose(row: Row) -> None:
 
 def unused_columns(record: Record, row: Row, config: Config) -> list[str]:
     cells, mapped = record.columns, mapped_columns(tuple(config.data.columns))
-    columns, choices, _ = layout_of(tuple(cells), tuple(config.data.columns))
+    columns, choices, *_ = layout_of(tuple(cells), tuple(config.data.columns))
     read = {*SHARED_COLUMNS, *task_named(row["task"]).columns}
     if row["task"] == "custom" and "body" not in mapped:
         read -= {"body"}
@@ -888,8 +897,8 @@ def usable_rows(
     source: str, split: str, config: Config, notify: Notify
 ) -> Iterator[tuple[str, Row]]:
     """Each row, with its place. The others are counted, with an example."""
-    counts: Counter[bool] = Counter()  # by whether usable
-    example, has_bare_questions, several = "", False, 0
+    usable = skipped = several = 0
+    example, has_bare_questions = "", False
     unused: dict[object, list[str]] = {}  # for each task and set of columns, by its first row
     records = readers.read(source, split, known_columns(config.data.columns), notify)
     records, config = with_choice_reading(source, records, config, notify)
@@ -897,28 +906,30 @@ def usable_rows(
         try:
             row = parse_row(record, config)
         except Unusable as error:
-            counts[False] += 1
+            skipped += 1
             example = example or f"{record.place}: {error}"
             columns = list(record.columns)
         except UserError as error:
             raise UserError(f"{source}: {record.place}: {error}") from None
         else:
-            counts[True] += 1
-            has_bare_questions |= row["task"] == "custom" and "prompt" not in row
-            several += type(row.get("answer")) is list and row["task"] != "custom"
+            usable += 1
+            if row["task"] == "custom":
+                has_bare_questions |= "prompt" not in row
+            elif type(row.get("answer")) is list:
+                several += 1
             if (layout := (row["task"], *record.columns)) not in unused:
                 with blamed(source):
                     unused[layout] = unused_columns(record, row, config)
             yield record.place, row
-    require(counts, f"{source} has no rows")
-    if not counts[True]:
+    require(usable or skipped, f"{source} has no rows")
+    if not usable:
         raise UserError(
             f"{source} has no usable row. {example[0].upper()}{example[1:]}. Its columns are "
             f"{columns!r:.300}; name others with data.columns=[question=A,answer=B], or give your "
             "own grader as reward.function"
         )
-    if counts[False]:
-        notify(f"{source}: skipped {counts[False]:,} unusable row(s), such as {example}")
+    if skipped:
+        notify(f"{source}: skipped {skipped:,} unusable row(s), such as {example}")
     if names := ", ".join(dict.fromkeys(itertools.chain(*unused.values()))):
         but = " but by your grader" if config.reward.functions else ""
         notify(f"{source}: columns left unused{but}: {names}. See data.columns")
@@ -943,17 +954,21 @@ def with_choice_reading(
     source: str, records: Iterator[Record], config: Config, notify: Notify
 ) -> tuple[Iterator[Record], Config]:
     """Whether an answer of 2 means B, C or the choice "2" is for the whole file to say."""
-    first, mappings = list(itertools.islice(records, 1)), tuple(config.data.columns)
+
+    def fields_in(record: Record) -> Fields:
+        return fields_of(record, layout_of(tuple(record.columns), tuple(config.data.columns)))
+
+    first = list(itertools.islice(records, 1))
     records, posed = itertools.chain(first, records), list[Any]()
     is_open = config.data.choice_answers == "auto" and (config.data.task or config.reward.uses_task)
     with blamed(source):
-        if not (first and is_open and "choices" in fields_of(first[0], mappings)):
+        if not (first and is_open and "choices" in fields_in(first[0])):
             return records, config
     everything = list(records)
     with blamed(source):
         for record in everything:
             with suppress(Unusable):
-                pair = multiple_choice(fields_of(record, mappings))
+                pair = multiple_choice(fields_in(record))
                 posed += [pair] if pair and parsing.readings(*pair) else []
         reading: Any = parsing.choice_reading(posed)
     if reading != "text" and any(reading in parsing.readings(*pair) for pair in posed):

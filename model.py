@@ -733,7 +733,8 @@ def load_critic(
     """From a causal LM, with a new head, or from a reward model, with that model's head."""
     if not is_classifier(source):
         lm = load_weights(AutoModelForCausalLM, source, stored)
-        return Critic(lm.base_model.to(device), dtype)
+        body = lm.model if lm.base_model is lm else lm.base_model  # Llama 4 misnames its own
+        return Critic(body.to(device), dtype)
     classifier = load_weights(transformers.AutoModelForSequenceClassification, source, stored)
     head: Any = getattr(classifier, "score", None)  # what transformers' causal classifiers call it
     require(

@@ -195,6 +195,8 @@ def choose_precision(config: Config, device: torch.device) -> torch.dtype:
 def choose_attention_and_sampler(config: Config, policy: Policy, tokenizer: Any) -> Sampler:
     lm = policy.lm
     say(f"model      {lm.name_or_path} ({lm.num_parameters() / 1e6:.3g}M parameters)")
+    if hasattr(lm.config, "vision_config"):
+        say("           a vision-language model, of which only the text part is used")
     say(f"attention  {model.choose_attention(policy, config.model.attention)}")
     if policy.head is None:
         say("logits     not in chunks: this model's last layers cannot be run apart from it")

@@ -5,6 +5,7 @@ cannot stop a power tower. So is its dropping of units, which notation.py does w
 functions below change three more of its habits.
 """
 
+import contextlib
 import importlib
 import re
 import sys
@@ -57,6 +58,9 @@ def is_false_equation(parsed: Any) -> bool:
 def equivalent(gold: str, answer: str) -> bool:
     latex = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=WITH_UNITS)]
     parsed = [parse(f"\\boxed{{{text}}}", latex, parsing_timeout=None) for text in (gold, answer)]
+    if all(parsed) and isinstance(parsed[0][0], sympy.Union) and " or " in answer:
+        with contextlib.suppress(NotImplementedError, TypeError):  # to it, x < 1 or x > 2 is a list
+            parsed[1] = [sympy.Or(*parsed[1][0].args).as_set()]
     is_same = verify(
         *parsed, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True
     )

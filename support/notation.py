@@ -38,17 +38,19 @@ GROUPED = re.compile(r"(?<![\d.^_])[1-9]\d{0,2}(?:[ '’]\d{3})+(?!\d)")
 SCIENTIFIC = re.compile(
     r"(?:(-?[\d.]+) ?(?:\\times|\\cdot|[*x]) ?)?10\^(?:\{ ?(-?\d{1,3}) ?\}|(\d))"
 )
-E_NOTATION = re.compile(r"(?<![\w.])(\d+\.\d+(?=[eE])|\d+(?=[eE][-+]?\d\d|[eE]\d))[eE]([-+]?\d+)")
+E_NOTATION = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d+)")
 MIXED = re.compile(r"(-?)(\d+)(?: (\d+/\d+)| ?(\\[dt]?frac\{\d+\}\{\d+\}))")
 CLOCK = re.compile(r"([01]?\d|2[0-4]) ?: ?([0-5]\d(?::[0-5]\d)?)(?: ?([ap])\.? ?m\.?)?", re.I)
 RATIO = re.compile(r"\b(ratios?|odds|scale|proportion)\b", re.I)
 BASE = re.compile(r"\(?(-?\d[\dA-Fa-f.]*)\)?_\{?\(?(\w+)\)?\}?")
-CHOICE = re.compile(r"(?:(?i:option|choice) )?(?:\(([A-Za-z])\)|([A-Z])(?:$|\)|[.:](?= )))(.*)")
-WORDS = re.compile(r"(?![xyz]+$)(?=.*[^\W\d_]{3}|[A-Z]{2}$|[Nn]o$)[^\W\d_]+(?:[ '][^\W\d_]+)*")
+CHOICE = re.compile(
+    r"(?:(?i:option|choice) )?(?:\(([A-Za-z])\)|([A-Z])(?:$|\)|[.:](?= )|(?= \d)))(.*)"
+)
+WORDS = re.compile(r"(?![xyz]+$)(?=.*[^\W\d_]{3}|[A-Z]{2}$|[Nn]o$).*")
 
 # Units are an open class of words. Those that change or hedge a value are few, and are listed.
 HEDGES = {"or", "not", "no", "maybe", "perhaps", "possibly", "probably", "either", "but", "wait"}
-HEDGES |= {"actually", "alternatively", "unless", "except", "least", "most", "otherwise"}
+HEDGES |= {"actually", "alternatively", "unless", "except", "least", "most", "otherwise", "if"}
 NOT_UNITS = HEDGES | {"plus", "minus", "half", "quarter", "squared", "cubed", "factorial", "pi"}
 NOT_UNITS |= {"third", "fourth", "fifth", "sixth", "eighth", "tenth", "hundredth", "thousandth"}
 NOT_UNITS |= {
@@ -67,44 +69,14 @@ NOT_UNITS |= {
 NOT_UNITS |= {"i", "e", "x", "y", "z", "abc", "root", "negative", "sin", "cos", "tan", "log", "mod"}
 SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6}
 SCALES |= {"crore": 10**7, "billion": 10**9, "trillion": 10**12}
-MEASURES = {  # each spelling, without a plural's s, to its symbol
-    spelling: spellings.split()[0]
-    for spellings in [
-        "mm millimeter",
-        "cm centimeter",
-        "m meter",
-        "km kilometer",
-        "in inch inche",
-        "ft foot feet",
-        "yd yard",
-        "mi mile",
-        "mg milligram",
-        "g gram",
-        "kg kilogram",
-        "lb pound",
-        "oz ounce",
-        "ml milliliter",
-        "l liter",
-        "s sec second",
-        "min minute",
-        "h hr hour",
-        "day",
-        "week",
-        "month",
-        "yr year",
-        "dollar usd",
-        "cent",
-        "am",
-        "pm",
-        "deg degree circ",
-        "rad radian",
-        "mph",
-        "kph kmph",
-        "sq",
-        "th st nd rd",
-    ]
-    for spelling in spellings.split()
-}
+SHORT_SCALES = {"k": "thousand", "M": "million", "B": "billion", "bn": "billion"}  # as in 14k
+SPELLINGS = """
+mm millimeter, cm centimeter, m meter, km kilometer, in inch inche, ft foot feet, yd yard, mi mile,
+mg milligram, g gram, kg kilogram, lb pound, oz ounce, ml milliliter, l liter, dollar usd, cent,
+s sec second, min minute, h hr hour, day, week, month, yr year, am, pm, deg degree circ, rad radian,
+mph, kph kmph, kwh, kw, hz, kj, mol, gb, mb, sq, th st nd rd
+"""  # of one measure after another, without a plural's s
+MEASURES = {word: words.split()[0] for words in SPELLINGS.split(",") for word in words.split()}
 POWER = r"(?:\^\d|\^\{-?\d\}|\{\^\d\})?"
 LAST_WORDS = re.compile(  # in \text{}, a degree sign, in brackets, or bare
     rf"(?:\^?\{{\\text\{{([^{{}}]*)\}}\}}|\^?\\text\{{([^{{}}]*)\}}{POWER}"
@@ -154,14 +126,19 @@ def first_sentence(text: str) -> str:
     return first if rest and not HEDGES.intersection(words_in(rest[0])) else text
 
 
-def split_unit(text: str, bare: bool = True) -> Quantity:
-    """`bare`: whether letters outside \\text{} may be a unit."""
+def split_unit(text: str, asked: set[str], bare: bool = True) -> Quantity:
+    """`asked`: what the question counts. `bare`: whether letters outside \\text{} may be a unit."""
     value, unit = text, list[str]()
     while found := LAST_WORDS.search(value):
         before, piece = value[: found.start()], next(filter(None, found.groups()), "")
-        words = words_in(piece.replace(".", ""))
+        is_scale = piece in SHORT_SCALES and before[-1:].isdigit()
+        words = [SHORT_SCALES[piece]] if is_scale else words_in(piece.replace(".", ""))
         is_word = before.endswith((" ", "/")) and len(piece) > 2 and re.search("[aeiou]", piece)
-        is_known = stems(words) <= MEASURES.keys() or (unit and piece in ("a", "an", "of", "to"))
+        is_known = (
+            is_scale
+            or stems(words) <= MEASURES.keys()
+            or (unit and piece in ("a", "an", "of", "to"))
+        )
         if re.search(r"(?<!\^)\d", piece) or (
             found["bare"] and not (bare and (is_word or is_known))
         ):
@@ -170,7 +147,7 @@ def split_unit(text: str, bare: bool = True) -> Quantity:
         if not found["bare"]:  # as in a list of lengths
             value = value.replace(found[0], "")
     powers = {"squared", "cubed"} if stems(unit) & MEASURES.keys() else set()  # as in cm squared
-    is_unit = re.search(r"\d|\\pi", value) and not (stems(unit) - powers) & NOT_UNITS
+    is_unit = re.search(r"\d|\\pi", value) and not (stems(unit) - powers - asked) & NOT_UNITS
     is_whole = not re.search(r"[-+*^_=<>,(]$|\\(?!pi|infty)[a-z]+$", value)
     return Quantity(value, unit) if is_unit and is_whole else Quantity(text, [])
 
@@ -179,13 +156,12 @@ def has_variable(text: str) -> bool:
     return bool(re.search("[a-zA-Z]", re.sub(r"\\[a-zA-Z]+|^\w+ ?=|(?<=\d)[eE](?=-?\d)", "", text)))
 
 
-def scaled(quantity: Quantity, question: str) -> str:
+def scaled(quantity: Quantity, asked: set[str]) -> str:
     """14 million is not 14, unless the question asks how many million."""
     text = quantity.value
-    for word in stems(quantity.unit) & SCALES.keys():
-        if not re.search(rf"\b(in|many) {word}", question, re.I):
-            value = number(text)
-            text = rf"({text}) \cdot {SCALES[word]}" if value is None else str(value * SCALES[word])
+    for word in sorted(stems(quantity.unit).difference(asked).intersection(SCALES)):
+        value = number(text)
+        text = rf"({text}) \cdot {SCALES[word]}" if value is None else str(value * SCALES[word])
     return text + r"\%" * bool({"percent", "pct", "percentage"} & set(quantity.unit))
 
 
@@ -273,11 +249,11 @@ def compare(gold: str, answer: str, question: str = "") -> bool | tuple[str, str
     if not re.search(r"[.!] [A-Z]", gold):
         answer = tidy(first_sentence(answer))
     spoken = as_words(gold), as_words(answer)
-    if spoken[0] == spoken[1]:
+    if len({re.sub(r"(?<=\d) (?=[a-z])", "", text) for text in spoken}) == 1:
         return True
     if (choice := CHOICE.fullmatch(spoken[0])) and (choice[1] or choice[2]) in "ABCDEFGHIJ":
         return same_choice(choice, spoken[1])
-    if all(map(WORDS.fullmatch, spoken)):
+    if any(map(WORDS.fullmatch, spoken)) and "".join(spoken).replace(" ", "").isalpha():
         return spoken[0].casefold() == spoken[1].casefold()
     times = [CLOCK.fullmatch(text.replace("{:}", ":").removesuffix(" o'clock")) for text in spoken]
     if times[0] and not RATIO.search(question):
@@ -288,22 +264,25 @@ def compare(gold: str, answer: str, question: str = "") -> bool | tuple[str, str
     if (HEDGES - {"or"}).intersection(words_in(spoken[1])).difference(words_in(spoken[0])):
         return False
 
-    expected, found = split_unit(gold), split_unit(answer)
+    answer = re.sub(r"^(\\text\{ ?\([A-J]\) ?\}|\([A-J]\) ) ?(?=[\d\\])", "", answer)  # (C) 12
+    asked = stems(re.findall(r"\b(?:in|many) ([a-z]+)", question.lower()))
+    expected, found = split_unit(gold, asked), split_unit(answer, asked)
     if has_variable(expected.value) or has_variable(found.value):  # then 2m is no length
-        expected, found = split_unit(gold, bare=False), split_unit(answer, bare=False)
+        expected, found = (split_unit(text, asked, bare=False) for text in (gold, answer))
     units = [{MEASURES.get(word) for word in stems(q.unit)} - {None} for q in (expected, found)]
     if not (units[0] <= units[1] or units[1] <= units[0]):
         return False
-    gold, answer = scaled(expected, question), scaled(found, question)
+    gold, answer = scaled(expected, asked), scaled(found, asked)
     if restates(question, gold, answer):
         return False
     if (verdict := same_number(gold, answer)) is not None:
         return verdict
     if any(re.fullmatch(r"-?[\d.]+( -?[\d.]+)+", text) for text in (gold, answer)):  # not a sum
         return re.split("[, ]+", gold) == re.split("[, ]+", answer)
-    return for_library(gold), for_library(answer)
+    has_eulers = bool(re.search(r"(?<![\\a-z])e(?![a-z]|[-+]?\d)", f"{gold} {answer}"))  # 2e-1
+    return for_library(gold, has_eulers), for_library(answer, has_eulers)
 
 
-def for_library(text: str) -> str:
+def for_library(text: str, has_eulers: bool) -> str:
     text = re.sub(r"\\text\{,? ?(or|and) ?\}", r" \1 ", text)
-    return E_NOTATION.sub(r"(\1 \\times 10^{\2})", text)  # but 2e-1 may be twice Euler's, less one
+    return text if has_eulers else E_NOTATION.sub(r"(\1 \\times 10^{\2})", text)

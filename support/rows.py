@@ -80,9 +80,13 @@ def is_blank(value: Any) -> bool:
 
 def supplied_prompt(value: Any) -> str | Messages | None:
     """A list of one user message is the same as its text: either may be finished text already."""
-    turns = turns_of(value)
-    if turns:
-        if len(turns) > 1 and "ground_truth" in turns[-1]:  # Open-Reasoner-Zero's has no text
+    if turns := turns_of(value):
+        text = turns[0].get("content")
+        if len(turns) == 1 and turns[0].get("role") == "user" and isinstance(text, str):
+            return checked(text) if text.strip() else None  # the usual case, and so made quick
+        if (
+            len(turns) > 1 and isinstance(turns[-1], dict) and "ground_truth" in turns[-1]
+        ):  # Open-Reasoner-Zero's has no text
             turns = turns[:-1]
         messages = list(map(message_of, turns))
         if len(messages) > 1 and is_solution(messages[-1]):
@@ -162,7 +166,8 @@ def countdown_fields(fields: dict[str, Any]) -> Row:
     nums = fields["nums"]
     if not isinstance(nums, list):  # as Python, NumPy or a person writes them
         nums = re.findall(r"[^\s,;]+", text_of(nums).strip("[]()"))
-    nums = list(map(whole_number, nums))
+    if set(map(type, nums)) != {int}:
+        nums = list(map(whole_number, nums))
     if not nums or min(nums) < 0:
         raise Unusable("its nums are empty or negative")
     return {"nums": nums, "target": whole_number(fields["target"])}
