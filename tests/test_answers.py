@@ -1,0 +1,229 @@
+"""Finding a math answer in a reply, and what it means. The verdicts are model-labelled."""
+
+import re
+from fractions import Fraction
+
+import pytest
+from helpers import ROOT, read_jsonl
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import reward
+from reward import Score, grade_countdown, grade_math, grade_multiply
+from support import answers, notation
+
+CASES = [c for c in read_jsonl(ROOT / "tests/cases/graders.jsonl") if c["grader"] == "math"]
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)
+
+# The gold answer, answers that are right, and answers that are wrong.
+NOTATION = {
+    "hedges": (
+        "12",
+        ["x = 12", "3 + 9 = 12", r"\frac{24}{2} = 12"],
+        ["12 or 14", r"12 \text{ or } 13", "12, 14", "not 12", "maybe 12", "at least 12", "7 = 12"],
+    ),
+    "two roots": ("2, 3", ["3, 2", r"2 \text{ or } 3", "x = 2, x = 3"], ["2", "2, 3, 4"]),
+    "scales": ("14", ["14 people"], ["14 thousand", r"14\text{ billion}", "14k", "14 dozen"]),
+    "scaled gold": ("14000000", [r"14 \text{ million}", "0.014 billion"], ["14", "14 thousand"]),
+    "other words": ("5", ["5 apples"], ["5 squared", "5 and a half", "negative 5", "5 factorial"]),
+    "words": ("east", ["East", r"\text{east}", r"\textbf{EAST}"], ["seat", "eats", r"\text{teas}"]),
+    "orders": ("BDCA", [r"\text{BDCA}"], ["ABCD", "DBCA"]),
+    "letters in a list": ("A, B, C", ["A,B,C"], ["A, B", "A, B, D"]),
+    "products": ("xy", ["yx"], ["x + y"]),
+    "bases": ("204_5", ["204_{5}"], ["204_6", "204_{10}", "240_5"]),
+    "hexadecimal": ("1A_{16}", ["1a_{16}"], ["1B_{16}"]),
+    "times": ("3:15", ["03:15", r"3:15 \text{ pm}"], ["6:30", "1:05", "0.2"]),
+    "halves of the day": ("3:15 PM", ["15:15", r"3:15\text{ p.m.}"], ["3:15 AM"]),
+    "grouped digits": (
+        "1 234 567",
+        ["1234567", "1,234,567", r"1\,234\,567", "1\u202f234\u202f567", "1'234'567"],
+        ["802", "1234"],
+    ),
+    "e-notation": ("6.02E23", [r"6.02 \times 10^{23}", r"602 \cdot 10^{21}"], ["6.02e22", "6.02"]),
+    "small numbers": ("0.00025", ["2.5e-4", "2.5 × 10⁻⁴"], ["2.5e-5", "2.5e4"]),
+    "units": (
+        "18",
+        [r"18\,\mathrm{m/s^2}", "18 kg", "18cm²", r"18^\circ", "18 °C", "€18", "18 square feet"],
+        ["18x", r"18\pi", "18i", "18^2", "18!", "180 kg"],
+    ),
+    "units of physics": ("18", ["18 N", r"18\ \Omega", "18 V", "18 J", "Rs. 18"], ["18 x", "18N!"]),
+    "units in the gold": ("7 (pears)", ["7", "7 pears"], ["8 pears"]),
+    "other units": (r"5 \text{ cm}", ["5", "5 centimetres"], [r"5 \text{ km}", "5 hours"]),
+    "Unicode": (r"\frac{\pi}{2}", ["π/2", "½π"], ["π/3", "2π"]),
+    "Unicode roots": (r"\sqrt{5}-1", ["√5 − 1", "√(5) - 1"], ["√(5 - 1)", "∛5 - 1"]),
+    "superscripts": ("25", ["5²"], ["5³", "2⁵"]),
+    "percentages": (r"7.5\%", ["7.5", "0.075", "7.5 percent", "7.5%"], ["75", r"0.075\%"]),
+    "choices": (
+        "B",
+        ["(B)", r"\text{(B)}", "B) 17", r"\textbf{(B) } 17", "b", "Option B"],
+        ["C", r"\textbf{(C)}\ 17", "B or C", "(B) or (C)", "B, C", "17"],
+    ),
+    "Markdown": (r"\frac{2}{3}", ["**2/3**", r"*\frac{2}{3}*", "`2/3`", "__2/3__"], ["**3/2**"]),
+    "intervals": (r"[1, 5)", [r"1 \le x < 5", "1 ≤ t < 5"], ["1 < x < 5", r"1 \le x \le 5"]),
+    "unions": (
+        r"(-\infty, 0) \cup (2, \infty)",
+        [r"x < 0 \text{ or } x > 2"],
+        [r"x < 0 \text{ or } x > 3", "x > 2"],
+    ),
+    "mixed numbers": ("2.5", [r"2\frac{1}{2}", "2 1/2", "2½"], ["21/2", "1"]),
+}
+
+
+@pytest.mark.parametrize("case", CASES, ids=[case["kind"] for case in CASES])
+def test_reported_cases(case):
+    score = grade_math(case["reply"], case["row"])
+    assert (score.correct, score.failure) == (case["correct"], None)
+
+
+@pytest.mark.parametrize("kind", NOTATION)
+def test_notation(kind):
+    gold, right, wrong = NOTATION[kind]
+    paid = [x for x in right + wrong if grade_math(rf"\boxed{{{x}}}", {"answer": gold}).correct]
+    assert paid == right
+
+
+@pytest.mark.parametrize(
+    ("question", "gold", "right", "wrong"),
+    [
+        ("Compute $2^{10}$.", "1024", ["1024", "1,024"], ["2^{10}", "2^10", "2**10", "(2^{10})"]),
+        ("How many subsets has a set of ten?", "1024", ["2^{10}"], ["2^9"]),
+        ("What is 37 * 41?", "1517", ["37 * 41 = 1517"], [r"41 \cdot 37", "37 × 41"]),
+        ("Evaluate $7!$", "5040", ["5040"], ["7!"]),
+        (r"Simplify $\sqrt{50}$.", r"5\sqrt{2}", [r"5\sqrt2"], [r"\sqrt{50}", "√50"]),
+        (r"Reduce $\frac{6}{8}$.", r"\frac{3}{4}", ["3/4"], ["6/8", r"\dfrac{6}{8}"]),
+        ("Expand $(x+1)^2$.", "x^2+2x+1", ["1 + 2x + x^2"], ["(x+1)^2", "(1+x)^{2}"]),
+        ("Write 3/8 as a decimal.", "0.375", [".375"], [r"\frac{3}{8}"]),
+        (r"Which is larger, $2^{10}$ or $10^3$?", "2^{10}", ["2^{10}", "1024"], ["10^3"]),
+        ("Ann has 5 pens and loses 0. How many are left?", "5", ["5"], ["0"]),
+        ("What is the ratio of cats to dogs?", "2:10", ["1:5"], ["1:4"]),
+        ("How many million live there?", "14", ["14", "14 million"], ["14 billion"]),
+    ],
+)
+def test_the_question_has_a_say(question, gold, right, wrong):
+    row = {"question": question, "answer": gold}
+    assert [x for x in right + wrong if grade_math(rf"\boxed{{{x}}}", row).correct] == right
+
+
+@pytest.mark.parametrize(
+    ("reply", "is_right"),
+    [
+        ("So:\n\n**Answer:** $42$", True),
+        ("Answer:\n\\[\n42\n\\]", True),
+        ("Final answer: 42.", True),
+        ("Answer: 41\nNo, again.\nAnswer: 42", True),
+        ("Answer: 42\nNo, again.\nAnswer: 41", False),
+        ("\\boxed{42}\nAnswer: The shelf holds them all.", True),
+        ("Answer: \\boxed{42}", True),
+        ("\\boxed{42}\n\n#### Step 4: Check\nIt holds.", True),
+        ("\\boxed{42}\n\n#### **Conclusion**", True),
+        ("#### 42. That settles it!", True),
+        ("#### 42. Or maybe 43.", False),
+        ("<think>\\boxed{41}</think>\\boxed{42}", True),
+        ("\\boxed{42}, I think.</think>It is hard to say.", False),  # the prompt opened the thought
+        ("<think>It is \\boxed{42}, and now to check", False),
+        ("<think>a</think>\\boxed{42}<think>b</think>", False),
+    ],
+)
+def test_where_the_answer_is(reply, is_right):
+    assert grade_math(reply, {"answer": "42"}).correct == is_right
+
+
+def test_a_thought_is_no_answer_except_in_countdown():
+    assert not grade_multiply("<think><answer>6</answer></think>", {"answer": "6"}).formatted
+    row = {"nums": [2, 3], "target": 6}
+    assert grade_countdown("<think><answer>2 * 3</answer></think>", row).correct
+
+
+def test_a_timeout_is_not_waited_for_twice(monkeypatch):
+    tower, row = r"\boxed{9^{9^{9^{9}}}}", {"answer": "12"}
+    assert grade_math(tower, row, timeout=0.3).failure == "timeout"
+    monkeypatch.setattr(reward, "math_worker", None)
+    assert grade_math(tower, row, timeout=0.3) == Score(0.0, False, True, "timeout")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply"),
+    [
+        (r"Put it in \boxed{}.", r"\boxed{7}"),
+        ("The last line should be of the form Answer: $Answer (without quotes).", "Answer: 7"),
+        ('Output the final answer after "####".', "#### 7"),
+        ("Use <answer> </answer> tags.", "<answer>7</answer>"),
+        ("Write it inside <result></result>.", "<result>7</result>"),
+        ('Reply in JSON, as {"answer": ...}.', '{"answer": 7}'),
+        ('End with "The answer is X".', "The answer is 7"),
+        ("Give it as [[answer]].", "[[7]]"),
+        ("#### Problem\nWhat is 3 + 4?", None),
+        ("How many balls are in a box?", None),
+    ],
+)
+def test_the_mark_that_a_prompt_asks_for(prompt, reply):
+    marks = [mark.replace(answers.SLOT, "7") for mark in answers.marks_asked(prompt)]
+    assert marks[:1] == ([reply] if reply else [])
+
+
+# Properties, on seeded examples.
+MARKS = st.sampled_from(["\\boxed{%s}", "<answer>%s</answer>", "\n#### %s\n", "\nAnswer: %s\n"])
+PIECES = [*"{}$\\#*^_/.,:=()-+ \n019ex%√²°", "\\boxed{", "<answer>", "</answer>", "####", "Answer:"]
+PIECES += ["<think>", "</think>", "\\text{", "\\frac{", " or ", " cm", " million", "```", "\ud800"]
+NOISE = st.lists(st.sampled_from(PIECES) | st.characters(), max_size=30).map("".join)
+PROSE = st.text("abc 123.,+=$\n", max_size=40)
+VALUES = st.fractions(min_value=-(10**9), max_value=10**9, max_denominator=64)
+
+
+@st.composite
+def spelled(draw, value):
+    top, bottom, sign = abs(value.numerator), value.denominator, "-" * (value < 0)
+    forms = [f"{top}/{bottom}", rf"\frac{{{top}}}{{{bottom}}}", rf"\dfrac{{{top}}}{{{bottom}}}"]
+    if bottom == 1:
+        forms += [f"{top:,}".replace(",", between) for between in ("", ",", "{,}", " ", r"\,")]
+        forms += [f"{top}.00", f"{top}0e-1", rf"{top} \times 10^{{0}}"]
+    number = draw(st.sampled_from([sign, sign.replace("-", "−")])) + draw(st.sampled_from(forms))
+    dressed = ["%s", "$%s$", "**%s**", " %s.", r"%s \text{ cm}", "%s apples", r"\(%s\)"]
+    return draw(st.sampled_from(dressed)) % number
+
+
+@seeded
+@given(st.data(), VALUES | st.integers(-(10**9), 10**9).map(Fraction), MARKS, PROSE)
+def test_a_number_in_any_spelling_and_mark_is_paid_and_no_other_is(data, value, mark, before):
+    other = value + data.draw(st.sampled_from([1, -1, Fraction(1, 10**7), value * 9 + 1 or 1]))
+    row = {"answer": data.draw(spelled(value))}
+    assert grade_math(before + mark % data.draw(spelled(value)), row).correct
+    assert not grade_math(before + mark % data.draw(spelled(other)), row).correct
+
+
+@seeded
+@given(st.lists(st.tuples(PROSE, MARKS, st.integers(0, 99)), min_size=1, max_size=5), PROSE)
+def test_the_last_marked_answer_counts_whatever_its_mark(parts, after):
+    reply = "".join(prose + mark % number for prose, mark, number in parts) + after
+    assert answers.final_answer(reply) == str(parts[-1][2])
+
+
+@seeded
+@given(NOISE, NOISE)
+def test_nothing_in_a_thought_changes_the_answer(thought, said):
+    found = answers.final_answer(answers.after_thinking(f"<think>{thought}</think>{said}"))
+    assert found == answers.final_answer(answers.after_thinking(said))
+    assert found is None or found in said
+
+
+@seeded
+@given(NOISE, NOISE, NOISE)
+def test_no_text_makes_the_parser_raise_and_each_equals_itself(gold, answer, question):
+    assert type(notation.compare(gold, answer, question)) in (bool, tuple)
+    assert notation.compare(gold, gold, question) is True
+    assert all(answers.SLOT in mark for mark in answers.marks_asked(question))
+
+
+@seeded
+@given(st.integers(2, 999), st.sampled_from(["+", "*", r"\times"]), st.integers(2, 999))
+def test_a_restated_sum_or_product_earns_nothing(a, operator, b):
+    row = {"question": f"What is ${a} {operator} {b}$?", "answer": a + b if operator == "+" else a * b}
+    for restated in (f"{a} {operator} {b}", f"({b}{operator} {a})"):
+        assert not grade_math(rf"\boxed{{{restated}}}", row).correct
+
+
+@seeded
+@given(st.from_regex(re.compile("[a-w]{3,8}"), fullmatch=True), st.randoms(use_true_random=False))
+def test_an_anagram_is_another_word(word, rng):
+    other = "".join(rng.sample(word, len(word)))
+    assert grade_math(rf"\boxed{{{other}}}", {"answer": word}).correct == (other == word)

@@ -1,0 +1,207 @@
+"""Files in the layouts of public data sets: what is posed and paid, and what start-up says."""
+
+import json
+
+import pandas as pd
+import pytest
+from datasets import Dataset, DatasetDict
+from helpers import ROOT, run_training, write_jsonl
+
+import data
+from config import UserError
+from harness import preflight
+from support import cli
+
+FILES = ROOT / "tests/cases/files"
+TRIPLE = "def triple(x):\n    return 3 * x", "def triple(x):\n    return 3 + x"
+# What the prompt must hold, and a right and a wrong answer.
+REPORTED = {
+    "bare_prompt.jsonl": (["6 times 7", "\\boxed"], "42", "41"),
+    "body.jsonl": (["holds 9.\n\nHow many"], "23", "14"),
+    "choices.jsonl": (["A. 21\nB. 27\nC. 29\nD. 33"], "C", "2"),
+    "content_parts.jsonl": (["What is 8 squared?"], "64", "8^3"),
+    "from_value.jsonl": (["9 less than 20"], "11", "9"),
+    "instruction.jsonl": (["Add the two numbers.\n\n17 and 25"], "42", "17"),
+    "several_golds.jsonl": (["one half"], r"\frac{1}{2}", "2"),
+    "turn_pairs.json": (["9 less than 20"], "11", "9"),
+    "unit_in_gold.jsonl": (["How many pears?"], "7", "3"),
+    "entry_point_asserts.jsonl": (["triple(x)"], *TRIPLE),
+    "fn_name.jsonl": (["def triple(x):"], *TRIPLE),
+    "list_of_cases.jsonl": (["its triple"], "print(3 * int(input()))", "print(6)"),
+    "unnamed_function.jsonl": (["triple(START)"], *TRIPLE),
+}
+ABC = "Q?\n\nA. x\nB. y\nC. z"
+LAYOUTS = {
+    "ARC": ({"choices": {"text": [*"xyz"], "label": [*"123"]}, "answerKey": "2"}, ABC, "B", "A"),
+    "AQuA": ({"options": ["A)x", "B)y", "C)z"], "correct": "C"}, ABC, "C", "B"),
+    "MathQA": ({"options": "a ) x , b ) y , c ) z", "correct": "a"}, ABC, "A", "B"),
+    "a column a choice": ({"A": "x", "B": "y", "C": "z", "answer": "B"}, ABC, "(B)", "C"),
+    "a choice's text": ({"choices": [*"xyz"], "answer": "z"}, ABC, "C", "A"),
+    "a passage": ({"passage": "Once.", "answer": 4}, "Once.\n\nQ?", "4", "5"),
+    "golds as text": ({"answer": "['4', '-4']"}, "Q?", "-4", "0"),
+    "a vector": ({"answer": "[1, 2]"}, "Q?", "[1, 2]", "1"),
+    "no image": ({"image": None, "final_answer": ["$4$"]}, "Q?", "4", "5"),
+    "a closing sentence": ({"response": "Add them.\nThe answer is: 4"}, "Q?", "4", "5"),
+}
+DAPO = "The last line of your response should be of the form Answer: $Answer (without quotes)."
+
+
+def loaded(source, *args):
+    config, notices = cli.load_config(["custom", f"data.train={source}", *args]), []
+    rows = [row for _, row in data.usable_rows(str(source), "train", config, notices.append)]
+    return rows, config, notices
+
+
+def assert_posed_and_paid(path, parts, right, wrong):
+    (row,), config, _ = loaded(path)
+    prompt = data.question(config.data, row)
+    assert [part for part in parts if prompt.count(part) != 1] == []
+    mark = "```python\n%s\n```" if row["task"] == "code" else "\\boxed{%s}"
+    assert [data.grade(mark % x, row, config.reward).correct for x in (right, wrong)] == [1, 0]
+    assert preflight.unpaid(row, config) is None
+
+
+@pytest.mark.sandbox
+@pytest.mark.parametrize("name", REPORTED)
+def test_reported_files_as_they_are_and_as_pandas_saves_them(name, tmp_path):
+    assert_posed_and_paid(FILES / name, *REPORTED[name])
+    if name.endswith(".jsonl"):
+        table = pd.DataFrame([json.loads((FILES / name).read_bytes())])
+        table.to_parquet(tmp_path / "a.parquet")
+        table.to_csv(tmp_path / "a.csv")
+        pd.read_parquet(tmp_path / "a.parquet").to_csv(tmp_path / "arrays.csv")
+        for saved in ("a.parquet", "a.csv", "arrays.csv"):
+            assert_posed_and_paid(tmp_path / saved, *REPORTED[name])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_other_layouts(layout, tmp_path):
+    columns, prompt, *verdicts = LAYOUTS[layout]
+    path = write_jsonl(tmp_path / "a.jsonl", [{"question": "Q?", **columns}])
+    assert_posed_and_paid(path, [prompt], *verdicts)
+
+
+def test_a_solution_in_a_conversation_is_not_shown():
+    (row,), config, _ = loaded(FILES / "from_value.jsonl")
+    assert "11" not in data.question(config.data, row)
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        (json.loads((FILES / "image.jsonl").read_bytes()), "images"),
+        ({"question": "<image> Find x.", "answer": 1}, "images"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}], "answer": 1}, "images"),
+        ({"question": "Add number0 and number1.", "answer": 3}, "number0 in the place of"),
+        ({"code": "def f(x): return x + 1", "input": "1", "output": "2"}, r"may be in \['code'\]"),
+        ({"question": "Q", "choices": ["a", "b"], "answer": "E"}, "none of its choices"),
+        ({"question": "Q", "choices": ["3", "1", "2"], "answer": "1"}, "set data.choice_answers"),
+        ({"question": "Prove it.", "solution": "By induction, it holds."}, "solution has no"),
+    ],
+)
+def test_files_that_are_refused_with_the_cause(record, cause, tmp_path):
+    with pytest.raises(UserError, match=cause):
+        loaded(write_jsonl(tmp_path / "a.jsonl", [record]))
+
+
+@pytest.mark.parametrize(
+    ("given", "setting", "letters"),
+    [([0, 2], "auto", "AC"), ([1, 3], "auto", "AC"), ([1, 2], "from_1", "AB")],
+)
+def test_the_whole_file_says_how_choices_are_counted(given, setting, letters, tmp_path):
+    records = [{"question": "Q", "choices": [*"xyz"], "answer": n} for n in given]
+    path = write_jsonl(tmp_path / "a.jsonl", records)
+    rows, *_ = loaded(path, f"data.choice_answers={setting}")
+    assert "".join(row["answer"] for row in rows) == letters
+
+
+def test_each_unused_column_is_named_until_it_is_mapped(tmp_path):
+    records = [{"question": "Q", "answer": 1, "story": "Once."}]
+    records += [{"question": "R", "answer": 2, "story": "Twice.", "hint": "Add."}]
+    path = write_jsonl(tmp_path / "a.jsonl", records)
+    assert loaded(path)[2] == [f"{path}: columns left unused: story, hint. See data.columns"]
+    rows, _, notices = loaded(path, "data.columns=body=story")
+    assert (rows[0]["question"], "unused: hint." in notices[0]) == ("Once.\n\nQ", True)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "argument", "expected"),
+    [
+        ("Why?", "data.prompt=Say: {question}", "Say: Why?"),
+        ([{"role": "user", "content": "Why?"}], "data.prompt=Say: {question}", "Say: Why?"),
+        ("Why? Use \\boxed{}.", "data.prompt=Say: {question}", "Why? Use \\boxed{}."),
+        (f"Why? {DAPO}", "seed=0", f"Why? {DAPO}"),
+        ("Why?", "data.system=Use \\boxed{}.", "Use \\boxed{}.\n\nWhy?"),
+        ("Why?", "reward.function=mine.py:grade", "Why?"),
+    ],
+)
+def test_a_bare_prompt_is_worded_and_any_other_is_kept(prompt, argument, expected, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": prompt, "answer": 1}])
+    (row,), config, _ = loaded(path, argument)
+    assert data.question(config.data, row) == expected
+
+
+@pytest.mark.parametrize("total", ["Total,5", "TOTAL:,=SUM(B2:B3)", "Grand Total,"])
+def test_a_closing_total_is_no_problem(total, tmp_path):
+    (tmp_path / "a.csv").write_text(f"question,answer\nTotal of 1 and 1?,2\nQ,3\n{total}\n", "utf-8")
+    rows, _, notices = loaded(tmp_path / "a.csv")
+    assert [row["answer"] for row in rows] == ["2", "3"]
+    assert "line 4 is left out" in notices[0]
+
+
+def test_folders_from_save_to_disk(tmp_path):
+    train, test = (Dataset.from_list([{"question": "Q", "answer": n}]) for n in "12")
+    train.save_to_disk(tmp_path / "one")
+    DatasetDict(train=train, test=test).save_to_disk(tmp_path / "two")
+    names = "one", "two", "two@test", "two/test"
+    assert [loaded(tmp_path / name)[0][0]["answer"] for name in names] == [*"1122"]
+    with pytest.raises(UserError, match="must be one of train, test"):
+        loaded(tmp_path / "two@dev")
+
+
+# The start-up check: is a right reply paid, if it does as its prompt says?
+def checked(records, tmp_path, *args):
+    path = write_jsonl(tmp_path / "a.jsonl", records)
+    config = cli.load_config(["custom", f"data.train={path}", *args])
+    preflight.check_rewards(config, data.load_rows(config, lambda row: True, print))
+
+
+def asking(instruction, count=3):
+    return [{"prompt": f"What is {n}? {instruction}", "answer": n} for n in range(count)]
+
+
+@pytest.mark.parametrize("instruction", [DAPO, "Use \\boxed{}.", "", "Put it after ####."])
+def test_instructions_that_are_paid_pass_in_silence(instruction, tmp_path, capsys):
+    checked(asking(instruction), tmp_path)
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize(
+    "instruction", ["Use <result> tags.", 'Reply as {"answer": 1}.', 'End with "Verdict: " and it.']
+)
+def test_an_instruction_that_earns_nothing_is_refused(instruction, tmp_path, capsys):
+    with pytest.raises(UserError, match=r"3 of 3 rows tried, the prompt asks for .* earns nothing"):
+        checked(asking(instruction), tmp_path)
+    checked(asking(instruction, 1) + asking(DAPO, 9), tmp_path)
+    assert "in 1 of 10 rows tried" in capsys.readouterr().out
+
+
+@pytest.mark.sandbox
+def test_code_rows_are_tried_with_their_reference(tmp_path):
+    def rows(solution, tests="assert triple(2) == 6"):
+        return [{"question": f"Q{n}", "tests": tests, "code": solution} for n in range(2)]
+
+    checked(rows(TRIPLE[0]), tmp_path)
+    with pytest.raises(UserError, match=r"reference solution fails its tests \(AssertionError"):
+        checked(rows(TRIPLE[1]), tmp_path)
+    with pytest.raises(UserError, match="an empty program passes"):
+        checked(rows(None, "for x in []: assert triple(x)"), tmp_path)
+
+
+def test_a_run_makes_that_check_unless_told_not_to(job, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", asking("Use <result> tags."))
+    job = [*job, f"data.train={path}", "steps=1"]
+    with pytest.raises(UserError, match=r"reward\.check=false"):
+        run_training(*job)
+    assert not (tmp_path / "run").exists()
+    assert (run_training(*job, "reward.check=false") / "final").is_dir()
