@@ -140,11 +140,8 @@ ANSWER_COLUMNS: Columns = {"answer": (*ANSWERS, *SOLUTIONS, "target")}
 
 
 def parse_math(fields: Fields, config: Config, task: str = "math") -> Row:
-    row, given, is_worked = (
-        parsing.problem_parts(fields),
-        fields.get("answer"),
-        fields["is_solution"],
-    )
+    row = parsing.problem_parts(fields)
+    given, is_worked = fields.get("answer"), fields["is_solution"]
     if not row["question"] and not fields.get("prompt"):
         raise Unusable("it has no question or prompt")
     if not fields.keys() & {"answer", "label"}:
@@ -170,6 +167,11 @@ def multiple_choice(fields: Fields) -> tuple[Any, parsing.Choices] | None:
     answer, label = fields.get("answer"), fields.get("label")
     is_labelled = label is not None and (answer in (None, "") or fields["is_solution"])
     return label if is_labelled else answer, parsing.choices_of(fields["choices"])
+
+
+TESTS = ("tests", "test", "test_list", "input_output", "test_cases")
+CONTEST_TESTS = ("official_tests", "public_tests", "public_test_cases")
+REFERENCES = ("canonical_solution", "solution", "solutions", "code", "completion", "reference")
 
 
 def no_grader(reply: str, row: Row, config: RewardConfig) -> Score:
@@ -214,28 +216,12 @@ TASKS = {
         fields=("question", "tests"),  # support/programs.py has the tests' shapes
         parse=lambda fields, config: programs.code_fields(fields, config.reward.uses_task),
         columns={
-            "tests": (
-                "tests",
-                "test",
-                "test_list",
-                "input_output",
-                "test_cases",
-                "official_tests",
-                "public_tests",
-                "public_test_cases",
-            ),
+            "tests": TESTS + CONTEST_TESTS,
             "entry_point": ("entry_point",),
             "setup": ("test_setup_code", "test_imports"),
             "starter_code": ("starter_code",),
             "metadata": ("metadata",),
-            "reference": (
-                "canonical_solution",
-                "solution",
-                "solutions",
-                "code",
-                "completion",
-                "reference",
-            ),
+            "reference": REFERENCES,
         },
         solution=programs.reference,
         sources=r"(?<![a-z])(cod(e|ing)|apps|taco)|leetcode",
@@ -296,10 +282,8 @@ def grade_all(
         return reward.grade_with(term, replies, context, threads)
 
     if config.terms:
-        names, weights = (
-            reward.term_names(config.terms),
-            config.weights or [1.0] * len(config.terms),
-        )
+        names = reward.term_names(config.terms)
+        weights = config.weights or [1.0] * len(names)
         by_reply = zip(*map(by_term, config.terms), strict=True)
         return [reward.combine(dict(zip(names, own, strict=True)), weights) for own in by_reply]
     if config.function:
@@ -468,13 +452,12 @@ def length_check(config: DataConfig, tokenizer: Any, limit: int) -> Callable[[Ro
     """Whether a row's prompt has `limit` tokens at most. Short prompts are not tokenised."""
     per_turn = len(DIALOGUE)
     if tokenizer.chat_template:
-        per_turn += len(
-            templated(tokenizer, [{"role": "user", "content": "a"}], config.template_args).encode()
-        )
+        shortest = templated(tokenizer, [{"role": "user", "content": "a"}], config.template_args)
+        per_turn += len(shortest.encode())
     wordings = [config.prompt or "", *(task.wording for task in TASKS.values())]
-    added = max(map(most_tokens, wordings)) + (
-        per_turn + most_tokens(config.system) if config.system else 0
-    )
+    added = max(map(most_tokens, wordings))
+    if config.system:
+        added += per_turn + most_tokens(config.system)
     copies = max(wording.count("{question}") for wording in wordings)
 
     def fits(row: Row) -> bool:
@@ -886,9 +869,8 @@ def read_table(sources: list[str], split: str, config: Config, fits: Fits, notif
             require(len(long) < len(table.packed) - before, f"{notice}. No row is left")
             notify(notice)
         kept = list(filter(None, table.packed[before:]))
-        table.samples[source] = list(
-            map(pickle.loads, kept[:: 1 + len(kept) // (ROWS_TO_CHECK + 1)])
-        )
+        stride = 1 + len(kept) // (ROWS_TO_CHECK + 1)
+        table.samples[source] = list(map(pickle.loads, kept[::stride]))
     table.fingerprint = f"{len(table.packed):,} rows, hash {readers.digest(sources, split)}"
     return table
 

@@ -581,20 +581,15 @@ class Source(NamedTuple):
     def of(cls, config: Config, key: str, path: str) -> "Source":
         path, trusted = os.path.expanduser(path), config.model.trust_remote_code
         settings = Path(path, "adapter_config.json")
-        if (
-            not settings.is_file()
-            or any(Path(path).glob("*model*.safetensors.index.json"))
-            or Path(path, "model.safetensors").exists()
-        ):
+        if not settings.is_file() or any(Path(path).glob("model*.safetensors")):
             return cls(path, key, trusted)
         try:
             base = json.loads(settings.read_bytes())["base_model_name_or_path"]
         except (ValueError, KeyError, TypeError):
             base = None
         require(base, f"{key}: {settings} names no base_model_name_or_path")
-        return cls(
-            os.path.expanduser(base), f"{key} (the base of the adapter {path})", trusted, path
-        )
+        name = f"{key} (the base of the adapter {path})"
+        return cls(os.path.expanduser(base), name, trusted, adapter=path)
 
 
 def from_pretrained(kind: Any, source: Source, **options: Any) -> Any:
@@ -635,11 +630,9 @@ def context_length(source: Source) -> int | None:
 
 def load_tokenizer(source: Source) -> Any:
     config = from_pretrained(AutoConfig, source)  # if the model is missing, the clearer error
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(
-        config, "auto_map"
-    )
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     require(
-        is_causal or not hasattr(config, "vision_config"),
+        is_causal or hasattr(config, "auto_map") or not hasattr(config, "vision_config"),
         f"{source.key}: {source.path} is a vision-language model ({config.model_type}) whose text "
         "part transformers cannot load by itself. Take a text model",
     )
@@ -686,12 +679,9 @@ def with_adapter(lm: Any, source: Source) -> Any:
         raise UserError(f"{name} needs peft: pip install peft") from None
     try:
         with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
-            warnings.filterwarnings(
-                "error", "Found missing adapter keys"
-            )  # which would stay as new
-            merged = peft.PeftModel.from_pretrained(
-                lm, source.adapter, torch_device="cpu"
-            ).merge_and_unload()
+            warnings.filterwarnings("error", "Found missing adapter keys")  # peft would go on
+            adapted = peft.PeftModel.from_pretrained(lm, source.adapter, torch_device="cpu")
+            merged = adapted.merge_and_unload()
     except Exception as error:  # peft, torch and safetensors each have their own types
         raise UserError(f"{name} cannot be merged into {source.path}: {error!s:.300}") from error
     return merged.requires_grad_(True)

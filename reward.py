@@ -286,9 +286,7 @@ def failure(spec: str, problem: str, replies: Replies) -> UserError:
 def combine(scores: dict[str, Score], weights: Sequence[float]) -> Score:
     """One reply's terms, by name. The first gives the verdict, so no bonus lifts the accuracy."""
     terms = {name: score.reward for name, score in scores.items() if score.applies}
-    total = sum(
-        weight * score.reward for weight, score in zip(weights, scores.values(), strict=True)
-    )
+    total = sum(w * score.reward for w, score in zip(weights, scores.values(), strict=True))
     extras = {k: v for name, score in scores.items() for k, v in named(score, name).terms.items()}
     failure = next((score.failure for score in scores.values() if score.failure), None)
     first = next(iter(scores.values()))

@@ -54,10 +54,8 @@ def claimed(out: str | None, prefix: str = "") -> Iterator[Path]:
         try:
             yield folder
         except OSError as error:
-            is_inside = Path(os.path.abspath(error.filename or os.sep)).is_relative_to(
-                folder.absolute()
-            )
-            if not is_inside and error.errno != errno.EROFS:
+            path = Path(os.path.abspath(error.filename or os.sep))
+            if not path.is_relative_to(os.path.abspath(folder)) and error.errno != errno.EROFS:
                 raise
             cause = f"{error.filename}: {error.strerror}" if folder.exists() else "it has vanished"
             raise UserError(f"out: cannot write to {folder}: {cause}") from None

@@ -45,10 +45,8 @@ def check_rewards(config: Config, dataset: Data) -> None:
 
 def unpaid(row: Row, config: Config) -> Problem | None:
     task, graders = task_named(row["task"]), data.built_in(config.reward)
-    solution, example = (
-        task.solution(row),
-        repr(str(row.get("question") or row.get("prompt"))[:100]),
-    )
+    solution = task.solution(row)
+    example = repr(str(row.get("question") or row.get("prompt"))[:100])
 
     def is_paid(mark: str) -> bool:
         score = data.grade(mark.replace(answers.SLOT, solution or "0"), row, graders)

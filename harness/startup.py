@@ -149,9 +149,8 @@ def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, 
     if reward_model is not None:
         models["reward.model"] = model.fingerprint(reward_model.model, reward_model.tokenizer)
     if start:
-        distributed.main_only(checkpoint.check_fingerprints)(
-            folder, start, models, "from another model"
-        )
+        check = distributed.main_only(checkpoint.check_fingerprints)
+        check(folder, start, models, "from another model")
     dataset.fingerprints |= models
     sampler = choose_attention_and_sampler(replace(config, rollout=rollout), policy, tokenizer)
     if config.optim.lr >= 5e-4 and policy.lm.num_parameters() > 5e7 and not config.lora.rank:

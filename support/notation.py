@@ -18,15 +18,18 @@ COMMANDS |= {"≤": "le", "≥": "ge", "≠": "ne", "≈": "approx", "∪": "cup
 SIGNS = {sign: f"\\{name} " for sign, name in COMMANDS.items()}
 SIGNS |= {"−": "-", "–": "-", "°": r"^\circ ", "º": r"^\circ ", "℃": r"^\circ C", "⁄": "/"}
 SIGNS |= dict.fromkeys("€£¥₹", "")
+SIGNS |= {
+    sign: "\\frac{" + unicodedata.normalize("NFKC", sign).replace("⁄", "}{") + "}"
+    for sign in "½⅓⅔¼¾⅕⅖⅗⅘⅙⅚⅐⅛⅜⅝⅞⅑⅒"
+}
 RESPELLINGS = [  # before Unicode's own normalisation, which would make 52 of 5²
     ("[⁰¹²³⁴-⁹⁻]+", r"^{\g<0>}"),
     ("[₀-₉]+", r"_{\g<0>}"),
-    ("[¼-¾⅐-⅞]", r" \g<0>"),
     (r"√\s*(?:\(([^()]*)\)|\{([^{}]*)\}|([\d.]+|\w))", r"\\sqrt{\1\2\3}"),
     (r"∛\s*(?:\(([^()]*)\)|\{([^{}]*)\}|([\d.]+|\w))", r"\\sqrt[3]{\1\2\3}"),
 ]
 DECORATIONS = [
-    (r"(?<!\\)\\[!()[\]$]|\$|\\displaystyle|`", ""),
+    (r"(?<!\\)\\[!()[\]$]|\$|\\displaystyle|`|^(Rs\.?|USD) ?(?=\d)", ""),
     (r"(?<!\\)\\[,;: ]|~|\\q?quad", " "),
     (r"\{,\}", ","),
     (r"\\(?:text(?:bf|it|rm|sf|normal)?|math(?:rm|bf|it|sf)|mbox)\s*\{", r"\\text{"),
@@ -51,21 +54,9 @@ WORDS = re.compile(r"(?![xyz]+$)(?=.*[^\W\d_]{3}|[A-Z]{2}$|[Nn]o$).*")
 # Units are an open class of words. Those that change or hedge a value are few, and are listed.
 HEDGES = {"or", "not", "no", "maybe", "perhaps", "possibly", "probably", "either", "but", "wait"}
 HEDGES |= {"actually", "alternatively", "unless", "except", "least", "most", "otherwise", "if"}
-NOT_UNITS = HEDGES | {"plus", "minus", "half", "quarter", "squared", "cubed", "factorial", "pi"}
+NOT_UNITS = HEDGES | {"plus", "minus", "half", "halve", "quarter", "squared", "cubed", "factorial"}
 NOT_UNITS |= {"third", "fourth", "fifth", "sixth", "eighth", "tenth", "hundredth", "thousandth"}
-NOT_UNITS |= {
-    "halve",
-    "one",
-    "two",
-    "three",
-    "four",
-    "five",
-    "six",
-    "seven",
-    "eight",
-    "nine",
-    "ten",
-}
+NOT_UNITS |= {"pi", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"}
 NOT_UNITS |= {"i", "e", "x", "y", "z", "abc", "root", "negative", "sin", "cos", "tan", "log", "mod"}
 SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6}
 SCALES |= {"crore": 10**7, "billion": 10**9, "trillion": 10**12}
@@ -80,6 +71,7 @@ MEASURES = {word: words.split()[0] for words in SPELLINGS.split(",") for word in
 POWER = r"(?:\^\d|\^\{-?\d\}|\{\^\d\})?"
 LAST_WORDS = re.compile(  # in \text{}, a degree sign, in brackets, or bare
     rf"(?:\^?\{{\\text\{{([^{{}}]*)\}}\}}|\^?\\text\{{([^{{}}]*)\}}{POWER}"
+    r"|(?<=\d) (?P<symbol>N|V|J|W|\\Omega|Ω)"
     r"|\^? ?\{?\\(circ|degree)\}?(?: ?[CF])?| \(([^\W\d_]{2}[^()\d]*)\)"
     rf"|(?<![^\W\d])(?<!\\)(?P<bare>[^\W\d_]+)\.?{POWER})$"
 )
@@ -134,17 +126,15 @@ def split_unit(text: str, asked: set[str], bare: bool = True) -> Quantity:
         is_scale = piece in SHORT_SCALES and before[-1:].isdigit()
         words = [SHORT_SCALES[piece]] if is_scale else words_in(piece.replace(".", ""))
         is_word = before.endswith((" ", "/")) and len(piece) > 2 and re.search("[aeiou]", piece)
-        is_known = (
-            is_scale
-            or stems(words) <= MEASURES.keys()
-            or (unit and piece in ("a", "an", "of", "to"))
-        )
-        if re.search(r"(?<!\^)\d", piece) or (
-            found["bare"] and not (bare and (is_word or is_known))
-        ):
+        is_link = unit and piece in ("a", "an", "of", "to")  # as in 5 miles an hour
+        may_be_unit = is_word or is_link or is_scale or stems(words) <= MEASURES.keys()
+        is_letters = found["bare"] or found["symbol"]
+        if re.search(r"(?<!\^)\d", piece) or (is_letters and not bare):
+            break
+        if found["bare"] and not may_be_unit:
             break
         value, unit = re.sub(r"\s*(/|\\cdot)?\s*$", "", before), words + unit
-        if not found["bare"]:  # as in a list of lengths
+        if not is_letters:  # as in a list of lengths
             value = value.replace(found[0], "")
     powers = {"squared", "cubed"} if stems(unit) & MEASURES.keys() else set()  # as in cm squared
     is_unit = re.search(r"\d|\\pi", value) and not (stems(unit) - powers - asked) & NOT_UNITS

@@ -247,9 +247,8 @@ def read_json(text: str) -> Iterator[Record]:
         if is_first and not NOT_SPACE.search(text, end):
             value = unwrapped(value)
         value = as_row(value)
-        for number, item in enumerate(
-            map(as_row, value) if isinstance(value, list) else [value], 1
-        ):
+        items = map(as_row, value) if isinstance(value, list) else [value]
+        for number, item in enumerate(items, 1):
             place = f"item {number} from line {line}" if item is not value else f"line {line}"
             require(isinstance(item, dict), f'{place}: expected a row like {{"question": ...}}')
             check_limits(record := Record(place, item))

@@ -25,6 +25,7 @@ MAX_WORDS = 12  # of a gold answer
 CLOSING = re.compile(r"(?i).*\banswer(?: is:?|:)[* ]+(.+?)\.?$")
 SPREADSHEET_DATE = re.compile(r"(?i)\d\d?-(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(-\d+)?")
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?""")
 LETTERS = string.ascii_uppercase
 
 
@@ -65,7 +66,7 @@ def listed(value: Any) -> Any:
     value = from_json(value)
     if isinstance(value, str) and re.match(r"\s*(\[\{?|\{)['\"]", value):
         # NumPy prints no commas, and Python would join such texts into one.
-        text = value if "', " in value else re.sub(r"""(?<=['"}])\s+(?=['"{])""", ", ", value)
+        text = ITEM_END.sub(lambda found: found[1] + "," * bool(found[2]), value)
         faults = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
         with suppress(*faults), warnings.catch_warnings(action="ignore"):
             return ast.literal_eval(text.strip())
@@ -84,11 +85,7 @@ def supplied_prompt(value: Any) -> str | Messages | None:
         text = turns[0].get("content")
         if len(turns) == 1 and turns[0].get("role") == "user" and isinstance(text, str):
             return checked(text) if text.strip() else None  # the usual case, and so made quick
-        if (
-            len(turns) > 1 and isinstance(turns[-1], dict) and "ground_truth" in turns[-1]
-        ):  # Open-Reasoner-Zero's has no text
-            turns = turns[:-1]
-        messages = list(map(message_of, turns))
+        messages = list(map(message_of, turns[:-1] if ends_in_truth(turns) else turns))
         if len(messages) > 1 and is_solution(messages[-1]):
             messages.pop()
         if len(messages) > 1 or messages[0]["role"] != "user":
@@ -102,6 +99,11 @@ def turns_of(value: Any) -> list[Any]:
     return turns if isinstance(turns, list) and turns and isinstance(turns[0], dict) else []
 
 
+def ends_in_truth(turns: list[Any]) -> bool:
+    """As Open-Reasoner-Zero's conversations do, in a turn without text."""
+    return len(turns) > 1 and isinstance(turns[-1], dict) and "ground_truth" in turns[-1]
+
+
 def problem_parts(fields: dict[str, Any]) -> Row:
     question, body, given = (text_of(fields.get(name)) for name in ("question", "body", "input"))
     return {"question": question, "before": body, "after": [given]}
@@ -110,7 +112,7 @@ def problem_parts(fields: dict[str, Any]) -> Row:
 def split_conversation(value: Any) -> tuple[Any, Any, bool]:
     """Where no column has the answer: the prompt, its last turn's answer, and if that is worked."""
     turns = turns_of(value)
-    if len(turns) > 1 and isinstance(turns[-1], dict) and "ground_truth" in turns[-1]:
+    if ends_in_truth(turns):
         truth = turns[-1]["ground_truth"]
         return turns[:-1], truth.get("value") if isinstance(truth, dict) else truth, False
     if len(turns) > 1 and (last := message_of(turns[-1]))["role"] == "assistant":
@@ -121,10 +123,8 @@ def split_conversation(value: Any) -> tuple[Any, Any, bool]:
 def message_of(value: Any) -> dict[str, str]:
     """In OpenAI's or ShareGPT's form."""
     if isinstance(value, dict):
-        role, content = (
-            value.get("role") or value.get("from"),
-            value.get("content", value.get("value")),
-        )
+        role = value.get("role") or value.get("from")
+        content = value.get("content", value.get("value"))
         if isinstance(content, list):
             content = "\n".join(map(text_of_part, content))
         if isinstance(role, str) and isinstance(content, str):
@@ -216,11 +216,8 @@ def gold_answer(value: Any, task: str, semicolons: bool, config: Config) -> str:
     if re.fullmatch(r"#(N/A|[A-Z]+[/0]*[!?])", answer):
         raise Unusable(f"its answer is a spreadsheet's error, {answer}")
     is_text = "\n" in answer and answer == text and "\\" not in text
-    if (
-        len(answer) > answers.MAX_LENGTH
-        or is_text
-        or len(answers.PROSE.findall(answer)) > MAX_WORDS
-    ):
+    is_long = len(answer) > answers.MAX_LENGTH or len(answers.PROSE.findall(answer)) > MAX_WORDS
+    if is_text or is_long:
         raise Unusable(f"its answer is a text without \\boxed{{}} or ####: {answer!r:.60}")
     if task == "multiply" and answers.exact_value(answer) is None:
         raise Unusable(f"its answer is no number: {answer!r:.60}")
@@ -237,9 +234,7 @@ def choices_of(value: Any) -> Choices:
         labels, value = value.get("label") or [], value["text"]
     elif isinstance(value, dict):
         labels, value = list(value), list(value.values())
-    elif isinstance(value, list) and all(
-        isinstance(item, dict) and "text" in item for item in value
-    ):
+    elif isinstance(value, list) and all(isinstance(x, dict) and "text" in x for x in value):
         labels, value = [item.get("label", "") for item in value], [item["text"] for item in value]
     else:
         labels = []

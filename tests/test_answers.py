@@ -217,7 +217,10 @@ def test_no_text_makes_the_parser_raise_and_each_equals_itself(gold, answer, que
 @seeded
 @given(st.integers(2, 999), st.sampled_from(["+", "*", r"\times"]), st.integers(2, 999))
 def test_a_restated_sum_or_product_earns_nothing(a, operator, b):
-    row = {"question": f"What is ${a} {operator} {b}$?", "answer": a + b if operator == "+" else a * b}
+    row = {
+        "question": f"What is ${a} {operator} {b}$?",
+        "answer": a + b if operator == "+" else a * b,
+    }
     for restated in (f"{a} {operator} {b}", f"({b}{operator} {a})"):
         assert not grade_math(rf"\boxed{{{restated}}}", row).correct
 

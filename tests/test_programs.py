@@ -20,7 +20,7 @@ WRONG = "def half(x):\n    return 0"
 UNITTEST = "import unittest\nclass T(unittest.TestCase):\n    def test_it(self):\n        %s\n"
 STYLES = {
     "a function": "def test_it():\n    assert half(4) == 2",
-    "the second function": "def test_a():\n    assert half(0) == 0\ndef test_b():\n    assert half(2)",
+    "the second": "def test_a():\n    assert half(0) == 0\ndef test_b():\n    assert half(2)",
     "async": "async def test_it():\n    assert half(4) == 2",
     "a class": "class TestIt:\n    def setup_method(self):\n        self.x = 4\n"
     "    def test_it(self):\n        assert half(self.x) == 2",
@@ -150,6 +150,8 @@ def test_programs_run_side_by_side_and_their_scores_keep_the_order(monkeypatch):
 
     monkeypatch.setattr(sandbox, "failure", once_three_have_begun)
     row = {"task": "code", "tests": "assert x % 3 == 0"}
-    replies = [(f"```\nimport time\ntime.sleep({(6 - n) / 50})\nx = {n}\n```", row) for n in range(6)]
+    replies = [
+        (f"```\nimport time\ntime.sleep({(6 - n) / 50})\nx = {n}\n```", row) for n in range(6)
+    ]
     scores = data.grade_all(replies, RewardConfig(workers=3))
     assert [score.correct for score in scores] == [True, False, False] * 2

@@ -143,7 +143,9 @@ def test_a_bare_prompt_is_worded_and_any_other_is_kept(prompt, argument, expecte
 
 @pytest.mark.parametrize("total", ["Total,5", "TOTAL:,=SUM(B2:B3)", "Grand Total,"])
 def test_a_closing_total_is_no_problem(total, tmp_path):
-    (tmp_path / "a.csv").write_text(f"question,answer\nTotal of 1 and 1?,2\nQ,3\n{total}\n", "utf-8")
+    (tmp_path / "a.csv").write_text(
+        f"question,answer\nTotal of 1 and 1?,2\nQ,3\n{total}\n", "utf-8"
+    )
     rows, _, notices = loaded(tmp_path / "a.csv")
     assert [row["answer"] for row in rows] == ["2", "3"]
     assert "line 4 is left out" in notices[0]
