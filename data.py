@@ -319,6 +319,7 @@ PLACEHOLDER = re.compile(r"\{(\w+)\}")
 # A special token such as <|im_start|>, a Mistral or Gemma turn, or a line opened by "Assistant:".
 CHAT_MARKUP = re.compile(r"<[|｜][^\s|｜]+[|｜]>|\[INST\]|<start_of_turn>|^Assistant:", re.M)
 OPEN_THOUGHT = re.compile(r"<think>\s*(</think>\s*)?\Z")
+CLOCK_CALL = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 TODAY = "2024-07-26"  # for templates that print the date, as Llama 3's do without a clock
 
 
@@ -395,18 +396,21 @@ def uses_chat_template(config: DataConfig, tokenizer: Any, row: Row) -> bool:
     return config.chat_template == "on"
 
 
-def template_variables(entries: Sequence[str]) -> dict[str, Any]:
+def template_options(tokenizer: Any, entries: Sequence[str]) -> dict[str, Any]:
     """data.template_args. A template's clock stands still, or a resumed run would be another."""
-    variables: dict[str, Any] = {}
+    options: dict[str, Any] = {}
     for name, _, text in (entry.partition("=") for entry in entries):
-        variables[name] = text
+        options[name] = text
         with suppress(ValueError):
-            variables[name] = json.loads(text.lower() if text in ("True", "False") else text)
+            options[name] = json.loads(text.lower() if text in ("True", "False") else text)
     try:
-        today = datetime.fromisoformat(str(variables.pop("today", TODAY)))
+        today = datetime.fromisoformat(str(options.pop("today", TODAY)))
     except ValueError:
         raise UserError(f"data.template_args: today must be a date like {TODAY}") from None
-    return variables | {"strftime_now": today.strftime}
+    # In the template's text, since transformers lets no function in as a variable.
+    template = tokenizer.get_chat_template()
+    dated = CLOCK_CALL.sub(lambda call: json.dumps(today.strftime(call[2])), template)
+    return options | {"chat_template": dated}
 
 
 def templated(tokenizer: Any, messages: Messages, args: Sequence[str] = ()) -> str:
@@ -415,10 +419,10 @@ def templated(tokenizer: Any, messages: Messages, args: Sequence[str] = ()) -> s
         # Qwen3's would put an empty thought before them, and DeepSeek's would drop their own.
         opening, words = templated(tokenizer, messages[:-1], args), messages[-1]["content"]
         return (OPEN_THOUGHT.sub("", opening) if "<think>" in words else opening) + words
-    options = {"add_generation_prompt": not begun, "continue_final_message": begun}
-    variables = template_variables(args)
+    options = template_options(tokenizer, args)
+    options |= {"add_generation_prompt": not begun, "continue_final_message": begun}
     try:
-        return tokenizer.apply_chat_template(messages, tokenize=False, **options, **variables)
+        return tokenizer.apply_chat_template(messages, tokenize=False, **options)
     except Exception as error:  # a template raises whatever it likes, as for a system turn
         roles = ", ".join(message["role"] for message in messages)
         raise UserError(f"the model's chat template refuses the turns {roles}: {error}") from None

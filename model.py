@@ -714,7 +714,12 @@ def load_policy(
     source: Source, device: torch.device, dtype: torch.dtype, stored: torch.dtype = torch.float32
 ) -> Policy:
     """Matrices that will not be trained can be `stored` in `dtype`, the precision of compute."""
-    return Policy(load_weights(AutoModelForCausalLM, source, stored).to(device), dtype)
+    lm = load_weights(AutoModelForCausalLM, source, stored)
+    if hasattr(lm.config, "vision_config"):  # weight decay would wear down the part that is idle
+        lm.requires_grad_(False)
+        lm.get_decoder().requires_grad_(True)
+        lm.get_output_embeddings().requires_grad_(True)
+    return Policy(lm.to(device), dtype)
 
 
 def load_critic(

@@ -54,10 +54,11 @@ def claimed(out: str | None, prefix: str = "") -> Iterator[Path]:
         try:
             yield folder
         except OSError as error:
-            path = Path(os.path.abspath(error.filename or os.sep))
-            if not path.is_relative_to(os.path.abspath(folder)) and error.errno != errno.EROFS:
+            name = os.fsdecode(error.filename or os.sep)
+            is_inside = Path(os.path.abspath(name)).is_relative_to(os.path.abspath(folder))
+            if folder.exists() and not is_inside and error.errno != errno.EROFS:
                 raise
-            cause = f"{error.filename}: {error.strerror}" if folder.exists() else "it has vanished"
+            cause = f"{name}: {error.strerror}" if folder.exists() else "it has vanished"
             raise UserError(f"out: cannot write to {folder}: {cause}") from None
 
 

@@ -135,6 +135,16 @@ def byte_tokenizer(chat_template=None):
     return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=chat_template)
 
 
+def word_tokenizer(words, chat_template=None):
+    """Any other word is a question mark to it."""
+    vocabulary = {word: index for index, word in enumerate(["<end>", "?", *words])}
+    backend = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<end>", chat_template=chat_template
+    )
+
+
 def write_jsonl(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records), "utf-8", newline="")
     return path

@@ -71,11 +71,19 @@ def test_a_saved_model_scores_as_in_its_run_on_any_number_of_ranks(job, tmp_path
     assert read_jsonl(tmp_path / "top/sampled.jsonl")[::3] == read_jsonl(one / "greedy.jsonl")
 
 
-def test_training_rows_never_pass_for_held_out_ones(job, tmp_path):
-    path = write_jsonl(tmp_path / "a.jsonl", [{"nums": [1, n], "target": n} for n in range(99)])
+def test_training_rows_never_pass_for_held_out_ones(job, tmp_path, monkeypatch):
+    rows = [{"nums": [1, n], "target": n} for n in range(99)]
+    path, copy = (
+        write_jsonl(tmp_path / "a.jsonl", rows),
+        write_jsonl(tmp_path / "b.jsonl", rows[9:]),
+    )
     run = run_training(*job, f"data.train={path}", "eval.size=2", "steps=1")
-    with pytest.raises(UserError, match=r"trained on all of data\.train but 2"):
-        evaluated(f"model.path={run / 'final'}", "eval.size=5", f"out={tmp_path / 'more'}")
+    monkeypatch.chdir(tmp_path)
+    for spelling in (path, "./a.jsonl", "run/../a.jsonl", copy):
+        with pytest.raises(UserError, match=r"trained on all of data\.train but 2"):
+            evaluated("model.path=run/final", f"data.train={spelling}", "eval.size=5", "out=more")
+    evaluated("model.path=run/final", "data.train=./a.jsonl", "out=same")
+    assert read_jsonl(tmp_path / "same/greedy.jsonl") == read_jsonl(run / "eval/step-1.jsonl")
     assert cli.evaluation_arguments(["model.path=org/name"])[0] == "custom"
 
 

@@ -207,3 +207,13 @@ def test_a_run_makes_that_check_unless_told_not_to(job, tmp_path):
         run_training(*job)
     assert not (tmp_path / "run").exists()
     assert (run_training(*job, "reward.check=false") / "final").is_dir()
+
+
+def test_a_forgotten_training_file_is_not_replaced_by_puzzles(job, tmp_path, capsys):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"question": "1 + 1", "answer": "2"}])
+    where = [arg for arg in job if arg.startswith(("model.", "out="))]
+    with pytest.raises(UserError, match=r"generated countdown puzzles, but data\.eval holds math"):
+        run_training("custom", *where, f"data.eval={path}")
+    config = cli.load_config(["custom", f"data.eval={path}", "data.transfer=true"])
+    preflight.check_transfer(config.data, data.load_rows(config, lambda row: True, print))
+    assert "warning: without data.train" in capsys.readouterr().out

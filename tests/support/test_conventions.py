@@ -1,0 +1,265 @@
+"""Reward functions as TRL and verl call them, several terms, and slow graders on several cores."""
+
+import os
+import statistics
+import time
+
+import pytest
+from helpers import metrics_of, random_lm, read_jsonl, run_training, word_tokenizer, write_jsonl
+
+import data
+import reward
+import train
+from config import RewardConfig, UserError
+from support import cli, worker
+
+WORDS = ["<think>", "</think>", r"\boxed{1}", r"\boxed{2}"]
+MATH = {"task": "math", "question": "Q?", "answer": "2"}
+
+
+@pytest.fixture
+def graders(tmp_path):
+    """Writes a file of reward functions, and gives the beginning of their names."""
+
+    def write(source):
+        reward.forget_graders()
+        (tmp_path / "mine.py").write_text(source, "utf-8")
+        return f"{tmp_path / 'mine.py'}:"
+
+    yield write
+    reward.forget_graders()
+
+
+@pytest.fixture
+def step(tmp_path, monkeypatch):
+    """One real step of a model that babbles thoughts and boxes. Gives its episodes and metrics."""
+    tokenizer, model = word_tokenizer(WORDS), tmp_path / "model"
+    ends = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    random_lm(**ends, initializer_range=0.02).save_pretrained(model)
+    tokenizer.save_pretrained(model)
+    update, seen = train.update, []
+
+    def watched(learner, groups, *rest):
+        seen.extend(episode for group in groups for episode in group)
+        return update(learner, groups, *rest)
+
+    def run(rows, *args):
+        monkeypatch.setattr(train, "update", watched)
+        files = [
+            f"data.{key}={write_jsonl(tmp_path / 'a.jsonl', rows)}" for key in ("train", "eval")
+        ]
+        sizes = ["steps=1", "rollout.prompts=4", "rollout.samples=16", "rollout.max_tokens=6"]
+        where = [f"model.path={model}", "model.device=cpu", f"out={tmp_path / 'run'}"]
+        folder = run_training("custom", *files, *sizes, *where, *args)
+        assert read_jsonl(folder / "samples.jsonl")[0]["reward"] == seen[0].score.reward
+        return seen, metrics_of(folder)[-1]
+
+    return run
+
+
+def graded(replies, row=MATH, **settings):
+    return data.grade_all([(reply, row) for reply in replies], RewardConfig(**settings))
+
+
+def test_trls_own_rewards_in_a_step_equal_direct_calls(graders, step):
+    trl = pytest.importorskip("trl.rewards")
+    file = graders("from trl.rewards import accuracy_reward, think_format_reward")
+    rows = [{"problem": f"Q{n}?", "solution": rf"It is $\boxed{{{n % 2 + 1}}}$."} for n in range(4)]
+    terms = f"reward.terms=[{file}accuracy_reward,{file}think_format_reward]"
+    episodes, metrics = step(rows, terms, "reward.weights=[1,0.25]")
+    completions = [[{"role": "assistant", "content": e.text}] for e in episodes]
+    accuracy = trl.accuracy_reward(completions, solution=[e.row["solution"] for e in episodes])
+    form = trl.think_format_reward(completions)
+    assert set(accuracy) == set(form) == {0.0, 1.0}
+    rewards = [a + 0.25 * f for a, f in zip(accuracy, form, strict=True)]
+    assert [episode.score.reward for episode in episodes] == rewards
+    assert (
+        metrics["reward/accuracy"] == metrics["reward/term/accuracy_reward"] == sum(accuracy) / 64
+    )
+    assert metrics["reward/term/think_format_reward"] == sum(form) / 64
+    assert metrics["grad_norm"] > 0
+
+
+VERL = """
+def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    assert data_source == "mine" and extra_info["num_turns"] == 2 and "<end>" not in solution_str
+    right = ground_truth["any"][0] in solution_str
+    return {"score": extra_info["worth"] if right else -1.0, "acc": right, "pred": "text"}
+"""
+
+
+def test_verls_signature_in_a_step_equals_direct_calls(graders, step):
+    rows = [
+        {
+            "data_source": "mine",
+            "prompt": [{"role": "user", "content": f"Q{n}?"}],
+            "reward_model": {"style": "rule", "ground_truth": {"any": [f"{{{n % 2 + 1}}}"]}},
+            "extra_info": {"worth": n / 4},
+        }
+        for n in range(4)
+    ]
+    spec = graders(VERL) + "compute_score"
+    episodes, metrics = step(rows, f"reward.function={spec}")
+    direct = [
+        reward.load_function(spec)(
+            "mine",
+            e.text,
+            e.row["reward_model"]["ground_truth"],
+            e.row["extra_info"] | {"num_turns": 2},
+        )
+        for e in episodes
+    ]
+    assert [e.score.reward for e in episodes] == [result["score"] for result in direct]
+    accuracy = statistics.mean(result["acc"] for result in direct)
+    assert (
+        0 < accuracy == metrics["reward/accuracy"] == metrics["reward/term/compute_score/acc"] < 1
+    )
+    assert "eval/term/compute_score/acc" in metrics
+    assert metrics["grad_norm"] > 0
+
+
+SOME = """
+def some(completions, completion_ids, prompts, level, trainer_state, log_metric, **kwargs):
+    assert prompts == [f"Q{n}?" for n in level] and trainer_state.max_steps == 1
+    log_metric("calls", 1)
+    return [None if "<think>" in c else len(ids) for c, ids in zip(completions, completion_ids)]
+"""
+
+
+def test_a_reply_that_no_reward_applies_to_leaves_its_group(graders, step):
+    rows = [{"prompt": f"Q{n}?", "level": n} for n in range(4)]
+    episodes, metrics = step(rows, f"reward.function={graders(SOME)}some", "algo.advantage=grpo")
+    scored = [e for e in episodes if "<think>" not in e.text]
+    assert 8 < len(scored) < 56
+    for episode in episodes:
+        lengths = [len(e.reply.ids) for e in scored if e.index == episode.index]
+        expected = (len(episode.reply.ids) - statistics.mean(lengths)) / statistics.stdev(lengths)
+        assert episode.advantages[0] == pytest.approx(expected * (episode in scored), abs=1e-3)
+    assert metrics["reward/mean"] == pytest.approx(
+        statistics.mean(len(e.reply.ids) for e in scored)
+    )
+    assert metrics["reward/term/some/calls"] == 1
+
+
+SHAPES = """
+import asyncio, functools, numpy, torch
+def text(completions, answer, **kwargs): return [float(a in c) for c, a in zip(completions, answer)]
+def turns(completions, **kwargs): return [float("2" in c[0]["content"]) for c in completions]
+def hidden(completions, **kwargs): return turns(completions)
+def positional(prompts, completions): return numpy.array(["2" in c for c in completions])
+def tensor(**kwargs): return torch.tensor([float("2" in c) for c in kwargs["completions"]])
+async def waiting(completions, **kwargs):
+    await asyncio.sleep(0)
+    return ["2" in c for c in completions]
+def scaled(completions, by, **kwargs): return [by * ("2" in c) for c in completions]
+bound = functools.partial(scaled, by=1)
+class Judge:
+    def __call__(self, completions, **kwargs): return ["2" in c for c in completions]
+instance = Judge()
+def verl(solution_str, ground_truth, **kwargs): return float(ground_truth in solution_str)
+async def verl_async(data_source, solution_str, ground_truth, extra_info):
+    return {"score": ground_truth in solution_str}
+def verl_batch(data_sources, solution_strs, ground_truths, extra_infos):
+    return [t in s for s, t in zip(solution_strs, ground_truths)]
+def ours(reply, row): return row["answer"] in reply
+"""
+
+
+TRLS = ["text", "turns", "hidden", "positional", "tensor", "waiting", "bound", "instance"]
+
+
+@pytest.mark.parametrize("name", [*TRLS, "verl", "verl_async", "verl_batch", "ours"])
+def test_each_shape_of_function(name, graders):
+    scores = graded(["1", "2", "3"], function=graders(SHAPES) + name)
+    assert [(score.reward, score.correct) for score in scores] == [(0, 0), (1, 1), (0, 0)]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("[1.0]", r"returned \[1.0\], not 2 rewards"),
+        ("1.0", "not 2 rewards"),
+        ("['a', 'b']", "returned 'a', not a finite number"),
+        ("[{'acc': 1}] * 2", "a dict with a score"),
+        ("[1e999] * 2", "returned inf"),
+        ("kwargs['solution']", "raised KeyError: 'solution' at line 1"),
+    ],
+)
+def test_a_bad_result_is_named(body, message, graders):
+    with pytest.raises(UserError, match=message):
+        graded("ab", function=graders(f"def f(completions, **kwargs): return {body}") + "f")
+
+
+def test_a_function_gets_the_columns_as_the_file_has_them(graders, tmp_path):
+    source = "def f(completions, answer, **_): return [a == 'So. #### 2' for a in answer]"
+    path = write_jsonl(tmp_path / "a.jsonl", [{"question": "Q?", "answer": "So. #### 2"}])
+    config = cli.load_config(["custom", f"reward.terms=[task,{graders(source)}f]"])
+    ((_, row),) = data.usable_rows(str(path), "train", config, print)
+    assert data.grade(r"\boxed{2}", row, config.reward).terms == {"task": 1, "f": 1}
+
+
+def test_the_first_term_decides_and_none_drops_a_term(graders):
+    file = graders(
+        "def bonus(completions, **_): return [5 if '!' in c else None for c in completions]"
+    )
+    replies = [r"\boxed{2}", r"\boxed{3}!", "no"]
+    scores = graded(replies, terms=["task", file + "bonus"], weights=[2, 0.5])
+    assert [(s.reward, s.correct, s.formatted) for s in scores] == [
+        (2, 1, 1),
+        (2.5, 0, 1),
+        (0, 0, 0),
+    ]
+    assert [score.terms for score in scores] == [{"task": 1}, {"task": 0, "bonus": 5}, {"task": 0}]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["reward.terms=[task,a.py:f]", "reward.weights=[1]"], "has 1 entries, and reward.terms 2"),
+        (["reward.weights=[1]"], "has 1 entries, and reward.terms 0"),
+        (["reward.terms=[task]", "reward.function=a.py:f"], "not both"),
+        (["reward.terms=[tasks]"], "must have the form file.py:name, not 'tasks'"),
+        (["reward.terms=[task,task]"], "repeats"),
+    ],
+)
+def test_terms_that_make_no_sense(args, message):
+    with pytest.raises(UserError, match=message):
+        cli.load_config(args)
+
+
+SLOW = """
+import os, time
+from pathlib import Path
+CALLS = []
+def slow(reply, row):
+    time.sleep(0.01)
+    Path(row["folder"], str(os.getpid())).touch()
+    return 1 / int(reply)
+def counting(reply, row):
+    CALLS.append(slow(reply, row))
+    return len(CALLS)
+"""
+
+
+def test_slow_graders_move_to_workers_unless_they_keep_state(graders, tmp_path, monkeypatch):
+    monkeypatch.setattr(worker, "SECONDS_WORTH_SHARING", 0.0)
+    file, numbers = graders(SLOW), range(1, 21)
+    for name, rewards, processes in [
+        ("slow", [1 / n for n in numbers], 3),
+        ("counting", numbers, 1),
+    ]:
+        (folder := tmp_path / name).mkdir()
+        row = {"task": "custom", "folder": str(folder)}
+        scores = graded(map(str, numbers), row, function=file + name, workers=2)
+        assert [score.reward for score in scores] == list(rewards)
+        assert len(os.listdir(folder)) == processes
+    with pytest.raises(UserError, match=r"ZeroDivisionError.* at line 8 .* the reply '0'"):
+        graded("123450", row, function=file + "slow", workers=2)
+
+
+def test_results_keep_their_order():
+    def work(number):
+        time.sleep(number % 3 / 1000)
+        return number
+
+    assert worker.side_by_side(work, range(30), threads=4) == list(range(30))
