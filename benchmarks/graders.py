@@ -1,12 +1,14 @@
 """The graders against public data, whose right verdicts are known.
 
     python benchmarks/graders.py --math math500.jsonl --replies qwen_math_replies.jsonl \
-        --humaneval HumanEval.jsonl.gz --verl-code verl_code_test.parquet
+        --humaneval HumanEval.jsonl.gz --verl-code verl_code_test.parquet --cores HumanEval.jsonl.gz
 
 docs/results.md says where the files come from.
 """
 
 import argparse
+import os
+import statistics
 import sys
 import time
 from collections import Counter
@@ -80,8 +82,26 @@ def verl_code(rows: list[Row]) -> None:
         print(f"{count:5} of {len(rows)} references, {outcome}")
 
 
+def cores(rows: list[Row]) -> None:
+    """256 replies, every other one wrong, with the process bound to one core and to two. Linux."""
+    bodies = [(body, row) for row in rows[:128] for body in (row["canonical_solution"], "    pass")]
+    replies = [(f"```python\n{body}\n```", row) for body, row in bodies]
+    expected = data.grade_all(replies, RewardConfig())
+    available, seconds = sorted(os.sched_getaffinity(0)), {1: list[float](), 2: list[float]()}
+    for count in [1, 2] * 5:
+        os.sched_setaffinity(0, available[:count])
+        began = time.monotonic()
+        assert data.grade_all(replies, RewardConfig()) == expected
+        seconds[count].append(time.monotonic() - began)
+    os.sched_setaffinity(0, available)
+    one, two = map(statistics.median, seconds.values())
+    show("replies", expected)
+    print(f"medians of 5: {one:.1f} s on one core, {two:.1f} s on two: {one / two:.2f} times")
+
+
 def main() -> None:
     checks = {"math": solutions, "replies": replies, "humaneval": humaneval, "verl_code": verl_code}
+    checks["cores"] = cores
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     for name in checks:
         parser.add_argument("--" + name.replace("_", "-"), metavar="FILE")

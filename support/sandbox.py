@@ -14,8 +14,10 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 from functools import cache
 from pathlib import Path
+from threading import Timer
 from typing import Any, NamedTuple
 
 from config import RewardConfig, UserError, derive_seed
@@ -107,12 +109,16 @@ def run(job: dict[str, Any], config: RewardConfig) -> Outcome:
             **OWN_GROUP,
         ) as process,
     ):
+        # subprocess's own timeout polls, which leaves a core idle for up to 50 ms a program.
+        began, timer = time.monotonic(), Timer(config.timeout, end_with_children, [process])
         try:
-            process.communicate(request, timeout=config.timeout)
-        except subprocess.TimeoutExpired:
-            raise TimeoutError from None
+            timer.start()
+            process.communicate(request)
         finally:
+            timer.cancel()
             end_with_children(process)
+        if process.returncode and time.monotonic() - began >= config.timeout:
+            raise TimeoutError
         output.seek(0)
         errors.seek(max(0, errors.seek(0, os.SEEK_END) - 300))
         last_error = errors.read(300).decode("utf-8", "replace").strip().rpartition("\n")[2]
