@@ -1,6 +1,6 @@
 """Call a user's reward function as its signature asks: as ours, as TRL's or as verl's are called.
 
-docs/tasks.md lists the arguments. Results come back as the function gave them. Imports no torch.
+docs/rewards.md lists the arguments. Results come back as they were given. Imports no torch.
 """
 
 import asyncio
