@@ -541,7 +541,7 @@ SHARED_COLUMNS: Columns = {
 COLUMNS = SHARED_COLUMNS | {
     name: keys for task in TASKS.values() for name, keys in task.columns.items()
 }
-CHOICE_COLUMN = re.compile(r"(?i:option|choice)[_ ]?[A-Ja-j\d]|[A-J]")
+CHOICE_COLUMN = re.compile(r"(?i)(option|choice)[_ ]?[a-j\d]|[a-j]")
 NO_COLUMN = "null"
 GAPS = {"<image>": "images, and models get text only", "number0": "a number"}
 
@@ -616,7 +616,8 @@ def fields_of(record: Record, layout: Layout) -> Fields:
     fields: Fields = {"semicolons": record.semicolons, "is_solution": layout.has_solution}
     for name, column in layout.columns.items():
         fields[name] = cells[column]
-    if layout.choices:
+    # Columns named a, b and c may as well hold a problem's numbers.
+    if layout.choices and (layout.choices[0] != "a" or str(fields.get("answer")).isalpha()):
         fields["choices"] = [cells[name] for name in layout.choices]
         while fields["choices"] and fields["choices"][-1] in (None, ""):
             fields["choices"].pop()
@@ -691,15 +692,17 @@ def pose(row: Row) -> None:
 
 def unused_columns(record: Record, row: Row, config: Config) -> list[str]:
     cells, mapped = record.columns, mapped_columns(tuple(config.data.columns))
-    columns, choices, *_ = layout_of(tuple(cells), tuple(config.data.columns))
+    layout = layout_of(tuple(cells), tuple(config.data.columns))
+    columns = layout.columns
     read = {*SHARED_COLUMNS, *task_named(row["task"]).columns}
     if row["task"] == "custom" and "body" not in mapped:
         read -= {"body"}
     if "prompt" in row and str(row.get("question"))[:40] not in parsing.question_in(row["prompt"]):
         read -= {"question"}
-    if "choices" not in columns and not choices:
-        read -= {"label"}
-    used = [columns[name] for name in read if name in columns] + choices * ("choices" in read)
+    if "choices" not in fields_of(record, layout):
+        read -= {"choices", "label"}
+    used = [columns[name] for name in read if name in columns]
+    used += layout.choices if "choices" in read else []
     unused = [name for name in cells if name not in used]
     pair = [column_key(columns.get(name, "")) for name in ("question", "answer")]
     if pair == ["input", "output"] and "question" not in mapped:  # perhaps of a program

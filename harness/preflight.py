@@ -54,7 +54,10 @@ def unpaid(row: Row, config: Config) -> Problem | None:
 
     if task.runs_programs and sandbox.passes_anything(row, graders):
         return Problem(True, f"an empty program passes the tests, as for {example}")
-    marks = answers.marks_asked(data.question(config.data, row), task.runs_programs)
+    posed = data.question(config.data, row)
+    if re.fullmatch("[B-H]", solution or "") and not re.search(rf"(?i)\b{solution}\b", posed):
+        return Problem(False, f"the answer is a letter, but no choices are shown, as for {example}")
+    marks = answers.marks_asked(posed, task.runs_programs)
     if not marks:  # the tiny model's prompt has no need to
         notice = f"the prompt does not say how to mark the answer, as for {example}"
         return Problem(False, notice) if row.keys() & {"question", "prompt"} else None

@@ -36,6 +36,8 @@ LAYOUTS = {
     "AQuA": ({"options": ["A)x", "B)y", "C)z"], "correct": "C"}, ABC, "C", "B"),
     "MathQA": ({"options": "a ) x , b ) y , c ) z", "correct": "a"}, ABC, "A", "B"),
     "a column a choice": ({"A": "x", "B": "y", "C": "z", "answer": "B"}, ABC, "(B)", "C"),
+    "in lower case": ({"a": "x", "b": "y", "c": "z", "answer": "B"}, ABC, "B", "C"),
+    "operands": ({"a": 1, "b": 2, "c": 3, "answer": 2}, "Q?\n\nWork", "2", "C"),
     "a choice's text": ({"choices": [*"xyz"], "answer": "z"}, ABC, "C", "A"),
     "a passage": ({"passage": "Once.", "answer": 4}, "Once.\n\nQ?", "4", "5"),
     "golds as text": ({"answer": "['4', '-4']"}, "Q?", "-4", "0"),
@@ -189,6 +191,12 @@ def test_an_instruction_that_earns_nothing_is_refused(instruction, tmp_path, cap
 
 
 @pytest.mark.sandbox
+def test_choices_in_unknown_columns_are_missed_aloud(tmp_path):
+    record = {"question": "Q?", "first": "x", "second": "y", "answer": "B"}
+    (row,), config, _ = loaded(write_jsonl(tmp_path / "a.jsonl", [record]))
+    assert "no choices are shown" in preflight.unpaid(row, config).text
+
+
 def test_code_rows_are_tried_with_their_reference(tmp_path):
     def rows(solution, tests="assert triple(2) == 6"):
         return [{"question": f"Q{n}", "tests": tests, "code": solution} for n in range(2)]
