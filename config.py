@@ -192,6 +192,9 @@ class RewardConfig:
         "first decides what is correct",
     )
     weights: list[float] = setting([], "One for each of reward.terms. Unset: all 1")
+    completions: Literal["auto", "text", "messages"] = setting(
+        "auto", "The form in which a TRL reward function gets its prompts and completions"
+    )
     workers: int | None = adjustable(
         None, "Most replies that a rank grades at once. Unset: its share of the cores", least=1
     )

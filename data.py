@@ -150,8 +150,8 @@ def parse_math(fields: Fields, config: Config, task: str = "math") -> Row:
         choices, index = posed[1], parsing.right_choice(*posed, config.data.choice_answers)
         if not re.fullmatch(r"\W*[A-Z]\W*", choices.texts[index]):
             row["right_choice"] = choices.texts[index]
-        shown = r"(?s)\bA[).:].*\bB[).:] ?" + re.escape(choices.texts[1])
-        if not re.search(shown, str(fields.get("prompt") or row["question"])):
+        prompt = parsing.supplied_prompt(fields.get("prompt"))
+        if not parsing.are_shown(choices, parsing.question_in(prompt or row["question"])):
             row["after"] += [parsing.lettered(choices), "Answer with the right choice's letter."]
         return row | {"answer": parsing.LETTERS[index]}
     answer = parsing.gold_answers(given, task, fields["semicolons"], config)
@@ -169,7 +169,7 @@ def multiple_choice(fields: Fields) -> tuple[Any, parsing.Choices] | None:
     return label if is_labelled else answer, parsing.choices_of(fields["choices"])
 
 
-TESTS = ("tests", "test", "test_list", "input_output", "test_cases")
+TESTS = ("tests", "test", "test_list", "input_output", "test_cases", "unit_tests")
 CONTEST_TESTS = ("official_tests", "public_tests", "public_test_cases")
 REFERENCES = ("canonical_solution", "solution", "solutions", "code", "completion", "reference")
 
@@ -217,6 +217,9 @@ TASKS = {
         parse=lambda fields, config: programs.code_fields(fields, config.reward.uses_task),
         columns={
             "tests": TESTS + CONTEST_TESTS,
+            "hidden_tests": ("private_tests", "private_test_cases"),
+            "input_format": ("input_format",),
+            "output_format": ("output_format",),
             "entry_point": ("entry_point",),
             "setup": ("test_setup_code", "test_imports"),
             "starter_code": ("starter_code",),
@@ -271,7 +274,6 @@ def grade_all(
     replies: Replies, config: RewardConfig, context: Context | None = None
 ) -> list[Score]:
     """In the order of `replies`, on as many cores as the graders can use."""
-    threads = config.workers or worker.cores()
 
     def grade_one(pair: tuple[str, Row]) -> Score:
         return grade(*pair, config)
@@ -279,7 +281,7 @@ def grade_all(
     def by_term(term: str) -> list[Score]:
         if term == TASK_TERM:
             return grade_all(replies, built_in(config))
-        return reward.grade_with(term, replies, context, threads)
+        return reward.grade_with(term, replies, context, config)
 
     if config.terms:
         names = reward.term_names(config.terms)
@@ -287,10 +289,11 @@ def grade_all(
         by_reply = zip(*map(by_term, config.terms), strict=True)
         return [reward.combine(dict(zip(names, own, strict=True)), weights) for own in by_reply]
     if config.function:
-        scores = reward.grade_with(config.function, replies, context, threads, grade_one)
+        scores = reward.grade_with(config.function, replies, context, config, grade_one)
         return [reward.named(score, *reward.term_names([config.function])) for score in scores]
     runs_programs = any(task_named(row["task"]).runs_programs for _, row in replies)
     scores = [] if runs_programs else worker.while_quick(grade_one, replies)
+    threads = config.workers or worker.cores()
     return scores + worker.side_by_side(grade_one, replies[len(scores) :], threads)
 
 
@@ -400,9 +403,9 @@ def template_options(tokenizer: Any, entries: Sequence[str]) -> dict[str, Any]:
     """data.template_args. A template's clock stands still, or a resumed run would be another."""
     options: dict[str, Any] = {}
     for name, _, text in (entry.partition("=") for entry in entries):
-        options[name] = text
+        options[name] = cli.BOOLEANS.get(text.lower(), text)
         with suppress(ValueError):
-            options[name] = json.loads(text.lower() if text in ("True", "False") else text)
+            options[name] = json.loads(text)
     try:
         today = datetime.fromisoformat(str(options.pop("today", TODAY)))
     except ValueError:
@@ -530,7 +533,7 @@ OTHER_QUESTIONS = ("instruction", "query", "question_content", "description", "t
 SHARED_COLUMNS: Columns = {
     "prompt": ("prompt", "messages", "conversations", "complete_prompt"),
     "question": QUESTIONS + OTHER_QUESTIONS,
-    "body": ("body", "context", "passage", "table"),  # goes before the question
+    "body": ("body", "context", "passage", "article", "table"),  # goes before the question
     "input": ("input",),  # goes after an instruction
     "images": ("images", "image", "image_url", "image_1", "picture", "figure", "audio", "video"),
     "task": ("task",),
@@ -542,6 +545,7 @@ COLUMNS = SHARED_COLUMNS | {
     name: keys for task in TASKS.values() for name, keys in task.columns.items()
 }
 CHOICE_COLUMN = re.compile(r"(?i)(option|choice)[_ ]?[a-j\d]|[a-j]")
+WRONG_COLUMN = re.compile(r"(?i)(incorrect.answer|distractor).?\d")
 NO_COLUMN = "null"
 GAPS = {"<image>": "images, and models get text only", "number0": "a number"}
 
@@ -593,6 +597,7 @@ class Layout(NamedTuple):
 
     columns: dict[str, str]  # by field
     choices: list[str]  # where each choice has a column of its own
+    wrong: list[str]  # where only the wrong ones have, beside the answer's
     has_solution: bool  # in place of a bare answer
     verls: list[str]  # the fields that verl's ground truth fills
     is_padded: bool  # some name has spaces around it
@@ -602,9 +607,12 @@ class Layout(NamedTuple):
 def layout_of(names: tuple[str, ...], mappings: tuple[str, ...]) -> Layout:
     columns, mapped = find_columns(names, mappings), mapped_columns(mappings)
     choices = sorted(name for name in names if CHOICE_COLUMN.fullmatch(name.strip()))
+    is_open = "choices" not in columns | mapped
+    has_choices = len(choices) > 2 or (len(choices) == 2 and len(choices[0]) > 2)  # not just A, B
     return Layout(
         columns,
-        choices if len(choices) > 2 and "choices" not in columns | mapped else [],
+        choices if is_open and has_choices else [],
+        wrong=[name for name in names if is_open and WRONG_COLUMN.fullmatch(name.strip())],
         has_solution=column_key(columns.get("answer", "")) in SOLUTIONS,
         verls=[name for name in ("answer", "tests") if name not in mapped],
         is_padded=any(name != name.strip() for name in names),
@@ -621,6 +629,13 @@ def fields_of(record: Record, layout: Layout) -> Fields:
         fields["choices"] = [cells[name] for name in layout.choices]
         while fields["choices"] and fields["choices"][-1] in (None, ""):
             fields["choices"].pop()
+    elif layout.wrong and not parsing.is_blank(right := fields.get("answer")):
+        right = parsing.text_of(right)
+        texts = {right, *(parsing.text_of(cells[name]) for name in layout.wrong)} - {""}
+        fields["choices"] = sorted(
+            texts, key=lambda text: derive_seed(fields.get("question"), text)
+        )
+        fields["answer"], fields["label"] = None, parsing.LETTERS[fields["choices"].index(right)]
     verl = fields.get("reward_model")
     if isinstance(verl, dict) or isinstance(verl := parsing.listed(verl), dict):
         truth, fields["is_solution"] = verl.get("ground_truth"), False
@@ -638,7 +653,7 @@ def parse_row(record: Record, config: Config) -> Row:
     layout = layout_of(tuple(record.columns), tuple(config.data.columns))
     fields, has_functions = fields_of(record, layout), config.reward.function or config.reward.terms
     has_own_grader = has_functions and not config.reward.uses_task
-    if "images" in fields and not parsing.is_blank(fields["images"]):
+    if "images" in fields and parsing.is_media(fields["images"]):
         column = layout.columns["images"]
         raise Unusable(
             f"it has images or the like in the column {column}, and models get text only"
@@ -647,11 +662,14 @@ def parse_row(record: Record, config: Config) -> Row:
     try:
         row = task_named(task).parse(fields, config)
     except Unusable:
-        if not (has_own_grader and "reward_model" in fields):
+        is_guess = "prompt" in fields and not config.data.task
+        if not (has_own_grader and (is_guess or "reward_model" in fields)):
             raise
-        task, row = "custom", parse_question(fields, config)  # verl's graders read their own shapes
+        task, row = "custom", parse_question(fields, config)  # such graders read their own shapes
     row["task"] = task
     if prompt := parsing.supplied_prompt(row.pop("prompt", fields.get("prompt"))):
+        if isinstance(prompt, list) and "answer" in row:
+            prompt = parsing.without_answer(prompt, row["answer"])
         row["prompt"] = prompt
         if has_own_grader and task != "custom":
             row["keeps_prompt"] = True
@@ -702,7 +720,7 @@ def unused_columns(record: Record, row: Row, config: Config) -> list[str]:
     if "choices" not in fields_of(record, layout):
         read -= {"choices", "label"}
     used = [columns[name] for name in read if name in columns]
-    used += layout.choices if "choices" in read else []
+    used += layout.choices + layout.wrong if "choices" in read else []
     unused = [name for name in cells if name not in used]
     pair = [column_key(columns.get(name, "")) for name in ("question", "answer")]
     if pair == ["input", "output"] and "question" not in mapped:  # perhaps of a program
@@ -914,8 +932,8 @@ def usable_rows(
     if not usable:
         raise UserError(
             f"{source} has no usable row. {example[0].upper()}{example[1:]}. Its columns are "
-            f"{columns!r:.300}; name others with data.columns=[question=A,answer=B], or give your "
-            "own grader as reward.function"
+            f"{columns!r:.300}; name others with data.columns=[question=A,answer=B] or "
+            "[tests=C], drop one as in [images=null], or give your own grader as reward.function"
         )
     if skipped:
         notify(f"{source}: skipped {skipped:,} unusable row(s), such as {example}")

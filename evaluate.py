@@ -27,7 +27,7 @@ from dataclasses import replace
 
 import data
 import distributed
-from config import Config, require
+from config import IN_MEMORY, Config, require
 from episodes import Actor, Group, flatten
 from harness import checkpoint, metrics, startup
 from harness.metrics import Record
@@ -155,9 +155,14 @@ def check_held_out(config: Config) -> None:
     if not run.data.train:
         return
     if not checkpoint.has_its_files(saved.parent, run):
-        say(f"warning: {saved.parent}'s files have moved or changed. data.train stands for them")
+        is_in_memory = run.data.train[0].startswith(IN_MEMORY)
         run.data.train = config.data.train
-    elif (run.data, run.eval.size) == (config.data, config.eval.size):
+        require(
+            is_in_memory or checkpoint.has_its_files(saved.parent, run),
+            f"the files that {saved.parent} was trained on have moved or changed, so its held-out "
+            "rows are unknown: name the originals as data.train, or any file as data.eval",
+        )
+    if (run.data, run.eval.size) == (config.data, config.eval.size):
         return
     trained, kept_back = data.split_problems(run)
     require(

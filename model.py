@@ -688,10 +688,11 @@ def with_adapter(lm: Any, source: Source) -> Any:
 
 
 def fingerprint(lm: Any, tokenizer: Any) -> str:
-    """Of the weights as bf16 has them and of the vocabulary, however either is stored."""
+    """Of the weights as bf16 has them, the vocabulary and the template, however they are stored."""
     sums = [p.detach().bfloat16().view(torch.int16).sum(dtype=torch.int64) for p in lm.parameters()]
     total = sum(value.item() for value in sums)
-    return f"hash {derive_seed(total, sorted(tokenizer.get_vocab().items())):016x}"
+    vocabulary = sorted(tokenizer.get_vocab().items())
+    return f"hash {derive_seed(total, vocabulary, tokenizer.chat_template):016x}"
 
 
 def end_of_turn(tokenizer: Any) -> list[int]:

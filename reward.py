@@ -2,7 +2,7 @@
 
 The countdown rewards are TinyZero's: 0 without an answer, 0.1 for a wrong one, 1 for a right one.
 Unlike TinyZero, the answer is parsed and computed with exact fractions and never reaches `eval`,
-so `**`, `//` and decimal points earn nothing. docs/tasks.md has each grader's rules.
+so `**`, `//` and decimal points earn nothing. docs/tasks.md and docs/rewards.md have the rules.
 
 Run as a script, this file is a worker for a user's slow grader.
 """
@@ -12,6 +12,7 @@ import math
 import operator
 import pickle
 import re
+import sys
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -33,6 +34,7 @@ OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": oper
 MAX_NESTING = 50
 MATH_WORKER = Path(__file__).parent / "support/math_worker.py"
 NO_DEADLINE = 10**6  # seconds
+MAX_STATE = 10**6  # characters of a grader's global data, which a worker hashes after each call
 TIMED_OUT: set[int] = set()  # hashes of programs with their tests: a group's replies often agree
 STAYS_HERE: set[str] = set()  # users' graders that workers cannot run
 
@@ -90,7 +92,9 @@ def grade_math(
     question = str(row.get("question") or "")
     try:
         is_right = any(equivalent(gold, answer, timeout, question) for gold in expected)
-        return verdict(is_right or answer == row.get("right_choice"), format_reward)
+        if choice := row.get("right_choice"):
+            is_right |= notation.plain(answer) == notation.plain(str(choice))
+        return verdict(is_right, format_reward)
     except TimeoutError:
         return Score(0.0, correct=False, formatted=True, failure="timeout")
     except WorkerError:
@@ -206,16 +210,21 @@ def calculate(expression: str) -> Fraction:
 
 # --- Users' graders: ours, TRL's and verl's -------------------------------------------------------
 def grade_with(
-    spec: str, replies: Replies, context: Context | None, threads: int, here: GradeOne | None = None
+    spec: str,
+    replies: Replies,
+    context: Context | None,
+    config: RewardConfig,
+    here: GradeOne | None = None,
 ) -> list[Score]:
     function = load_function(spec)
     convention = conventions.convention_of(function)
     if context and convention != "ours":
         replies = conventions.without_special_tokens(replies, context)
     if takes_one_reply(spec) or not replies:
+        threads = config.workers or worker.cores()
         return grade_each(spec, replies, threads, here or (lambda pair: grade_by_user(*pair, spec)))
     with blamed(spec, replies):
-        results, logged = conventions.call_on_all(function, replies, context)
+        results, logged = conventions.call_on_all(function, replies, context, config.completions)
     scores = as_scores(spec, results, replies, may_skip=convention == "trl")
     return [replace(score, terms=score.terms | logged) for score in scores]
 
@@ -257,12 +266,16 @@ def as_score(spec: str, result: Any, reply: str, row: Row) -> Score:
             if hasattr(result, "reward"):
                 verdict = bool(result.correct), bool(result.formatted), result.failure
                 return Score(float(value), *verdict)
-            numbers = {str(k): float(v) for k, v in extras.items() if hasattr(v, "real")}
+            numbers = {str(k): float(v) for k, v in extras.items() if is_number(v)}
             return Score(float(value), bool(numbers.get("acc", value) >= 1), True, terms=numbers)
     problem = (
         f"returned {result!r:.200}, not a finite number, a bool, a Score or a dict with a score,"
     )
     raise failure(spec, problem, [(reply, row)])
+
+
+def is_number(value: Any) -> bool:
+    return hasattr(value, "real") and not getattr(value, "shape", ())
 
 
 @contextmanager
@@ -311,48 +324,53 @@ def grade_each(spec: str, replies: Replies, threads: int, here: GradeOne) -> lis
 
     def there(pair: tuple[str, Row]) -> Score | None:
         if spec not in STAYS_HERE:
-            try:
+            with suppress(WorkerError, pickle.PicklingError, AttributeError, TypeError):
                 request = [pickle.dumps((*pair, spec)).hex()]
-                return Score(*worker.own(Path(__file__)).ask(request, NO_DEADLINE))
-            except (WorkerError, pickle.PicklingError, AttributeError, TypeError):
-                STAYS_HERE.add(spec)  # where the same call works, or else explains itself
+                score, its_state = worker.own(Path(__file__)).ask(request, NO_DEADLINE)
+                if its_state == state:
+                    return Score(*score)
+        STAYS_HERE.add(spec)  # where the same call works, or else explains itself
         return None
 
     scores = worker.while_quick(here, replies)
-    rest: Sequence[Score | None] = [None] * (len(replies) - len(scores))
-    if rest and threads > 1 and (before := state_of(spec)) is not None:
-        scores.append(here(replies[len(scores)]))
-        if state_of(spec) != before:
-            STAYS_HERE.add(spec)
+    if replies[len(scores) :] and threads > 1 and (state := state_of(spec)) is not None:
         twin, *rest = worker.side_by_side(there, replies[len(scores) - 1 :], threads)
-        if twin != scores[-1]:
-            STAYS_HERE.add(spec)
-            rest = [None] * len(rest)
-    pairs = zip(rest, replies[len(scores) :], strict=True)
-    return scores + [score or here(pair) for score, pair in pairs]
+        if twin == scores[-1] and spec not in STAYS_HERE:
+            return scores + list(filter(None, rest))
+        STAYS_HERE.add(spec)
+    return scores + [here(pair) for pair in replies[len(scores) :]]
 
 
-def state_of(spec: str) -> str | None:
-    """A grader's global data. None if a worker's copy would differ, or load a model again."""
+def grade_in_worker(request: str) -> tuple[Any, int | None]:
+    reply, row, spec = pickle.loads(bytes.fromhex(request))
+    return astuple(grade_by_user(reply, row, spec)), state_of(spec)
+
+
+def state_of(spec: str) -> int | None:
+    """A hash of a grader's files and their global data. None if a worker cannot stand in for it."""
     function = inspect.unwrap(load_function(spec))
-    if not inspect.isfunction(function) or spec.startswith(IN_MEMORY):
+    if not inspect.isfunction(function) or function.__closure__ or spec.startswith(IN_MEMORY):
         return None
-    values = [value for name, value in function.__globals__.items() if not name.startswith("__")]
+    folder = load_file(file_of(spec)).__loader__.folder
+    modules = [vars(sys.modules[name]) for name in folder.modules if name in sys.modules]
+    values = [v for names in modules for key, v in names.items() if not key.startswith("__")]
     homes = [str(getattr(v, "__module__", None) or getattr(v, "__name__", "")) for v in values]
     if any(re.match(r"torch|\w*transformers|vllm", home) for home in homes):
-        return None
-    if function.__closure__ or file_of(spec).read_bytes() != text_as_loaded(spec):
-        return None
-    return repr([v for v in values if isinstance(v, int | float | list | dict | set | deque)])
+        return None  # each worker would load the model again
+    kept = [v for v in values if isinstance(v, int | float | str | list | dict | set | deque)]
+    text = repr([sorted(map(repr, v)) if isinstance(v, set) else v for v in kept])
+    return (
+        derive_seed(re.sub(r" at 0x\w+", "", text), folder.texts) if len(text) < MAX_STATE else None
+    )
 
 
 def file_of(spec: str) -> Path:
     return Path(spec.rpartition(":")[0]).expanduser().resolve()
 
 
-@cache
-def text_as_loaded(spec: str) -> bytes:
-    return file_of(spec).read_bytes()
+@cache  # terms from one file share it
+def load_file(path: Path) -> Any:
+    return imports.import_file(path)
 
 
 @cache  # for one run: an edit takes effect in the next, and never in the middle of one
@@ -363,8 +381,7 @@ def load_function(spec: str) -> Grader:
         return PASSED[spec]
     require((path := file_of(spec)).is_file(), f"reward.function: there is no file {file}")
     try:
-        text_as_loaded(spec)
-        module = imports.import_file(path)
+        module = load_file(path)
     except (Exception, SystemExit) as error:
         raise UserError(f"reward.function: {file} {describe(error, path)} on import") from error
     function: Any = getattr(module, name, None)
@@ -374,7 +391,7 @@ def load_function(spec: str) -> Grader:
 
 def forget_graders() -> None:
     load_function.cache_clear()
-    text_as_loaded.cache_clear()
+    load_file.cache_clear()
     STAYS_HERE.clear()
     worker.dismiss(Path(__file__))
     imports.forget_files()
@@ -387,4 +404,4 @@ def describe(error: BaseException, path: Path) -> str:
 
 
 if __name__ == "__main__":
-    worker.serve(lambda request: astuple(grade_by_user(*pickle.loads(bytes.fromhex(request)))))
+    worker.serve(grade_in_worker)

@@ -78,7 +78,9 @@ def run_steps(config: Config, folder: Path, actor: Actor, learner: Learner, star
 
         log.plot()
         actor.sampler.sleep()
-        checkpoint.save_final(folder, config.steps, learner.policy, actor.sampler.tokenizer, config)
+        origin = {"data": actor.data.fingerprints, "settings": checkpoint.fixed_settings(config)}
+        tokenizer = actor.sampler.tokenizer
+        checkpoint.save_final(folder, config.steps, learner.policy, tokenizer, **origin)
 
 
 def is_due(step: int, every: int, last_step: int) -> bool:

@@ -105,6 +105,8 @@ def check_folder(config: Config, folder: Path) -> None:
         require(not taken, f"out: {folder} holds {', '.join(taken)} but no run: choose another")
         return
     before = {key: value for key, _, value in settings(config_as_trained(folder))}
+    if (marker := newest_marker(folder)) and "settings" not in marker:
+        before["data.columns"] = config.data.columns  # to turn off what b975e4d did not read
     changes = [
         f"{key} was {before[key]!r}, is now {value!r}"
         for key, spec, value in settings(config)
@@ -272,9 +274,8 @@ def save(
     complete(run, step, keep, files=files, **state)
 
 
-def save_final(
-    run: Path, step: int, policy: model.Policy, tokenizer: Any, config: Config | None = None
-) -> None:
+def save_final(run: Path, step: int, policy: model.Policy, tokenizer: Any, **origin: Any) -> None:
+    """`origin` goes into the marker, as it does into a checkpoint's."""
     is_main = distributed.rank() == 0
     weights = {name: w.cpu().float() for name, w in model.merged_weights(policy) if is_main}
 
@@ -286,7 +287,7 @@ def save_final(
                 model.save_pretrained(policy, tokenizer, folder, weights)
             except SafetensorError as error:
                 raise UserError(f"cannot write {run / 'final'}: {error}") from None
-            write_marker(folder, step, settings=fixed_settings(config))
+            write_marker(folder, step, **origin)
 
     write()
 

@@ -41,7 +41,7 @@ def rewind(run: Path, step: int) -> None:
     last_kept = step or -1
     metrics = run / "metrics.jsonl"
     lines = metrics.read_bytes().splitlines(keepends=True) if metrics.exists() else []
-    records = [read_line(line) or {} for line in lines]
+    records = [r if is_metrics(r := read_line(line) or {}) else {} for line in lines]
     pairs = zip(lines, records, strict=True)
     if damaged := [line for line, r in pairs if "step" not in r and line.strip() and b"\n" in line]:
         with (aside := run / "metrics.jsonl.damaged").open("ab") as file:
@@ -54,6 +54,13 @@ def rewind(run: Path, step: int) -> None:
         number = path.stem.removeprefix("step-")
         if number.isdecimal() and int(number) > last_kept:
             path.unlink()
+
+
+def is_metrics(record: Record) -> bool:
+    """A user may have added a note, but what is plotted must be numbers."""
+    return all(
+        isinstance(record.get(key), int | float | None) for key in (*PANELS, "eval/accuracy")
+    )
 
 
 def cut_after(path: Path, step: int) -> None:
@@ -205,7 +212,9 @@ class Log:
         minutes = (time.monotonic() - self.progress.began) / 60
         say(f"\nFinished: {self.config.steps - self.progress.start} steps in {minutes:.1f} min")
         for label, key in (("held-out", "eval/accuracy"), ("training", "reward/accuracy")):
-            if points := [f"{r[key]:.1%} at step {r['step']}" for r in history if key in r]:
+            if points := [
+                f"{value:.1%} at step {step:.0f}" for step, value in series(history, key).T
+            ]:
                 say(f"  {label} accuracy  {points[0]} -> {points[-1]}")
         if peaks := [peak for peak in distributed.gather([memory.peak_bytes()]) if peak]:
             say(f"  peak memory        {memory.readable(max(peaks))} a rank")

@@ -9,7 +9,7 @@ import data
 import distributed
 from config import Config, DataConfig, require
 from data import Data, task_named
-from harness.metrics import read_lines
+from harness.metrics import read_line, read_lines
 from support import answers, sandbox, worker
 from support.console import say
 from support.rows import Row
@@ -89,12 +89,12 @@ def check_template_args(config: DataConfig, tokenizer: Any, row: Row) -> None:
 
 def check_transfer(config: DataConfig, dataset: Data) -> None:
     generated, evaluated = config.task or "countdown", {row["task"] for row in dataset.held_out}
+    notice = f"without data.train, this run trains on generated {generated} puzzles"
     if config.eval and not config.train and generated not in evaluated:
-        notice = (
-            f"without data.train, this run trains on generated {generated} puzzles, but data.eval "
-            f"holds {', '.join(sorted(evaluated))} rows"
-        )
+        notice += f", but data.eval holds {', '.join(sorted(evaluated))} rows"
         require(config.transfer, f"{notice}. Set data.train, or else data.transfer=true")
+        say(f"warning: {notice}")
+    elif not (config.train or config.task or config.transfer):
         say(f"warning: {notice}")
 
 
@@ -107,4 +107,11 @@ def compare_held_out(run: Path, dataset: Data) -> None:
             say(
                 f"warning: {new} held-out row(s) are not those that this run began with, and it "
                 "may have trained on them"
+            )
+    with suppress(KeyError, TypeError, OSError), (run / "samples.jsonl").open("rb") as file:
+        first = read_line(file.readline()) or {}
+        if data.identity(first["row"]) != data.identity(dataset.training_row(first["step"], 0)):
+            say(
+                "warning: the rows are read otherwise than when this run began, so others may be "
+                "held out. data.columns can turn a column off, as in [body=null]"
             )

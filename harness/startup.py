@@ -1,5 +1,6 @@
 """Everything before the first step, with the quick checks first and each choice explained."""
 
+import itertools
 import os
 import re
 import sys
@@ -25,7 +26,7 @@ from harness import checkpoint, compat, log, memory, preflight, tiny
 from model import Policy, Source
 from reward import Grader
 from rollout import ModelSampler, Sampler, choose_sampler
-from support import cli, readers
+from support import cli, conventions, readers
 from support.console import quoted, say
 from support.rows import Row
 from update import Learner, load_learner
@@ -209,8 +210,8 @@ def load_data(config: Config, tokenizer: Any, evaluating: bool) -> data.Data:
     if functions := config.reward.functions:  # before a long read, and as they are on disk now
         compat.install()  # for their imports, where flatzero was never installed
         reward.forget_graders()
-        for function in functions:
-            reward.load_function(function)
+        for spec in functions:
+            reward.load_function(spec)
     fits = data.length_check(config.data, tokenizer, prompt_limit(config, tokenizer))
     dataset = data.load_rows(config, fits, say, evaluating)
     source = "" if dataset.training is None else f"{len(dataset.training):,} rows to train on, "
@@ -218,6 +219,11 @@ def load_data(config: Config, tokenizer: Any, evaluating: bool) -> data.Data:
     say(f"task       {tasks}: {source}{len(dataset.held_out):,} held out")
     if functions:
         say(f"grader     {', '.join(config.reward.terms or functions)}")
+    for spec in functions:
+        if conventions.convention_of(function := reward.load_function(spec)) == "trl":
+            rows = [*itertools.chain(*dataset.samples.values()), *dataset.held_out[:1]] or [{}]
+            forms = {conventions.form_for(function, r, config.reward.completions) for r in rows}
+            say(f"           {spec} gets {' and '.join(sorted(forms))} (reward.completions)")
     if config.reward.uses_task:
         data.check_graders(dataset.tasks, config.reward)
         if config.reward.check:

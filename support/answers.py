@@ -10,9 +10,14 @@ BOX_PARTS = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]", re.DOTALL)
 BARE_BOX = re.compile(r"\\boxed (\w+)(?=\$)")  # a few of MATH's solutions leave the braces out
 BLANK = re.compile(r"\s*+")
 HASHES = re.compile(r"(?<!#)####(?!#)((?:(?!####).)*)")
-HEADING = re.compile(r"\s*+[*_]*+(\d++[.)]\s++[*_]*+)?[^\W\d_]{3}")
+HEADING = re.compile(r"[^\w$\\([{-]*+_*+(\d++[.)]\s++[*_]*+)?[^\W\d_]{3}")
 SENTENCE = re.compile(r"\s*+\d++\.\s.*[.!]\s*+")  # 26. That is the sum.
-ANSWER_LINE = re.compile(r"(?i)\banswer[*_ ]{0,3}+[:：](?:\*\*|__)?+\s*+(?:(?:\\\[|\$\$)\s*+)?+")
+ANSWER_LINE = re.compile(  # but not "let us check the answer:"
+    r"(?:\bAnswer|\bANSWER|(?i:\bfinal answer)|^[*_# ]{0,6}answer)[*_ ]{0,3}+[:：]"
+    r"(?:\*\*|__| ?\})?+\s*+(?:(?:\\\[|\$\$)\s*+)?+",
+    re.MULTILINE,
+)
+BETWEEN_BOXES = re.compile(r"(?:[$ ]|\\[()])*+(?:,|,? ?(?:and|or) )(?:[$ ]|\\\(|\w ?=)*+")
 PROSE = re.compile(r"(?<![\\\w{])[^\W\d_]{3}")
 FENCE = re.compile(r"[^`]*+(`{3,})[ \t]*+([\w+#-]*+)[^`]*+")
 DECORATION = re.compile(r"\\[$!,; ]|\\[()[\]]|\$|^\*+|\*+$")
@@ -25,6 +30,7 @@ QUOTIENTS = [
 ]
 SLOT = "\0"  # the answer's place in a mark
 BLANK_TO_FILL = r"\$\w+|<[\w ]{1,30}>|\[[\w ]{1,30}\]|\{[\w ]{0,30}\}|\b[XN]\b|\.\.\.|_{2,9}"
+BLANK_TO_FILL += r"|\(X\)|\([\w ]{0,15}answer[\w ]{0,15}\)"
 ASKED_TAG = r"(?i)<((?:final_?)?(?:ans|answer|result|solution|final|output|response|code|number))>"
 ASKED = {  # what a prompt says, and the reply that obeys it
     r"(?i)boxed|in a box\b(?<=answer in a box)": "\\\\boxed{\0}",
@@ -32,7 +38,8 @@ ASKED = {  # what a prompt says, and the reply that obeys it
     r"(?i)(?<!#)####(?!#| *(?!answer|final|your|number)[a-z]{3})": "#### \0",
     r"(?i)\{\s?\\?[\"'](\w{0,9}(?:answer|result))\\?[\"']\s?:": '{"\\1": \0}',
     r"(?i)\[\[ ?(?:\w{0,9} ?answer|\.\.\.|x)? ?\]\]": "[[\0]]",
-    r"(?i)\b((?:final )?(?:answer|result|final|solution):|the (?:final )?answer is:?)[* ]{0,3}"
+    r"(?i)\b((?:final )?(?:answer|result|final|solution):|the (?:final |correct )?answer is:?)"
+    r"[* ]{0,3}"
     rf"(?:{BLANK_TO_FILL}|(?<=[: ])[\"'`”]|-?\d{{1,20}}\.?\n|(?<=is)[\"'`”])": "\\1 \0",
     r"(?i)\b(?:end|finish|conclude|prefix|mark|start|begin|after|form)\b[^.\n\"'`“]{0,50}"
     r"[\"'`“]([A-Z][\w ]{0,20}:)": "\\1 \0",
@@ -53,19 +60,24 @@ def last_tags(reply: str) -> Found | None:
 
 
 def last_box(reply: str) -> Found | None:
-    """The last \\boxed{} that is closed. Of boxes within boxes, the outer one."""
-    starts: list[int | None] = []  # for each open brace: where its box's content begins
-    span = None
+    """The last closed \\boxed{}; of boxes within boxes, the outer one. Boxes in a list are one."""
+    opened: list[re.Match[str] | None] = []  # for each open brace: its box
+    listed, end = list[tuple[int, int]](), 0
     for part in BOX_PARTS.finditer(reply):
         if part[0] == "}":
-            if starts and (start := starts.pop()) is not None:
-                is_empty = BLANK.fullmatch(reply, start, part.start())  # as in the prompt's words
-                span = span if is_empty else (start, part.start())
+            box = opened.pop() if opened else None
+            if box and not BLANK.fullmatch(reply, box.end(), part.start()):  # as a prompt has it
+                if not (
+                    0 < box.start() - end < 20 and BETWEEN_BOXES.fullmatch(reply, end, box.start())
+                ):
+                    listed = []
+                listed.append((box.end(), part.start()))
+                end = part.end()
         elif part[0] != "\\{" and part[0].endswith("{"):
-            starts.append(None if part[0] == "{" else part.end())
-    if span is None and (bare := BARE_BOX.search(reply)):
+            opened.append(None if part[0] == "{" else part)
+    if not listed and (bare := BARE_BOX.search(reply)):
         return bare.end(), bare[1]
-    return None if span is None else (span[1] + 1, reply[span[0] : span[1]])
+    return (end, ", ".join(dict.fromkeys(reply[a:b] for a, b in listed))) if listed else None
 
 
 def last_hashes(reply: str) -> Found | None:
@@ -91,6 +103,11 @@ def last_answer_line(reply: str) -> Found | None:
     return None
 
 
+def is_remark(text: str) -> bool:
+    """More words than a number's unit."""
+    return len(PROSE.findall(text)) > 2 * text.lstrip("*$ -")[:1].isdigit()
+
+
 def final_answer(reply: str) -> str | None:
     """The last \\boxed{}, <answer>, #### or `Answer:`. Where one holds another, the inner one."""
     answer = None
@@ -101,7 +118,7 @@ def final_answer(reply: str) -> str | None:
         in_words: list[Found] = []
         for item, is_wordy in (
             (last_hashes(text), is_heading),
-            (last_answer_line(text), PROSE.search),
+            (last_answer_line(text), is_remark),
         ):
             if item:
                 (in_words if is_wordy(item[1]) else found).append(item)
@@ -137,6 +154,8 @@ def last_code(reply: str) -> str | None:
     for line in reply.replace("\r\n", "\n").split("\n"):
         if opening is None:
             opening, lines = FENCE.fullmatch(line), [line]
+            if opening and line[: opening.start(1)].strip() and line[opening.end(2) :].strip():
+                opening = None  # a sentence that speaks of a fence
         elif line.strip().removesuffix(CLOSE).strip() != opening[1]:
             lines.append(line)
         else:

@@ -68,15 +68,20 @@ def evaluation_arguments(args: Sequence[str]) -> list[str]:
 
 def run_config_of(model: str) -> Path | None:
     folder = os.path.expanduser(model)
-    saved = Path(os.path.abspath(folder)).parent / "config.yaml"
-    return saved if os.path.isdir(folder) and is_run_config(saved) else None
+    # A run's final/ may be a link to another disk, and a link may lead to a run's final/.
+    places = [
+        Path(whole(folder)).parent / "config.yaml" for whole in (os.path.abspath, os.path.realpath)
+    ]
+    return next(filter(is_run_config, places), None) if os.path.isdir(folder) else None
 
 
 def is_run_config(path: Path) -> bool:
-    encodings = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le")  # an editor may have saved it
-    return path.is_file() and any(
-        RUN_HEADER.encode(name) in path.read_bytes() for name in encodings
-    )
+    """An editor may have saved it in another encoding, or a YAML tool without its comment."""
+    if not path.is_file():
+        return False
+    headers = map(RUN_HEADER.encode, ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le"))
+    is_marked = path.name == "config.yaml" and any(path.parent.glob("checkpoints/*/flatzero.json"))
+    return is_marked or any(header in path.read_bytes() for header in headers)
 
 
 def portable(key: str, value: Any) -> Any:
@@ -85,12 +90,29 @@ def portable(key: str, value: Any) -> Any:
         return value
     if isinstance(value, list):
         return [portable(key, item) for item in value]
-    # A path may be followed by a function, or by a data set's subset and split.
-    paths = [value, value.rpartition(":")[0], re.split("[:@]", value)[0], value.rpartition("@")[0]]
-    path = next((path for path in paths if os.path.exists(os.path.expanduser(path))), None)
+    path = existing_path(value)
     if path is None or (key == "reward.terms" and value == TASK_TERM):
         return value
     return os.path.abspath(os.path.expanduser(path)) + value[len(path) :]
+
+
+def existing_path(value: str) -> str | None:
+    """It may be followed by a function, or by a data set's subset and split."""
+    paths = [value, value.rpartition(":")[0], re.split("[:@]", value)[0], value.rpartition("@")[0]]
+    return next((path for path in paths if os.path.exists(os.path.expanduser(path))), None)
+
+
+def relocated(value: Any) -> Any:
+    """A run's path that is gone, as found from here: the whole project may have moved."""
+    if isinstance(value, list):
+        return list(map(relocated, value))
+    if value and os.path.isabs(value) and not existing_path(value):
+        parts = Path(value).parts
+        for tail in (str(Path(*parts[first:])) for first in range(1, len(parts))):
+            if existing_path(tail):
+                print(f"warning: {value} is gone, and {tail} stands for it", file=sys.stderr)
+                return tail
+    return value
 
 
 def is_same_setting(key: str, before: Any, now: Any) -> bool:
@@ -153,7 +175,12 @@ def checked_config(given: Config | Sequence[str], tasks: Collection[str] = ()) -
             isinstance(given, list | tuple),
             f'config must be a Config, or a list of words like ["tiny", "steps=2"], not {given!r}',
         )
-        config = load_config([str(word) for word in given])
+        config = load_config(words := [str(word) for word in given])
+        names, overrides = split_arguments(words)
+        if is_run_config(find_config(names[-1])):
+            for key in PATH_KEYS.difference(word.partition("=")[0] for word in overrides):
+                section, name = key.split(".")
+                assign(config, key, relocated(getattr(getattr(config, section), name)))
     if tasks and config.data.task is not None:
         check_choice("data.task", config.data.task, tasks)
     check_model_path("model.path", config.model.path)

@@ -10,14 +10,18 @@ import re
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
+from config import require
+from support import answers
 from support.rows import Messages, Row, listed
 
 Function = Callable[..., Any]
 Replies = Sequence[tuple[str, Row]]
+VERL_REPLY = ("solution_str", "predict_str", "model_output")  # as its own scorers name it
+READS_MESSAGES = re.compile(r"""\](\[|\.get\()['"]content['"]""")
 
 
 class Context(NamedTuple):
@@ -34,7 +38,7 @@ def convention_of(function: Function) -> Literal["ours", "trl", "verl", "verl ba
     names = set(parameters_of(function))
     if "solution_strs" in names:
         return "verl batch"
-    if names >= {"solution_str", "ground_truth"}:
+    if "ground_truth" in names and names.intersection(VERL_REPLY):
         return "verl"
     is_trls = names & {"completions", "completion_ids", "prompts"} or names == {"**"}
     return "trl" if is_trls and "row" not in names else "ours"
@@ -56,16 +60,17 @@ def call_on_one(function: Function, reply: str, row: Row) -> Any:
     """A coroutine, if the function is `async`."""
     row = copy.deepcopy(row)  # a group shares its row
     if convention_of(function) == "verl":
-        return by_keyword(function, verl_arguments(reply, row))
+        aliases = {name: reply for name in VERL_REPLY if name in parameters_of(function)}
+        return by_keyword(function, verl_arguments(reply, row) | aliases)
     return function(reply, row)
 
 
 def call_on_all(
-    function: Function, replies: Replies, context: Context | None
+    function: Function, replies: Replies, context: Context | None, form: str = "auto"
 ) -> tuple[Any, dict[str, float]]:
     """The results, and the metrics that the function has logged."""
     if (convention := convention_of(function)) == "trl":
-        return call_as_trl(function, replies, context or context_of(replies))
+        return call_as_trl(function, replies, context or context_of(replies), form)
     if convention == "verl batch":
         columns = as_columns([verl_arguments(*pair) for pair in replies])
         return awaited(by_keyword(function, {f"{name}s": columns[name] for name in columns})), {}
@@ -82,12 +87,15 @@ def without_special_tokens(replies: Replies, context: Context) -> Replies:
 
 
 def verl_arguments(reply: str, row: Row) -> dict[str, Any]:
-    truth = row.get("ground_truth", row.get("answer", row.get("tests")))
+    truth = next((row[key] for key in ("answer", "ground_truth", "tests") if key in row), None)
+    if isinstance(truth, str) and ("####" in truth or "\\boxed" in truth):  # a worked solution
+        truth = answers.final_answer(truth) or truth
     if isinstance(labels := listed(row.get("reward_model")), dict):
         truth = labels.get("ground_truth")
     elif row.get("task") == "countdown":  # as TinyZero's files have it
         truth = {"numbers": row["nums"], "target": row["target"]}
     extra = listed(row.get("extra_info")) or {}
+    require(truth is not None or extra, "no ground truth: name it with data.columns=[answer=A]")
     return {
         "data_source": row.get("data_source", row.get("task")),
         "solution_str": reply,
@@ -97,7 +105,7 @@ def verl_arguments(reply: str, row: Row) -> dict[str, Any]:
 
 
 def call_as_trl(
-    function: Function, replies: Replies, context: Context
+    function: Function, replies: Replies, context: Context, form: str
 ) -> tuple[Any, dict[str, float]]:
     rows, logged = [as_in_file(row) for _, row in replies], dict[str, float]()
 
@@ -121,16 +129,21 @@ def call_as_trl(
         columns = {k: v for k, v in as_columns(rows).items() if k not in ("prompt", "completion")}
         return awaited(by_keyword(function, columns | offered)), logged
 
-    # TRL goes by the `prompt` column. Where we have worded the prompt, the function must tell.
-    given = [listed(row.get("prompt")) for row in rows]
-    reads_messages = bool(re.search(r"""['"]content['"]""", source_of(function)))
-    shapes = [reads_messages if prompt is None else isinstance(prompt, list) for prompt in given]
+    shapes = [form_for(function, row, form) == "messages" for _, row in replies]
     try:
         return attempt(shapes)
-    except (TypeError, IndexError):  # as from completion[0]["content"] on text
-        if all(shapes):
+    except (TypeError, IndexError, AttributeError):  # as from completion[0]["content"] on text
+        if all(shapes) or form != "auto":
             raise
     return attempt([True] * len(rows))
+
+
+def form_for(function: Function, row: Row, form: str) -> str:
+    """TRL goes by the `prompt` column. We may word the prompt, so the function's code tells too."""
+    if form != "auto":
+        return form
+    is_chat = isinstance(listed(as_in_file(row)["prompt"]), list)
+    return "messages" if is_chat or READS_MESSAGES.search(source_of(function)) else "text"
 
 
 def context_of(replies: Replies) -> Context:
@@ -153,8 +166,17 @@ def as_columns(rows: Sequence[Row]) -> dict[str, list[Any]]:
 
 
 def source_of(function: Function) -> str:
-    with suppress(OSError, TypeError):
-        return inspect.getsource(getattr(function, "func", function))
+    """With that of the helpers that it names."""
+    inner: Any = inspect.unwrap(getattr(function, "func", function))
+    return sources(inner if inspect.isroutine(inner) else type(inner).__call__)
+
+
+@lru_cache(maxsize=64)
+def sources(function: Any) -> str:
+    with suppress(OSError, TypeError, AttributeError):
+        text = inspect.getsource(function)
+        named = map(function.__globals__.get, set(re.findall(r"(\w+)\(", text)))
+        return text + "".join(inspect.getsource(f) for f in named if inspect.isfunction(f))
     return ""
 
 

@@ -76,6 +76,7 @@ class UserFolder:
         self.script, self.folder = script, script.parent
         self.package = f"user_folder_{id(self)}"  # for siblings whose own names are taken
         self.modules = [self.package]
+        self.texts: list[bytes] = []  # of those modules, as they were read
         self.added = [] if str(self.folder) in sys.path else [str(self.folder)]
 
     def rename(self, name: str) -> str:
@@ -110,7 +111,8 @@ class UserFile(SourceFileLoader):
 
     def get_code(self, fullname: str) -> CodeType:
         """Not from bytecode, whose check misses an edit of the same size within a second."""
-        return self.source_to_code(self.get_data(self.path), self.path)
+        self.folder.texts.append(text := self.get_data(self.path))
+        return self.source_to_code(text, self.path)
 
     def exec_module(self, module: ModuleType) -> None:
         self.folder.modules.append(self.name)

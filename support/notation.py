@@ -32,6 +32,10 @@ DECORATIONS = [
     (r"(?<!\\)\\[!()[\]$]|\$|\\displaystyle|`|^(Rs\.?|USD) ?(?=\d)", ""),
     (r"(?<!\\)\\[,;: ]|~|\\q?quad", " "),
     (r"\{,\}", ","),
+    (r"\\varnothing", r"\\emptyset"),
+    (r"(?<![\\a-zA-Z])pi\b", r"\\pi"),
+    (r"\\math(?:bf|it)\{([a-zA-Z])\}", r" \1"),  # a vector, and no unit
+    (r"(?i)^[* ]*the (?:final |correct )?answer is:? ", ""),
     (r"\\(?:text(?:bf|it|rm|sf|normal)?|math(?:rm|bf|it|sf)|mbox)\s*\{", r"\\text{"),
     (r"\s+", " "),
     (r"^(\*{1,3}|__)(.+?)\1(?= |\.|$)", r"\2"),  # Markdown's emphasis
@@ -43,6 +47,7 @@ SCIENTIFIC = re.compile(
 )
 E_NOTATION = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d+)")
 MIXED = re.compile(r"(-?)(\d+)(?: (\d+/\d+)| ?(\\[dt]?frac\{\d+\}\{\d+\}))")
+REPEATING = re.compile(r"(-?)(\d*\.(\d*))\\(?:overline|bar)\{(\d+)\}")
 CLOCK = re.compile(r"([01]?\d|2[0-4]) ?: ?([0-5]\d(?::[0-5]\d)?)(?: ?([ap])\.? ?m\.?)?", re.I)
 RATIO = re.compile(r"\b(ratios?|odds|scale|proportion)\b", re.I)
 BASE = re.compile(r"\(?(-?\d[\dA-Fa-f.]*)\)?_\{?\(?(\w+)\)?\}?")
@@ -65,9 +70,11 @@ SPELLINGS = """
 mm millimeter, cm centimeter, m meter, km kilometer, in inch inche, ft foot feet, yd yard, mi mile,
 mg milligram, g gram, kg kilogram, lb pound, oz ounce, ml milliliter, l liter, dollar usd, cent,
 s sec second, min minute, h hr hour, day, week, month, yr year, am, pm, deg degree circ, rad radian,
-mph, kph kmph, kwh, kw, hz, kj, mol, gb, mb, sq, th st nd rd
+mph, kph kmph, kwh, kw, hz, kj, mol, gb, mb, sq, th st nd rd, north, south, east, west,
+increase profit gain, decrease loss los
 """  # of one measure after another, without a plural's s
 MEASURES = {word: words.split()[0] for words in SPELLINGS.split(",") for word in words.split()}
+RATES = {"mph": {"mi", "h"}, "kph": {"km", "h"}}
 POWER = r"(?:\^\d|\^\{-?\d\}|\{\^\d\})?"
 LAST_WORDS = re.compile(  # in \text{}, a degree sign, in brackets, or bare
     rf"(?:\^?\{{\\text\{{([^{{}}]*)\}}\}}|\^?\\text\{{([^{{}}]*)\}}{POWER}"
@@ -78,7 +85,10 @@ LAST_WORDS = re.compile(  # in \text{}, a degree sign, in brackets, or bare
 
 OPERATORS = {"times": "*", "cdot": "*", "multiplied": "*", "div": "/", "divided": "/", "plus": "+"}
 OPERATORS |= {"minus": "-", "dfrac": "/", "tfrac": "/", "frac": "/", "choose": "binom"}
-OPERATORS |= {"dbinom": "binom", "tbinom": "binom", "left": "", "right": "", "by": ""}
+OPERATORS |= {"dbinom": "binom", "tbinom": "binom"}
+OPERATORS |= {"left": "", "right": "", "by": "", "gcd": "", "lcm": ""}
+# Where a question's expression may end, although signs or digits follow.
+EDGES = re.compile(r"""[$\n"]|\\[()[\]]|\*\*|'s\b| \((?=\d+ [a-z]{3})""")
 TOKEN = re.compile(r"\\?[^\W\d_]+|\d+(?:\.\d+)?|\S")
 
 
@@ -101,6 +111,10 @@ def tidy(text: str) -> str:
 
 def as_words(text: str) -> str:
     return " ".join(re.sub(r"\\text\{([^{}]*)\}", r" \1 ", text).split())
+
+
+def plain(text: str) -> str:
+    return as_words(tidy(text[: answers.MAX_LENGTH]))
 
 
 def stems(words: Iterable[str]) -> set[str]:
@@ -160,6 +174,9 @@ def number(text: str) -> Fraction | None:
     if parts := SCIENTIFIC.fullmatch(text):
         factor = answers.exact_value(parts[1] or "1")
         return None if factor is None else factor * Fraction(10) ** int(parts[2] or parts[3])
+    if parts := REPEATING.fullmatch(text):
+        tail = Fraction(int(parts[4]), 10 ** len(parts[4]) - 1) / 10 ** len(parts[3])
+        return int(parts[1] + "1") * (Fraction(f"0{parts[2]}0") + tail)
     if parts := MIXED.fullmatch(text):
         part = answers.exact_value(parts[3] or parts[4])
         return None if part is None else int(parts[1] + "1") * (int(parts[2]) + part)
@@ -190,16 +207,27 @@ def same_time(gold: re.Match[str], answer: re.Match[str] | None) -> bool:
     return (hours[0] - hours[1]) % (12 if is_open and (gold[3] or answer[3]) else 24) == 0
 
 
-def same_choice(gold: re.Match[str], answer: str) -> bool:
-    if (found := CHOICE.fullmatch(answer)) is None:
-        return answer in (gold[3].strip(), (gold[1] or gold[2]).lower())
-    is_hedged = re.search(r"\([A-J]\)|^\W*(or|and)\b|^[ ,/&]*[A-J]\)?$|\bor [A-J]\b", found[3])
+def same_ratio(gold: str, answer: str) -> bool:
+    """Of three parts or more, which math-verify would divide in turn."""
+    parts = [list(map(number, map(str.strip, text.split(":")))) for text in (gold, answer)]
+    factors = {a / b if a and b else None for a, b in zip(*parts, strict=False)}
+    return len(parts[0]) == len(parts[1]) and len(factors) == 1 and None not in factors
+
+
+def same_choice(gold: re.Match[str], answer: str) -> bool | tuple[str, str]:
+    if (found := CHOICE.fullmatch(re.sub(r"^([A-J]) [-(](?= ?\w)", r"\1) ", answer))) is None:
+        is_letter = answer == (gold[1] or gold[2]).lower()
+        return is_letter or (bool(gold[3].strip()) and compare(gold[3], answer))
+    is_hedged = re.search(
+        r"\b[A-J]\)|[,;] [A-J][.:] |^\W*(or|and)\b|^[ ,/&]*[A-J]\)?$|\bor [A-J]\b", found[3]
+    )
     return (found[1] or found[2]).upper() == (gold[1] or gold[2]).upper() and not is_hedged
 
 
 def expressions(text: str) -> list[list[str]]:
     """The text's runs of mathematics, each as its sorted tokens, whatever their spelling."""
     text = re.sub(r"(?<=\d) ?x ?(?=\d)", "*", tidy(text)).replace("**", "^")
+    text = re.sub(r"(?<=gcd|lcm) ?\([^()]*\)", lambda call: call[0].replace(",", "&"), text)
     runs: list[list[str]] = [[]]
     for token in TOKEN.findall(re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text)):
         name = token.removeprefix("\\")
@@ -223,14 +251,27 @@ def restates(question: str, gold: str, answer: str) -> bool:
     if "/" in terms and sorted(["/", *map(str, abs(value).as_integer_ratio())]) != terms:
         return True  # a division to carry out, or a fraction to reduce
     # A finished number is in many a question by chance. It is repeated if it was to be converted.
-    is_alone = sum(any(token[0].isdigit() for token in run) for run in posed) == 1
+    is_alone = len(words_in(question)) <= 6
     is_other_form = ("/" in terms) != any("/" in run for run in expressions(gold))
     return is_other_form and (
         is_alone or bool(re.search(r"\ban? (decimal|\w* ?fraction)", question))
     )
 
 
-question_expressions = lru_cache(maxsize=64)(expressions)  # a group shares its question
+@lru_cache(maxsize=64)  # a group shares its question
+def question_expressions(question: str) -> list[list[str]]:
+    return [run for text in {question, *EDGES.split(question)} for run in expressions(text)]
+
+
+def measures(unit: list[str]) -> set[str]:
+    known = {MEASURES[word] for word in stems(unit) if word in MEASURES}
+    return {part for measure in known for part in RATES.get(measure, {measure})}
+
+
+def is_product(quantity: Quantity, question: str) -> bool:
+    """Whether 2mg is algebra, since the question speaks of an m and a g."""
+    letters = re.findall(r"(?<![\w\\'/.{~])(?<!\d )(?<!in )[b-z](?![\w'/])", question)
+    return len(quantity.unit) == 1 and set(quantity.unit[0]) <= set(letters)
 
 
 def compare(gold: str, answer: str, question: str = "") -> bool | tuple[str, str]:
@@ -239,7 +280,7 @@ def compare(gold: str, answer: str, question: str = "") -> bool | tuple[str, str
     if not re.search(r"[.!] [A-Z]", gold):
         answer = tidy(first_sentence(answer))
     spoken = as_words(gold), as_words(answer)
-    if len({re.sub(r"(?<=\d) (?=[a-z])", "", text) for text in spoken}) == 1:
+    if len({re.sub(r"(?<=\d) (?=[a-z])|(?<=,) ", "", text) for text in spoken}) == 1:
         return True
     if (choice := CHOICE.fullmatch(spoken[0])) and (choice[1] or choice[2]) in "ABCDEFGHIJ":
         return same_choice(choice, spoken[1])
@@ -248,6 +289,8 @@ def compare(gold: str, answer: str, question: str = "") -> bool | tuple[str, str
     times = [CLOCK.fullmatch(text.replace("{:}", ":").removesuffix(" o'clock")) for text in spoken]
     if times[0] and not RATIO.search(question):
         return same_time(times[0], times[1])
+    if re.fullmatch(r"[\d.]+( ?: ?[\d.]+){2,}", gold):
+        return same_ratio(gold, answer)
     in_bases = [BASE.fullmatch(text.replace(" ", "")) for text in spoken]
     if in_bases[0] and in_bases[1]:
         return in_bases[0][1].upper() == in_bases[1][1].upper() and in_bases[0][2] == in_bases[1][2]
@@ -257,9 +300,9 @@ def compare(gold: str, answer: str, question: str = "") -> bool | tuple[str, str
     answer = re.sub(r"^(\\text\{ ?\([A-J]\) ?\}|\([A-J]\) ) ?(?=[\d\\])", "", answer)  # (C) 12
     asked = stems(re.findall(r"\b(?:in|many) ([a-z]+)", question.lower()))
     expected, found = split_unit(gold, asked), split_unit(answer, asked)
-    if has_variable(expected.value) or has_variable(found.value):  # then 2m is no length
+    if any(has_variable(q.value) or is_product(q, question) for q in (expected, found)):
         expected, found = (split_unit(text, asked, bare=False) for text in (gold, answer))
-    units = [{MEASURES.get(word) for word in stems(q.unit)} - {None} for q in (expected, found)]
+    units = measures(expected.unit), measures(found.unit)
     if not (units[0] <= units[1] or units[1] <= units[0]):
         return False
     gold, answer = scaled(expected, asked), scaled(found, asked)
@@ -269,10 +312,13 @@ def compare(gold: str, answer: str, question: str = "") -> bool | tuple[str, str
         return verdict
     if any(re.fullmatch(r"-?[\d.]+( -?[\d.]+)+", text) for text in (gold, answer)):  # not a sum
         return re.split("[, ]+", gold) == re.split("[, ]+", answer)
-    has_eulers = bool(re.search(r"(?<![\\a-z])e(?![a-z]|[-+]?\d)", f"{gold} {answer}"))  # 2e-1
-    return for_library(gold, has_eulers), for_library(answer, has_eulers)
+    return for_library(gold, answer), for_library(answer, gold)
 
 
-def for_library(text: str, has_eulers: bool) -> str:
+def for_library(text: str, other: str) -> str:
+    has_eulers = re.search(r"(?<![\\a-z])e(?![a-z]|[-+]?\d)", f"{text} {other}")  # 2e-1
+    letters = [set(re.sub(r"\\text\{[^{}]*\}|\\[a-zA-Z]+", "", each)) for each in (text, other)]
+    twins = {x for own in letters for x in own if x.isupper() and x.lower() in own}  # R and r
+    text = re.sub(r"\\[a-zA-Z]+|[A-Z](?!_)", lambda x: x[0] + "_{99}" * (x[0] in twins), text)
     text = re.sub(r"\\text\{,? ?(or|and) ?\}", r" \1 ", text)
     return text if has_eulers else E_NOTATION.sub(r"(\1 \\times 10^{\2})", text)

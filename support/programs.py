@@ -5,11 +5,14 @@ a function's arguments and results. sandbox.py runs them. Imports no torch.
 """
 
 import ast
+import base64
 import builtins
 import json
+import pickletools
 import re
 import sys
 import warnings
+import zlib
 from functools import lru_cache
 from typing import Any
 
@@ -31,20 +34,30 @@ def code_fields(fields: dict[str, Any], runs_here: bool = True) -> Row:
         complete = f"Complete this function:\n\n```python\n{prompt.strip()}\n```"
         row["question"] = row["question"] or complete
     posed = row["question"] if "starter" in row or not prompt else str(prompt)
-    if (outline := text_of(fields.get("starter_code"))) and outline.split("\n")[-1] not in posed:
+    for name in ("input", "output"):
+        if text := text_of(fields.get(f"{name}_format")):
+            parts.append(f"{name.capitalize()}:\n{text}")
+    outline = text_of(fields.get("starter_code"))
+    if not all(line in posed for line in re.findall(r"\bdef .*", outline) or [outline]):
         parts.append(f"Start from this code:\n\n```python\n{outline}\n```")
     posed += outline
 
     if isinstance(tests, dict) and tests.get("functional"):
         tests = tests["functional"]
     elif isinstance(lines := listed(tests), list) and all(isinstance(x, str) for x in lines):
-        parts += [f"For example: {line}" for line in lines[:1]]  # MBPP names no function otherwise
-        tests, posed = "\n".join(lines), posed + "".join(lines[:1])
+        # MBPP gives no signature otherwise. An only test must not give its result away.
+        shown = lines[0] if lines[1:] else re.sub(r"(?s)==.*", "== ...", "".join(lines))
+        if "\n" not in shown.strip() and "assert" in shown:
+            parts.append(f"For example: {shown}")
+            posed += shown
+        tests = "\n".join(lines)
     if isinstance(tests, dict | list):
-        row["tests"] = input_output_tests(tests, function_name(fields))
+        row["tests"] = with_hidden_tests(tests, fields)
         needed = {row["tests"].get("fn_name")}
     else:
         row["tests"] = script(tests, fields, runs_here)
+        if runs_here and (problem := missing_import(row.get("starter", ""), "starter code")):
+            raise Unusable(problem)
         needed = called_names(row["tests"]) - defined_names(row.get("starter", ""))
     if unnamed := sorted(name for name in needed if name and not re.search(rf"\b{name}\b", posed)):
         parts.append(f"The tests call {', '.join(f'`{name}`' for name in unnamed)}.")
@@ -88,6 +101,26 @@ def function_name(fields: dict[str, Any]) -> str | None:
     return metadata.get("func_name") if isinstance(metadata, dict) else None
 
 
+def with_hidden_tests(public: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    """The public ones alone are printed in the question, so a program could repeat them."""
+    hidden = from_json(fields.get("hidden_tests"))
+    if isinstance(hidden, str) and hidden.strip():
+        try:  # LiveCodeBench's: JSON in a pickle, which is read here but not run
+            operations = pickletools.genops(zlib.decompress(base64.b64decode(hidden)))
+            hidden = json.loads(next(text for _, text, _ in operations if isinstance(text, str)))
+        except (ValueError, zlib.error, StopIteration):
+            raise Unusable("its hidden tests cannot be read") from None
+    if isinstance(public, list) and isinstance(hidden, list):
+        public = public + hidden
+    elif isinstance(public, dict) and isinstance(hidden, dict):
+        public = public | {
+            k: [*public[k], *hidden[k]] for k in public if type(hidden.get(k)) is list
+        }
+    elif hidden:
+        raise Unusable("its hidden tests have another shape than its public ones")
+    return input_output_tests(public, function_name(fields))
+
+
 def input_output_tests(tests: Any, name: str | None = None) -> dict[str, Any]:
     if isinstance(tests, list):
         tests = from_cases(tests, name)
@@ -97,6 +130,12 @@ def input_output_tests(tests: Any, name: str | None = None) -> dict[str, Any]:
     if name := tests.get("fn_name"):
         if not str(name).isidentifier():
             raise Unusable(f"its tests' fn_name, {name!r:.60}, is no name of a function")
+        if all(isinstance(text, str) for text in inputs + outputs):
+            try:  # LiveCodeBench: a line of JSON for each argument
+                inputs = [list(map(json.loads, text.strip().split("\n"))) for text in inputs]
+                outputs = list(map(json.loads, outputs))
+            except (ValueError, RecursionError):
+                raise Unusable("its test cases' arguments and results are not JSON") from None
         if not inputs or len(inputs) != len(outputs) or {type(item) for item in inputs} != {list}:
             raise Unusable("its tests do not pair each list of arguments with a result")
         return {"fn_name": name, "inputs": inputs, "outputs": outputs}
@@ -114,18 +153,14 @@ def joined_lines(value: Any) -> Any:
 
 
 def from_cases(cases: list[Any], name: str | None) -> dict[str, Any]:
-    if not all(isinstance(case, dict) and case.keys() >= {"input", "output"} for case in cases):
+    if not cases or not all(
+        isinstance(case, dict) and case.keys() >= {"input", "output"} for case in cases
+    ):
         raise Unusable("not all its test cases have an input and an output")
     name = cases[0].get("fn_name") or name or function_name(cases[0])
     inputs, outputs = [case["input"] for case in cases], [case["output"] for case in cases]
     if not name and "function" in str(cases[0].get("testtype") or cases[0].get("type")):
         raise Unusable("its test cases call a function, but do not name it")
-    if name and all(isinstance(text, str) for text in inputs + outputs):
-        try:  # LiveCodeBench: a line of JSON for each argument
-            inputs = [list(map(json.loads, text.strip().split("\n"))) for text in inputs]
-            outputs = list(map(json.loads, outputs))
-        except (ValueError, RecursionError):
-            raise Unusable("its test cases' arguments and results are not JSON") from None
     return {"fn_name": name, "inputs": inputs, "outputs": outputs}
 
 
@@ -136,6 +171,8 @@ def script(tests: Any, fields: dict[str, Any], runs_here: bool) -> str:
         if setup := joined_lines(listed(fields.get("setup")) or ""):
             tests = f"{text_of(setup)}\n{tests}"
         if (name := text_of(fields.get("entry_point"))) and is_python(tests):
+            if name.isidentifier() and "class Solution" in text_of(fields.get("starter_code")):
+                name = f"Solution().{name}"
             if "check" in defined_names(tests) and "check" not in reached(tests):
                 tests += f"\n\ncheck({name})\n"
             elif "candidate" in called_names(tests) and name != "candidate":
@@ -160,15 +197,27 @@ def problem_with_asserts(tests: Any) -> str | None:
 
 def may_test(statement: ast.AST) -> bool:
     """`assert True` and `assert False` do not, unless a `try` decides whether they are reached."""
-    for node in ast.walk(statement):
-        if isinstance(node, ast.Assert) and getattr(node.test, "value", None) not in (True, False):
+    waiting = [statement]
+    while waiting:
+        node = waiting.pop()
+        is_muffled = isinstance(node, ast.Try) and any(map(muffles, node.handlers))
+        unheard = getattr(node, "body", []) if is_muffled else []
+        waiting += [child for child in ast.iter_child_nodes(node) if child not in unheard]
+        if isinstance(node, ast.Assert) and not isinstance(node.test, ast.Constant | ast.Tuple):
             return True
-        if isinstance(node, ast.Try) and re.search(r"\bassert\b", ast.unparse(node)):
+        if isinstance(node, ast.Try) and not is_muffled and "assert " in ast.unparse(node):
             return True
         called = ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else ""
         if isinstance(node, ast.Raise) or called.startswith(("assert", "raises", "fail")):
             return True
     return False
+
+
+def muffles(handler: ast.ExceptHandler) -> bool:
+    """Whether a failed assert would end here."""
+    caught = ast.unparse(handler.type) if handler.type else "Exception"
+    fails = re.search(r"\b(raise|assert|exit|fail)", ast.unparse(handler))
+    return bool(re.search(r"\b(AssertionError|(Base)?Exception)\b", caught)) and not fails
 
 
 def definitions(tests: str) -> dict[str, Definition]:
@@ -201,15 +250,28 @@ def uncalled_tests(tests: str) -> list[str]:
     return found
 
 
-def what_cannot_run(tests: str) -> str | None:
-    """No reply could pass such tests."""
-    for node in parsed(tests).body:
+def missing_import(source: str, part: str) -> str | None:
+    waiting: list[ast.AST] = [parsed(source)] if "import" in source and is_python(source) else []
+    while waiting:
+        node = waiting.pop()
+        waiting += [] if isinstance(node, ast.Try) else ast.iter_child_nodes(node)
         modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         modules += [node.module or "."] if isinstance(node, ast.ImportFrom) else []
         if missing := [name for name in modules if name.partition(".")[0] not in IMPORTABLE]:
-            return f"its tests import {missing[0]}, and programs have the standard library only"
+            return f"its {part} would import {missing[0]}, but there is the standard library only"
+    return None
+
+
+def what_cannot_run(tests: str) -> str | None:
+    """No reply could pass such tests."""
+    if problem := missing_import(tests, "tests"):
+        return problem
     if missing := sorted(set(re.findall(r"\bpytest\.((?:mark\.)?\w+)", tests)) - PYTEST):
         return f"its tests use pytest.{missing[0]}, which the sandbox lacks"
+    if hooks := [
+        name for name in definitions(tests) if re.fullmatch("setup_(function|module)", name)
+    ]:
+        return f"its tests have a {hooks[0]}, which the sandbox does not call"
     for test in (definitions(tests)[name] for name in uncalled_tests(tests)):
         for function in ast.walk(test):
             if isinstance(function, ast.FunctionDef) and function.name.startswith("test"):

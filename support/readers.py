@@ -116,7 +116,7 @@ def read_file(path: Path, known: Collection[str], notify: Notify) -> Iterator[Re
     if first is None:
         raise UserError("the file is empty")
     if "json" in suffix or (first[0] in "[{" and suffix not in (".csv", ".tsv")):
-        yield from read_json(text)
+        yield from read_json(text, say)
     else:
         yield from read_csv(text, known, "\t,;|" if suffix == ".tsv" else ",;\t|", say)
 
@@ -227,7 +227,7 @@ def is_text(reading: CharsetMatch) -> bool:
     return bool(has_shape) and "\0" not in str(reading)[:4]
 
 
-def read_json(text: str) -> Iterator[Record]:
+def read_json(text: str, notify: Notify = print) -> Iterator[Record]:
     """Objects one after another, an array of them, or such an array under a key like `data`."""
     decoder = json.JSONDecoder(object_pairs_hook=unique_keys)
     line, start, end = 1, 0, 0
@@ -245,7 +245,10 @@ def read_json(text: str) -> Iterator[Record]:
         except ValueError as error:
             raise UserError(f"line {line}: {error}") from None
         if is_first and not NOT_SPACE.search(text, end):
-            value = unwrapped(value)
+            whole, value = value, unwrapped(value)
+            beside = whole.items() if value is not whole else ()
+            if texts := [key for key, text in beside if isinstance(text, str) and " " in text]:
+                notify(f"texts beside its rows are left unused: {', '.join(texts)}")
         value = as_row(value)
         items = map(as_row, value) if isinstance(value, list) else [value]
         for number, item in enumerate(items, 1):

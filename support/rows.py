@@ -79,6 +79,12 @@ def is_blank(value: Any) -> bool:
     return value is None or value != value or value in ([], {})
 
 
+def is_media(value: Any) -> bool:
+    """Anything but a container's image, such as python:3.11."""
+    is_name = isinstance(value, str) and re.fullmatch(r"[\w/-]{1,60}:[\w.-]{1,30}", value)
+    return not is_blank(value) and not is_name
+
+
 def supplied_prompt(value: Any) -> str | Messages | None:
     """A list of one user message is the same as its text: either may be finished text already."""
     if turns := turns_of(value):
@@ -146,6 +152,14 @@ def is_solution(message: dict[str, str]) -> bool:
     return message["role"] == "assistant" and bool(is_worked)
 
 
+def without_answer(prompt: Messages, gold: Any) -> str | Messages | None:
+    """Less a last turn that is too short for a solution, but gives the gold answer away."""
+    role, text = prompt[-1]["role"], prompt[-1]["content"].rstrip()
+    is_given = re.search(rf"(?<![\w.]){re.escape(str(gold))}(?!\w|\.\d)", text)
+    is_leak = len(prompt) > 1 and role == "assistant" and is_given and text[-1:] not in ":>,"
+    return supplied_prompt(prompt[:-1]) if is_leak else prompt
+
+
 def question_in(prompt: str | Messages | None) -> str:
     if prompt is None:
         raise Unusable("it has no question or prompt")
@@ -206,7 +220,7 @@ def gold_answer(value: Any, task: str, semicolons: bool, config: Config) -> str:
             answer = re.sub(r"\.(?=\d{3}(?!\d))", "", answer).replace(",", ".")
     if not config.reward.uses_task:
         return answer
-    is_placeholder = answer.lower() in ("", "proof", "notfound", "nan", "null")
+    is_placeholder = answer.lower() in ("", "proof", "proved", "notfound", "nan", "null")
     if is_placeholder or (answer == text and "\\boxed" in text):  # an empty or unclosed box
         raise Unusable("it has no answer")
     if SPREADSHEET_DATE.fullmatch(answer):
@@ -217,7 +231,8 @@ def gold_answer(value: Any, task: str, semicolons: bool, config: Config) -> str:
         raise Unusable(f"its answer is a spreadsheet's error, {answer}")
     is_text = "\n" in answer and answer == text and "\\" not in text
     is_long = len(answer) > answers.MAX_LENGTH or len(answers.PROSE.findall(answer)) > MAX_WORDS
-    if is_text or is_long:
+    is_sentence = answer == text and re.fullmatch(r"[A-Z][a-z]+( [a-z]+)+ .*\d.*\.", answer)
+    if is_text or is_long or is_sentence:
         raise Unusable(f"its answer is a text without \\boxed{{}} or ####: {answer!r:.60}")
     if task == "multiply" and answers.exact_value(answer) is None:
         raise Unusable(f"its answer is no number: {answer!r:.60}")
@@ -245,6 +260,11 @@ def choices_of(value: Any) -> Choices:
     if all(found):
         texts = [text[label.end() :] for text, label in zip(texts, found, strict=True) if label]
     return Choices(texts, list(map(text_of, labels)))
+
+
+def are_shown(choices: Choices, text: str) -> bool:
+    pairs = zip(LETTERS, choices.texts, strict=False)
+    return all(re.search(rf"(?i)\b{x} ?[).:]\W{{0,4}}{re.escape(own)}", text) for x, own in pairs)
 
 
 def readings(answer: Any, choices: Choices) -> dict[str, int]:

@@ -3,6 +3,8 @@
 sandbox.py passes this text to a bare Python, and the job as JSON on standard input.
 """
 
+import __future__
+
 import builtins
 import io
 import itertools
@@ -86,8 +88,8 @@ def compile_tests(tests: str) -> Any:
         return [v if isinstance(v, ast.Starred) else ast.Call(check, [v], []) for v in values]
 
     def starts_pytest(statement: Any) -> bool:
-        is_main = isinstance(statement, ast.If) and "pytest.main(" in ast.unparse(statement)
-        return is_main and len(statement.body) == 1
+        text = ast.unparse(statement) if isinstance(statement, ast.If) else ""
+        return "pytest.main(" in text and "assert" not in text
 
     tree = ast.parse(tests)
     tree.body = [statement for statement in tree.body if not starts_pytest(statement)]
@@ -121,8 +123,15 @@ def small_pytest() -> Any:
     import contextlib
     import re
 
+    def raises(kinds: Any, function: Any = None, *args: Any, **options: Any) -> Any:
+        if function is None:
+            return expecting(kinds, **options)
+        with expecting(kinds) as caught:
+            function(*args, **options)
+        return caught
+
     @contextlib.contextmanager
-    def raises(kinds: Any, match: str = "") -> Any:
+    def expecting(kinds: Any, match: str = "") -> Any:
         caught = SimpleNamespace()
         try:
             yield caught
@@ -182,23 +191,26 @@ def load_program(job: dict[str, Any]) -> dict[str, Any]:
     code, starter = job["code"], job["starter"]
     is_body = code.lstrip("\n").startswith((" ", "\t"))
     module = sys.modules["solution"] = type(sys)("solution")  # not __main__: no demonstration runs
-    vars(module)["__builtins__"] = vars(builtins) | prelude()
+    sys.modules["__main__"] = module  # for tests that patch it there
+    vars(builtins).update(prelude())
+    lazy = __future__.annotations.compiler_flag  # hints may name a class that the tests define
     if starter.rstrip().endswith(":") and not is_body:  # a signature alone does not compile
         starter = starter.rstrip() + " pass"
     for source in [starter + code] if is_body else [starter, code]:
-        exec(compile(source, "solution", "exec"), vars(module))
+        exec(compile(source, "solution", "exec", lazy), vars(module))
     return vars(module)
 
 
 def run_asserts(job: dict[str, Any]) -> None:
     text, password = job.pop("tests"), job.pop("password")
+    # The tests do not see the prelude's functions, or `gcd` would be solved by writing nothing.
+    given = {k: v for k, v in prelude().items() if not callable(v) or "typing" in repr(v)}
+    given = vars(builtins) | given | {"__file__": "tests.py"}
     if "pytest" in text:
-        sys.modules["pytest"] = small_pytest()
+        given["pytest"] = sys.modules["pytest"] = small_pytest()
     if "unittest" in text:
         vars(__import__("unittest"))["main"] = lambda *_, **__: None  # `run_test` does its work
     tests, program = compile_tests(text), load_program(job)
-    # The tests do not see the prelude's functions, or `gcd` would be solved by writing nothing.
-    constants = {k: v for k, v in prelude().items() if not callable(v) or "typing" in repr(v)}
 
     class Program(dict[str, Any]):
         """The tests read the program's names as they are now, but not its own `abs` or `sorted`."""
@@ -214,9 +226,10 @@ def run_asserts(job: dict[str, Any]) -> None:
             self.pop(name, None)
             is_own = callable(value) or callable(program.get(name)) or name in COMPARING
             dict.__setitem__(self if is_own else program, name, value)
+            if isinstance(value, type) and name not in vars(builtins):
+                program.setdefault(name, value)
 
-    visible = Program(vars(builtins) | constants)
-    names = Tests(__builtins__=visible, __honest__=honest, __name__="__main__")
+    names = Tests(__builtins__=Program(given), __honest__=honest, __name__="__main__")
     exec(tests, names)
     for name in job.get("uncalled", []):
         run_test(names[name])

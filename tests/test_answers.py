@@ -65,6 +65,15 @@ NOTATION = {
         [r"x < 0 \text{ or } x > 2"],
         [r"x < 0 \text{ or } x > 3", "x > 2"],
     ),
+    "three parts": ("1:2:3", ["1 : 2 : 3", "2:4:6"], ["1:3:2", "1:6", "1:2:0"]),
+    "letter case": ("R-r", ["-r + R"], ["r-R", "0"]),
+    "vectors": (r"2\mathbf{a}", ["2a"], [r"2\mathbf{b}", "2"]),
+    "directions": (r"20\% \text{ increase}", [r"20\%"], [r"20\% \text{ decrease}"]),
+    "rates": ("60 mph", ["60 miles per hour", "60"], ["60 km/h"]),
+    "repeating": (r"\frac{1}{6}", [r"0.1\overline{6}"], [r"0.\overline{16}", "0.16"]),
+    "a list like thousands": ("120,240", ["120, 240"], ["120"]),
+    "a choice's words": ("B", ["B (Paris)", "B - Paris"], ["B. 17, C. 18", "B - C", "Paris"]),
+    "a choice's value": (r"\textbf{(B) }\frac{1}{2}", ["B", "0.5", r"\dfrac12"], ["A", "0.4"]),
     "mixed numbers": ("2.5", [r"2\frac{1}{2}", "2 1/2", "2½"], ["21/2", "1"]),
 }
 
@@ -96,6 +105,13 @@ def test_notation(kind):
         (r"Which is larger, $2^{10}$ or $10^3$?", "2^{10}", ["2^{10}", "1024"], ["10^3"]),
         ("Ann has 5 pens and loses 0. How many are left?", "5", ["5"], ["0"]),
         ("What is the ratio of cats to dogs?", "2:10", ["1:5"], ["1:4"]),
+        ("What's 37*41?", "1517", ["1517"], [r"37 \times 41"]),
+        ("Compute **37 * 41**.", "1517", ["1517"], ["37*41"]),
+        ("Compute $37*41$ (3 points)\n\nA. 1517", "1517", ["1517"], ["37*41"]),
+        (r"Find $\gcd(12,18)$.", "6", ["6"], [r"\gcd(12, 18)"]),
+        (r"Heads has a chance of $\frac{1}{2}$. What is that of tails?", "0.5", ["1/2"], ["1"]),
+        ("A mass $m$ hangs under gravity $g$. Find the force.", "2mg", ["2gm"], ["2"]),
+        ("How much does the pill weigh, in mg?", "2mg", ["2"], ["3"]),
         ("How many million live there?", "14", ["14", "14 million"], ["14 billion"]),
     ],
 )
@@ -116,6 +132,13 @@ def test_the_question_has_a_say(question, gold, right, wrong):
         ("Answer: \\boxed{42}", True),
         ("\\boxed{42}\n\n#### Step 4: Check\nIt holds.", True),
         ("\\boxed{42}\n\n#### **Conclusion**", True),
+        ("\\boxed{42}\n\nLet us verify this answer:\n\\[\n42/6 = 7\n\\]", True),
+        ("\\boxed{42}\n\n#### ✅ Verification\nIt holds.", True),
+        ("\\boxed{\\text{Answer: } 42}", True),
+        ("Final Answer: The final answer is $42$. I hope it is correct.", True),
+        ("\\boxed{42}\nWait, that is wrong.\nAnswer: 43 apples", False),
+        ("It is $\\boxed{41}$ or $\\boxed{42}$.", False),
+        ("Not \\boxed{41}, but \\boxed{42}.", True),
         ("#### 42. That settles it!", True),
         ("#### 42. Or maybe 43.", False),
         ("<think>\\boxed{41}</think>\\boxed{42}", True),
@@ -126,6 +149,11 @@ def test_the_question_has_a_say(question, gold, right, wrong):
 )
 def test_where_the_answer_is(reply, is_right):
     assert grade_math(reply, {"answer": "42"}).correct == is_right
+
+
+def test_boxes_in_a_list_are_one_answer():
+    assert answers.final_answer(r"So $x = \boxed{1}$, and $x = \boxed{2}$.") == "1, 2"
+    assert grade_math(r"\boxed{2} and \boxed{1}", {"answer": "1,2"}).correct
 
 
 def test_a_thought_is_no_answer_except_in_countdown():
@@ -151,6 +179,7 @@ def test_a_timeout_is_not_waited_for_twice(monkeypatch):
         ("Write it inside <result></result>.", "<result>7</result>"),
         ('Reply in JSON, as {"answer": ...}.', '{"answer": 7}'),
         ('End with "The answer is X".', "The answer is 7"),
+        ('Finish with "the answer is (X)".', "the answer is 7"),
         ("Give it as [[answer]].", "[[7]]"),
         ("#### Problem\nWhat is 3 + 4?", None),
         ("How many balls are in a box?", None),

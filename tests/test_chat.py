@@ -54,7 +54,7 @@ def test_a_system_prompt_takes_the_place_of_a_rows_own():
         prompt_of(ROW | {"prompt": "<|im_start|>user"}, system="New.")
 
 
-@pytest.mark.parametrize("spelling", ["false", "False"])
+@pytest.mark.parametrize("spelling", ["false", "False", "no"])
 def test_template_arguments(spelling):
     assert prompt_of(ROW) == ASKED
     args = [f"enable_thinking={spelling}"]

@@ -77,13 +77,16 @@ def test_training_rows_never_pass_for_held_out_ones(job, tmp_path, monkeypatch):
         write_jsonl(tmp_path / "a.jsonl", rows),
         write_jsonl(tmp_path / "b.jsonl", rows[9:]),
     )
-    run = run_training(*job, f"data.train={path}", "eval.size=2", "steps=1")
+    run = run_training(*job, f"data.train={path}", "eval.size=2", "steps=1", "save.every=0")
     monkeypatch.chdir(tmp_path)
     for spelling in (path, "./a.jsonl", "run/../a.jsonl", copy):
         with pytest.raises(UserError, match=r"trained on all of data\.train but 2"):
             evaluated("model.path=run/final", f"data.train={spelling}", "eval.size=5", "out=more")
     evaluated("model.path=run/final", "data.train=./a.jsonl", "out=same")
     assert read_jsonl(tmp_path / "same/greedy.jsonl") == read_jsonl(run / "eval/step-1.jsonl")
+    write_jsonl(path, rows[::2])
+    with pytest.raises(UserError, match="have moved or changed"):
+        evaluated("model.path=run/final", "out=changed")
     assert cli.evaluation_arguments(["model.path=org/name"])[0] == "custom"
 
 

@@ -1,7 +1,10 @@
 """The code task: tests in each style really run, and rows say what a program needs."""
 
+import base64
 import json
+import pickle
 import threading
+import zlib
 
 import pytest
 from helpers import ROOT, read_jsonl
@@ -18,6 +21,7 @@ CASES = [c for c in read_jsonl(ROOT / "tests/cases/graders.jsonl") if c["grader"
 RIGHT = "def half(x):\n    if x < 0: raise ValueError('negative')\n    return x / 2"
 WRONG = "def half(x):\n    return 0"
 UNITTEST = "import unittest\nclass T(unittest.TestCase):\n    def test_it(self):\n        %s\n"
+PATCHED = "from unittest.mock import patch\nwith patch(%s, return_value=3): assert f() == 3"
 STYLES = {
     "a function": "def test_it():\n    assert half(4) == 2",
     "the second": "def test_a():\n    assert half(0) == 0\ndef test_b():\n    assert half(2)",
@@ -28,6 +32,8 @@ STYLES = {
     "approx": "import pytest\ndef test_it():\n    assert [half(0.6)] == pytest.approx([0.1 + 0.2])",
     "raises": "import pytest\ndef test_it():\n    with pytest.raises(ValueError, match='neg'):\n"
     "        half(-1)",
+    "raises, called": "def test_it():\n    half(0)\n    pytest.raises(ValueError, half, -1)",
+    "a counter": "n = 0\ntry:\n    assert half(4) == 2\nexcept Exception: n += 1\nassert not n",
     "parametrize": "import pytest\n@pytest.mark.parametrize('x, y', [(0, 0), (4, 2)])\n"
     "def test_it(x, y):\n    assert half(x) == y",
     "pytest.main": "import pytest, sys\ndef test_it():\n    assert half(4) == 2\n"
@@ -76,6 +82,9 @@ def test_each_style_passes_right_code_and_fails_wrong_code(style):
         ("def test_it():\n    half(4)", "run no assert"),
         ("def check(f):\n    assert f(4) == 2", "run no assert"),
         (UNITTEST % "pass", "run no assert"),
+        ("assert (half(4) == 2, 'wrong')", "run no assert"),
+        ("try:\n    assert half(4) == 2\nexcept AssertionError: print('no')", "run no assert"),
+        ("def test_it():\n    import numpy\n    assert half(4)", "import numpy"),
         ("import numpy\nassert half(4) == 2", "import numpy"),
         ("def test_it(capsys):\n    assert half(4) == 2", "wants a fixture, capsys"),
         ("import pytest\n@pytest.fixture\ndef x(): pass\nassert half(4)", "pytest.fixture"),
@@ -88,9 +97,7 @@ def test_tests_that_cannot_tell_are_a_data_error(tests, cause):
         parsed(tests=tests)
 
 
-@pytest.mark.parametrize(
-    "tests", ["for x in []:\n    assert half(x)", "try:\n    assert half(4) == 2\nexcept: pass"]
-)
+@pytest.mark.parametrize("tests", ["for x in []:\n    assert half(x)", "if 0: assert half(4)"])
 def test_tests_that_an_empty_program_passes_pay_nothing(tests):
     assert graded(WRONG, parsed(tests=tests)) == Score(0, False, True, "error")
 
@@ -106,6 +113,9 @@ def test_a_result_that_equals_anything_fails(result, tests):
     ("code", "tests"),
     [
         ("from dataclasses import *\n@dataclass\nclass P:\n    x: int", "assert [P(1)] == [P(1)]"),
+        ("def f(): return input()", PATCHED % "'builtins.input'"),
+        ("def g(): pass\ndef f(): return g()", PATCHED % "'__main__.g'"),
+        ("def f(x: int) -> Node: return Node()", "class Node: pass\nassert type(f(1)) is Node"),
         ("class V:\n    def __eq__(s, o): return len(o) == 0", "assert V() == []"),
         ("seen = []\ndef add(x):\n    global seen\n    seen = [x]", "add(1)\nassert seen == [1]"),
         ("def get(): return limit", "limit = 3\nassert get() == 3"),
@@ -155,3 +165,29 @@ def test_programs_run_side_by_side_and_their_scores_keep_the_order(monkeypatch):
     ]
     scores = data.grade_all(replies, RewardConfig(workers=3))
     assert [score.correct for score in scores] == [True, False, False] * 2
+
+
+CASE = [{"input": "6", "output": "3"}]
+PACKED = base64.b64encode(zlib.compress(pickle.dumps(json.dumps(CASE)))).decode()
+
+
+@pytest.mark.parametrize(
+    ("public", "hidden"),
+    [
+        ([{"input": "4", "output": "2"}], CASE),
+        ('[{"input": "4", "output": "2"}]', PACKED),
+        ({"input": ["4"], "output": ["2"]}, {"input": ["6"], "output": ["3"]}),
+    ],
+)
+def test_hidden_tests_run_too(public, hidden):
+    row = parsed(public_tests=public, private_tests=hidden, input_format="A number.")
+    assert [graded(code, row).correct for code in ("print(int(input()) // 2)", "print(2)")] == [
+        1,
+        0,
+    ]
+    assert row["question"] == "Halve it.\n\nInput:\nA number."
+
+
+def test_a_sentence_about_a_fence_opens_none():
+    reply = "Here is the ```python block:\n```python\nx = 1\n```"
+    assert grade_code(reply, {"tests": "assert x == 1"}).correct

@@ -28,6 +28,7 @@ from distributed import Interrupted
 from harness import checkpoint, log
 from support import cli
 
+MISTYPED = b'{"step": 1, "reward/accuracy": "0.5x"}'
 ROWS = [{"nums": [1, n], "target": n} for n in range(99)]
 
 
@@ -61,7 +62,9 @@ def test_a_stop_in_an_evaluation_loses_no_step(every, job, tmp_path, monkeypatch
     assert_identical(run_training(*job), whole)
 
 
-@pytest.mark.parametrize("damage", [b'{"step": 1, "rew', b"\0" * 9, b"\xff\xfe", b"[1]", b"{}"])
+@pytest.mark.parametrize(
+    "damage", [b'{"step": 1, "rew', b"\0" * 9, b"\xff\xfe", b"[1]", b"{}", MISTYPED]
+)
 def test_a_damaged_line_is_kept_and_does_not_block_a_resume(damage, job, capsys):
     run = run_training(*job, "steps=2")
     for name in ("metrics.jsonl", "samples.jsonl", "eval/step-0.jsonl"):
@@ -114,6 +117,23 @@ def test_a_config_that_an_editor_has_saved_again(encoding, job):
     assert checkpoint.complete_steps(run) == [1, 2]
 
 
+def test_a_config_without_its_comment_is_still_the_runs(job):
+    saved = run_training(*job, "steps=1") / "config.yaml"
+    saved.write_bytes(saved.read_bytes().partition(b"\n")[2])
+    assert checkpoint.complete_steps(run_training(*job)) == [1, 3]
+
+
+def test_an_older_run_whose_rows_are_now_read_otherwise_says_so(job, tmp_path, capsys):
+    rows = [{"question": f"{n} + 1", "context": "9", "answer": n + 1} for n in range(30)]
+    job = [*job, f"data.train={write_jsonl(tmp_path / 'a.jsonl', rows)}", "eval.every=0"]
+    run = run_training(*job, "data.columns=[body=null]", "data.prompt={question}", "steps=1")
+    marker = run / "checkpoints/step-1/flatzero.json"
+    older = {k: v for k, v in json.loads(marker.read_bytes()).items() if k != "settings"}
+    marker.write_text(json.dumps(older), "utf-8")
+    run_training(*job, "data.prompt={question}")
+    assert "the rows are read otherwise" in capsys.readouterr().out
+
+
 def test_the_saved_config_repeats_the_run_from_elsewhere(warm_model, tmp_path, monkeypatch):
     (home := tmp_path / "home").mkdir()
     monkeypatch.chdir(home)
@@ -126,11 +146,21 @@ def test_the_saved_config_repeats_the_run_from_elsewhere(warm_model, tmp_path, m
     assert_identical(run_training("home/run/config.yaml", "out=again"), home / "run")
     monkeypatch.chdir(home.rename(tmp_path / "moved"))
     assert checkpoint.complete_steps(run_training(*job, "out=run", "steps=4")) == [3, 4]
+    (tmp_path / "moved").rename(home)
+    monkeypatch.chdir(home)
+    assert checkpoint.complete_steps(run_training("run/config.yaml", "out=run", "steps=5")) == [
+        4,
+        5,
+    ]
 
 
 def test_another_model_at_the_same_path_is_refused(job, warm_model, tmp_path):
     model = shutil.copytree(warm_model, tmp_path / "model")
     run_training(*job, f"model.path={model}", "steps=1")
+    (model / "chat_template.jinja").write_text("{{ messages[0].content }}", "utf-8")
+    with pytest.raises(UserError, match="from another model"):
+        run_training(*job, f"model.path={model}")
+    (model / "chat_template.jinja").unlink()
     weights = {name: w.clone() for name, w in load_file(model / "model.safetensors").items()}
     weights["model.norm.weight"][0] *= 1.1
     save_file(weights, model / "model.safetensors", {"format": "pt"})

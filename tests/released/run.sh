@@ -11,9 +11,10 @@ git archive "$release" tests | tar -x -C "$copy"
 cd "$copy"
 # Its oracle takes a KL reward from the sampler's log-probs, which was a wrong result.
 sed -i.before 's/episode.reply.logprobs\[t\] - episode.ref/episode.old_logprobs[t] - episode.ref/' tests/papers.py
-# Left out: one test that counts passes without that correction, and one that measures kept memory,
-# which is gone. Of the slow tests, those in test_launchers.py cannot pass: they copy the project
-# without harness/ and support/.
+# Left out: one test that counts passes without that correction; one that measures kept memory, which
+# is gone; and one that wants a list of gold answers refused, which is now read. Of the slow tests,
+# those in test_launchers.py cannot pass: they copy the project without harness/ and support/.
 "$python" -m pytest --numprocesses=2 --dist=loadfile \
     --deselect "tests/test_update.py::test_no_needless_forward_pass[algo/rloo-expected3]" \
+    --deselect "tests/test_rows.py::test_unusable_rows[columns5-text was expected]" \
     --deselect "tests/test_allocator.py::test_freed_blocks_go_back_to_the_system_only_when_sharding[none-0]" "$@"

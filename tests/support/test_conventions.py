@@ -146,6 +146,9 @@ import asyncio, functools, numpy, torch
 def text(completions, answer, **kwargs): return [float(a in c) for c, a in zip(completions, answer)]
 def turns(completions, **kwargs): return [float("2" in c[0]["content"]) for c in completions]
 def hidden(completions, **kwargs): return turns(completions)
+def careful(completions, **kwargs):
+    try: return turns(completions)
+    except Exception: return [0.0] * len(completions)
 def positional(prompts, completions): return numpy.array(["2" in c for c in completions])
 def tensor(**kwargs): return torch.tensor([float("2" in c) for c in kwargs["completions"]])
 async def waiting(completions, **kwargs):
@@ -161,14 +164,26 @@ async def verl_async(data_source, solution_str, ground_truth, extra_info):
     return {"score": ground_truth in solution_str}
 def verl_batch(data_sources, solution_strs, ground_truths, extra_infos):
     return [t in s for s, t in zip(solution_strs, ground_truths)]
+def verl_inner(predict_str, ground_truth):
+    return {"score": ground_truth in predict_str, "cases": numpy.ones(2)}
 def ours(reply, row): return row["answer"] in reply
 """
 
 
-TRLS = ["text", "turns", "hidden", "positional", "tensor", "waiting", "bound", "instance"]
+TRLS = [
+    "text",
+    "turns",
+    "hidden",
+    "careful",
+    "positional",
+    "tensor",
+    "waiting",
+    "bound",
+    "instance",
+]
 
 
-@pytest.mark.parametrize("name", [*TRLS, "verl", "verl_async", "verl_batch", "ours"])
+@pytest.mark.parametrize("name", [*TRLS, "verl", "verl_async", "verl_batch", "verl_inner", "ours"])
 def test_each_shape_of_function(name, graders):
     scores = graded(["1", "2", "3"], function=graders(SHAPES) + name)
     assert [(score.reward, score.correct) for score in scores] == [(0, 0), (1, 1), (0, 0)]
@@ -196,6 +211,30 @@ def test_a_function_gets_the_columns_as_the_file_has_them(graders, tmp_path):
     config = cli.load_config(["custom", f"reward.terms=[task,{graders(source)}f]"])
     ((_, row),) = data.usable_rows(str(path), "train", config, print)
     assert data.grade(r"\boxed{2}", row, config.reward).terms == {"task": 1, "f": 1}
+
+
+def test_the_form_of_completions_can_be_set(graders):
+    spec = graders("def f(completions): return [len(c) for c in completions]") + "f"
+    forms = ("auto", "text", "messages")
+    assert [graded(["abc"], function=spec, completions=f)[0].reward for f in forms] == [3, 3, 1]
+
+
+def test_verls_ground_truth_from_another_layout(graders):
+    spec = (
+        graders("def f(solution_str, ground_truth, **_): return solution_str == ground_truth") + "f"
+    )
+    assert graded(["4"], {"answer": "2 + 2\n#### 4", "ground_truth": None}, function=spec)[
+        0
+    ].correct
+    with pytest.raises(UserError, match="no ground truth"):
+        graded(["4"], {"label": "4"}, function=spec)
+
+
+def test_terms_from_one_file_share_it(graders):
+    file = graders(
+        "SEEN = []\ndef a(r, _): return SEEN.append(r) or 0\ndef b(r, _): return r in SEEN"
+    )
+    assert graded(["x"], terms=[file + "a", file + "b"])[0].reward == 1
 
 
 def test_the_first_term_decides_and_none_drops_a_term(graders):
@@ -238,23 +277,46 @@ def slow(reply, row):
 def counting(reply, row):
     CALLS.append(slow(reply, row))
     return len(CALLS)
+BEST = 0
+def record(reply, row):
+    global BEST
+    time.sleep(0.01)
+    before, BEST = BEST, max(BEST, int(reply))
+    return BEST > before
 """
 
 
-def test_slow_graders_move_to_workers_unless_they_keep_state(graders, tmp_path, monkeypatch):
+def test_slow_graders_move_to_workers(graders, tmp_path, monkeypatch):
     monkeypatch.setattr(worker, "SECONDS_WORTH_SHARING", 0.0)
-    file, numbers = graders(SLOW), range(1, 21)
-    for name, rewards, processes in [
-        ("slow", [1 / n for n in numbers], 3),
-        ("counting", numbers, 1),
-    ]:
-        (folder := tmp_path / name).mkdir()
-        row = {"task": "custom", "folder": str(folder)}
-        scores = graded(map(str, numbers), row, function=file + name, workers=2)
-        assert [score.reward for score in scores] == list(rewards)
-        assert len(os.listdir(folder)) == processes
+    spec, numbers = graders(SLOW) + "slow", range(1, 21)
+    (folder := tmp_path / "processes").mkdir()
+    row = {"task": "custom", "folder": str(folder)}
+    scores = graded(map(str, numbers), row, function=spec, workers=2)
+    assert [score.reward for score in scores] == [1 / n for n in numbers]
+    assert len(os.listdir(folder)) == 3
     with pytest.raises(UserError, match=r"ZeroDivisionError.* at line 8 .* the reply '0'"):
-        graded("123450", row, function=file + "slow", workers=2)
+        graded("123450", row, function=spec, workers=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "replies", "rewards"),
+    [("counting", "11111", [1, 2, 3, 4, 5]), ("record", "90001122", [1, 0, 0, 0, 0, 0, 0, 0])],
+)
+def test_workers_never_stand_in_for_a_grader_with_state(
+    name, replies, rewards, graders, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(worker, "SECONDS_WORTH_SHARING", 0.0)
+    scores = graded(replies, {"folder": str(tmp_path)}, function=graders(SLOW) + name, workers=2)
+    assert [score.reward for score in scores] == rewards
+
+
+def test_nor_after_an_edit_to_a_sibling(graders, tmp_path, monkeypatch):
+    monkeypatch.setattr(worker, "SECONDS_WORTH_SHARING", 0.0)
+    (tmp_path / "beside.py").write_text("def pay(reply): return 1", "utf-8")
+    spec = graders("import beside\ndef f(reply, row): return beside.pay(reply)") + "f"
+    reward.load_function(spec)
+    (tmp_path / "beside.py").write_text("def pay(reply): return int(reply)", "utf-8")
+    assert [score.reward for score in graded("1234", function=spec, workers=2)] == [1] * 4
 
 
 def test_results_keep_their_order():

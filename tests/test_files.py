@@ -31,6 +31,7 @@ REPORTED = {
     "unnamed_function.jsonl": (["triple(START)"], *TRIPLE),
 }
 ABC = "Q?\n\nA. x\nB. y\nC. z"
+ASKING = [{"role": "user", "content": "Q?"}]
 LAYOUTS = {
     "ARC": ({"choices": {"text": [*"xyz"], "label": [*"123"]}, "answerKey": "2"}, ABC, "B", "A"),
     "AQuA": ({"options": ["A)x", "B)y", "C)z"], "correct": "C"}, ABC, "C", "B"),
@@ -39,6 +40,30 @@ LAYOUTS = {
     "in lower case": ({"a": "x", "b": "y", "c": "z", "answer": "B"}, ABC, "B", "C"),
     "operands": ({"a": 1, "b": 2, "c": 3, "answer": 2}, "Q?\n\nWork", "2", "C"),
     "a choice's text": ({"choices": [*"xyz"], "answer": "z"}, ABC, "C", "A"),
+    "two options": (
+        {"option1": "x", "option2": "y", "answer": "B"},
+        "A. x\nB. y",
+        r"\text{y}",
+        "x",
+    ),
+    "GPQA": (
+        {"Correct Answer": "up", "Incorrect Answer 1": "in", "Incorrect Answer 2": "on"},
+        ". up",
+        "up",
+        "on",
+    ),
+    "labels in prose": (
+        {"question": "A: 2 is odd. B: 1 is. How many hold?", "choices": [*"012"], "answer": 1},
+        "A. 0\nB. 1",
+        "B",
+        "A",
+    ),
+    "an answer in a short turn": (
+        {"messages": [*ASKING, {"role": "assistant", "content": "It is 4."}], "answer": 4},
+        "Q?\n\nWork",
+        "4",
+        "5",
+    ),
     "a passage": ({"passage": "Once.", "answer": 4}, "Once.\n\nQ?", "4", "5"),
     "golds as text": ({"answer": "['4', '-4']"}, "Q?", "-4", "0"),
     "a vector": ({"answer": "[1, 2]"}, "Q?", "[1, 2]", "1"),
@@ -81,6 +106,7 @@ def test_other_layouts(layout, tmp_path):
     columns, prompt, *verdicts = LAYOUTS[layout]
     path = write_jsonl(tmp_path / "a.jsonl", [{"question": "Q?", **columns}])
     assert_posed_and_paid(path, [prompt], *verdicts)
+    assert "It is 4" not in str(loaded(path)[0][0].get("prompt"))
 
 
 def test_a_solution_in_a_conversation_is_not_shown():
@@ -98,6 +124,7 @@ def test_a_solution_in_a_conversation_is_not_shown():
         ({"code": "def f(x): return x + 1", "input": "1", "output": "2"}, r"may be in \['code'\]"),
         ({"question": "Q", "choices": ["a", "b"], "answer": "E"}, "none of its choices"),
         ({"question": "Q", "choices": ["3", "1", "2"], "answer": "1"}, "set data.choice_answers"),
+        ({"question": "Q", "answer": "There are 3 + 4 = 7 pears."}, "a text without"),
         ({"question": "Prove it.", "solution": "By induction, it holds."}, "solution has no"),
     ],
 )
