@@ -203,7 +203,8 @@ def may_test(statement: ast.AST) -> bool:
         is_muffled = isinstance(node, ast.Try) and any(map(muffles, node.handlers))
         unheard = getattr(node, "body", []) if is_muffled else []
         waiting += [child for child in ast.iter_child_nodes(node) if child not in unheard]
-        if isinstance(node, ast.Assert) and not isinstance(node.test, ast.Constant | ast.Tuple):
+        test = node.test if isinstance(node, ast.Assert) else ast.Constant(True)
+        if getattr(test, "value", None) not in (True, False) and not isinstance(test, ast.Tuple):
             return True
         if isinstance(node, ast.Try) and not is_muffled and "assert " in ast.unparse(node):
             return True
