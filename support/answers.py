@@ -13,7 +13,7 @@ HASHES = re.compile(r"(?<!#)####(?!#)((?:(?!####).)*)")
 HEADING = re.compile(r"[^\w$\\([{-]*+_*+(\d++[.)]\s++[*_]*+)?[^\W\d_]{3}")
 SENTENCE = re.compile(r"\s*+\d++\.\s.*[.!]\s*+")  # 26. That is the sum.
 ANSWER_LINE = re.compile(  # but not "let us check the answer:"
-    r"(?:\bAnswer|\bANSWER|(?i:\bfinal answer)|^[*_# ]{0,6}answer)[*_ ]{0,3}+[:：]"
+    r"(?:\bAnswer|\bANSWER|(?i:\b(?:final|correct) answer)|^[*_# ]{0,6}answer)[*_ ]{0,3}+[:：]"
     r"(?:\*\*|__| ?\})?+\s*+(?:(?:\\\[|\$\$)\s*+)?+",
     re.MULTILINE,
 )

@@ -17,7 +17,7 @@ COMMANDS = {"×": "times", "·": "cdot", "⋅": "cdot", "÷": "div", "π": "pi",
 COMMANDS |= {"≤": "le", "≥": "ge", "≠": "ne", "≈": "approx", "∪": "cup", "∈": "in", "θ": "theta"}
 SIGNS = {sign: f"\\{name} " for sign, name in COMMANDS.items()}
 SIGNS |= {"−": "-", "–": "-", "°": r"^\circ ", "º": r"^\circ ", "℃": r"^\circ C", "⁄": "/"}
-SIGNS |= dict.fromkeys("€£¥₹", "")
+SIGNS |= dict.fromkeys("€£¥₹。✅✓", "")
 SIGNS |= {
     sign: "\\frac{" + unicodedata.normalize("NFKC", sign).replace("⁄", "}{") + "}"
     for sign in "½⅓⅔¼¾⅕⅖⅗⅘⅙⅚⅐⅛⅜⅝⅞⅑⅒"
@@ -35,7 +35,7 @@ DECORATIONS = [
     (r"\\varnothing", r"\\emptyset"),
     (r"(?<![\\a-zA-Z])pi\b", r"\\pi"),
     (r"\\math(?:bf|it)\{([a-zA-Z])\}", r" \1"),  # a vector, and no unit
-    (r"(?i)^[* ]*the (?:final |correct )?answer is:? ", ""),
+    (r"(?i)^[* ]*the (?:final |correct )?answer is:? |^\\approx", ""),
     (r"\\(?:text(?:bf|it|rm|sf|normal)?|math(?:rm|bf|it|sf)|mbox)\s*\{", r"\\text{"),
     (r"\s+", " "),
     (r"^(\*{1,3}|__)(.+?)\1(?= |\.|$)", r"\2"),  # Markdown's emphasis
@@ -47,7 +47,7 @@ SCIENTIFIC = re.compile(
 )
 E_NOTATION = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d+)")
 MIXED = re.compile(r"(-?)(\d+)(?: (\d+/\d+)| ?(\\[dt]?frac\{\d+\}\{\d+\}))")
-REPEATING = re.compile(r"(-?)(\d*\.(\d*))\\(?:overline|bar)\{(\d+)\}")
+REPEATING = re.compile(r"(\d*\.(\d*))\\(?:overline|bar)\{(\d+)\}")
 CLOCK = re.compile(r"([01]?\d|2[0-4]) ?: ?([0-5]\d(?::[0-5]\d)?)(?: ?([ap])\.? ?m\.?)?", re.I)
 RATIO = re.compile(r"\b(ratios?|odds|scale|proportion)\b", re.I)
 BASE = re.compile(r"\(?(-?\d[\dA-Fa-f.]*)\)?_\{?\(?(\w+)\)?\}?")
@@ -106,7 +106,16 @@ def tidy(text: str) -> str:
         text = unicodedata.normalize("NFKC", text.translate(signs)).translate(signs)
     for pattern, plain in DECORATIONS:
         text = re.sub(pattern, plain, text).strip()
-    return GROUPED.sub(lambda digits: re.sub(r"\D", "", digits[0]), text)
+    text = GROUPED.sub(lambda digits: re.sub(r"\D", "", digits[0]), text)
+    return REPEATING.sub(as_fraction, text) if len(text) <= answers.MAX_LENGTH else text
+
+
+def as_fraction(decimal: re.Match[str]) -> str:
+    start, places, period = decimal.groups()
+    value = Fraction(f"0{start}0") + Fraction(int(period), 10 ** len(period) - 1) / 10 ** len(
+        places
+    )
+    return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
 def as_words(text: str) -> str:
@@ -174,9 +183,6 @@ def number(text: str) -> Fraction | None:
     if parts := SCIENTIFIC.fullmatch(text):
         factor = answers.exact_value(parts[1] or "1")
         return None if factor is None else factor * Fraction(10) ** int(parts[2] or parts[3])
-    if parts := REPEATING.fullmatch(text):
-        tail = Fraction(int(parts[4]), 10 ** len(parts[4]) - 1) / 10 ** len(parts[3])
-        return int(parts[1] + "1") * (Fraction(f"0{parts[2]}0") + tail)
     if parts := MIXED.fullmatch(text):
         part = answers.exact_value(parts[3] or parts[4])
         return None if part is None else int(parts[1] + "1") * (int(parts[2]) + part)
@@ -270,7 +276,7 @@ def measures(unit: list[str]) -> set[str]:
 
 def is_product(quantity: Quantity, question: str) -> bool:
     """Whether 2mg is algebra, since the question speaks of an m and a g."""
-    letters = re.findall(r"(?<![\w\\'/.{~])(?<!\d )(?<!in )[b-z](?![\w'/])", question)
+    letters = re.findall(r"(?<![\w\\'’/.{~])(?<!\d )(?<!in )[b-z](?![\w'/])", question)
     return len(quantity.unit) == 1 and set(quantity.unit[0]) <= set(letters)
 
 
@@ -298,7 +304,7 @@ def compare(gold: str, answer: str, question: str = "") -> bool | tuple[str, str
         return False
 
     answer = re.sub(r"^(\\text\{ ?\([A-J]\) ?\}|\([A-J]\) ) ?(?=[\d\\])", "", answer)  # (C) 12
-    asked = stems(re.findall(r"\b(?:in|many) ([a-z]+)", question.lower()))
+    asked = stems(re.findall(r"(?:\bin |\bmany |\((?=[a-z]{4}))([a-z]+)", question.lower()))
     expected, found = split_unit(gold, asked), split_unit(answer, asked)
     if any(has_variable(q.value) or is_product(q, question) for q in (expected, found)):
         expected, found = (split_unit(text, asked, bare=False) for text in (gold, answer))

@@ -71,6 +71,7 @@ NOTATION = {
     "directions": (r"20\% \text{ increase}", [r"20\%"], [r"20\% \text{ decrease}"]),
     "rates": ("60 mph", ["60 miles per hour", "60"], ["60 km/h"]),
     "repeating": (r"\frac{1}{6}", [r"0.1\overline{6}"], [r"0.\overline{16}", "0.16"]),
+    "a repeating gold": (r"-0.\overline{3}", [r"-\frac13", r"\approx -1/3 ✅"], ["-0.3", "1/3"]),
     "a list like thousands": ("120,240", ["120, 240"], ["120"]),
     "a choice's words": ("B", ["B (Paris)", "B - Paris"], ["B. 17, C. 18", "B - C", "Paris"]),
     "a choice's value": (r"\textbf{(B) }\frac{1}{2}", ["B", "0.5", r"\dfrac12"], ["A", "0.4"]),
@@ -112,6 +113,7 @@ def test_notation(kind):
         (r"Heads has a chance of $\frac{1}{2}$. What is that of tails?", "0.5", ["1/2"], ["1"]),
         ("A mass $m$ hangs under gravity $g$. Find the force.", "2mg", ["2gm"], ["2"]),
         ("How much does the pill weigh, in mg?", "2mg", ["2"], ["3"]),
+        ("Give the cost (billions of dollars).", "1.5", ["1.5 billion"], ["1.5 million"]),
         ("How many million live there?", "14", ["14", "14 million"], ["14 billion"]),
     ],
 )
