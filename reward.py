@@ -359,9 +359,9 @@ def state_of(spec: str) -> int | None:
         return None  # each worker would load the model again
     kept = [v for v in values if isinstance(v, int | float | str | list | dict | set | deque)]
     text = repr([sorted(map(repr, v)) if isinstance(v, set) else v for v in kept])
-    return (
-        derive_seed(re.sub(r" at 0x\w+", "", text), folder.texts) if len(text) < MAX_STATE else None
-    )
+    if len(text) >= MAX_STATE:
+        return None
+    return derive_seed(re.sub(r" at 0x\w+", "", text), folder.texts)
 
 
 def file_of(spec: str) -> Path:

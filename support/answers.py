@@ -67,9 +67,8 @@ def last_box(reply: str) -> Found | None:
         if part[0] == "}":
             box = opened.pop() if opened else None
             if box and not BLANK.fullmatch(reply, box.end(), part.start()):  # as a prompt has it
-                if not (
-                    0 < box.start() - end < 20 and BETWEEN_BOXES.fullmatch(reply, end, box.start())
-                ):
+                is_near = 0 < box.start() - end < 20
+                if not (is_near and BETWEEN_BOXES.fullmatch(reply, end, box.start())):
                     listed = []
                 listed.append((box.end(), part.start()))
                 end = part.end()

@@ -81,7 +81,7 @@ def is_run_config(path: Path) -> bool:
         return False
     headers = map(RUN_HEADER.encode, ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le"))
     is_marked = path.name == "config.yaml" and any(path.parent.glob("checkpoints/*/flatzero.json"))
-    return is_marked or any(header in path.read_bytes() for header in headers)
+    return is_marked or any(map(path.read_bytes().__contains__, headers))
 
 
 def portable(key: str, value: Any) -> Any:

@@ -112,9 +112,8 @@ def tidy(text: str) -> str:
 
 def as_fraction(decimal: re.Match[str]) -> str:
     start, places, period = decimal.groups()
-    value = Fraction(f"0{start}0") + Fraction(int(period), 10 ** len(period) - 1) / 10 ** len(
-        places
-    )
+    tail = Fraction(int(period), 10 ** len(period) - 1) / 10 ** len(places)
+    value = Fraction(f"0{start}0") + tail
     return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 

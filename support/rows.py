@@ -154,10 +154,11 @@ def is_solution(message: dict[str, str]) -> bool:
 
 def without_answer(prompt: Messages, gold: Any) -> str | Messages | None:
     """Less a last turn that is too short for a solution, but gives the gold answer away."""
-    role, text = prompt[-1]["role"], prompt[-1]["content"].rstrip()
+    text = prompt[-1]["content"].rstrip()
+    if len(prompt) < 2 or prompt[-1]["role"] != "assistant" or text[-1:] in ":>,":
+        return prompt
     is_given = re.search(rf"(?<![\w.]){re.escape(str(gold))}(?!\w|\.\d)", text)
-    is_leak = len(prompt) > 1 and role == "assistant" and is_given and text[-1:] not in ":>,"
-    return supplied_prompt(prompt[:-1]) if is_leak else prompt
+    return supplied_prompt(prompt[:-1]) if is_given else prompt
 
 
 def question_in(prompt: str | Messages | None) -> str:
