@@ -213,29 +213,37 @@ class RewardConfig:
         return not self.functions or TASK_TERM in self.terms
 
 
+Advantage = Literal["grpo", "centered", "rloo", "maxrl", "batch", "reinforce", "gae", "none"]
+
+
 @dataclass
 class AlgoConfig:
-    advantage: Literal["grpo", "centered", "rloo", "maxrl", "reinforce", "gae"] = setting(
+    advantage: Advantage = setting(
         "grpo",
-        "R minus the group's mean, over its std (grpo), 1 (centered) or its mean (maxrl); R minus "
-        "the others' mean (rloo); the rewards to come (reinforce); or GAE, with a critic",
+        "R minus the group's mean, over its std (grpo), 1 (centered), its mean (maxrl) or the std "
+        "of the step's such differences (batch); R minus the others' mean (rloo); the rewards to "
+        "come (reinforce); GAE, with a critic; or none, to learn from teacher.path alone",
     )
     whiten: bool = setting(False, "Scale advantages to mean 0 and variance 1 over a step's tokens")
     gamma: float = setting(1.0, "Discount for each token, for reinforce and gae", least=0, most=1)
     gae_lambda: float = setting(1.0, "GAE's lambda", least=0, most=1)
 
-    loss: Literal["clip", "cispo"] = setting(
-        "clip", "PPO's clipped surrogate, or log-probs weighted by the clipped ratio"
+    loss: Literal["clip", "cispo", "sapo", "dppo", "sft"] = setting(
+        "clip",
+        "PPO's clipped surrogate; log-probs weighted by the clipped ratio (cispo); a soft gate for "
+        "the clip (sapo); a mask on the change in probability (dppo); or cross-entropy on the "
+        "rows' own replies, with no sampling (sft)",
     )
     ratio: Literal["token", "reply"] = setting(
         "token", "The ratio to the old policy: each token's own, or their geometric mean (GSPO)"
     )
     clip_low: float = setting(0.2, "The ratio is clipped below 1 - clip_low", least=0, most=1)
     clip_high: float = setting(0.2, "The ratio is clipped above 1 + clip_high", least=0)
-    average: Literal["reply", "token", "constant", "sum"] = setting(
+    average: Literal["reply", "token", "constant", "sum", "group"] = setting(
         "reply",
         "The loss is the mean over replies of their tokens' mean (reply), their sum (sum) or "
-        "their sum over rollout.max_tokens (constant); or the mean over all tokens",
+        "their sum over rollout.max_tokens (constant); the mean over all tokens; or the mean over "
+        "groups of their tokens' mean",
     )
     entropy_coef: float = setting(0.0, "Weight of the entropy bonus", least=0)
     importance_cap: float | None = setting(
@@ -273,11 +281,37 @@ class AlgoConfig:
     )
     overlong_penalty: float = setting(0.5, "That penalty at rollout.max_tokens", least=0)
     mask_cut_off: bool = setting(False, "Leave replies that were cut off out of the losses")
+    drop_tied: bool = setting(False, "Leave groups whose rewards are all equal out of the losses")
+
+    dual_clip: float | None = setting(
+        None, "Where the advantage is negative, the ratio counts up to this. Often 3", above=1
+    )
+    importance_range: list[float] = setting(
+        [], "Weight by trainer's / sampler's probability if in [low,high], and else by 0", least=0
+    )
+    importance_level: Literal["token", "reply"] = setting(
+        "token", "Whether that is each token's probability, or its whole reply's"
+    )
+    sapo_tau: list[float] = setting(
+        [1.0, 1.05], "Steepness of SAPO's gate, for positive and for negative advantages", above=0
+    )
+    dppo_divergence: Literal["tv", "kl"] = setting(
+        "tv", "How DPPO measures a token's change in probability: total variation or KL"
+    )
+    dppo_delta: float = setting(0.15, "DPPO masks beyond this change. For kl, often 0.05", above=0)
+
+    @property
+    def is_supervised(self) -> bool:
+        return self.loss == "sft"
+
+    @property
+    def uses_rewards(self) -> bool:
+        return self.advantage != "none" and not self.is_supervised
 
     @property
     def compares_replies(self) -> bool:
         """Whether the advantage is one number a reply, from the rewards of its group."""
-        return self.advantage not in ("reinforce", "gae")
+        return self.uses_rewards and self.advantage not in ("reinforce", "gae")
 
 
 @dataclass
@@ -288,6 +322,16 @@ class CriticConfig:
         "vocabulary. Unset: the policy's first weights",
     )
     lr: float | None = setting(None, "Its learning rate. Unset: optim.lr", least=0)
+
+
+@dataclass
+class TeacherConfig:
+    path: str | None = setting(
+        None, "Hub name or folder of a model to distil from. It needs the policy's vocabulary"
+    )
+    coef: float = setting(
+        1.0, "Each token's advantage gains this times the teacher's log-prob less its own", least=0
+    )
 
 
 @dataclass
@@ -340,7 +384,7 @@ class ParallelConfig:
 class EvalConfig:
     every: int = adjustable(
         25,
-        "Steps between greedy evaluations, which also run before the first step and after the "
+        "Steps between evaluations, which also run before the first step and after the "
         "last. 0: none",
         least=0,
     )
@@ -350,12 +394,10 @@ class EvalConfig:
         "data.train is held out",
         least=1,
     )
-    samples: int = adjustable(0, "evaluate.py: replies a problem, for avg@k and pass@k", least=0)
-    temperature: float | None = adjustable(
-        None, "evaluate.py: their temperature. Unset: rollout's", above=0
-    )
-    top_p: float = adjustable(1.0, "evaluate.py: their top-p", above=0, most=1)
-    top_k: int = adjustable(0, "evaluate.py: their top-k. 0: none", least=0)
+    samples: int = adjustable(0, "Sampled replies a problem, for avg@k, pass@k and maj@k", least=0)
+    temperature: float | None = adjustable(None, "Their temperature. Unset: rollout's", above=0)
+    top_p: float = adjustable(1.0, "Their top-p", above=0, most=1)
+    top_k: int = adjustable(0, "Their top-k. 0: none", least=0)
     problem: str | None = adjustable(
         None, "evaluate.py: answer only this question, or puzzle like '3 7 12 = 16'"
     )
@@ -369,11 +411,14 @@ class SaveConfig:
         least=0,
     )
     keep: int = adjustable(2, "How many of the newest checkpoints to keep", least=1)
+    best: bool = adjustable(
+        False, "Also keep that of the best held-out accuracy, whose score is then optimistic"
+    )
 
 
 @dataclass
 class LogConfig:
-    samples: int = adjustable(4, "Training replies a step written to samples.jsonl", least=0)
+    samples: int = adjustable(4, "Groups of replies a step written to samples.jsonl", least=0)
     show_every: int = adjustable(25, "Steps between sample replies on the screen. 0: none", least=0)
     tensorboard: bool = adjustable(False, "Write the metrics to tensorboard/ too")
     wandb: str | None = adjustable(None, "Send the metrics to this Weights & Biases project")
@@ -399,6 +444,7 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     save: SaveConfig = field(default_factory=SaveConfig)
     log: LogConfig = field(default_factory=LogConfig)
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
 
 
 def settings(section: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]:
@@ -431,6 +477,7 @@ def validate(config: Config) -> None:
     check_data(config)
     check_reward(config.reward)
     check_objective(config)
+    check_loss(config)
     check_dependent_settings(config)
     betas = config.optim.betas
     require(len(betas) == 2 and max(betas) < 1, "optim.betas must be two numbers below 1")
@@ -494,6 +541,7 @@ def check_dependent_settings(config: Config) -> None:
     for name, is_set in sharded.items():
         if is_set:
             require(parallel.shard == "full", f"parallel.{name} needs parallel.shard=full")
+    require(config.eval.every or not config.save.best, "save.best needs eval.every above 0")
     backend = config.rollout.backend
     require(
         config.rollout.static != "on" or backend in ("auto", "shared"),
@@ -522,6 +570,7 @@ def check_objective(config: Config) -> None:
     for name, is_on in {
         f"algo.advantage={algo.advantage}": algo.compares_replies,
         "algo.dynamic_sampling": algo.dynamic_sampling,
+        "algo.drop_tied": algo.drop_tied,
         "reward.shuffle": config.reward.shuffle,
     }.items():
         require(
@@ -535,7 +584,7 @@ def check_objective(config: Config) -> None:
     }.items():
         require(not is_set or algo.advantage == "gae", f"{name} needs algo.advantage=gae")
     require(
-        algo.gamma == 1 or not algo.compares_replies,
+        algo.gamma == 1 or algo.advantage in ("reinforce", "gae"),
         "algo.gamma needs algo.advantage=reinforce or gae: the others score a reply as a whole",
     )
     require(
@@ -557,3 +606,30 @@ def check_objective(config: Config) -> None:
         "algo.advantage=maxrl divides by the mean reward, so it cannot take the negative rewards "
         "of reward.model, algo.overlong_buffer or algo.kl_in=reward",
     )
+
+
+def check_loss(config: Config) -> None:
+    """Refuse a setting that the chosen loss would pass over."""
+    algo, usual = config.algo, AlgoConfig()
+    changed = [name for name, value in vars(algo).items() if value != getattr(usual, name)]
+    losses = {"dual_clip": "clip", "sapo_tau": "sapo"}
+    losses |= {"dppo_divergence": "dppo", "dppo_delta": "dppo"}
+    for name in losses.keys() & changed:
+        require(algo.loss == losses[name], f"algo.{name} needs algo.loss={losses[name]}")
+    require(len(algo.sapo_tau) == 2, "algo.sapo_tau must be two numbers, as [1,1.05]")
+    require(algo.loss != "dppo" or algo.ratio == "token", "algo.loss=dppo needs algo.ratio=token")
+    if bounds := algo.importance_range:
+        is_range = len(bounds) == 2 and bounds[0] < 1 < bounds[1]
+        require(is_range, "algo.importance_range must be two numbers around 1, as [0.5,5]")
+        require(not algo.importance_cap, "give algo.importance_cap or importance_range, not both")
+    else:
+        require(algo.importance_level == "token", "algo.importance_level needs importance_range")
+    if algo.is_supervised:
+        read = ("loss", "average", "minibatches", "epochs")
+        idle = [f"algo.{name}" for name in changed if name not in read]
+        idle += ["teacher.path"] * bool(config.teacher.path)
+        idle += ["reward.shuffle"] * config.reward.shuffle
+        require(not idle, f"supervised steps have no use for {', '.join(idle)}: see algo/sft")
+    elif algo.advantage == "none":
+        for name in {"whiten", "overlong_buffer", "kl_in"}.intersection(changed):
+            raise UserError(f"algo.{name} acts on rewards, which algo.advantage=none does not use")

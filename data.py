@@ -21,6 +21,7 @@ from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from fractions import Fraction
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -49,6 +50,8 @@ FILE_HELD_OUT_ONE_IN = 10  # at most
 PUZZLES_HELD_OUT_ONE_IN = 5
 MAX_DRAWS = 5000
 ROWS_TO_CHECK = 32  # of each file, at start-up
+UNGRADED = "ungraded"
+OWN_REPLY = "own_reply"  # a row's key, under algo/sft only
 
 Fields = dict[str, Any]  # a record's values, by what they mean
 Columns = dict[str, tuple[str, ...]]  # for each field, the columns that may hold it, best first
@@ -81,6 +84,7 @@ class Task:
     # To generate them:
     generate: Callable[[DataConfig, random.Random], Iterator[Row]] | None = None  # must end
     longest: Callable[[DataConfig], Row] | None = None  # checked against the model's context
+    demonstrate: Callable[[DataConfig, Row], str] | None = None  # a right reply, for algo/sft
     runs_programs: bool = False  # in the sandbox, and side by side
 
 
@@ -109,9 +113,7 @@ def reachable(nums: tuple[int, ...], operators: str) -> set[int]:
     if len(nums) == 1:
         return set(nums)
     values: set[int] = set()
-    for subset in range(1, 2 ** len(nums) - 1):
-        left = tuple(n for i, n in enumerate(nums) if subset >> i & 1)
-        right = tuple(n for i, n in enumerate(nums) if not subset >> i & 1)
+    for left, right in splits(nums):
         pairs = list(itertools.product(reachable(left, operators), reachable(right, operators)))
         if "+" in operators:
             values.update(a + b for a, b in pairs)
@@ -122,6 +124,29 @@ def reachable(nums: tuple[int, ...], operators: str) -> set[int]:
         if "/" in operators:
             values.update(a // b for a, b in pairs if b and a % b == 0)
     return values
+
+
+def splits(nums: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+    for subset in range(1, 2 ** len(nums) - 1):
+        left = tuple(n for i, n in enumerate(nums) if subset >> i & 1)
+        yield left, tuple(n for i, n in enumerate(nums) if not subset >> i & 1)
+
+
+def expression_for(nums: tuple[int, ...], target: int, operators: str) -> str:
+    """For a target that `nums` reach. Short right sides come first, as they need no brackets."""
+    for left, right in sorted(splits(nums), key=lambda sides: len(sides[1])):
+        lefts, rights = sorted(reachable(left, operators)), sorted(reachable(right, operators))
+        for a, b, sign in itertools.product(lefts, rights, operators):
+            if (b or sign != "/") and reward.OPERATIONS[sign](Fraction(a), b) == target:
+                first = expression_for(left, a, operators)
+                second = expression_for(right, b, operators)
+                first = f"({first})" if left[1:] and sign in "*/" else first
+                return f"{first} {sign} ({second})" if right[1:] else f"{first} {sign} {second}"
+    return str(target)  # one number is left
+
+
+def tagged(answer: str) -> str:
+    return f"{answers.OPEN}{answer}{answers.CLOSE}"
 
 
 def product_row(a: int, b: int) -> Row:
@@ -193,6 +218,7 @@ TASKS = {
         columns={"nums": ("nums", "numbers"), "target": ("target",)},
         sources="countdown",
         generate=countdown_puzzles,
+        demonstrate=lambda c, r: tagged(expression_for(tuple(r["nums"]), r["target"], c.operators)),
         longest=lambda c: countdown_row([c.max_number] * max(c.numbers), c.max_target),
     ),
     "multiply": Task(
@@ -206,6 +232,7 @@ TASKS = {
         solution=reward.gold,
         sources="multiply|arithmetic",
         generate=products,
+        demonstrate=lambda config, row: tagged(row["answer"]),
         longest=lambda c: product_row(10**c.digits - 1, 10**c.digits - 1),
     ),
     "code": Task(
@@ -242,6 +269,14 @@ TASKS = {
     ),
     "custom": Task(
         wording="{question}", grade=no_grader, check=({}, "", ""), columns=ANSWER_COLUMNS
+    ),
+    # Under algo/sft or algo/distill, a row that has nothing to be graded by.
+    UNGRADED: Task(
+        wording="{question}",
+        grade=lambda reply, row, config: reward.DOES_NOT_APPLY,
+        check=({}, "", ""),
+        fields=("question",),
+        parse=lambda fields, config: parsing.problem_parts(fields) | {"keeps_prompt": True},
     ),
 }
 
@@ -303,7 +338,7 @@ def built_in(config: RewardConfig) -> RewardConfig:
 
 def check_graders(tasks: Collection[str], config: RewardConfig) -> None:
     """A grader that is broken would call every reply wrong, and the run would look merely hard."""
-    for name in sorted(tasks):
+    for name in sorted(set(tasks) - {UNGRADED}):
         task = task_named(name)
         if task.runs_programs:
             sandbox.check(config)
@@ -455,6 +490,37 @@ def build_prompt(config: DataConfig, tokenizer: Any, row: Row) -> tuple[str, lis
     return text, ids
 
 
+def build_reply(
+    config: DataConfig, tokenizer: Any, row: Row, prompt: str, turn_end: list[int]
+) -> tuple[str, list[int]]:
+    """The row's own reply as it follows the text `prompt`, and its ids with the end token."""
+    text, end = row[OWN_REPLY], tokenizer.decode(turn_end)
+    if not (turn_end and end in prompt):
+        end = tokenizer.eos_token or ""
+    messages, whole = conversation(config, row), ""
+    if messages[-1]["role"] == "assistant":  # the prompt has the reply's first words
+        text = text.removeprefix(messages[-1]["content"])
+    elif uses_chat_template(config, tokenizer, row):
+        options = template_options(tokenizer, config.template_args)
+        whole = tokenizer.apply_chat_template(
+            [*messages, parsing.said(text)], tokenize=False, **options
+        )
+    # The template may put a header or an empty thought before it. But it may also drop a thought.
+    rest = whole.removeprefix(prompt).rpartition(end or "\0")[0]
+    if whole.startswith(prompt) and text.strip() in rest:
+        text = rest
+    elif OPEN_THOUGHT.search(prompt) and prompt.rstrip().endswith("<think>"):
+        text = re.sub(r"\A\s*<think>\s*", "", text)
+    elif prompt.endswith("Assistant:") and not text[:1].isspace():
+        text = f" {text}"
+    if end and text.rstrip().endswith(end):
+        text = text.rstrip().removesuffix(end)
+    texts = [prompt, prompt + text, text, end]
+    before, joint, alone, last = tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
+    # Alone, it may gain a leading space. Joined, a token may span the seam, as no sampled one can.
+    return text, (joint[len(before) :] if joint[: len(before)] == before else alone) + last[-1:]
+
+
 def length_check(config: DataConfig, tokenizer: Any, limit: int) -> Callable[[Row], bool]:
     """Whether a row's prompt has `limit` tokens at most. Short prompts are not tokenised."""
     per_turn = len(DIALOGUE)
@@ -537,6 +603,7 @@ SHARED_COLUMNS: Columns = {
     "input": ("input",),  # goes after an instruction
     "images": ("images", "image", "image_url", "image_1", "picture", "figure", "audio", "video"),
     "task": ("task",),
+    "reply": (),  # only if data.columns names it; see rows.own_reply
     "data_source": ("data_source",),  # these three are verl's and TinyZero's
     "ability": ("ability",),
     "reward_model": ("reward_model",),
@@ -570,8 +637,9 @@ def known_columns(mappings: list[str]) -> set[str]:
 def find_columns(names: tuple[str, ...], mappings: tuple[str, ...]) -> dict[str, str]:
     """Field -> the name of the column that holds it."""
     mapped, found = mapped_columns(mappings), {}
+    taken = [key for meaning, key in mapped.items() if meaning != "reply"]  # it may hold the gold
     for meaning, usual in COLUMNS.items():
-        free = [key for key in usual if key not in mapped.values()]
+        free = [key for key in usual if key not in taken]
         keys = [mapped[meaning]] if meaning in mapped else free
         matches = [name for key in keys for name in names if column_key(name) == key]
         if matches:
@@ -658,15 +726,27 @@ def parse_row(record: Record, config: Config) -> Row:
         raise Unusable(
             f"it has images or the like in the column {column}, and models get text only"
         )
+    reply = None if config.algo.uses_rewards else reply_in(record, fields, config)
+    if reply and reply.before and "question" not in mapped_columns(tuple(config.data.columns)):
+        fields["prompt"] = record.columns[reply.column]  # another column may have its first turn
     task = choose_task(fields, config)
     try:
         row = task_named(task).parse(fields, config)
+        if reply and task == "math" and row["answer"] == reply.text.strip():
+            raise Unusable("its reply marks no answer, so it is not asked for one")
     except Unusable:
         is_guess = "prompt" in fields and not config.data.task
-        if not (has_own_grader and (is_guess or "reward_model" in fields)):
+        if has_own_grader and (is_guess or "reward_model" in fields):
+            task, row = "custom", parse_question(fields, config)  # it reads its own shapes
+        elif config.algo.uses_rewards:
             raise
-        task, row = "custom", parse_question(fields, config)  # such graders read their own shapes
+        else:
+            task, row = UNGRADED, TASKS[UNGRADED].parse(fields, config)
     row["task"] = task
+    if reply and config.algo.is_supervised:
+        row[OWN_REPLY] = reply.text
+    if reply and reply.before and "prompt" in fields:
+        row["prompt"] = reply.before
     if prompt := parsing.supplied_prompt(row.pop("prompt", fields.get("prompt"))):
         if isinstance(prompt, list) and "answer" in row:
             prompt = parsing.without_answer(prompt, row["answer"])
@@ -685,8 +765,23 @@ def parse_row(record: Record, config: Config) -> Row:
                 others[f"raw_{name}"] = others[name]
     others.pop("answer", None)
     others.pop("prompt", None)
+    others.pop(OWN_REPLY, None)
     others.update(row)
     return others
+
+
+def reply_in(record: Record, fields: Fields, config: Config) -> parsing.OwnReply | None:
+    has_gold = bool(fields.keys() & {"answer", "nums", "tests"})
+    return parsing.own_reply(record.columns, mapped_columns(tuple(config.data.columns)), has_gold)
+
+
+def unused_reply(record: Record, config: Config) -> str | None:
+    """The column of a reply that this run does not train on."""
+    layout = layout_of(tuple(record.columns), tuple(config.data.columns))
+    with suppress(Unusable):
+        reply = reply_in(record, fields_of(record, layout), config)
+        return reply.column if reply and not config.algo.is_supervised else None
+    return None
 
 
 def pose(row: Row) -> None:
@@ -721,6 +816,8 @@ def unused_columns(record: Record, row: Row, config: Config) -> list[str]:
         read -= {"choices", "label"}
     used = [columns[name] for name in read if name in columns]
     used += layout.choices + layout.wrong if "choices" in read else []
+    if OWN_REPLY in row and (reply := reply_in(record, fields_of(record, layout), config)):
+        used.append(reply.column)
     unused = [name for name in cells if name not in used]
     pair = [column_key(columns.get(name, "")) for name in ("question", "answer")]
     if pair == ["input", "output"] and "question" not in mapped:  # perhaps of a program
@@ -771,12 +868,15 @@ class Table:
     tasks: set[str] = field(default_factory=set)
     fingerprint: str = ""
     samples: dict[str, list[Row]] = field(default_factory=dict)  # from each source, to check
+    sources: list[str] = field(default_factory=list)  # each row's, by its short name
+    ungraded: set[int] = field(default_factory=set)  # identities
 
     def add(self, rows: Sequence[Row], fitting: list[bool]) -> None:
         pairs = zip(rows, fitting, strict=True)
         self.packed += [pickle.dumps(row) if fits else None for row, fits in pairs]
         self.identities += map(identity, rows)
         self.tasks.update(row["task"] for row in rows)
+        self.ungraded.update(identity(row) for row in rows if row["task"] == UNGRADED)
 
     def choose(self, count: int) -> set[int]:
         """`count` problems, by their hashes. Length matters only if none of them would fit."""
@@ -786,9 +886,15 @@ class Table:
         return chosen if chosen & fitting else set(heapq.nsmallest(count, fitting))
 
     def hold_out(self, size: int | None) -> set[int]:
-        problems = len(set(self.identities))
-        most = max(problems // FILE_HELD_OUT_ONE_IN, problems > 1)
-        return self.choose(min(size or DEFAULT_EVAL_SIZE, most))
+        def share_of(problems: int) -> int:
+            most = max(problems // FILE_HELD_OUT_ONE_IN, problems > 1)
+            return min(size or DEFAULT_EVAL_SIZE, most)
+
+        chosen = self.choose(share_of(len(set(self.identities))))
+        if self.ungraded:  # RL skips those, and a cold start must not train on what RL holds out
+            graded = set(self.identities) - self.ungraded
+            chosen.update(heapq.nsmallest(share_of(len(graded)), graded))
+        return chosen
 
     def rows(self, wanted: Callable[[int], bool]) -> list[bytes]:
         pairs = zip(self.packed, self.identities, strict=True)
@@ -804,16 +910,29 @@ class Data:
     avoid: set[int]  # the problems of data.eval, which the generator leaves out
     fingerprints: dict[str, str]  # of the files, which a resumed run must have again
     samples: dict[str, list[Row]] = field(default_factory=dict)  # as in Table
+    sources: list[str] = field(default_factory=list)  # of each held-out row, with data.eval
 
     def training_row(self, step: int, index: int) -> Row:
         """Files are walked in epochs, each in a new order. Each refill round has its own walk."""
         config, prompts = self.config, self.config.rollout.prompts
         if self.training is None:
-            return training_puzzle(config.data, config.seed, step, index, self.avoid)
+            row = training_puzzle(config.data, config.seed, step, index, self.avoid)
+            return demonstrated(config, row)
         refill, index = divmod(index, prompts)
         epoch, position = divmod((step - 1) * prompts + index, len(self.training))
         order = shuffled(len(self.training), derive_seed("epoch", config.seed, refill, epoch))
         return pickle.loads(self.training[order[position]])
+
+
+def demonstrated(config: Config, row: Row) -> Row:
+    """A generated row, with a right reply if supervised steps need one."""
+    if not config.algo.is_supervised:
+        return row
+    if (demonstrate := task_named(row["task"]).demonstrate) is None:
+        raise UserError(
+            f"generated {row['task']} rows have no replies for algo/sft: set data.train"
+        )
+    return row | {OWN_REPLY: demonstrate(config.data, row)}
 
 
 @lru_cache(maxsize=32)
@@ -827,9 +946,11 @@ def load_rows(config: Config, fits: Fits, notify: Notify, evaluating: bool = Tru
     size, files = config.eval.size, config.data
     train = read_table(files.train, "train", config, fits, notify)
     test = read_table(files.eval, "test", config, fits, notify)
-    chosen: set[int] = set()
+    chosen, sources = set[int](), list[str]()
     if files.eval:
         chosen = test.choose(size or len(test.identities))
+        listed = zip(test.sources, test.packed, test.identities, strict=True)
+        sources = [name for name, text, problem in listed if text and problem in chosen]
         held_out = [pickle.loads(text) for text in test.rows(chosen.__contains__)]
         if shared := len(chosen.intersection(train.identities)):
             notify(f"warning: {shared:,} of {len(chosen):,} evaluation problems are in data.train")
@@ -838,7 +959,8 @@ def load_rows(config: Config, fits: Fits, notify: Notify, evaluating: bool = Tru
         chosen = train.hold_out(size)
         held_out = [pickle.loads(text) for text in train.rows(chosen.__contains__)]
     else:
-        held_out = held_out_puzzles(files, (size or DEFAULT_EVAL_SIZE) * evaluating)
+        puzzles = held_out_puzzles(files, (size or DEFAULT_EVAL_SIZE) * evaluating)
+        held_out = [demonstrated(config, row) for row in puzzles]
     if evaluating and not held_out:
         raise UserError("no row is left to evaluate on: set data.eval or eval.every=0")
 
@@ -847,13 +969,11 @@ def load_rows(config: Config, fits: Fits, notify: Notify, evaluating: bool = Tru
     if files.train:
         training = train.rows(lambda problem: problem not in chosen)
         require(training, "no row is left to train on, once some are held out: set data.eval")
-        return Data(
-            config, training, held_out, train.tasks | test.tasks, set(), fingerprints, samples
-        )
+        tasks = train.tasks | test.tasks
+        return Data(config, training, held_out, tasks, set(), fingerprints, samples, sources)
     generated = {files.task or "countdown"} if task_named(files.task).generate else set()
-    return Data(
-        config, None, held_out, test.tasks | generated, set(test.identities), fingerprints, samples
-    )
+    tasks, avoid = test.tasks | generated, set(test.identities)
+    return Data(config, None, held_out, tasks, avoid, fingerprints, samples, sources)
 
 
 def split_problems(config: Config) -> tuple[set[int], set[int]]:
@@ -877,7 +997,7 @@ def rare_garbage_collection() -> Iterator[None]:
 @rare_garbage_collection()
 def read_table(sources: list[str], split: str, config: Config, fits: Fits, notify: Notify) -> Table:
     table = Table()
-    for source in sources:
+    for source, name in zip(sources, short_names(sources), strict=True):
         long = []
         before, usable = len(table.packed), usable_rows(source, split, config, notify)
         # One job at a time over a batch is faster than all jobs on each row in turn.
@@ -893,6 +1013,7 @@ def read_table(sources: list[str], split: str, config: Config, fits: Fits, notif
             )
             require(len(long) < len(table.packed) - before, f"{notice}. No row is left")
             notify(notice)
+        table.sources += [name] * (len(table.packed) - before)
         kept = list(filter(None, table.packed[before:]))
         stride = 1 + len(kept) // (ROWS_TO_CHECK + 1)
         table.samples[source] = list(map(pickle.loads, kept[::stride]))
@@ -900,12 +1021,27 @@ def read_table(sources: list[str], split: str, config: Config, fits: Fits, notif
     return table
 
 
+def short_names(sources: list[str]) -> list[str]:
+    """For metrics: a file's stem or a data set's name, with its folders if two would be alike."""
+    suffixes = "|".join(map(re.escape, readers.SUFFIXES))
+    paths = [re.sub(rf"(?i)({suffixes})+$", "", source.rstrip("/\\")) for source in sources]
+    parts = [
+        [re.sub(r"[^\w.-]+", "-", part) for part in re.split(r"[/\\]", path)] for path in paths
+    ]
+    names = []
+    for number, own in enumerate(parts, 1):
+        depths = range(1, len(own) + 1)
+        unique = (own[-n:] for n in depths if [p[-n:] for p in parts].count(own[-n:]) == 1)
+        names.append("-".join(next(unique, [own[-1], str(number)])))
+    return names
+
+
 def usable_rows(
     source: str, split: str, config: Config, notify: Notify
 ) -> Iterator[tuple[str, Row]]:
     """Each row, with its place. The others are counted, with an example."""
-    usable = skipped = several = 0
-    example, has_bare_questions = "", False
+    usable = skipped = several = ungraded = 0
+    example, has_bare_questions, replies = "", False, None
     unused: dict[object, list[str]] = {}  # for each task and set of columns, by its first row
     records = readers.read(source, split, known_columns(config.data.columns), notify)
     records, config = with_choice_reading(source, records, config, notify)
@@ -924,6 +1060,9 @@ def usable_rows(
                 has_bare_questions |= "prompt" not in row
             elif type(row.get("answer")) is list:
                 several += 1
+            ungraded += row["task"] == UNGRADED
+            if split == "train" and not replies and usable <= ROWS_TO_CHECK:
+                replies = unused_reply(record, config)
             if (layout := (row["task"], *record.columns)) not in unused:
                 with blamed(source):
                     unused[layout] = unused_columns(record, row, config)
@@ -940,6 +1079,12 @@ def usable_rows(
     if names := ", ".join(dict.fromkeys(itertools.chain(*unused.values()))):
         but = " but by your grader" if config.reward.functions else ""
         notify(f"{source}: columns left unused{but}: {names}. See data.columns")
+    if replies:
+        notify(f"{source}: this run does not train on the replies in {replies}. algo/sft does")
+    if ungraded:
+        notify(
+            f"{source}: {ungraded:,} row(s) mark no answer: they are put as they stand, ungraded"
+        )
     if several:
         notify(f"{source}: {several:,} row(s) have a list of answers, any one of which is paid")
     if has_bare_questions and not config.data.task and "{question}" not in str(config.data.prompt):
@@ -993,7 +1138,7 @@ def main(args: list[str]) -> None:
     for _, row in usable_rows(args[0], "train", config, lambda text: print(text, file=sys.stderr)):
         if is_bare(config.data, row):
             row["prompt"] = parsing.supplied_prompt(conversation(config.data, row))
-        keys = ["task", *task_named(row["task"]).fields, "prompt"]
+        keys = ["task", *task_named(row["task"]).fields, "prompt", OWN_REPLY]
         if row["task"] == "custom":  # any column may be what the user's grader reads
             keys += row
         print(json.dumps({key: row[key] for key in keys if key in row}, default=str))

@@ -11,8 +11,8 @@ import distributed
 from config import Config, derive_seed
 from data import Data
 from distributed import Signals
-from model import RewardModel
-from reward import NO_ANSWER, Score, wants_context
+from model import RewardModel, end_of_turn
+from reward import DOES_NOT_APPLY, NO_ANSWER, Score, wants_context
 from rollout import Reply, Sampler
 from support.console import Clock
 from support.conventions import Context
@@ -36,6 +36,8 @@ class Episode:
     values: list[float] = field(default_factory=list)  # the critic's, before its first update
     returns: list[float] = field(default_factory=list)  # what it should have said
     advantages: list[float] = field(default_factory=list)
+    teacher_logprobs: list[float] = field(default_factory=list)
+    divisor: int = 0  # of its tokens' losses, under algo.average=group
 
 
 Group = list[Episode]  # the replies to one prompt
@@ -91,6 +93,17 @@ class Actor:
             self.grade(flatten(groups), step)
         return groups
 
+    def demonstrate(self, rows: dict[int, Row]) -> list[Group]:
+        """For supervised steps: each row's own reply, as a group of one."""
+        tokenizer, groups = self.sampler.tokenizer, []
+        turn_end = end_of_turn(tokenizer)
+        for index, row in rows.items():
+            prompt = data.build_prompt(self.config.data, tokenizer, row)
+            text, ids = data.build_reply(self.config.data, tokenizer, row, prompt[0], turn_end)
+            reply = Reply(ids, stopped=True)
+            groups.append([Episode(index, 0, row, *prompt, reply, text, DOES_NOT_APPLY)])
+        return groups
+
     def grade(self, episodes: list[Episode], step: int = 0) -> None:
         replies, graders = [(e.text, e.row) for e in episodes], self.config.reward
         context = [self.context(episodes, step)] if wants_context(graders) else []
@@ -116,6 +129,8 @@ class Actor:
         indices = [first + index for index in distributed.my_share(rollout.prompts)]
         rows = {i: self.data.training_row(step, i) for i in indices}
         with self.signals.stopping_point(break_off=not self.sampler.waits_for_ranks):
+            if self.config.algo.is_supervised:
+                return self.demonstrate(rows)
             groups = self.play(rows, step, rollout.samples, rollout.temperature)
         return groups
 
@@ -142,3 +157,7 @@ class Actor:
 
 def is_mixed(group: Group) -> bool:
     return len({episode.score.correct for episode in group}) > 1
+
+
+def is_tied(group: Group) -> bool:
+    return len({episode.score.reward for episode in group if episode.score.applies}) <= 1

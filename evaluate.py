@@ -1,6 +1,7 @@
-"""Score a saved or hub model on any task. train.py calls `evaluate` for its held-out curve.
+"""Score a model or a checkpoint on any task. train.py calls `evaluate` for its held-out curve.
 
 python evaluate.py model.path=runs/mine/final                   # with that run's settings
+python evaluate.py model.path=runs/mine/checkpoints/step-200 data.eval=[a.jsonl,b.jsonl]
 torchrun --nproc-per-node=2 evaluate.py gsm8k model.path=NAME eval.samples=16
 python evaluate.py model.path=runs/mine/final "eval.problem=3 7 12 = 16"
 """
@@ -19,55 +20,142 @@ if __name__ == "__main__":
     words = cli.evaluation_arguments(sys.argv[1:])
     command_line_config = cli.read_command_line(words, "evaluate.py", TASKS)
 
-import json
 import math
 import re
 import statistics
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 import data
 import distributed
 from config import IN_MEMORY, Config, require
-from episodes import Actor, Group, flatten
-from harness import checkpoint, metrics, startup
-from harness.metrics import Record
-from reward import grade_countdown
+from episodes import Actor, Episode, Group, flatten, joined
+from harness import checkpoint, metrics, records, startup
+from harness.records import Record
+from model import Policy
+from reward import equivalent, grade_countdown
+from support import answers
 from support.console import quoted, say
 from support.rows import Row
+from support.worker import WorkerError
+from update import logprobs_under, mean_over_ranks
 
 RESULTS = ("greedy.jsonl", "sampled.jsonl", "summary.json")
 Z_95 = 1.959964
 
+Figures = dict[str, dict[str, float]]  # by name, a mean and its interval
+
+
+class Outcome(NamedTuple):
+    """Of one held-out problem."""
+
+    greedy: bool
+    sampled: list[bool]
+    majority: float
+
 
 def play_all(actor: Actor, rows: list[Row], samples: int, temperature: float) -> list[Group]:
     mine = {index: rows[index] for index in distributed.my_share(len(rows))}
-    return actor.play(mine, step=0, samples=samples, temperature=temperature)
+    with actor.signals.stopping_point(break_off=not actor.sampler.waits_for_ranks):
+        groups = actor.play(mine, step=0, samples=samples, temperature=temperature)
+    return groups
 
 
-def write_replies(groups: list[Group], path: Path) -> list[Record]:
-    records = metrics.reply_records(flatten(groups))
+def write_replies(groups: list[Group], path: Path, sources: Sequence[str] = ()) -> list[Record]:
+    lines = metrics.reply_records(
+        flatten(groups), lambda episode: {"source": sources[episode.index]} if sources else {}
+    )
     if distributed.rank() == 0:
         path.parent.mkdir(exist_ok=True)
-        with checkpoint.replacing(path) as partial:
-            metrics.write_lines(partial, records)
-    return records
+        with records.replacing(path) as partial:
+            records.write_lines(partial, lines)
+    return lines
 
 
-def evaluate(actor: Actor, run: Path, step: int) -> dict[str, float]:
-    """The `eval/` metrics of greedy replies. Every reply is written to eval/step-N.jsonl."""
-    rows = actor.data.held_out
-    with actor.signals.stopping_point(break_off=not actor.sampler.waits_for_ranks):
-        groups = play_all(actor, rows, samples=1, temperature=0.0)
-    summary = metrics.summarize(groups)
-    write_replies(groups, run / "eval" / f"step-{step}.jsonl")
-    say(
-        f"step {step} held-out: accuracy {summary['reward/accuracy']:.1%}, "
-        f"format {summary['reward/format']:.1%}, on {len(rows)} problems"
-    )
+def measure(
+    actor: Actor, greedy_file: Path, sampled_file: Path
+) -> tuple[list[Group], list[Group], dict[str, Figures]]:
+    """This rank's greedy and sampled groups, and each source's figures, with all pooled as ""."""
+    rows, sources, settings = actor.data.held_out, actor.data.sources, actor.config.eval
+    greedy, sampled, k = play_all(actor, rows, samples=1, temperature=0.0), [], settings.samples
+    verdicts = [line["correct"] for line in write_replies(greedy, greedy_file, sources)]
+    tries, votes = [], {}
+    if k:
+        actor = replace(actor, sampler=actor.sampler.with_settings(settings.top_k, settings.top_p))
+        sampled = play_all(actor, rows, k, settings.temperature or actor.config.rollout.temperature)
+        tries = [line["correct"] for line in write_replies(sampled, sampled_file, sources)]
+        mine = [(group[0].index, majority(group, actor.config.reward.timeout)) for group in sampled]
+        votes = dict(distributed.gather(mine, "samplers"))
+    parts: dict[str, list[Outcome]] = {}
+    for index, verdict in enumerate(verdicts):
+        outcome = Outcome(verdict, tries[index * k : (index + 1) * k], votes.get(index, 0.0))
+        for name in ["", *sources[index : index + 1]] if verdict is not None else ():
+            parts.setdefault(name, []).append(outcome)
+    return greedy, sampled, {name: figures_of(part, k) for name, part in parts.items()}
+
+
+def evaluate(actor: Actor, run: Path, step: int, policy: Policy | None = None) -> dict[str, float]:
+    """The `eval/` metrics. Every reply is written to eval/step-N.jsonl or eval/sampled-N.jsonl."""
+    files = run / "eval" / f"step-{step}.jsonl", run / "eval" / f"sampled-{step}.jsonl"
+    greedy, _, results = measure(actor, *files)
+    summary, k = metrics.summarize(greedy), actor.config.eval.samples
     names = {name: f"reward/{name}" for name in ("accuracy", "format", "timeouts", "errors")}
     names |= {"reward": "reward/mean", "length": "reply/length"}
     names |= {key.removeprefix("reward/"): key for key in summary if key.startswith("reward/term/")}
-    return {f"eval/{name}": summary[key] for name, key in names.items()}
+    found = {name: summary[key] for name, key in names.items() if key in summary}
+    lines = {"": [f"length {found['length']:.0f}"]}
+    for source, own in results.items():
+        means = {n: own[n]["mean"] for n in own if n == "accuracy" or n.endswith(f"@{k}")}
+        found |= {f"{source}/{name}".removeprefix("/"): mean for name, mean in means.items()}
+        lines[source] = [f"{name} {mean:.1%}" for name, mean in means.items()]
+    lines[""] += [f"format {found['format']:.1%}"] if results else []
+    if policy is not None and any(data.OWN_REPLY in row for row in actor.data.held_out):
+        found["loss"] = loss_on_own_replies(actor, policy)
+        lines[""].append(f"loss {found['loss']:.3f}")
+    say(f"step {step} held-out: {', '.join(lines.pop(''))}, on {len(actor.data.held_out)} problems")
+    for source, line in lines.items() if len(lines) > 1 else ():
+        say(f"  {source}: {', '.join(line)}")
+    return {f"eval/{name}": value for name, value in found.items()}
+
+
+def loss_on_own_replies(actor: Actor, policy: Policy) -> float:
+    rows = [row for row in actor.data.held_out if data.OWN_REPLY in row]
+    groups = actor.demonstrate({index: rows[index] for index in distributed.my_share(len(rows))})
+    return -mean_over_ranks(joined(own for _, own in logprobs_under(policy, groups, actor.config)))
+
+
+def majority(group: Group, timeout: float) -> float:
+    """Whether the commonest answer is right; of several, the share that are. No answer, no vote."""
+    if not any(episode.score.correct for episode in group):
+        return 0.0
+    is_numeric = group[0].row["task"] in ("math", "multiply")
+
+    def agree(answer: str, other: str) -> bool:
+        with suppress(TimeoutError, WorkerError):
+            return answer == other or (is_numeric and equivalent(answer, other, timeout))
+        return False
+
+    votes: Counter[tuple[str, bool]] = Counter()
+    for episode in (
+        episode for episode in group if episode.score.formatted or episode.score.correct
+    ):
+        answer, is_right = stated_answer(episode), episode.score.correct
+        alike = (other for other, verdict in votes if verdict == is_right and agree(other, answer))
+        votes[next(alike, answer), is_right] += 1
+    most = max(votes.values())
+    return statistics.fmean(is_right for (_, is_right), count in votes.items() if count == most)
+
+
+def stated_answer(episode: Episode) -> str:
+    """A reply that marks none, for a user's grader, is its own answer."""
+    text, task = answers.after_thinking(episode.text), episode.row["task"]
+    if data.task_named(task).runs_programs:
+        return answers.last_code(text) or text.strip()
+    answer = answers.final_answer(text) or text.strip()
+    return "".join(answer.split()) if task == "countdown" else answer
 
 
 def pass_at(k: int, right: int, samples: int) -> float:
@@ -89,7 +177,7 @@ def interval(scores: list[float], samples: int) -> dict[str, float]:
     return {"mean": mean, "low": max(centre - half, 0.0), "high": min(centre + half, 1.0)}
 
 
-def figures(correct: list[bool], samples: int) -> dict[str, dict[str, float]]:
+def figures(correct: list[bool], samples: int) -> Figures:
     """avg@k, and pass@k at powers of two, from each problem's `samples` verdicts in a row."""
     right = [sum(correct[start : start + samples]) for start in range(0, len(correct), samples)]
     scores = {f"avg@{samples}": [count / samples for count in right]}
@@ -98,32 +186,57 @@ def figures(correct: list[bool], samples: int) -> dict[str, dict[str, float]]:
     return {name: interval(values, samples) for name, values in scores.items()}
 
 
+def figures_of(outcomes: list[Outcome], samples: int) -> Figures:
+    found = {"accuracy": interval([float(outcome.greedy) for outcome in outcomes], samples=1)}
+    if samples:
+        found |= figures([verdict for outcome in outcomes for verdict in outcome.sampled], samples)
+        found[f"maj@{samples}"] = interval([outcome.majority for outcome in outcomes], samples)
+    return found
+
+
 def report(actor: Actor, config: Config, folder: Path) -> None:
-    rows, settings = actor.data.held_out, config.eval
+    rows, sources = actor.data.held_out, actor.data.sources
+    graded = [index for index, row in enumerate(rows) if row["task"] != data.UNGRADED]
+    require(graded, "no held-out row has an answer to grade by: set data.eval or reward.function")
     header = "# Pass this file to evaluate.py."
     distributed.main_only(checkpoint.write_config)(config, folder / "evaluation.yaml", header)
-    groups = play_all(actor, rows, samples=1, temperature=0.0)
-    greedy = write_replies(groups, folder / "greedy.jsonl")
-    results = {"accuracy": interval([float(record["correct"]) for record in greedy], samples=1)}
-    if settings.samples:
-        actor = replace(actor, sampler=actor.sampler.with_settings(settings.top_k, settings.top_p))
-        temperature = settings.temperature or config.rollout.temperature
-        sampled = play_all(actor, rows, settings.samples, temperature)
-        records = write_replies(sampled, folder / "sampled.jsonl")
-        results |= figures([record["correct"] for record in records], settings.samples)
-        groups += sampled
-    summary = metrics.summarize(groups)
+    greedy, sampled, results = measure(actor, folder / "greedy.jsonl", folder / "sampled.jsonl")
+    summary = metrics.summarize(greedy + sampled)
     counts = {name: summary[f"reward/{name}"] for name in ("timeouts", "errors")}
+    sizes = Counter(sources[index] for index in graded if sources)
     if distributed.rank() == 0:
-        record = {"model": config.model.path, "problems": len(rows), **results, **counts}
-        (folder / "summary.json").write_text(json.dumps(record, indent=2) + "\n", "utf-8")
-    say(f"\n{len(rows)} problems, with 95% intervals")
-    for name, figure in results.items():
-        label = "greedy accuracy" if name == "accuracy" else name
-        say("  {:16} {mean:6.1%}  ({low:.1%} to {high:.1%})".format(label, **figure))
+        record: Record = {
+            "model": config.model.path,
+            "problems": len(graded),
+            **results[""],
+            **counts,
+        }
+        if sources:
+            record["sources"] = {
+                name: {"problems": n, **results[name]} for name, n in sizes.items()
+            }
+        records.write_json(folder / "summary.json", record, indent=2)
+    headings = {"": f"\n{len(graded)} problems, with 95% intervals"}
+    headings |= {name: f"{name}: {n} problems" for name, n in sizes.items() if len(sizes) > 1}
+    for source, heading in headings.items():
+        say(heading)
+        for name, figure in results[source].items():
+            label = "greedy accuracy" if name == "accuracy" else name
+            say("  {:16} {mean:6.1%}  ({low:.1%} to {high:.1%})".format(label, **figure))
     faults = "cut off: {reply/cut_off:.1%}; grader timeouts: {timeouts}, errors: {errors}"
     say("  " + faults.format_map(summary | counts))
     say(f"  replies and summary: {folder}")
+    if was_chosen_on(rows, Path(str(config.model.path)).expanduser().resolve()):
+        say(f"warning: this is its run's best checkpoint, so {checkpoint.OPTIMISTIC}")
+
+
+def was_chosen_on(rows: list[Row], folder: Path) -> bool:
+    run = folder.parent.parent
+    best = records.read_json(run / records.BEST)
+    if not best or folder != run / best["checkpoint"]:
+        return False
+    lines = records.read_lines(run / "eval" / f"step-{best['step']}.jsonl")
+    return not {data.identity(line["row"]) for line in lines}.isdisjoint(map(data.identity, rows))
 
 
 def typed_row(text: str, config: Config) -> Row:
@@ -151,7 +264,7 @@ def check_held_out(config: Config) -> None:
     saved = cli.run_config_of(str(config.model.path))
     if not saved or not config.data.train or config.data.eval:
         return
-    run = checkpoint.config_as_trained(saved.parent)
+    run = records.config_as_trained(saved.parent)
     if not run.data.train:
         return
     if not checkpoint.has_its_files(saved.parent, run):

@@ -1,6 +1,6 @@
 """The entry point when installed: `flatzero ...` or `torchrun -m flatzero.launch ...`.
 
-It runs train.py, unless its first argument names another script: evaluate, data or ranks.
+It runs train.py, unless its first argument names another of SCRIPTS.
 
 The modules import each other by their bare names. Putting their folder first on the path keeps
 that working, without a bare `model` or `distributed` in site-packages.
@@ -10,11 +10,13 @@ import runpy
 import sys
 from pathlib import Path
 
+SCRIPTS = ("evaluate", "compare", "export", "data", "ranks")
+
 
 def main() -> None:
     folder = Path(__file__).resolve().parent
     sys.path.insert(0, str(folder))
-    script = sys.argv.pop(1) if sys.argv[1:2] in (["evaluate"], ["data"], ["ranks"]) else "train"
+    script = sys.argv.pop(1) if sys.argv[1:] and sys.argv[1] in SCRIPTS else "train"
     runpy.run_path(str(folder / f"{script}.py"), run_name="__main__")
 
 

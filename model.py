@@ -15,6 +15,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,6 +34,7 @@ import distributed
 from attention import FLASH_KERNELS, Unsupported
 from config import Config, LoraConfig, UserError, check_choice, derive_seed, require
 from support import linear, logprobs
+from support.cli import is_checkpoint
 from support.console import say
 
 TOLERANCE = 1e-3  # a fast path may always differ by this; a wrong mask or position lands far above
@@ -601,6 +603,10 @@ def from_pretrained(kind: Any, source: Source, **options: Any) -> Any:
 def explained_failure(source: Source) -> Iterator[None]:
     path, key = source.path, source.key
     require(
+        not is_checkpoint(path),
+        f"{key}: {path} is a checkpoint. Make it a model first: python export.py {path} out=DIR",
+    )
+    require(
         not Path(path).is_dir() or Path(path, "config.json").is_file(),
         f"{key}: {path} holds no config.json. A run's model is in its final/ folder",
     )
@@ -744,6 +750,21 @@ def load_critic(
         if head.bias is not None:
             critic.bias.copy_(head.bias)
     return critic
+
+
+def load_teacher(config: Config, policy: Policy, tokenizer: Any) -> tuple[Policy, str]:
+    """With its fingerprint, which can be taken only before it is sharded."""
+    source = Source.of(config, "teacher.path", str(config.teacher.path))
+    teacher = load_policy(source, policy.device, policy.dtype, stored=policy.dtype)
+    require(
+        teacher.vocab_size >= policy.vocab_size,
+        f"teacher.path: {source.path} has a smaller vocabulary, of {teacher.vocab_size:,} ids, "
+        f"than the {policy.vocab_size:,} that the policy can sample",
+    )
+    say(f"teacher    {source.path}; {choose_attention(teacher, config.model.attention)}")
+    mark = fingerprint(teacher.lm, tokenizer)
+    prepare_for_training(teacher.requires_grad_(False), replace(config, lora=LoraConfig()))
+    return teacher, mark
 
 
 def load_reward_model(

@@ -14,6 +14,7 @@ from config import AlgoConfig
 
 EPSILON = 1e-6
 MAX_LOG_RATIO = 20.0  # clamped before exp: afterwards, an overflow would leave a NaN gradient
+DPPO_MAX_RATIO = 1e4
 
 
 class Counts(NamedTuple):
@@ -32,7 +33,7 @@ def group_advantages(rewards: Tensor, estimator: str) -> Tensor:
     centered = torch.where(all_equal, 0.0, rewards - mean)
     if estimator == "grpo":
         return centered / (rewards.std(dim=1, keepdim=True) + EPSILON)
-    if estimator == "centered":
+    if estimator in ("centered", "batch"):  # the latter is then scaled over all ranks
         return centered
     if estimator == "rloo":  # R minus the mean of the others
         return centered * rewards.shape[1] / (rewards.shape[1] - 1)
@@ -56,6 +57,11 @@ def whiten(values: Tensor, count: float, total: float, squares: float) -> Tensor
     mean = total / count
     variance = max(squares - count * mean**2, 0) / max(count - 1, 1)
     return (values - mean) / (variance + 1e-8) ** 0.5
+
+
+def batch_std(count: float, squares: float) -> float:
+    """ScaleRL's divisor, from sums over a step's centred rewards, whose mean is 0."""
+    return (squares / max(count - 1, 1)) ** 0.5 + EPSILON
 
 
 def overlong_penalty(lengths: Tensor, max_tokens: int, buffer: float) -> Tensor:
@@ -97,15 +103,53 @@ def policy_loss(
     plain = ratio * advantages
     clipped = ratio.clamp(1 - algo.clip_low, 1 + algo.clip_high) * advantages
     if algo.loss == "clip":
-        return -torch.minimum(plain, clipped), clipped < plain
+        gains = torch.minimum(plain, clipped)
+        if algo.dual_clip is not None:
+            gains = torch.where(advantages < 0, gains.maximum(algo.dual_clip * advantages), gains)
+        return -gains, gains != plain
     if algo.loss == "cispo":  # the clip bounds a weight, so every token keeps a gradient
         return -clipped.detach() * logprobs, clipped != plain
+    never = torch.zeros_like(ratio, dtype=torch.bool)
+    if algo.loss == "sapo":  # the gate's slope is 1 at a ratio of 1, and fades on either side
+        tau = torch.where(advantages > 0, algo.sapo_tau[0], algo.sapo_tau[1])
+        return -advantages * 4 / tau * torch.sigmoid(tau * (ratio - 1)), never
+    if algo.loss == "dppo":
+        now = logprobs.detach().exp()
+        before = (now / ratio.detach()).clamp(max=1)
+        is_far = binary_divergence(before, now, algo.dppo_divergence) > algo.dppo_delta
+        masked = is_far & (advantages * (now - before) > 0)  # a way back stays open
+        weights = ratio.detach().clamp(max=DPPO_MAX_RATIO) * ~masked
+        return -weights * advantages * logprobs, masked
+    if algo.loss == "sft":
+        return -advantages * logprobs, never
     raise ValueError(f"unknown loss {algo.loss!r}")
+
+
+def binary_divergence(q: Tensor, p: Tensor, kind: str) -> Tensor:
+    """Between two probabilities of one token, with all other tokens taken as one."""
+    if kind == "tv":
+        return (p - q).abs()
+    others = (1 - q + 1e-8) / (1 - p + 1e-8)  # in fp32, a sure token's probability is 1
+    return q * (q / p).log() + (1 - q) * others.log()
 
 
 def importance_weights(old: Tensor, sampled: Tensor, cap: float) -> Tensor:
     """Truncated importance sampling, for a sampler that differs from the trainer."""
     return (old - sampled).exp().clamp(max=cap)
+
+
+def masked_weights(old: Tensor, sampled: Tensor, lengths: Tensor, algo: AlgoConfig) -> Tensor:
+    """Masked importance sampling: where the two differ too much, nothing is learned."""
+    log_ratio, (low, high) = old - sampled, algo.importance_range
+    if algo.importance_level == "reply":
+        log_ratio = as_rows(log_ratio, lengths).sum(dim=1).repeat_interleave(lengths)
+    weights = log_ratio.exp()
+    return torch.where((low <= weights) & (weights <= high), weights, 0.0)
+
+
+def distillation_advantages(sampled: Tensor, teacher: Tensor, coef: float) -> Tensor:
+    """With these, the policy gradient descends KL(policy, teacher) at each sampled position."""
+    return -coef * (sampled - teacher)
 
 
 def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float | None) -> Tensor:
@@ -126,6 +170,11 @@ def average(losses: Tensor, lengths: Tensor, counts: Counts, method: str) -> Ten
     if method == "sum":
         return losses.sum() / counts.replies
     raise ValueError(f"unknown loss average {method!r}")
+
+
+def group_average(losses: Tensor, lengths: Tensor, divisors: Tensor) -> Tensor:
+    """ScaleRL's. A reply's divisor (N,) is its group's tokens times the update's groups."""
+    return (losses / divisors.repeat_interleave(lengths)).sum()
 
 
 def in_reply(lengths: Tensor) -> Tensor:

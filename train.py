@@ -5,8 +5,8 @@
     torchrun --nproc-per-node=8 train.py countdown algo/dapo model.path=NAME_OR_FOLDER out=runs/a
     python train.py --help
 
-One loop serves GRPO, PPO and their kin. Each file in configs/algo/ says how it departs from its
-paper, and docs/step.md follows a step through the code.
+One loop serves GRPO, PPO and their kin, supervised steps and distillation. Each file in
+configs/algo/ says how it departs from its paper, and docs/step.md follows a step through the code.
 """
 
 import gc
@@ -32,7 +32,8 @@ from episodes import Actor
 from evaluate import evaluate
 from harness import checkpoint, startup
 from harness.log import Log
-from harness.metrics import Record, read_lines, summarize_step
+from harness.metrics import summarize_step
+from harness.records import Record, read_lines
 from reward import Grader
 from support.console import say
 from support.rows import Row
@@ -55,7 +56,11 @@ def run_steps(config: Config, folder: Path, actor: Actor, learner: Learner, star
     def evaluate_if_due(step: int) -> None:
         if is_due(step, config.eval.every, config.steps) and not log.has_evaluation(step):
             with saved_if_stopped(step):
-                log.add_evaluation(step, evaluate(actor, folder, step))
+                scores = evaluate(actor, folder, step, learner.policy)
+            if config.save.best and checkpoint.is_best(folder, step, scores["eval/accuracy"]):
+                save(step)
+                checkpoint.mark_best(folder, step, scores["eval/accuracy"], config.save.keep)
+            log.add_evaluation(step, scores)
 
     with Log(folder, config, start) as log, actor.signals.caught():
         evaluate_if_due(start)
@@ -66,7 +71,7 @@ def run_steps(config: Config, folder: Path, actor: Actor, learner: Learner, star
 
             with actor.clock("update"):
                 actor.sampler.sleep()
-                annotate(learner, groups, config)  # reference log-probs and values, if needed
+                annotate(learner, groups, config)  # other networks' log-probs and values, if any
                 groups = assign_advantages(groups, learner.kl_coef, config, step)
                 learned = update(learner, groups, drawn, config, step)
                 actor.sampler.sync_weights(learner.policy)

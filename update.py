@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
-from typing import NamedTuple
+from itertools import chain, groupby
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,13 +20,13 @@ import distributed
 import model
 import objective
 from config import AlgoConfig, Config, OptimConfig, derive_seed, require
-from episodes import Episode, Group, by_episode, flatten, joined, lengths_of
+from episodes import Episode, Group, by_episode, flatten, is_tied, joined, lengths_of
 from model import Critic, Network, Pair, Policy, Source
 from objective import Counts
 from support.console import say
 
 Metrics = dict[str, float]
-# A micro-batch to its share of the loss, and to tensors whose sums are wanted.
+# A micro-batch to its share of the loss, and to values to log: see `accumulate_gradient`.
 LossFunction = Callable[[list[Episode]], tuple[Tensor, dict[str, Tensor]]]
 
 
@@ -39,6 +39,7 @@ class Learner:
     critic: Critic | None  # only with GAE
     optimizers: dict[Network, torch.optim.Optimizer]
     kl_coef: float  # algo.kl_coef, until algo.kl_target adapts it
+    teacher: Policy | None = None  # only with teacher.path
 
     def trained(self) -> dict[str, Network]:
         networks = {"policy": self.policy, "critic": self.critic}
@@ -93,7 +94,10 @@ def make_learner(
 # --- Advantages -----------------------------------------------------------------------------------
 @torch.no_grad()
 def annotate(learner: Learner, groups: list[Group], config: Config) -> None:
-    """Give the episodes the reference's log-probs and the critic's values, if there are such."""
+    """Give the episodes the reference's and teacher's log-probs and the critic's values, if any."""
+    if learner.teacher is not None:
+        for episode, logprobs in logprobs_under(learner.teacher, groups, config):
+            episode.teacher_logprobs = logprobs
     if learner.reference is not None:
         with model.adapters_off(learner.reference):
             for episode, logprobs in logprobs_under(learner.reference, groups, config):
@@ -112,13 +116,23 @@ def assign_advantages(
     groups: list[Group], kl_coef: float, config: Config, step: int
 ) -> list[Group]:
     """Fill in the episodes' advantages, and return the groups without their masked replies."""
-    if groups:
+    algo = config.algo
+    if algo.drop_tied:
+        groups = [group for group in groups if not is_tied(group)]
+    if not algo.uses_rewards:
+        for episode in flatten(groups):
+            episode.advantages = [float(algo.is_supervised)] * episode.reply.length
+    elif groups:
         estimate_advantages(groups, kl_coef, config, step)
-    if config.algo.mask_cut_off:  # only now: they still count towards their group's baseline
+    if algo.advantage == "batch":
+        scale_by_batch([episode for episode in flatten(groups) if episode.score.applies])
+    if algo.mask_cut_off:  # only now: they still count towards their group's baseline
         finished = ([episode for episode in group if episode.reply.stopped] for group in groups)
         groups = [group for group in finished if group]
-    if config.algo.whiten:
+    if algo.whiten:
         whiten_advantages([episode for episode in flatten(groups) if episode.score.applies])
+    if config.teacher.path and groups:  # last, since it is neither centred nor scaled
+        add_teaching(flatten(groups), config.teacher.coef)
     return groups
 
 
@@ -192,6 +206,22 @@ def whiten_advantages(episodes: list[Episode]) -> None:
             episode.advantages = own
 
 
+def scale_by_batch(episodes: list[Episode]) -> None:
+    mine = {"count": len(episodes), "squares": sum(e.advantages[0] ** 2 for e in episodes)}
+    std = objective.batch_std(**distributed.sum_over_ranks(mine, "trainers"))
+    for episode in episodes:
+        episode.advantages = [advantage / std for advantage in episode.advantages]
+
+
+def add_teaching(episodes: list[Episode], coef: float) -> None:
+    sampled = joined(episode.reply.logprobs for episode in episodes)
+    teacher = joined(episode.teacher_logprobs for episode in episodes)
+    advantages = joined(episode.advantages for episode in episodes)
+    advantages += objective.distillation_advantages(sampled, teacher, coef)
+    for episode, own in by_episode(episodes, advantages):
+        episode.advantages = own
+
+
 # --- Updates --------------------------------------------------------------------------------------
 class Minibatch(NamedTuple):
     groups: list[Group]  # this rank's part, which may be empty
@@ -213,6 +243,8 @@ def update(
     if learner.critic is not None and minibatches:
         lr = factor * (config.optim.lr if config.critic.lr is None else config.critic.lr)
         metrics |= update_critic(learner, learner.critic, minibatches, lr, config)
+    if learner.teacher is not None and minibatches:
+        metrics["teacher/kl"] = kl_to_teacher(flatten(groups))
     if learner.reference is not None and minibatches:
         metrics |= control_kl(learner, flatten(groups), config, metrics.get("kl"))
     return metrics
@@ -222,14 +254,20 @@ def split_minibatches(groups: list[Group], config: Config) -> list[Minibatch]:
     """Even shares of the replies, in their order over all ranks. All get the same number."""
     replies = [(e.index, e.sample, e.reply.length) for e in flatten(groups)]
     everyone = sorted(distributed.gather(replies, "trainers"))
-    count = min(config.algo.minibatches, len(everyone))
+    uncut = 1 if config.algo.average == "group" else 2  # by index, or by index and sample
+    units = [list(unit) for _, unit in groupby(everyone, lambda reply: reply[:uncut])]
+    count = min(config.algo.minibatches, len(units))
     minibatches = []
     for number in range(count):
-        share = everyone[len(everyone) * number // count : len(everyone) * (number + 1) // count]
+        own = units[len(units) * number // count : len(units) * (number + 1) // count]
+        share = list(chain(*own))
         members = {(index, sample) for index, sample, _ in share}
         mine = ([e for e in group if (e.index, e.sample) in members] for group in groups)
         counts = Counts(len(share), sum(n for _, _, n in share), config.rollout.max_tokens)
         minibatches.append(Minibatch([group for group in mine if group], counts))
+        for group in minibatches[-1].groups if config.algo.average == "group" else ():
+            for episode in group:
+                episode.divisor = len(own) * sum(e.reply.length for e in group)
     return minibatches
 
 
@@ -275,15 +313,33 @@ def update_policy(
     metrics = {
         "loss": totals["loss"] / max(len(norms), 1),
         "clip_fraction": totals["clipped"] / max(totals["tokens"], 1),
-        "logprob_gap": gap_to_sampler([(e, old[id(e)]) for e in flatten(scored)]),
         "lr": lr,
         "updates": len(norms),
         **gradient_metrics(norms),
     }
+    if algo.is_supervised:
+        metrics["sft/loss"] = metrics["loss"]
+    else:
+        metrics["logprob_gap"] = gap_to_sampler([(e, old[id(e)]) for e in flatten(scored)])
     if algo.kl_coef and algo.kl_in == "loss" and minibatches:  # then every reply was scored
         episodes = [replace(episode, old_logprobs=old[id(episode)]) for episode in flatten(scored)]
         metrics["kl"] = mean_kl(episodes, algo.kl_estimator)
+    for name, mean in logged_means(totals).items():
+        if name not in ("clipped", "drift"):
+            metrics[f"loss/{name}" if is_taken(name, metrics) else name] = mean
     return metrics
+
+
+def is_taken(name: str, metrics: Metrics) -> bool:
+    """Whether the loop has a metric of its own by this name, or may come to have one."""
+    families = ("reward", "reply", "eval", "time", "sampling", "critic", "teacher")
+    return name in metrics or name.partition("/")[0] in (
+        *families,
+        "step",
+        "entropy",
+        "kl",
+        "kl_coef",
+    )
 
 
 def policy_objective(
@@ -295,34 +351,45 @@ def policy_objective(
     counts: Counts,
     algo: AlgoConfig,
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """A micro-batch's share of the loss, and tensors whose sums are wanted."""
+    """A micro-batch's share of the loss, and values whose means go into the metrics."""
     device = logprobs.device
     advantages = joined((episode.advantages for episode in batch), device)
     lengths = lengths_of(batch, device)
 
     ratio = objective.ratio(logprobs, old, lengths, algo.ratio)
     losses, clipped = objective.policy_loss(logprobs, ratio, advantages, algo)
+    logged = {"clipped": clipped, "drift": objective.kl(old, logprobs.detach(), "k3")}
     if algo.importance_cap is not None:
         sampled = joined((episode.reply.logprobs for episode in batch), device)
         losses = losses * objective.importance_weights(old, sampled, algo.importance_cap)
+    if algo.importance_range:
+        sampled = joined((episode.reply.logprobs for episode in batch), device)
+        weights = objective.masked_weights(old, sampled, lengths, algo)
+        losses, logged["masked_fraction"] = losses * weights, weights == 0
     if kl_coef and algo.kl_in == "loss":
         reference = joined((episode.reference_logprobs for episode in batch), device)
         losses = losses + kl_coef * objective.kl(logprobs, reference, algo.kl_estimator)
     losses = losses - algo.entropy_coef * entropy
 
-    logged = {"clipped": clipped, "drift": objective.kl(old, logprobs.detach(), "k3")}
+    if algo.average == "group":
+        divisors = torch.tensor([episode.divisor for episode in batch], device=device)
+        return objective.group_average(losses, lengths, divisors), logged
     return objective.average(losses, lengths, counts, algo.average), logged
 
 
 def update_critic(
     learner: Learner, critic: Critic, minibatches: list[Minibatch], lr: float, config: Config
 ) -> Metrics:
-    losses, norms = [], []
+    totals: Counter[str] = Counter()
+    norms = []
     for groups, counts in [minibatch.balanced() for minibatch in minibatches] * config.algo.epochs:
         loss_function = partial(critic_batch_loss, critic, counts, config)
-        losses.append(accumulate_gradient(critic, groups, loss_function, config)["loss"])
-        norms.append(apply_gradient(critic, learner, losses[-1], lr, config.optim.max_grad_norm))
-    metrics = {"loss": sum(losses) / len(losses), "lr": lr, **gradient_metrics(norms)}
+        sums = accumulate_gradient(critic, groups, loss_function, config)
+        norms.append(apply_gradient(critic, learner, sums["loss"], lr, config.optim.max_grad_norm))
+        totals.update(sums)
+    metrics = {"loss": totals["loss"] / len(norms), "lr": lr, **gradient_metrics(norms)}
+    for name, mean in logged_means(totals).items():
+        metrics[f"loss/{name}" if name in metrics else name] = mean
     return {f"critic/{name}": value for name, value in metrics.items()}
 
 
@@ -336,6 +403,11 @@ def critic_batch_loss(
     return objective.average(losses, lengths_of(batch, critic.device), counts, "token"), {}
 
 
+def logged_means(totals: Counter[str]) -> Metrics:
+    names = sorted(key.removeprefix("count/") for key in totals if key.startswith("count/"))
+    return {n: totals[f"sum/{n}"] / totals[f"count/{n}"] for n in names if totals[f"count/{n}"]}
+
+
 def gradient_metrics(norms: list[float]) -> Metrics:
     return {
         "grad_norm": sum(norms) / max(len(norms), 1),
@@ -343,11 +415,19 @@ def gradient_metrics(norms: list[float]) -> Metrics:
     }
 
 
-def mean_kl(episodes: list[Episode], estimator: str) -> float:
-    estimates = kl_to_reference(episodes, estimator)
-    sums = {"kl": estimates.double().sum().item(), "tokens": len(estimates)}
+def mean_over_ranks(tokens: Tensor) -> float:
+    sums = {"total": tokens.double().sum().item(), "tokens": len(tokens)}
     totals = distributed.sum_over_ranks(sums, "trainers")
-    return totals["kl"] / totals["tokens"]
+    return totals["total"] / totals["tokens"]
+
+
+def mean_kl(episodes: list[Episode], estimator: str) -> float:
+    return mean_over_ranks(kl_to_reference(episodes, estimator))
+
+
+def kl_to_teacher(episodes: list[Episode]) -> float:
+    sampled = joined(episode.reply.logprobs for episode in episodes)
+    return mean_over_ranks(sampled - joined(episode.teacher_logprobs for episode in episodes))
 
 
 def control_kl(
@@ -367,9 +447,7 @@ def gap_to_sampler(scored: list[tuple[Episode, list[float]]]) -> float:
     """The mean distance between the trainer's log-probs, where known, and the sampler's."""
     known = [(ours, episode.reply.logprobs) for episode, ours in scored if ours]
     gaps = joined(ours for ours, _ in known) - joined(theirs for _, theirs in known)
-    sums = {"gap": gaps.abs().sum().item(), "tokens": len(gaps)}
-    totals = distributed.sum_over_ranks(sums, "trainers")
-    return totals["gap"] / totals["tokens"]
+    return mean_over_ranks(gaps.abs())
 
 
 def lr_factor(config: OptimConfig, step: int, steps: int) -> float:
@@ -431,7 +509,8 @@ def at_sampled(batch: list[Episode], values: Tensor) -> Tensor:
 def policy_pass(
     policy: Policy, batch: list[Episode], config: Config, with_entropy: bool = False
 ) -> tuple[Tensor, Tensor]:
-    logprobs, entropy = policy(pairs(batch), config.rollout.temperature, with_entropy)
+    temperature = 1.0 if config.algo.is_supervised else config.rollout.temperature
+    logprobs, entropy = policy(pairs(batch), temperature, with_entropy)
     return at_sampled(batch, logprobs), at_sampled(batch, entropy)
 
 
@@ -446,12 +525,23 @@ def logprobs_under(
 def accumulate_gradient(
     network: Network, groups: list[Group], loss_function: LossFunction, config: Config
 ) -> dict[str, float]:
-    """Leave one update's gradient in `.grad`, and return its sums. Both are over all ranks."""
-    sums: dict[str, Tensor] = {"loss": torch.zeros((), device=network.device)}
+    """Leave one update's gradient in `.grad`, and return its sums. Both are over all ranks.
+
+    A logged tensor is summed and counted entry by entry, be those tokens or replies. A single
+    number is taken for a mean over its micro-batch's tokens, and counts once for each of them.
+    """
+    sums: dict[str, Any] = {"loss": torch.zeros((), device=network.device)}
     with distributed.summed_gradients(network.trainable(), config.parallel):
         for batch in micro_batches(network, groups, config):
             loss, logged = loss_function(batch)
             loss.backward()
-            for name, values in {"loss": loss, **logged}.items():
-                sums[name] = sums.get(name, 0) + values.detach().sum()
-    return distributed.sum_over_ranks({k: total.item() for k, total in sums.items()}, "trainers")
+            sums["loss"] = sums["loss"] + loss.detach()
+            for name, given in logged.items():
+                values = torch.as_tensor(given).detach()
+                if values.dim() == 0:
+                    values = values.expand(sum(episode.reply.length for episode in batch))
+                sums[f"sum/{name}"] = sums.get(f"sum/{name}", 0) + values.sum(dtype=torch.float32)
+                sums[f"count/{name}"] = sums.get(f"count/{name}", 0) + values.numel()
+    totals = distributed.sum_over_ranks({k: float(total) for k, total in sums.items()}, "trainers")
+    plain = {key.removeprefix("sum/"): totals[key] for key in totals if key.startswith("sum/")}
+    return plain | totals

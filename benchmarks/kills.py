@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from harness.checkpoint import MARKER
-from harness.metrics import read_lines
+from harness.records import read_lines
 
 JOB = ["tiny", "algo/ppo", "steps=150", "rollout.prompts=8", "tiny.warmup_steps=50"]
 JOB += ["save.every=3", "eval.every=4", "eval.size=20"]

@@ -40,7 +40,7 @@ import train
 from config import Config
 from episodes import Actor
 from harness import memory, tiny
-from harness.metrics import read_lines
+from harness.records import read_lines
 from rollout import VllmSampler
 from support import cli
 

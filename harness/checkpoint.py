@@ -8,10 +8,8 @@ pickled, which rules out torch's distributed checkpoints.
 
 import errno
 import itertools
-import json
 import os
 import re
-import shutil
 import time
 import zlib
 from collections import defaultdict
@@ -19,7 +17,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import torch
@@ -31,17 +29,32 @@ from torch import Tensor
 import distributed
 import model
 from config import IN_MEMORY, Config, UserError, require, settings
+from harness.records import (
+    BEST,
+    MARKER,
+    PROVENANCE,
+    complete_steps,
+    config_as_trained,
+    flush,
+    folders,
+    newest_marker,
+    read_json,
+    read_marker,
+    replacing,
+    with_settings,
+    write_json,
+    write_marker,
+)
 from support import cli, readers
 from support.console import say
 from update import Learner
 
-FORMAT = 1
-MARKER = "flatzero.json"  # in a checkpoint or final/, written last
 LOCK = ".flatzero.lock"
 SECONDS_FOR_LOCK = 2  # the ranks of a killed job take a moment to notice
 ENTRIES = ["config.yaml", "metrics.jsonl", "samples.jsonl", "curves.png", "eval", "checkpoints"]
-ENTRIES += ["init", "final", "tensorboard", "wandb"]
+ENTRIES += [PROVENANCE, "init", "final", "tensorboard", "wandb"]
 OWN_FILE = re.compile(rf"rank-\d+\.safetensors|\.?{MARKER}(\.partial|\.damaged)?|\.tmp\w{{6}}")
+OPTIMISTIC = "the score that chose it is optimistic: for a fair one, evaluate it on other problems"
 
 Pieces = list[tuple[int, Any]]  # of one tensor: each one's first row, and a view of it on disk
 
@@ -125,19 +138,6 @@ def fixed_settings(config: Config | None) -> dict[str, Any]:
     return {key: cli.portable(key, v) for key, spec, v in listed if not spec.metadata["may_change"]}
 
 
-def newest_marker(run: Path) -> dict[str, Any]:
-    markers = map(read_marker, [*reversed(folders(run).values()), run / "final"])
-    return next(filter(None, markers), {})
-
-
-def config_as_trained(run: Path) -> Config:
-    config = cli.load_config([str(run / "config.yaml")])
-    for key, value in newest_marker(run).get("settings", {}).items():
-        if key in cli.SPECS:
-            cli.assign(config, key, cli.as_text(value))
-    return config
-
-
 def has_its_files(run: Path, config: Config) -> bool:
     """Whether data.train can be read, and is what the run's checkpoints say that it was."""
     with suppress(UserError, OSError):
@@ -154,66 +154,6 @@ def write_config(config: Config, target: Path, header: str = cli.RUN_HEADER) -> 
         values[section][name] = cli.portable(f"{section}.{name}", values[section][name])
     with replacing(target) as path:
         path.write_text(f"{header}\n{yaml.safe_dump(values, sort_keys=False)}", "utf-8")
-
-
-def flush(path: Path) -> None:
-    with path.open("ab") as file:
-        os.fsync(file.fileno())
-
-
-@contextmanager
-def replacing(target: Path) -> Iterator[Path]:
-    """A path at which to write a file or folder. It becomes `target` only once it is whole."""
-    partial = target.with_name(f".{target.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    try:
-        yield partial
-        files = [path for path in partial.rglob("*") if path.is_file()] or [partial]
-        for path in files:
-            flush(path)
-        if not target.is_dir():
-            partial.replace(target)
-            return
-        # File by file, because what a user has put there must stay.
-        (target / MARKER).unlink(missing_ok=True)
-        for path in sorted(files, key=lambda path: path.name == MARKER):
-            destination = target / path.relative_to(partial)
-            destination.parent.mkdir(exist_ok=True)
-            path.replace(destination)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-        with suppress(OSError):
-            partial.unlink()
-
-
-def write_marker(folder: Path, step: int, **state: Any) -> None:
-    with replacing(folder / MARKER) as path:
-        path.write_text(json.dumps({"format": FORMAT, "step": step, **state}) + "\n", "utf-8")
-
-
-def read_marker(folder: Path) -> dict[str, Any]:
-    """Empty unless the folder is complete and its marker whole."""
-    try:
-        marker = json.loads((folder / MARKER).read_text("utf-8"))
-        is_newer = marker["format"] > FORMAT
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-        return {}
-    require(
-        not is_newer,
-        f"{folder} has format {marker['format']}, and this version reads up to {FORMAT}: "
-        "upgrade flatzero",
-    )
-    return marker
-
-
-def folders(run: Path) -> dict[int, Path]:
-    """By step, oldest first. A copy that a user has given another name is theirs."""
-    found = [p for p in run.glob("checkpoints/step-*") if re.fullmatch(r"step-[1-9]\d*", p.name)]
-    return dict(sorted((int(path.name.removeprefix("step-")), path) for path in found))
-
-
-def complete_steps(run: Path) -> list[int]:
-    return [step for step, folder in folders(run).items() if read_marker(folder)]
 
 
 def checksum(path: Path) -> int:
@@ -297,10 +237,29 @@ def complete(run: Path, step: int, keep: int, **state: Any) -> None:
     for name in ("metrics.jsonl", "samples.jsonl"):  # no checkpoint may be ahead of the logs
         flush(run / name)
     write_marker(folders(run)[step], step, **state)
-    kept = complete_steps(run)[-keep:]
+    prune(run, step, keep)
+
+
+def prune(run: Path, step: int, keep: int) -> None:
+    kept = [*complete_steps(run)[-keep:], read_json(run / BEST).get("step")]
     for old, folder in folders(run).items():
         if old < step and old not in kept:
             delete(folder)
+
+
+@distributed.main_only
+def is_best(run: Path, step: int, accuracy: float) -> bool:
+    """Among the checkpoints; step 0 has none. Of equals, the earliest stays."""
+    best = read_json(run / BEST)
+    is_kept = best.get("step") in complete_steps(run) and best["step"] < step
+    return step > 0 and not (is_kept and best["accuracy"] >= accuracy)
+
+
+@distributed.main_only
+def mark_best(run: Path, step: int, accuracy: float, keep: int) -> None:
+    best = {"step": step, "checkpoint": f"checkpoints/step-{step}", "accuracy": accuracy}
+    write_json(run / BEST, best | {"note": OPTIMISTIC})
+    prune(run, step, keep)
 
 
 def delete(folder: Path) -> None:
@@ -350,33 +309,45 @@ def newest_intact(run: Path, data: dict[str, str]) -> int:
     return 0
 
 
-@torch.no_grad()
-def restore(run: Path, step: int, learner: Learner) -> None:
-    folder = folders(run)[step]
-    marker = read_marker(folder)
+@contextmanager
+def opened(folder: Path) -> Iterator[dict[str, Pieces]]:
     saved: dict[str, Pieces] = defaultdict(list)
-    with ExitStack() as stack:
-        for name in marker["files"]:
+    with ExitStack() as stack, torch.no_grad():
+        for name in read_marker(folder)["files"]:
             file = stack.enter_context(safe_open(folder / name, "pt"))
             for key in file.keys():  # noqa: SIM118
                 tensor, _, first = key.rpartition("@")
                 saved[tensor].append((int(first), file.get_slice(key)))
+        yield saved
+
+
+def fill_weights(
+    network: model.Network, role: str, saved: dict[str, Pieces], folder: Path
+) -> dict[str, Tensor]:
+    """Fill the trained parameters, and return them by their keys."""
+    trained = {f"{role}/{n}": p for n, p in network.named_parameters() if p.requires_grad}
+    for key, parameter in trained.items():
+        require(
+            shape(saved[f"{key}/weight"]) == (list(parameter.shape) or [1]),
+            f"{folder} does not fit {key}: the model has changed since the run began",
+        )
+        fill(parameter, saved[f"{key}/weight"])
+    return dict(trained)
+
+
+def restore(run: Path, step: int, learner: Learner) -> None:
+    folder = folders(run)[step]
+    with opened(folder) as saved:
         for role, network in learner.trained().items():
-            trained = {f"{role}/{n}": p for n, p in network.named_parameters() if p.requires_grad}
             state = learner.own_state(network)
-            for key, parameter in trained.items():
-                require(
-                    shape(saved[f"{key}/weight"]) == (list(parameter.shape) or [1]),
-                    f"{folder} does not fit {key}: the model has changed since the run began",
-                )
-                fill(parameter, saved[f"{key}/weight"])
+            for key, parameter in fill_weights(network, role, saved, folder).items():
                 if parameter in state and saved[f"{key}/step"]:  # none before the first update
                     count = saved[f"{key}/step"][0][1][:]
                     state[parameter]["step"] = count[0].to(parameter.device, copy=True)
                     for kind in ("exp_avg", "exp_avg_sq"):
                         state[parameter][kind] = torch.zeros_like(parameter)
                         fill(state[parameter][kind], saved[f"{key}/{kind}"])
-    learner.kl_coef = marker["kl_coef"]
+    learner.kl_coef = read_marker(folder)["kl_coef"]
 
 
 def shape(pieces: Pieces) -> list[int]:
@@ -390,3 +361,41 @@ def fill(tensor: Tensor, pieces: Pieces) -> None:
         start, end = max(first, mine), min(first + piece.get_shape()[0], mine + len(rows))
         if start < end:
             rows[start - mine : end - mine] = piece[start - first : end - first]
+
+
+# --- A checkpoint's policy alone, to evaluate or export -------------------------------------------
+class Saved(NamedTuple):
+    folder: Path
+    config: Config  # as it was trained
+    base: str  # the model that has the shapes, the tokenizer and any frozen weights
+
+    @classmethod
+    def at(cls, path: str) -> "Saved | None":
+        """None if `path` is no checkpoint, and so may be a model."""
+        if not cli.is_checkpoint(path):
+            return None
+        folder, saved = Path(path).expanduser(), cli.run_config_of(path)
+        problem = damage(folder)
+        require(not problem, f"the checkpoint {folder} is damaged or unfinished: {problem}")
+        marker, run = read_marker(folder), saved.parent if saved else folder
+        require(
+            saved or marker.get("settings"), f"{folder} needs its run's config.yaml: move it back"
+        )
+        config = with_settings(cli.load_config([str(saved)]) if saved else Config(), marker)
+        first = cli.relocated(config.model.path) or str(run / "init")
+        if not config.lora.rank and read_marker(run / "final"):  # nearer, and as good a mould
+            first = str(run / "final")
+        cli.check_model_path(f"the model that {folder} began from", first)
+        return cls(folder, config, first)
+
+    def load_into(self, policy: model.Policy, tokenizer: Any) -> None:
+        """`policy` holds the base. Under LoRA it gains the adapters, apart as in training."""
+        if self.config.lora.rank:
+            now = model.fingerprint(policy.lm, tokenizer)
+            require(
+                read_marker(self.folder)["data"].get("model.path", now) == now,
+                f"{self.folder} holds adapters for another model than {self.base} is now",
+            )
+            model.add_adapters(policy, self.config.lora, seed=0)
+        with opened(self.folder) as saved:
+            fill_weights(policy, "policy", saved, self.folder)

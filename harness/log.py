@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import mmap
+import re
 import secrets
 import time
 from dataclasses import asdict
@@ -18,21 +19,40 @@ from config import Config, UserError, require
 from data import task_named
 from episodes import Group
 from harness import memory
-from harness.checkpoint import replacing
-from harness.metrics import Record, read_line, read_lines, reply_records, write_lines
+from harness.checkpoint import OPTIMISTIC
+from harness.metrics import sample_records
+from harness.records import (
+    BEST,
+    Record,
+    read_json,
+    read_line,
+    read_lines,
+    replacing,
+    series,
+    write_lines,
+)
 from support.console import Progress, quoted, say
 
 STEPS_WITHOUT_SIGNAL = 5
+WINDOW = 20  # steps, whose means are compared to find a collapse
+WATCHED = ("reward/accuracy", "reward/format", "reward/mean", "reward/tied_groups", "entropy")
 MAX_NON_FINITE_STEPS = 5
 MAX_HEALTHY_GAP = 0.05  # bf16 rounding gives about 0.01; dropout or stale weights, 0.3 and more
 SECONDS_BETWEEN_PLOTS = 60
-STATUS = "accuracy {reward/accuracy:.0%}, reward {reward/mean:.2f}, length {reply/length:.0f}"
+STATUS = {
+    "sft/loss": "loss {:.3f}",
+    "teacher/kl": "KL to the teacher {:.3f}",
+    "reward/accuracy": "accuracy {:.0%}",
+    "reward/mean": "reward {:.2f}",
+    "reply/length": "length {:.0f}",
+}
 PANELS = {
     "reward/accuracy": "Accuracy",
     "reward/mean": "Reward",
     "reply/length": "Reply length (tokens)",
     "entropy": "Entropy (nats a token)",
 }
+TAUGHT = {"sft/loss": "Loss (nats a token)", "teacher/kl": "KL to the teacher (nats a token)"}
 
 
 @distributed.main_only
@@ -50,17 +70,18 @@ def rewind(run: Path, step: int) -> None:
     with replacing(metrics) as path:
         write_lines(path, (r for r in records if r.get("step", math.inf) <= last_kept))
     cut_after(run / "samples.jsonl", last_kept)
-    for path in run.glob("eval/step-*.jsonl"):
-        number = path.stem.removeprefix("step-")
-        if number.isdecimal() and int(number) > last_kept:
+    for path in run.glob("eval/*.jsonl"):
+        named = re.fullmatch(r"(?:step|sampled)-([0-9]+)", path.stem)
+        if named and int(named[1]) > last_kept:
             path.unlink()
+    if read_json(run / BEST).get("step", 0) > step:
+        (run / BEST).unlink()
 
 
 def is_metrics(record: Record) -> bool:
     """A user may have added a note, but what is plotted must be numbers."""
-    return all(
-        isinstance(record.get(key), int | float | None) for key in (*PANELS, "eval/accuracy")
-    )
+    keys = (*PANELS, *TAUGHT, *WATCHED, "eval/accuracy", "eval/loss")
+    return all(isinstance(record.get(key), int | float | None) for key in keys)
 
 
 def cut_after(path: Path, step: int) -> None:
@@ -80,6 +101,8 @@ def cut_after(path: Path, step: int) -> None:
 
 def has_signal(metrics: Record, config: Config) -> bool:
     """Whether the step's rewards could tell one reply from another."""
+    if not config.algo.uses_rewards or config.teacher.path:  # every token has a signal
+        return True
     if metrics.get("sampling/kept_groups") == 0:
         return False
     if config.algo.mask_cut_off and metrics["reply/cut_off"] == 1:
@@ -103,6 +126,30 @@ def no_signal_cause(metrics: Record) -> str:
     return "a prompt's replies are all alike. Raise algo.entropy_coef or lower optim.lr"
 
 
+def signs_of_collapse(history: np.ndarray, config: Config, is_stuck: bool) -> list[str]:
+    """`history` is (steps, WATCHED). Once rewards teach nothing, less evidence is enough."""
+    recent, rollout = STEPS_WITHOUT_SIGNAL if is_stuck else WINDOW, config.rollout
+    if len(history) <= recent:
+        return []
+    before, now = history[:-recent], history[-recent:].mean(axis=0)
+    # The first step is a stretch of its own, since one step can do all the harm.
+    stretches = [before[:1], *np.split(before, range(WINDOW, len(before), WINDOW))]
+    enough = 10 / (rollout.prompts * rollout.samples) if is_stuck else 100 / rollout.prompts
+    signs = []
+    for column, name in enumerate(["accuracy", "format"]):
+        shares = (stretch[:, column] for stretch in stretches)
+        best = max((own.mean() for own in shares if own.sum() >= enough), default=0)  # no fluke
+        if now[column] < best / 2:
+            signs.append(f"{name} fell from {best:.0%} to {now[column]:.0%}")
+    accuracy, _, reward, tied, entropy = now
+    _, _, first_reward, first_tied, first_entropy = before[0]
+    is_in_vain = reward <= first_reward and 1 - tied <= (1 - first_tied) / 2
+    if entropy < first_entropy / 2 and (signs or is_in_vain or (is_stuck and 0 < accuracy < 1)):
+        signs.append(f"entropy fell from {first_entropy:.2f} to {entropy:.2f}")
+        signs += [f"in {tied:.0%} of groups the rewards are all alike"] * (rollout.samples > 1)
+    return signs
+
+
 class Log:
     """Every rank calls its methods, and rank 0 writes."""
 
@@ -115,7 +162,10 @@ class Log:
         self.progress = Progress(start, config.steps)
         self.last_plot = time.monotonic()
         self.steps_without_signal = self.non_finite_steps = 0
-        self.watch_gap = True
+        self.watch_gap = self.watch_collapse = True
+        self.watched: list[list[float]] = []
+        for record in read_lines(run / "metrics.jsonl") if is_main else ():
+            self.watch(record)
 
     def __enter__(self) -> "Log":
         return self
@@ -137,7 +187,8 @@ class Log:
 
     def has_evaluation(self, step: int) -> bool:
         history = distributed.main_only(read_lines)(self.run / "metrics.jsonl")
-        return any(record["step"] == step and "eval/accuracy" in record for record in history)
+        keys = [key for record in history if record["step"] == step for key in record]
+        return any(key.startswith("eval/") for key in keys)
 
     def add_evaluation(self, step: int, metrics: Record) -> None:
         """To the step's line, which was written before it so that a checkpoint need not wait."""
@@ -155,21 +206,21 @@ class Log:
             self.wandb.log({"step": step, **metrics})
 
     def step(self, step: int, metrics: Record, groups: list[Group]) -> None:
-        count, show_every = self.config.log.samples, self.config.log.show_every
-        samples = reply_records(group[0] for group in groups if group[0].index < count)
-        self.append("samples.jsonl", step, samples)
+        self.append("samples.jsonl", step, sample_records(groups, self.config))
         self.write(step, metrics)
         self.stop_if_diverged(step, metrics)
         if distributed.rank() != 0:
             return
-        if show_every and step % show_every == 0:
+        if (every := self.config.log.show_every) and step % every == 0:
             shown = groups[0][0]
             keys = [key for key in task_named(shown.row["task"]).fields if key in shown.row]
             posed = ", ".join(f"{key} {shown.row[key]!r:.150}" for key in keys)
-            say(f"step {step} sample: {posed}, reward {shown.score.reward:g}")
+            paid = f", reward {shown.score.reward:g}" if shown.score.applies else ""
+            say(f"step {step} sample: {posed}{paid}")
             say(quoted(shown.text))
         self.warn(metrics)
-        self.progress.advance(step, STATUS.format_map(metrics))
+        status = (text.format(metrics[key]) for key, text in STATUS.items() if key in metrics)
+        self.progress.advance(step, ", ".join(status))
         if time.monotonic() - self.last_plot > SECONDS_BETWEEN_PLOTS:
             self.plot()
 
@@ -188,18 +239,36 @@ class Log:
             "Try model.dtype=fp32, or a new run with a lower optim.lr",
         )
 
+    def watch(self, metrics: Record) -> None:
+        if all(metrics.get(key) is not None for key in WATCHED):
+            self.watched.append([metrics[key] for key in WATCHED])
+
     def warn(self, metrics: Record) -> None:
+        self.watch(metrics)
         signal = has_signal(metrics, self.config)
         self.steps_without_signal = 0 if signal else self.steps_without_signal + 1
         if self.steps_without_signal == STEPS_WITHOUT_SIGNAL:
-            cause = no_signal_cause(metrics)
+            cause = self.collapse(metrics, is_stuck=True) or no_signal_cause(metrics)
             say(f"warning: rewards have taught nothing for {STEPS_WITHOUT_SIGNAL} steps: {cause}")
-        if (gap := metrics["logprob_gap"]) > MAX_HEALTHY_GAP and self.watch_gap:
+        is_due = self.watch_collapse and self.watched and len(self.watched) % WINDOW == 0
+        if is_due and (collapse := self.collapse(metrics, is_stuck=False)):
+            say(f"warning: {collapse}")
+        if (gap := metrics.get("logprob_gap", 0)) > MAX_HEALTHY_GAP and self.watch_gap:
             self.watch_gap = False
             say(
                 f"warning: the sampler's and the trainer's log-probs are {gap:.2f} apart "
                 "on average, which biases the gradient. Try algo.importance_cap=2"
             )
+
+    def collapse(self, metrics: Record, is_stuck: bool) -> str | None:
+        signs = signs_of_collapse(np.array(self.watched), self.config, is_stuck)
+        if not signs or metrics["reward/errors"]:  # a failing grader looks the same
+            return None
+        self.watch_collapse, algo = False, self.config.algo
+        advice = f"Start anew with a lower optim.lr than {self.config.optim.lr:g}"
+        if (updates := algo.minibatches * algo.epochs) > 1:
+            advice += f", at which each step makes {updates} updates"
+        return f"the policy has collapsed: {', '.join(signs)}. {advice}, or with algo.entropy_coef"
 
     def plot(self) -> None:
         if distributed.rank() == 0:
@@ -211,21 +280,19 @@ class Log:
         history = read_lines(self.run / "metrics.jsonl")
         minutes = (time.monotonic() - self.progress.began) / 60
         say(f"\nFinished: {self.config.steps - self.progress.start} steps in {minutes:.1f} min")
-        for label, key in (("held-out", "eval/accuracy"), ("training", "reward/accuracy")):
-            if points := [
-                f"{value:.1%} at step {step:.0f}" for step, value in series(history, key).T
-            ]:
-                say(f"  {label} accuracy  {points[0]} -> {points[-1]}")
+        labels = {"eval/accuracy": "held-out accuracy", "reward/accuracy": "training accuracy"}
+        labels |= {"eval/loss": "held-out loss", "sft/loss": "training loss"}
+        for key, label in (labels | {"teacher/kl": "KL to the teacher"}).items():
+            form = ".1%" if key.endswith("accuracy") else ".3f"
+            if points := [f"{y:{form}} at step {x:.0f}" for x, y in series(history, key).T]:
+                say(f"  {label:18} {points[0]} -> {points[-1]}")
+        if best := read_json(self.run / BEST):
+            say(f"  best checkpoint    {self.run / best['checkpoint']}, at {best['accuracy']:.1%}")
+            say(f"                     {OPTIMISTIC}")
         if peaks := [peak for peak in distributed.gather([memory.peak_bytes()]) if peak]:
             say(f"  peak memory        {memory.readable(max(peaks))} a rank")
         say(f"  curves             {self.run / 'curves.png'}")
         say(f"  model              {self.run / 'final'}")
-
-
-def series(history: list[dict[str, Any]], key: str) -> np.ndarray:
-    """Steps and values, (2, N)."""
-    points = [(record["step"], record[key]) for record in history if record.get(key) is not None]
-    return np.array(points, dtype=float).reshape(-1, 2).T
 
 
 def trailing_mean(values: np.ndarray, window: int) -> list[float]:
@@ -235,11 +302,15 @@ def trailing_mean(values: np.ndarray, window: int) -> list[float]:
 def plot_curves(history: list[dict[str, Any]], path: Path) -> None:
     figure = Figure(figsize=(9, 5.5), layout="constrained")  # no pyplot, so no display is needed
     panels = figure.subplots(2, 2, sharex=True).flatten()
-    for axes, (key, title) in zip(panels, PANELS.items(), strict=True):
+    shown = list(PANELS.items())
+    for key, title in TAUGHT.items():
+        if series(history, key).size:
+            shown[1] = key, title
+    for axes, (key, title) in zip(panels, shown, strict=True):
         steps, values = series(history, key)
         axes.plot(steps, values, ".", color="C0", alpha=0.25, markersize=3)
         smooth = trailing_mean(values, window=1 + len(values) // 40)
-        axes.plot(steps, smooth, color="C0", label="training, sampled")
+        axes.plot(steps, smooth, color="C0", label="training, sampled" if len(steps) else None)
         axes.set_title(title)
         axes.set_ylim(0, 1.1 * values.max(initial=0.01))
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
@@ -250,7 +321,9 @@ def plot_curves(history: list[dict[str, Any]], path: Path) -> None:
         accuracy.plot(steps, values, "o-", color="C1", markersize=4, label="held-out, greedy")
     accuracy.set_ylim(0, 1.02)
     accuracy.yaxis.set_major_formatter(PercentFormatter(1))
-    accuracy.legend()
+    if accuracy.get_legend_handles_labels()[0]:
+        accuracy.legend()
+    panels[1].plot(*series(history, "eval/loss"), "o-", color="C1", markersize=4)
     figure.supxlabel("Step")
     figure.savefig(path, format="png", dpi=100)
 

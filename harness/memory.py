@@ -76,6 +76,7 @@ class Job(NamedTuple):
     ranks_a_node: int
     room: float  # bytes that a rank has left on its device
     host_room: float  # and in host memory
+    teacher: Shape | None = None
 
 
 class Forecast(NamedTuple):
@@ -134,9 +135,11 @@ def describe(
     ranks = distributed.world_size("trainers"), distributed.ranks_on_this_node()
     host = host_bytes(ranks[1]) - process_bytes()
     room = host if device.type == "cpu" else distributed.free_bytes(device)
-    return Job(
-        shape_of(lm, lm, config.lora.targets), critic, prompt, device, dtype, *ranks, room, host
-    )
+    policy, teacher = shape_of(lm, lm, config.lora.targets), None
+    if config.teacher.path:
+        lm = model.without_weights(Source.of(config, "teacher.path", config.teacher.path))
+        teacher = shape_of(lm, lm, [])
+    return Job(policy, critic, prompt, device, dtype, *ranks, room, host, teacher)
 
 
 def forecast(config: Config, job: Job) -> Forecast:
@@ -147,6 +150,7 @@ def forecast(config: Config, job: Job) -> Forecast:
     networks = [shape for shape in (job.policy, job.critic) if shape]
     trained = [4 * (rank * shape.adapters or shape.parameters) for shape in networks]
     unchanged = networks if rank else [job.policy] if config.algo.kl_coef else []
+    unchanged = [*unchanged, job.teacher] if job.teacher else unchanged
     frozen = [4 * shape.parameters - (4 - size) * shape.matrices for shape in unchanged]
     parts: dict[str, float] = {
         "weights": (sum(trained) + sum(frozen)) / shards,
@@ -182,6 +186,8 @@ def forecast(config: Config, job: Job) -> Forecast:
     # Start-up: a network is whole until it has been compared, beside autocast's copy of it.
     loaded = max(frozen if rank else trained)
     start = loaded * (1.5 if size < 4 and not rank else 1)
+    if job.teacher:  # it is compared too, beside the policy
+        start, loaded = start + frozen[-1], max(loaded, frozen[-1])
     host = 0 if job.device.type == "cpu" else max(host, loaded)  # it is read on the host
     return Forecast(parts, held, max(held + copied + cache, held + update, start), host)
 

@@ -1,17 +1,15 @@
-"""A run's measurements: summed over ranks, and written as JSON Lines."""
+"""A run's measurements and replies, gathered from all ranks."""
 
-import json
 import math
-from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+import statistics
+from collections.abc import Callable, Iterable
 
+import data
 import distributed
-from config import Config
-from episodes import Episode, Group, flatten, is_mixed
-
-Record = dict[str, Any]
+from config import TASK_TERM, Config
+from episodes import Episode, Group, flatten, is_mixed, is_tied
+from harness.records import Record
+from reward import term_names
 
 
 def summarize(groups: list[Group]) -> dict[str, float]:
@@ -19,8 +17,9 @@ def summarize(groups: list[Group]) -> dict[str, float]:
     episodes = flatten(groups)
     sums = {
         "groups": len(groups),
-        "tied": sum(len({e.score.reward for e in g if e.score.applies}) <= 1 for g in groups),
+        "tied": sum(map(is_tied, groups)),
         "replies": len(episodes),
+        "graded": sum(e.row.get("task") != data.UNGRADED for e in episodes),
         "scored": sum(e.score.applies for e in episodes),
         "reward": math.fsum(e.score.reward for e in episodes),
         "squares": math.fsum(e.score.reward**2 for e in episodes),
@@ -37,17 +36,19 @@ def summarize(groups: list[Group]) -> dict[str, float]:
         sums[f"count/{name}"] = sums.get(f"count/{name}", 0) + 1
     total = distributed.sum_over_ranks(sums, "samplers")
     names = sorted(key.removeprefix("sum/") for key in total if key.startswith("sum/"))
-    scored = max(total["scored"], 1)
+    scored, graded = max(total["scored"], 1), max(total["graded"], 1)
     mean = total["reward"] / scored
-    return {
+    rewards = {
         "reward/mean": mean,
         "reward/std": max(total["squares"] / scored - mean**2, 0) ** 0.5,
         **{f"reward/term/{name}": total[f"sum/{name}"] / total[f"count/{name}"] for name in names},
-        "reward/accuracy": total["correct"] / total["replies"],
-        "reward/format": total["formatted"] / total["replies"],
+        "reward/accuracy": total["correct"] / graded,
+        "reward/format": total["formatted"] / graded,
         "reward/timeouts": total["timeouts"],
         "reward/errors": total["errors"],
         "reward/tied_groups": total["tied"] / total["groups"],
+    }
+    return (rewards if total["graded"] else {}) | {
         "reply/length": total["tokens"] / total["replies"],
         "reply/cut_off": total["cut_off"] / total["replies"],
         # The mean of -log p over sampled tokens estimates the entropy, and costs nothing.
@@ -59,6 +60,8 @@ def summarize_step(drawn: list[Group], seconds: dict[str, float], config: Config
     """The times are this rank's, and the tokens are the reply tokens of all ranks."""
     tokens = sum(distributed.gather([sum(e.reply.length for e in flatten(drawn))], "samplers"))
     metrics = summarize(drawn)
+    if config.algo.is_supervised:  # nothing was sampled or graded
+        metrics = {"reply/length": metrics["reply/length"]}
     if config.algo.dynamic_sampling:
         mixed = distributed.gather([is_mixed(group) for group in drawn], "samplers")
         metrics["sampling/rounds"] = len(mixed) // config.rollout.prompts
@@ -68,32 +71,38 @@ def summarize_step(drawn: list[Group], seconds: dict[str, float], config: Config
     return metrics | {"time/tokens_per_second": tokens / seconds["step"]}
 
 
-def reply_records(episodes: Iterable[Episode]) -> list[Record]:
+def reply_records(
+    episodes: Iterable[Episode], more: Callable[[Episode], Record] = lambda episode: {}
+) -> list[Record]:
     """The episodes of all ranks, in the order of their prompts."""
     records = []
     for e in episodes:
         text = {"row": e.row, "prompt": e.prompt, "reply": e.text}
-        records.append((e.index, text | {"reward": e.score.reward, "correct": e.score.correct}))
+        verdict: Record = {"reward": e.score.reward, "correct": e.score.correct}
+        if e.row.get("task") == data.UNGRADED:
+            verdict = dict.fromkeys(verdict)
+        records.append((e.index, text | verdict | more(e)))
     records = sorted(distributed.gather(records, "samplers"), key=lambda item: item[0])
     return [record for _, record in records]
 
 
-def write_lines(path: Path, records: Iterable[Record], mode: str = "w") -> None:
-    with path.open(mode, encoding="utf-8", newline="\n") as file:
-        for record in records:
-            # JSON has no NaN. Its ASCII escapes keep a reply on one line for any reader.
-            valid = json.loads(json.dumps(record, default=str), parse_constant=lambda _: None)
-            file.write(json.dumps(valid) + "\n")
+def sample_records(groups: list[Group], config: Config) -> list[Record]:
+    """The step's first log.samples groups, whole, with what the update made of each reply."""
 
+    def more(e: Episode) -> Record:
+        has_stop = any(stop in e.text for stop in config.rollout.stop)
+        ended = "length" if not e.reply.stopped else "stop" if has_stop else "eos"
+        advantage = None  # it was left out of the losses
+        if e.advantages and (e.reply.stopped or not config.algo.mask_cut_off):
+            advantage = round(
+                statistics.fmean(e.advantages), 3 if len(set(e.advantages)) > 1 else 6
+            )
+        record = {"problem": f"{data.identity(e.row):016x}", "group": e.index, "sample": e.sample}
+        record |= {"advantage": advantage, "length": e.reply.length, "ended": ended}
+        if config.algo.is_supervised or e.row["task"] == data.UNGRADED:
+            return record | {"reward": None, "correct": None, "terms": {}}
+        is_plain = not (config.reward.terms or config.reward.model)
+        alone = term_names(config.reward.functions or [TASK_TERM])[0]
+        return record | {"terms": ({alone: e.score.reward} if is_plain else {}) | e.score.terms}
 
-def read_lines(path: Path) -> list[Record]:
-    """The intact lines of a log. A crash may have torn one, and a disk or an editor another."""
-    lines = path.read_bytes().split(b"\n") if path.exists() else []
-    return [record for record in map(read_line, lines) if record is not None]
-
-
-def read_line(line: bytes) -> Record | None:
-    with suppress(ValueError, RecursionError):
-        if isinstance(record := json.loads(line), dict) and type(record.get("step", 0)) is int:
-            return record
-    return None
+    return reply_records(flatten(g for g in groups if g[0].index < config.log.samples), more)

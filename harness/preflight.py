@@ -1,6 +1,8 @@
 """Start-up checks of the rows, against the ways in which a run can be wrong and look well."""
 
+import pickle
 import re
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,13 +10,15 @@ from typing import Any, NamedTuple
 import data
 import distributed
 from config import Config, DataConfig, require
-from data import Data, task_named
-from harness.metrics import read_line, read_lines
+from data import OWN_REPLY, UNGRADED, Data, task_named
+from harness.records import read_line, read_lines
+from model import end_of_turn
 from support import answers, sandbox, worker
-from support.console import say
+from support.console import quoted, say
 from support.rows import Row
 
 PROGRAMS_TO_CHECK = 8  # of each file
+MARKUP_TOKENS = 64  # at most, that a template puts around a reply
 
 
 class Problem(NamedTuple):
@@ -29,7 +33,7 @@ def check_rewards(config: Config, dataset: Data) -> None:
     if config.data.prompt and not config.data.train and task_named(config.data.task).generate:
         samples["data.prompt"] = [dataset.training_row(step=1, index=0)]
     for source, rows in samples.items():
-        rows = [row for row in rows if row["task"] != "custom"]
+        rows = [row for row in rows if row["task"] not in ("custom", UNGRADED)]
         if any(task_named(row["task"]).runs_programs for row in rows):
             rows = rows[:: 1 + (len(rows) - 1) // PROGRAMS_TO_CHECK]
         threads = config.reward.workers or worker.cores()
@@ -96,6 +100,93 @@ def check_transfer(config: DataConfig, dataset: Data) -> None:
         say(f"warning: {notice}")
     elif not (config.train or config.task or config.transfer):
         say(f"warning: {notice}")
+
+
+def check_ungraded(config: Config, dataset: Data) -> None:
+    require(
+        UNGRADED not in dataset.tasks or not config.algo.uses_rewards,
+        f"rows whose task is {UNGRADED} earn no reward: they are for algo/sft and algo/distill",
+    )
+    require(
+        not config.save.best or any(row["task"] != UNGRADED for row in dataset.held_out),
+        "save.best goes by held-out accuracy, but no held-out row has an answer: set data.eval",
+    )
+
+
+def keep_own_replies(config: Config, tokenizer: Any, dataset: Data, context: int) -> None:
+    """Leave out the rows that supervised steps cannot use. A reply is never cut short."""
+    is_short, turn_end = (
+        data.length_check(config.data, tokenizer, context // 2),
+        end_of_turn(tokenizer),
+    )
+
+    def lack(row: Row) -> str | None:
+        if OWN_REPLY not in row:
+            return "have no reply of their own"
+        if data.most_tokens(row[OWN_REPLY]) + MARKUP_TOKENS <= context // 2 and is_short(row):
+            return None
+        prompt, ids = data.build_prompt(config.data, tokenizer, row)
+        ids += data.build_reply(config.data, tokenizer, row, prompt, turn_end)[1]
+        return f"have over the model's {context:,} tokens" if len(ids) > context else None
+
+    for row in filter(lack, dataset.held_out):  # it is still graded
+        row.pop(OWN_REPLY, None)
+    if dataset.training is None:
+        return
+    lacks = [lack(pickle.loads(packed)) for packed in dataset.training]
+    counts = Counter(filter(None, lacks))
+    notice = ", and ".join(f"{count:,} row(s) {what}" for what, count in counts.items())
+    dataset.training = [row for row, what in zip(dataset.training, lacks, strict=True) if not what]
+    require(
+        dataset.training,
+        f"algo/sft has nothing to train on: {notice}. A reply is a last assistant message, a "
+        "completion, response, output or worked solution; name another as data.columns=[reply=A]",
+    )
+    if counts:
+        say(f"warning: algo/sft skips some of data.train: {notice}")
+
+
+@distributed.main_only
+def check_own_replies(config: Config, tokenizer: Any, dataset: Data) -> None:
+    """Show what will be taught, and say where evaluation and RL would not reward it."""
+    count = min(data.ROWS_TO_CHECK, len(dataset.training or range(data.ROWS_TO_CHECK)))
+    places = (divmod(number, config.rollout.prompts) for number in range(count))
+    rows, turn_end = (
+        [dataset.training_row(1 + step, i) for step, i in places],
+        end_of_turn(tokenizer),
+    )
+    prompts = [data.build_prompt(config.data, tokenizer, row)[0] for row in rows]
+    replies = [
+        data.build_reply(config.data, tokenizer, *own, turn_end)
+        for own in zip(rows, prompts, strict=True)
+    ]
+    first = replies[0][1]
+    say(f"Its reply, on which alone the loss is taken ({len(first)} tokens):")
+    say(quoted(tokenizer.decode(first, clean_up_tokenization_spaces=False)) + "\n")
+    require(
+        turn_end or tokenizer.eos_token,
+        "algo/sft cannot teach a reply to end: this model's tokenizer has no end token",
+    )
+    graded = [
+        (text, row) for (text, _), row in zip(replies, rows, strict=True) if row["task"] != UNGRADED
+    ]
+    scores = (
+        data.grade_all(graded, config.reward)
+        if config.reward.check and not config.reward.functions
+        else []
+    )
+    faults = {
+        "are longer than rollout.max_tokens, where evaluation cuts a reply off": sum(
+            len(ids) > config.rollout.max_tokens for _, ids in replies
+        ),
+        "have text that the tokenizer does not know": sum(
+            tokenizer.unk_token_id in ids[:-1] for _, ids in replies
+        ),
+        "are wrong by the task's grader": sum(not score.correct for score in scores),
+    }
+    for fault, found in faults.items():
+        if found:
+            say(f"warning: {found} of {count} replies tried {fault}")
 
 
 @distributed.main_only

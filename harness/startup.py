@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -20,9 +21,9 @@ import data
 import distributed
 import model
 import reward
-from config import IN_MEMORY, PASSED, Config, UserError, check_ranks, require
+from config import IN_MEMORY, PASSED, Config, TeacherConfig, UserError, check_ranks, require
 from episodes import Actor
-from harness import checkpoint, compat, log, memory, preflight, tiny
+from harness import checkpoint, compat, log, memory, preflight, records, tiny
 from model import Policy, Source
 from reward import Grader
 from rollout import ModelSampler, Sampler, choose_sampler
@@ -98,8 +99,8 @@ def cuda_settings() -> Iterator[None]:
 def is_finished(config: Config, folder: Path) -> bool:
     """Check the folder against the config, and say whether its run has nothing left to do."""
     checkpoint.check_folder(config, folder)
-    final = checkpoint.read_marker(folder / "final").get("step", 0)
-    newest = max(checkpoint.complete_steps(folder), default=0)
+    final = records.read_marker(folder / "final").get("step", 0)
+    newest = max(records.complete_steps(folder), default=0)
     reached = max(final, newest)
     require(reached <= config.steps, f"steps is {config.steps}, but {folder} is at step {reached}")
     if final == config.steps:
@@ -124,16 +125,24 @@ def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, 
     """With the steps already done. Nothing is written until the input has proved good."""
     if not (config.data.train or data.task_named(config.data.task).generate):
         raise UserError(f"data.task={config.data.task} has no generator: set data.train to a file")
+    require(
+        config.teacher.path or config.algo.advantage != "none",
+        "algo/distill learns from a teacher: set teacher.path to a hub name or a folder",
+    )
+    cli.check_model_path("teacher.path", config.teacher.path)
     log.check_trackers(config)
     dtype, is_tiny = choose_precision(config, device), config.model.path is None
     source = Source.of(config, "model.path", config.model.path or str(folder / "init"))
     tokenizer = tiny.build_tokenizer(config.data) if is_tiny else model.load_tokenizer(source)
     dataset = load_data(config, tokenizer, evaluating=config.eval.every > 0)
     preflight.check_transfer(config.data, dataset)
+    preflight.check_ungraded(config, dataset)
     if start := checkpoint.newest_intact(folder, dataset.fingerprints):
         preflight.compare_held_out(folder, dataset)
     first_row = dataset.training_row(step=1, index=0)
     show_prompt(config, tokenizer, first_row)
+    if config.algo.is_supervised:
+        preflight.check_own_replies(config, tokenizer, dataset)
     reward_model = model.load_reward_model(config, device, dtype)
     if is_tiny:
         if dataset.tasks != {"countdown"} or "prompt" in first_row:
@@ -149,27 +158,37 @@ def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, 
     models = {} if is_tiny else {"model.path": model.fingerprint(policy.lm, tokenizer)}
     if reward_model is not None:
         models["reward.model"] = model.fingerprint(reward_model.model, reward_model.tokenizer)
-    if start:
-        check = distributed.main_only(checkpoint.check_fingerprints)
-        check(folder, start, models, "from another model")
-    dataset.fingerprints |= models
     sampler = choose_attention_and_sampler(replace(config, rollout=rollout), policy, tokenizer)
     if config.optim.lr >= 5e-4 and policy.lm.num_parameters() > 5e7 and not config.lora.rank:
         say("warning: this optim.lr suits the tiny model. Start from a recipe such as custom")
     if isinstance(sampler, ModelSampler) and config.parallel.shard == "full":
         sampler.use_own_copy(config.lora)
-    learner = load_learner(config, source, policy)
+    teacher = None
+    if config.teacher.path:
+        teacher, models["teacher.path"] = model.load_teacher(config, policy, tokenizer)
+    if start:
+        check = distributed.main_only(checkpoint.check_fingerprints)
+        check(folder, start, models, "from another model")
+    dataset.fingerprints |= models
+    learner = replace(load_learner(config, source, policy), teacher=teacher)
     if start:
         checkpoint.restore(folder, start, learner)
     sampler.sync_weights(policy)
     distributed.main_only(checkpoint.write_config)(config, folder / "config.yaml")
+    machine = {"device": device.type, "ranks": distributed.world_size()}
+    if device.type == "cuda":
+        machine["device"] = torch.cuda.get_device_name(device)
+    distributed.main_only(records.record_provenance)(folder, start, config, **machine)
     say(f"folder     {folder}" + (f" (resuming after step {start})" if start else ""))
     return Actor(sampler, reward_model, dataset, config), learner, start
 
 
 def prepare_evaluation(config: Config, device: torch.device) -> Actor:
     dtype = choose_precision(config, device)
-    source = Source.of(config, "model.path", str(config.model.path))
+    saved = checkpoint.Saved.at(str(config.model.path))
+    path = saved.base if saved else str(config.model.path)
+    config = replace(config, model=replace(config.model, path=path), teacher=TeacherConfig())
+    source = Source.of(config, "model.path", path)
     tokenizer = model.load_tokenizer(source)
     dataset = data.Data(config, None, [], set(), set(), {})
     if config.eval.problem is None:
@@ -179,6 +198,9 @@ def prepare_evaluation(config: Config, device: torch.device) -> Actor:
         show_prompt(config, tokenizer, dataset.held_out[0])
     policy = model.load_policy(source, device, dtype, stored=dtype)
     sampler = choose_attention_and_sampler(config, policy, tokenizer)
+    if saved:
+        saved.load_into(policy, tokenizer)
+        say(f"weights    {saved.folder}")
     sampler.sync_weights(policy)
     return Actor(sampler, model.load_reward_model(config, device, dtype), dataset, config)
 
@@ -214,9 +236,15 @@ def load_data(config: Config, tokenizer: Any, evaluating: bool) -> data.Data:
             reward.load_function(spec)
     fits = data.length_check(config.data, tokenizer, prompt_limit(config, tokenizer))
     dataset = data.load_rows(config, fits, say, evaluating)
+    if config.algo.is_supervised:
+        length = context_lengths(config, tokenizer)["model"]
+        preflight.keep_own_replies(config, tokenizer, dataset, length or sys.maxsize)
     source = "" if dataset.training is None else f"{len(dataset.training):,} rows to train on, "
     tasks = ", ".join(sorted(dataset.tasks))
     say(f"task       {tasks}: {source}{len(dataset.held_out):,} held out")
+    if dataset.sources:
+        counts = (f"{count:,} of {name}" for name, count in Counter(dataset.sources).items())
+        say(f"           {', '.join(counts)}")
     if functions:
         say(f"grader     {', '.join(config.reward.terms or functions)}")
     for spec in functions:
@@ -231,9 +259,9 @@ def load_data(config: Config, tokenizer: Any, evaluating: bool) -> data.Data:
     return dataset
 
 
-def prompt_limit(config: Config, tokenizer: Any) -> int:
-    """The most tokens that a prompt may have, so that the policy and the critic can read it all."""
-    path, reply = config.model.path, config.rollout.max_tokens
+def context_lengths(config: Config, tokenizer: Any) -> dict[str, int | None]:
+    """Of each network that reads the policy's ids, and so must have its vocabulary."""
+    path = config.model.path
     lengths = {"model": tiny.CONTEXT_LENGTH if path is None else None}
     if path is not None:
         lengths["model"] = model.context_length(Source.of(config, "model.path", path))
@@ -245,6 +273,22 @@ def prompt_limit(config: Config, tokenizer: Any) -> int:
             f"critic.path: the critic reads the policy's ids, but {critic} has another vocabulary",
         )
         lengths["critic"] = model.context_length(source)
+    if (teacher := config.teacher.path) is not None:
+        source = Source.of(config, "teacher.path", teacher)
+        ours, theirs = tokenizer.get_vocab(), model.load_tokenizer(source).get_vocab()
+        differing = sorted({token for token, _ in ours.items() ^ theirs.items()})
+        require(
+            not differing,
+            f"teacher.path: the teacher scores the policy's ids, but {teacher} has another "
+            f"vocabulary: {len(differing):,} token(s) differ, such as {differing[:3]}",
+        )
+        lengths["teacher"] = model.context_length(source)
+    return lengths
+
+
+def prompt_limit(config: Config, tokenizer: Any) -> int:
+    """The most tokens that a prompt may have, so that every network can read it and its reply."""
+    reply, lengths = config.rollout.max_tokens, context_lengths(config, tokenizer)
     needed = 1  # a file's rows are skipped one by one, but generated ones must all fit
     if not config.data.train and (longest := data.task_named(config.data.task).longest):
         needed = len(data.build_prompt(config.data, tokenizer, longest(config.data))[1])
@@ -264,7 +308,7 @@ def create_tiny(config: Config, folder: Path) -> None:
     if not (folder / "init").is_dir():
         checkpoint.write_config(config, folder / "config.yaml")  # from here on, it holds a run
         say(f"warm-up    a new tiny model, {config.tiny.warmup_steps} steps on the format alone")
-        with checkpoint.replacing(folder / "init") as unfinished:
+        with records.replacing(folder / "init") as unfinished:
             tiny.create(config, unfinished)
 
 

@@ -15,7 +15,7 @@ import textwrap
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -29,7 +29,7 @@ from support.console import printable
 RECIPES = Path(__file__).parent.parent / "configs"
 SPECS = {key: spec for key, spec, _ in settings(Config())}
 RUN_HEADER = "# Written by flatzero. Pass this file as CONFIG to repeat the run."
-PATH_KEYS = {"model.path", "critic.path", "data.train", "data.eval"}
+PATH_KEYS = {"model.path", "critic.path", "teacher.path", "data.train", "data.eval"}
 PATH_KEYS |= {"reward.function", "reward.terms", "reward.model"}
 NULLS = ("", "~", "null")
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -69,10 +69,14 @@ def evaluation_arguments(args: Sequence[str]) -> list[str]:
 def run_config_of(model: str) -> Path | None:
     folder = os.path.expanduser(model)
     # A run's final/ may be a link to another disk, and a link may lead to a run's final/.
-    places = [
-        Path(whole(folder)).parent / "config.yaml" for whole in (os.path.abspath, os.path.realpath)
-    ]
+    runs = [Path(whole(folder)).parent for whole in (os.path.abspath, os.path.realpath)]
+    places = [(run.parent if run.name == "checkpoints" else run) / "config.yaml" for run in runs]
     return next(filter(is_run_config, places), None) if os.path.isdir(folder) else None
+
+
+def is_checkpoint(path: str | None) -> bool:
+    folder = Path(os.path.expanduser(path or ""))
+    return bool(path) and os.path.isdir(folder) and any(folder.glob("rank-*.safetensors"))
 
 
 def is_run_config(path: Path) -> bool:
@@ -205,6 +209,24 @@ def split_arguments(args: Sequence[str]) -> tuple[list[str], list[str]]:
     names = [arg for arg in args if "=" not in arg or os.path.isfile(arg)]
     base = ["tiny"] if all(name.startswith("algo/") for name in names) else []
     return base + names, [arg for arg in args if arg not in names]
+
+
+def read_options(args: Sequence[str], usage: str, options: Any) -> list[str]:
+    """For a command on folders: fill the dataclass `options` from key=value, and list the rest."""
+    if not args or "--help" in args or "-h" in args:
+        print(usage.strip(), file=sys.stdout if args else sys.stderr)
+        sys.exit(0 if args else 2)
+    specs, paths = {spec.name: spec for spec in fields(options)}, []
+    for arg in args:
+        key, is_pair, text = arg.partition("=")
+        if os.path.isdir(arg) or not (is_pair or arg.startswith("-")):
+            paths.append(arg)
+            continue
+        require(key in specs, f"{arg} is no folder, nor one of {'=, '.join(specs)}=")
+        is_list = get_origin(specs[key].type) is list
+        value = parse_yaml(text) if is_list and text.startswith("[") else text or None
+        setattr(options, key, convert(key, value, specs[key].type))
+    return paths
 
 
 def recipes() -> list[str]:

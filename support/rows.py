@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from config import Config, require
 from support import answers
+from support.readers import column_key
 
 Row = dict[str, Any]
 Messages = list[dict[str, str]]
@@ -26,6 +27,9 @@ CLOSING = re.compile(r"(?i).*\banswer(?: is:?|:)[* ]+(.+?)\.?$")
 SPREADSHEET_DATE = re.compile(r"(?i)\d\d?-(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(-\d+)?")
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?""")
+REPLY_COLUMNS = ["messages", "conversations", "reply", "completion", "response", "output"]
+REPLY_COLUMNS += ["solution", "answer", "prompt"]
+MAX_BARE_WORDS = 3  # of a solution that is only the answer
 LETTERS = string.ascii_uppercase
 
 
@@ -238,6 +242,60 @@ def gold_answer(value: Any, task: str, semicolons: bool, config: Config) -> str:
     if task == "multiply" and answers.exact_value(answer) is None:
         raise Unusable(f"its answer is no number: {answer!r:.60}")
     return answer
+
+
+# --- A row's own reply, for supervised steps ------------------------------------------------------
+class OwnReply(NamedTuple):
+    column: str
+    text: str
+    before: list[Any]  # the turns that lead to it, if its column holds them too
+
+
+def own_reply(cells: dict[str, Any], mapped: dict[str, str], has_gold: bool) -> OwnReply | None:
+    """From the first column that has one. `mapped` is data.columns."""
+    names = {column_key(name): name for name in cells}
+    chats = [mapped["prompt"]] if "prompt" in mapped else []
+    usual = [
+        key
+        for key in (*REPLY_COLUMNS, *chats)
+        if key not in mapped.values() or key in (*chats, mapped.get("answer"))
+    ]
+    for key in filter(names.__contains__, [mapped["reply"]] if "reply" in mapped else usual):
+        value, is_chosen = cells[names[key]], "reply" in mapped
+        turns = turns_of(value)
+        if turns and turns[0].keys() & {"role", "from"}:
+            text = last_reply(turns)
+            # In a prompt, a short last turn may be the opening words that a reply goes on from.
+            is_opening = key == "prompt" and has_gold and not is_solution(said(text))
+            if text.strip() and (is_chosen or not is_opening):
+                return OwnReply(names[key], text, turns[:-1])
+        elif isinstance(value, str | int | float) and text_of(value):
+            text, is_long = str(value), len(str(value).split()) > MAX_BARE_WORDS
+            counts = dict.fromkeys(("messages", "conversations", "prompt", *chats), False)
+            counts["solution"] = is_long or "\n" in text.strip() or bool(stated_answer(text))
+            counts["answer"] = is_long and bool(stated_answer(text))  # as GSM8K's is worked
+            if is_chosen or counts.get(key, True):
+                return OwnReply(names[key], text, [])
+    return None
+
+
+def said(text: str) -> dict[str, str]:
+    return {"role": "assistant", "content": text}
+
+
+def last_reply(turns: list[Any]) -> str:
+    """The last turn's text if it is the assistant's, with any thought that is stored apart."""
+    last = turns[-1]
+    if not isinstance(last, dict) or ends_in_truth(turns):
+        return ""
+    if any(isinstance(turn, dict) and turn.get("tool_calls") for turn in turns):
+        raise Unusable("its conversation has tool calls, which are no text")
+    message, thought = (
+        message_of(last),
+        text_of(last.get("reasoning_content") or last.get("thinking")),
+    )
+    opening = f"<think>\n{thought}\n</think>\n\n" if thought else ""
+    return opening + message["content"] if message["role"] == "assistant" else ""
 
 
 # --- Multiple choice ------------------------------------------------------------------------------

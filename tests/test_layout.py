@@ -8,7 +8,7 @@ from helpers import ROOT, python
 
 from harness import compat
 
-COMMANDS = {"train", "evaluate", "launch", "ranks"}
+COMMANDS = {"train", "evaluate", "compare", "export", "launch", "ranks"}
 COMPONENTS = {"rollout", "model", "distributed", "reward", "attention", "objective", "episodes"}
 COMPONENTS |= {"update", "data", "config"}
 FILES = {
@@ -55,9 +55,12 @@ def test_nothing_of_ours_relies_on_a_retired_module():
     assert found == {"math_worker.py": {"worker"}}  # as a script, that is the file beside it
 
 
-def test_graders_and_data_need_no_torch():
+def test_graders_data_and_comparisons_need_no_torch():
     assert (
-        python("-c", "import sys, data, reward; sys.exit('torch' in sys.modules)").returncode == 0
+        python(
+            "-c", "import sys, data, reward, compare; sys.exit('torch' in sys.modules)"
+        ).returncode
+        == 0
     )
 
 

@@ -1,0 +1,435 @@
+"""Compare runs over seeds: a table, compare.json and compare.png. Imports no torch.
+
+    python compare.py runs/study/* out=runs/study    # the first run's group is the baseline
+
+    step=300              at this step, and not the last that the runs share
+    source=aime           on one of data.eval's sources
+    replies=sampled       by avg@k, for runs with eval.samples
+    ignore=[steps,a.b]    settings that are not to set groups apart
+
+Runs whose settings differ only in the seed are a group. docs/studies.md explains the interval.
+"""
+
+import glob
+import json
+import math
+import os
+import re
+import statistics
+import sys
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, PercentFormatter
+
+import data
+from config import Config, UserError, require, settings
+from harness import records
+from harness.records import Record
+from support import cli
+from support.console import say
+
+Z_95 = statistics.NormalDist().inv_cdf(0.975)
+WITHOUT_EFFECT = ("log.", "save.", "eval.every")  # on what a run learns
+AXES = {"step": "Step", "tokens": "Reply tokens", "seconds": "Seconds of training"}
+
+Scores = dict[Any, float]  # of one run, by problem
+
+
+@dataclass
+class Options:
+    out: str | None = None
+    step: int | None = None
+    source: str | None = None
+    replies: Literal["greedy", "sampled"] = "greedy"
+    ignore: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Run:
+    folder: Path
+    config: Config
+    settings: dict[str, Any]  # those that may set it apart
+    curve: dict[int, dict[str, float]]  # at each evaluation: the accuracy, and each of AXES
+    provenance: list[Record]
+    step: int = 0  # at which it is compared
+    scores: Scores = field(default_factory=dict)
+
+
+@dataclass
+class Group:
+    name: str
+    settings: dict[str, Any]  # those in which the groups differ
+    runs: dict[int, Run]  # by seed
+
+
+# --- The interval ---------------------------------------------------------------------------------
+@cache
+def t_95(freedom: int) -> float:
+    """Student's quantile. With t = sqrt(freedom) tan(a), a has the density cos(a)^(freedom - 1)."""
+    angles = np.linspace(0, math.pi / 2, 100_001)
+    mass = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(0.95, mass / mass[-1], angles[1:]))
+
+
+def squared_margin(means: np.ndarray) -> float:
+    """Of the t interval for their mean."""
+    return t_95(len(means) - 1) ** 2 * means.var(ddof=1) / len(means) if len(means) > 1 else 0.0
+
+
+def paired_margin(differences: np.ndarray) -> float:
+    """Half the 95% interval for the mean of (seeds, problems), if both were drawn anew.
+
+    The seeds' means and the problems' means each hold the noise of single replies, which must
+    count once. A few seeds can also agree by chance, more closely than that noise allows.
+    """
+    seeds, problems = differences.shape
+    by_seed, by_problem = differences.mean(axis=1), differences.mean(axis=0)
+    if problems == 1:
+        return math.sqrt(squared_margin(by_seed))
+    residuals = differences - by_seed[:, None] - by_problem + differences.mean()
+    noise = (residuals**2).sum() / ((seeds - 1) * (problems - 1)) / differences.size
+    of_seeds = max(squared_margin(by_seed), Z_95**2 * noise)
+    of_problems = max(squared_margin(by_problem) - t_95(problems - 1) ** 2 * noise, 0)
+    return math.sqrt(of_seeds + of_problems)
+
+
+def unpaired_margin(first: np.ndarray, second: np.ndarray) -> float:
+    """For other seeds on the same problems. With a t for each part, it errs on the wide side."""
+    parts = first.mean(axis=1), second.mean(axis=1), second.mean(axis=0) - first.mean(axis=0)
+    return math.sqrt(sum(map(squared_margin, parts)))
+
+
+def difference(first: dict[int, Scores], second: dict[int, Scores]) -> Record | None:
+    """Second less first, each by seed, on the problems that all have. None if there are none."""
+    everyone = [*first.values(), *second.values()]
+    problems = [problem for problem in everyone[0] if all(problem in own for own in everyone)]
+    if not problems:
+        return None
+    shared = sorted(first.keys() & second.keys())
+    is_paired = len(shared) > 1
+    a, b = (
+        np.array([[own[seed][p] for p in problems] for seed in (shared if is_paired else own)])
+        for own in (first, second)
+    )
+    mean = float(b.mean() - a.mean())
+    found: Record = {"mean": mean, "low": None, "high": None, "problems": len(problems)}
+    if min(len(a), len(b)) > 1:
+        margin = paired_margin(b - a) if is_paired else unpaired_margin(a, b)
+        found |= {"low": max(mean - margin, -1.0), "high": min(mean + margin, 1.0)}
+    return found | {"paired_seeds": shared if is_paired else []}
+
+
+# --- Reading runs ---------------------------------------------------------------------------------
+def run_folders(paths: list[str], warnings: list[str]) -> list[Path]:
+    """A folder of runs stands for them all. A shell's * may bring other things along."""
+    found: dict[Path, Path] = {}
+    for given in paths:
+        # PowerShell and cmd leave a * as it is.
+        pattern = os.path.expanduser(given)
+        matches = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern))
+        require(matches, f"there is no folder {given}")
+        for path in map(Path, matches):
+            inside = sorted(path.iterdir()) if path.is_dir() else []
+            runs = [path] if is_run(path) else list(filter(is_run, inside))
+            if path.is_dir() and not runs and not (path / "compare.json").exists():
+                warnings.append(f"{path} is left out: it holds no config.yaml and metrics.jsonl")
+            found |= {run.resolve(): run for run in runs}
+    require(found, f"no run is in {', '.join(paths)}: a run has config.yaml and metrics.jsonl")
+    return list(found.values())
+
+
+def is_run(path: Path) -> bool:
+    return (path / "config.yaml").is_file() and (path / "metrics.jsonl").is_file()
+
+
+def read_run(folder: Path, options: Options) -> Run:
+    config = records.config_as_trained(folder)
+    name = "accuracy" if options.replies == "greedy" else f"avg@{config.eval.samples}"
+    key = "/".join(filter(None, ["eval", options.source, name]))
+    curve, tokens, seconds = {}, 0.0, 0.0
+    for line in records.read_lines(folder / "metrics.jsonl"):
+        numbers = {key: value for key, value in line.items() if isinstance(value, int | float)}
+        seconds += numbers.get("time/step", 0)
+        tokens += numbers.get("time/step", 0) * numbers.get("time/tokens_per_second", 0)
+        if key in numbers and "step" in numbers:
+            point = {"step": line["step"], "tokens": round(tokens), "seconds": seconds}
+            curve[line["step"]] = point | {"accuracy": numbers[key]}
+    require(options.replies == "greedy" or config.eval.samples, f"{folder} has no eval.samples")
+    require(curve, f"{folder} has no {key} in its metrics.jsonl, so there is nothing to compare")
+    left_out = {"seed", "out", *options.ignore}
+    own = {key: value for key, _, value in settings(config) if key not in left_out}
+    return Run(folder, config, own, curve, records.read_lines(folder / records.PROVENANCE))
+
+
+def choose_steps(runs: list[Run], wanted: int | None, warnings: list[str]) -> None:
+    """Runs that were to be equally long are compared at one step, and others each at their end."""
+    for run in runs:
+        peers = [peer for peer in runs if peer.settings.get("steps") == run.settings.get("steps")]
+        shared = set(run.curve).intersection(*(peer.curve for peer in peers))
+        require(wanted in (None, *run.curve), f"step: {run.folder} was not evaluated at {wanted}")
+        require(shared, f"{run.folder} and the other runs were never evaluated at the same step")
+        run.step = max(shared) if wanted is None else wanted
+        if wanted is None and max(run.curve) < run.config.steps:
+            warnings.append(f"{run.folder} is unfinished, so runs are compared at step {run.step}")
+
+
+def read_scores(run: Run, options: Options) -> Scores:
+    """Empty if the replies are gone, or do not add up to the run's own figure."""
+    k = 1 if options.replies == "greedy" else run.config.eval.samples
+    name = "step" if options.replies == "greedy" else "sampled"
+    lines = records.read_lines(run.folder / "eval" / f"{name}-{run.step}.jsonl")
+    lines = [line for line in lines if isinstance(line.get("correct"), int) and "row" in line]
+    lines = [line for line in lines if options.source in (None, line.get("source"))]
+    scores, seen = Scores(), Counter[Any]()
+    for start in range(0, len(lines), k):
+        problem = identity(lines[start]["row"])
+        seen[problem] += 1  # a file may pose it twice
+        verdicts = [line["correct"] for line in lines[start : start + k]]
+        scores[problem, seen[problem]] = statistics.fmean(verdicts)
+    logged = run.curve[run.step]["accuracy"]
+    return scores if scores and abs(statistics.fmean(scores.values()) - logged) < 1e-6 else {}
+
+
+def identity(row: Any) -> Any:
+    with suppress(UserError, KeyError, TypeError, AttributeError):  # a task of another fork
+        return data.identity(row)
+    return json.dumps(row, sort_keys=True)
+
+
+# --- Groups ---------------------------------------------------------------------------------------
+def distinct(values: Iterable[Any]) -> list[Any]:
+    return list({json.dumps(value, sort_keys=True): value for value in values}.values())
+
+
+def unify_seeded_paths(runs: list[Run]) -> None:
+    """As where each seed goes on from a cold start of its own: sft-0/final, sft-1/final."""
+    for key in sorted(cli.PATH_KEYS):
+        seeds: dict[str, set[int]] = defaultdict(set)
+        for run in (run for run in runs if isinstance(run.settings.get(key), str)):
+            seeds[run.settings[key]].add(run.config.seed)
+        paths = defaultdict(list)  # by pattern
+        for path, (seed, *others) in seeds.items():
+            for found in [] if others else re.finditer(rf"(?<![\d.]){seed}(?![^\W_]|\.\d)", path):
+                paths[f"{path[: found.start()]}SEED{path[found.end() :]}"].append(path)
+        patterns = {path: pattern for pattern, own in paths.items() if own[1:] for path in own}
+        for run in (run for run in runs if isinstance(run.settings.get(key), str)):
+            run.settings[key] = patterns.get(run.settings[key], run.settings[key])
+
+
+def group_runs(runs: list[Run], warnings: list[str]) -> list[Group]:
+    unify_seeded_paths(runs)
+    for run in runs:
+        run.settings["code"] = "+".join(
+            distinct(str(line.get("source")) for line in run.provenance)
+        )
+
+    def identities(keys: list[str]) -> int:
+        return len(distinct([run.config.seed, *map(run.settings.get, keys)] for run in runs))
+
+    differing = [key for key in runs[0].settings if distinct(r.settings[key] for r in runs)[1:]]
+    keys = [key for key in differing if not key.startswith((*WITHOUT_EFFECT, "code"))]
+    for key in reversed(differing):  # the others count only where nothing else tells runs apart
+        keys += [key] * (identities([*keys, key]) > identities(keys))
+    apart = distinct({key: run.settings[key] for key in keys} for run in runs)
+    groups = []
+    for own in apart:
+        members: dict[int, Run] = {}
+        for run in (run for run in runs if all(run.settings[key] == own[key] for key in keys)):
+            if (first := members.setdefault(run.config.seed, run)) is not run:
+                warnings.append(
+                    f"{run.folder} is left out: it repeats {first.folder}, seed and all"
+                )
+        name = name_of(own, apart, next(iter(members.values())).config)
+        groups.append(Group(name, own, dict(sorted(members.items()))))
+    return groups
+
+
+def name_of(own: dict[str, Any], everyone: list[dict[str, Any]], config: Config) -> str:
+    """Its settings as a command would give them. Many of algo's go by their overlay's name."""
+    words, shown = [], dict(own)
+    if len(algo := [key for key in own if key.startswith("algo.")]) > 2:
+        overlays = (name for name in cli.recipes() if name.startswith("algo/"))
+        words = [name for name in overlays if cli.load_config([name]).algo == config.algo][:1]
+        defaults = {key: value for key, _, value in settings(Config())}
+        shown = {k: v for k, v in own.items() if k not in algo or not (words or v == defaults[k])}
+    for key, value in shown.items():
+        if key in cli.PATH_KEYS and value:
+            paths = [p for other in everyone if other[key] for p in np.atleast_1d(other[key])]
+            folder = os.path.commonprefix([os.path.dirname(path) + os.sep for path in paths])
+            start = min(folder.rfind(os.sep) + 1, *(len(path) - 1 for path in paths))
+            value = value[start:] if isinstance(value, str) else [path[start:] for path in value]
+        is_word = isinstance(value, str) and re.fullmatch(r"\S+", value)
+        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+        words.append(f"{key}={value if is_word else text}")
+    return " ".join(words) or ("algo's defaults" if own else "all runs")
+
+
+def mismatches(runs: list[Run]) -> list[str]:
+    """What, beside their settings, may set the runs apart."""
+    lines = [(run, line) for run in runs for line in run.provenance]
+
+    def described(value: Callable[[Record], Any]) -> str:
+        """Each value with a run that has it, if there are several."""
+        examples = {str(value(line)): run.folder for run, line in reversed(lines)}
+        listed = [f"{text} in {folder}" for text, folder in examples.items()]
+        return "; ".join(sorted(listed)) if len(listed) > 1 else ""
+
+    def code(line: Record) -> str:
+        commit = f"{line.get('commit') or 'unknown'!s:.7}{', edited' * bool(line.get('edited'))}"
+        return f"{line.get('source')!s:.6} (commit {commit})"
+
+    found = []
+    if described(lambda line: line.get("source")):
+        found.append(f"the runs differ in code: {described(code)}")
+    if len(distinct(line.get("graders") for _, line in lines)) > len(
+        distinct(run.config.reward.functions for run, _ in lines)
+    ):
+        found.append("the runs differ in the code of their reward functions")
+    for name in ["python", *records.LIBRARIES]:
+        if text := described(partial(version_of, name)):
+            found.append(f"the runs differ in {name}: {text}")
+    if text := described(lambda line: f"{line.get('ranks')} x {line.get('device')}"):
+        found.append(f"the runs differ in hardware, and so in their times: {text}")
+    if unknown := [run.folder for run in runs if not run.provenance]:
+        found.append(f"{len(unknown)} run(s), such as {unknown[0]}, do not record their code")
+    return found
+
+
+def version_of(library: str, line: Record) -> str:
+    return line.get("versions", {}).get(library, "none")
+
+
+# --- The report -----------------------------------------------------------------------------------
+def compare(paths: list[str], options: Options) -> Record:
+    """What compare.json holds."""
+    for key in options.ignore:
+        require(key in cli.SPECS, f"ignore: unknown setting {key!r}. {cli.suggestion(key)}")
+    warnings: list[str] = []
+    runs = [read_run(folder, options) for folder in run_folders(paths, warnings)]
+    groups = group_runs(runs, warnings)
+    runs = [run for group in groups for run in group.runs.values()]
+    choose_steps(runs, options.step, warnings)
+    for run in runs:
+        run.scores = read_scores(run, options)
+    if lacking := [run.folder for run in runs if not run.scores]:
+        warnings.append(
+            f"replies in {lacking[0] / 'eval'} are missing or damaged, so the held-out rows may "
+            "differ, and intervals leave out the choice of problems"
+        )
+        for run in runs:
+            run.scores = {"all": run.curve[run.step]["accuracy"]}
+    if odd := [run for run in runs if run.scores.keys() != runs[0].scores.keys()]:
+        shared = len(odd[0].scores.keys() & runs[0].scores.keys())
+        warnings.append(
+            f"the held-out rows differ: {odd[0].folder} has {len(odd[0].scores)} and "
+            f"{runs[0].folder} {len(runs[0].scores)}, with {shared} in common. A difference is "
+            "taken on those in common, and the accuracies cannot be compared"
+        )
+    entries = [summarize(group, groups[0], warnings) for group in groups]
+    measure = "greedy accuracy" if options.replies == "greedy" else "sampled accuracy"
+    measure += f" on {options.source}" if options.source else ""
+    return {"measure": measure, "groups": entries, "warnings": warnings + mismatches(runs)}
+
+
+def summarize(group: Group, baseline: Group, warnings: list[str]) -> Record:
+    runs = list(group.runs.values())
+    accuracies = [run.curve[run.step]["accuracy"] for run in runs]
+    entry: Record = {"name": group.name, "settings": group.settings, "step": runs[0].step}
+    entry |= {"runs": [str(run.folder) for run in runs], "seeds": list(group.runs)}
+    entry |= {"accuracies": accuracies, "accuracy": statistics.fmean(accuracies)}
+    entry |= {"std": statistics.stdev(accuracies) if runs[1:] else None, "difference": None}
+    if not runs[1:]:
+        warnings.append(
+            f"{group.name} has one seed, so a difference from it cannot be told from the luck of "
+            "that seed, however large it is. Run three or more"
+        )
+    if group is not baseline:
+        first, second = ({s: run.scores for s, run in g.runs.items()} for g in (baseline, group))
+        entry["difference"] = found = difference(first, second)
+        if found and found["low"] is not None and first.keys() != second.keys():
+            paired = found["paired_seeds"]
+            how = f"rests on the seeds {paired} alone" if paired else "is not paired by seed"
+            warnings.append(f"{group.name} has other seeds than the first, so its difference {how}")
+    steps = sorted(set(runs[0].curve).intersection(*(run.curve for run in runs)))
+    points = {key: [[run.curve[step][key] for run in runs] for step in steps] for key in AXES}
+    scores = [[run.curve[step]["accuracy"] for run in runs] for step in steps]
+    curve = {key: list(map(statistics.fmean, own)) for key, own in points.items()}
+    curve |= {"accuracy": list(map(statistics.fmean, scores))}
+    return entry | {
+        "curve": curve | {"low": list(map(min, scores)), "high": list(map(max, scores))}
+    }
+
+
+def table(result: Record) -> str:
+    """In Markdown, to paste as it is."""
+    rows = [["Group", "Seeds", "Step", "Accuracy", "Std", "Difference", "95% interval", "Verdict"]]
+    for number, group in enumerate(result["groups"]):
+        found, cells = group["difference"], ["", "", "no shared problems" if number else "baseline"]
+        if found and found["low"] is None:
+            cells = [f"{100 * found['mean']:+.1f}", "", "one seed: cannot tell"]
+        elif found:
+            low, high = 100 * found["low"], 100 * found["high"]
+            verdict = "higher" if low > 0 else "lower" if high < 0 else "cannot tell"
+            cells = [f"{100 * found['mean']:+.1f}", f"{low:+.1f} to {high:+.1f}", verdict]
+        std = "" if group["std"] is None else f"{100 * group['std']:.1f}"
+        own = [str(len(group["seeds"])), str(group["step"]), f"{group['accuracy']:.1%}", std]
+        rows.append([group["name"].replace("|", "\\|"), *own, *cells])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
+
+
+@rc_context({"text.parse_math": False})  # a name may have dollar signs
+def plot(result: Record, path: Path) -> None:
+    groups = result["groups"]
+    figure = Figure(figsize=(10, 3.6 + 0.22 * len(groups)), layout="constrained")
+    panels = figure.subplots(1, len(AXES), sharey=True)
+    for axes, (key, label) in zip(panels, AXES.items(), strict=True):
+        for number, group in enumerate(groups):
+            curve, color = group["curve"], f"C{number % 10}"
+            style = ["-", "--", ":"][number // 10 % 3]
+            axes.plot(curve[key], curve["accuracy"], style, marker=".", color=color)
+            axes.fill_between(curve[key], curve["low"], curve["high"], color=color, alpha=0.2, lw=0)
+        axes.set_xlabel(label)
+        axes.xaxis.set_major_formatter(EngFormatter(sep="") if key == "tokens" else "{x:g}")
+        axes.grid(alpha=0.3)
+    panels[0].set_ylabel(f"Held-out {result['measure']}")
+    panels[0].yaxis.set_major_formatter(PercentFormatter(1))
+    names = [f"{group['name']:.110} ({len(group['seeds'])} seed(s))" for group in groups]
+    title = "Lines are means, and bands run from the lowest seed to the highest"
+    figure.legend(panels[0].lines, names, title=title, loc="outside lower center", frameon=False)
+    figure.savefig(path, format="png", dpi=100)
+
+
+def main(args: list[str]) -> None:
+    paths = cli.read_options(args, __doc__, options := Options())
+    require(paths, "name the runs to compare, as in: python compare.py runs/a runs/b out=study")
+    result = compare(paths, options)
+    say(f"Held-out {result['measure']}. Std is over seeds, and differences are in points.\n")
+    say(table(result) + "\n")
+    if len(result["groups"]) > 2:
+        say("Each interval can miss 1 time in 20, so among many groups expect a false verdict.")
+    for warning in result["warnings"]:
+        say(f"warning: {warning}")
+    out = Path(options.out or time.strftime("runs/compare-%Y%m%d-%H%M%S")).expanduser()
+    with records.writing_to(out):
+        out.mkdir(parents=True, exist_ok=True)
+        records.write_json(out / "compare.json", result, indent=2)
+        with records.replacing(out / "compare.png") as path:
+            plot(result, path)
+    say(f"Written: {out / 'compare.json'} and {out / 'compare.png'}")
+
+
+if __name__ == "__main__":
+    with cli.plain_errors():
+        main(sys.argv[1:])

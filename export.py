@@ -1,0 +1,106 @@
+"""Write a checkpoint, a run's final/ or its newest weights as a Hugging Face folder.
+
+    python export.py runs/mine/checkpoints/step-200 out=model
+    python export.py runs/mine out=model dtype=bf16         # half the size
+    python export.py runs/mine out=adapter adapter=true     # a LoRA run's peft adapter alone
+
+Adapters are merged in fp32, before any rounding. It runs in one process, on the CPU.
+"""
+
+import copy
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+import model
+from config import Config, require
+from harness import records
+from harness.checkpoint import Saved
+from model import Policy, Source
+from support import cli
+from support.console import say
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+@dataclass
+class Options:
+    out: str | None = None
+    dtype: Literal["fp32", "bf16"] = "fp32"
+    adapter: bool = False
+
+
+def weights_in(path: Path, adapter: bool) -> Path:
+    """A run stands for its newest weights. final/ has adapters merged, and its checkpoint apart."""
+    require(path.is_dir(), f"there is no folder {path}")
+    is_run = cli.is_run_config(path / "config.yaml")
+    if not (is_run or (adapter and path.name == "final")):
+        return path
+    run = path if is_run else path.parent
+    final, steps = records.read_marker(run / "final").get("step", 0), records.complete_steps(run)
+    step = max([final, *steps]) if is_run else final
+    require(step, f"{run} has no checkpoint or final/ yet")
+    return records.folders(run)[step] if step in steps else run / "final"
+
+
+def save_adapter(policy: Policy, base: str, dtype: torch.dtype, folder: Path) -> None:
+    import peft
+
+    settings = copy.deepcopy(policy.lm.peft_config[model.ADAPTER])
+    settings.base_model_name_or_path = cli.portable("model.path", base)
+    settings.task_type, settings.inference_mode = "CAUSAL_LM", True
+    settings.save_pretrained(folder)
+    weights = peft.get_peft_model_state_dict(policy.lm, save_embedding_layers=False)
+    named = {f"base_model.model.{name}": weight.to(dtype) for name, weight in weights.items()}
+    save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+def export(path: str | Path, options: Options) -> None:
+    folder = weights_in(Path(path).expanduser(), options.adapter)
+    require(options.out, "name the new folder, as in out=model")
+    out, dtype = Path(str(options.out)).expanduser().absolute(), DTYPES[options.dtype]
+    is_free = not out.exists() or (out.is_dir() and not os.listdir(out))
+    require(is_free, f"out: {out} holds something already: choose another")
+
+    saved, run_config = Saved.at(str(folder)), cli.run_config_of(str(folder))
+    config = (
+        saved.config if saved else cli.load_config([str(run_config)]) if run_config else Config()
+    )
+    source = Source.of(config, "export.py", saved.base if saved else str(folder))
+    if options.adapter:
+        require(config.lora.rank, f"adapter=true: {folder} was not trained with lora.rank")
+        require(saved, f"adapter=true: {folder} has its adapters merged in. Name a checkpoint")
+        require(not source.adapter, f"adapter=true: {folder} began from another adapter")
+    tokenizer = model.load_tokenizer(source)
+    policy = model.load_policy(source, torch.device("cpu"), torch.float32)
+    if saved:
+        saved.load_into(policy, tokenizer)
+
+    with records.writing_to(out), records.replacing(out) as partial:
+        partial.mkdir(parents=True)
+        if options.adapter:
+            save_adapter(policy, source.path, dtype, partial)
+            tokenizer.save_pretrained(partial)
+        else:
+            weights = {name: weight.to(dtype) for name, weight in model.merged_weights(policy)}
+            model.save_pretrained(policy, tokenizer, partial, weights)
+    kind = f"an adapter for {source.path}" if options.adapter else "a model"
+    say(f"{folder} is now {kind}, in {options.dtype}: {out}")
+
+
+def main(args: list[str]) -> None:
+    paths = cli.read_options(args, __doc__, options := Options())
+    require(len(paths) == 1, f"name one checkpoint or run to export, not {len(paths)}")
+    transformers.logging.disable_progress_bar()
+    export(paths[0], options)
+
+
+if __name__ == "__main__":
+    with cli.plain_errors():
+        main(sys.argv[1:])
