@@ -265,9 +265,10 @@ def name_of(own: dict[str, Any], everyone: list[dict[str, Any]], config: Config)
     for key, value in shown.items():
         if key in cli.PATH_KEYS and value:
             paths = [p for other in everyone if other[key] for p in np.atleast_1d(other[key])]
-            folder = os.path.commonprefix([os.path.dirname(path) + os.sep for path in paths])
-            start = min(folder.rfind(os.sep) + 1, *(len(path) - 1 for path in paths))
-            value = value[start:] if isinstance(value, str) else [path[start:] for path in value]
+            with suppress(ValueError):  # a hub name beside a folder
+                shared = os.path.commonpath(map(os.path.dirname, paths)) + os.sep
+                short = [path.removeprefix(shared) for path in np.atleast_1d(value)]
+                value = short[0] if isinstance(value, str) else short
         is_word = isinstance(value, str) and re.fullmatch(r"\S+", value)
         text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
         words.append(f"{key}={value if is_word else text}")
@@ -335,6 +336,11 @@ def compare(paths: list[str], options: Options) -> Record:
             f"{runs[0].folder} {len(runs[0].scores)}, with {shared} in common. A difference is "
             "taken on those in common, and the accuracies cannot be compared"
         )
+    if alone := sum(len(group.runs) == 1 for group in groups):
+        warnings.append(
+            f"{alone} group(s) have one seed. Their spread is unknown, so no difference from them "
+            "can be told from that seed's luck, however large it is. Run three seeds or more"
+        )
     entries = [summarize(group, groups[0], warnings) for group in groups]
     measure = "greedy accuracy" if options.replies == "greedy" else "sampled accuracy"
     measure += f" on {options.source}" if options.source else ""
@@ -348,11 +354,6 @@ def summarize(group: Group, baseline: Group, warnings: list[str]) -> Record:
     entry |= {"runs": [str(run.folder) for run in runs], "seeds": list(group.runs)}
     entry |= {"accuracies": accuracies, "accuracy": statistics.fmean(accuracies)}
     entry |= {"std": statistics.stdev(accuracies) if runs[1:] else None, "difference": None}
-    if not runs[1:]:
-        warnings.append(
-            f"{group.name} has one seed, so a difference from it cannot be told from the luck of "
-            "that seed, however large it is. Run three or more"
-        )
     if group is not baseline:
         first, second = ({s: run.scores for s, run in g.runs.items()} for g in (baseline, group))
         entry["difference"] = found = difference(first, second)

@@ -1,4 +1,4 @@
-"""Do our gradients equal TRL's? One off-policy batch goes through both, for five objectives.
+"""Do our gradients equal TRL's? One off-policy batch goes through both, for each objective.
 
     pip install trl==1.20.0
     python benchmarks/trl_gradients.py
@@ -25,7 +25,7 @@ import model
 import objective
 import update
 from config import Config
-from episodes import Episode, Group, joined
+from episodes import Episode, Group, by_episode, flatten, joined
 from harness import tiny
 from model import Source
 from reward import Score
@@ -39,6 +39,13 @@ CPU = torch.device("cpu")
 JOB = ["rollout.prompts=4", "rollout.samples=6", "rollout.max_tokens=40", "rollout.temperature=0.9"]
 # TRL's loss has no soft overlong penalty, and the batch is to make a single update.
 JOB += ["algo.overlong_buffer=0", "algo.minibatches=1", "optim.micro_batch_tokens=200"]
+
+
+def trl_mask(mode: str, low: float | None, high: float) -> dict[str, Any]:
+    settings = {"mode": mode, "clip_min": low, "clip_max": high}
+    return {f"vllm_importance_sampling_{name}": value for name, value in settings.items()}
+
+
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
     "grpo": {"loss_type": "grpo", "beta": 0.04, "use_bias_correction_kl": False},
     "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none"},
@@ -50,6 +57,13 @@ TRL_SETTINGS: dict[str, dict[str, Any]] = {
         "epsilon_high": 4e-4,
     },
     "cispo": {"loss_type": "cispo", "epsilon_high": 5.0},
+    "dual_clip": {"loss_type": "dapo", "delta": 3.0},
+    "sapo": {"loss_type": "sapo"},
+    "masked_is": {"loss_type": "grpo", **trl_mask("token_mask", 0.5, 5.0)},
+    "masked_is algo.importance_level=reply algo.importance_range=[0,3]": {
+        "loss_type": "grpo",
+        **trl_mask("sequence_mask", None, 3.0),
+    },
 }
 
 
@@ -103,8 +117,8 @@ def gradient(lm: Any) -> Tensor:
 
 
 def compare(name: str, path: str) -> tuple[float, float]:
-    """The relative difference of the gradients, and the share of tokens that were clipped."""
-    config = cli.load_config(["tiny", f"algo/{name}", *JOB])
+    """The relative difference of the gradients, and the share of tokens clipped or masked."""
+    config = cli.load_config(["tiny", *f"algo/{name}".split(), *JOB])
     prompts, samples = config.rollout.prompts, config.rollout.samples
     rewards = random.Random(0).choices([0.0, 0.1, 1.0], k=prompts * samples)
     trainer = make_trainer(name, config, path, rewards)
@@ -120,6 +134,12 @@ def compare(name: str, path: str) -> tuple[float, float]:
     update.annotate(learner, groups, config)
     for episode, logprobs in update.logprobs_under(policy, groups, config):
         episode.old_logprobs = logprobs
+    if config.algo.importance_range:  # as if vLLM had sampled, and were far off
+        mask = batch["completion_mask"].bool()
+        sampled = batch["old_per_token_logps"] + 0.5 * torch.randn(mask.shape)
+        batch["sampling_per_token_logps"], trainer.use_vllm = sampled, True
+        for episode, own in by_episode(flatten(groups), sampled[mask]):
+            episode.reply.logprobs = own
     (minibatch,) = update.split_minibatches(
         assign_advantages(groups, learner.kl_coef, config, step=1), config
     )
@@ -136,9 +156,8 @@ def compare(name: str, path: str) -> tuple[float, float]:
 
     sums = update.accumulate_gradient(policy, minibatch.groups, loss_function, config)
     theirs, ours = gradient(trainer.model), gradient(policy.lm)
-    return ((ours - theirs).norm() / theirs.norm()).item(), sums[
-        "clipped"
-    ] / minibatch.counts.tokens
+    changed = sums.get("masked_fraction", sums["clipped"]) / minibatch.counts.tokens
+    return ((ours - theirs).norm() / theirs.norm()).item(), changed
 
 
 def main() -> None:
@@ -146,12 +165,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as path:
         tiny.create(cli.load_config(["tiny.warmup_steps=0"]), Path(path))  # uneven, random replies
         results = {name: compare(name, path) for name in TRL_SETTINGS}
-    print(
-        f"| Against TRL {trl.__version__} | Gradient difference | Tokens clipped |\n|---|---|---|"
-    )
+    print(f"| Against TRL {trl.__version__} | Gradient difference | Clipped or masked |")
+    print("|---|---|---|")
     for name, (difference, clipped) in results.items():
         print(f"| `{name}` | {difference:.1e} | {clipped:.1%} |")
-    if not all(difference <= TOLERANCE and clipped for difference, clipped in results.values()):
+    is_reached = all(clipped for name, (_, clipped) in results.items() if name != "sapo")
+    if not (is_reached and all(difference <= TOLERANCE for difference, _ in results.values())):
         sys.exit(f"A difference is above {TOLERANCE}, or a clip was never reached")
 
 

@@ -134,17 +134,20 @@ def signs_of_collapse(history: np.ndarray, config: Config, is_stuck: bool) -> li
     before, now = history[:-recent], history[-recent:].mean(axis=0)
     # The first step is a stretch of its own, since one step can do all the harm.
     stretches = [before[:1], *np.split(before, range(WINDOW, len(before), WINDOW))]
-    enough = 10 / (rollout.prompts * rollout.samples) if is_stuck else 100 / rollout.prompts
+    ten_replies = 10 / (rollout.prompts * rollout.samples)  # fewer successes may be a fluke
+    enough = ten_replies if is_stuck else 100 / rollout.prompts
     signs = []
     for column, name in enumerate(["accuracy", "format"]):
         shares = (stretch[:, column] for stretch in stretches)
-        best = max((own.mean() for own in shares if own.sum() >= enough), default=0)  # no fluke
+        best = max((own.mean() for own in shares if own.sum() >= enough), default=0)
         if now[column] < best / 2:
             signs.append(f"{name} fell from {best:.0%} to {now[column]:.0%}")
+
     accuracy, _, reward, tied, entropy = now
-    _, _, first_reward, first_tied, first_entropy = before[0]
-    is_in_vain = reward <= first_reward and 1 - tied <= (1 - first_tied) / 2
-    if entropy < first_entropy / 2 and (signs or is_in_vain or (is_stuck and 0 < accuracy < 1)):
+    first_accuracy, _, first_reward, first_tied, first_entropy = before[0]
+    is_no_better = first_accuracy >= ten_replies and reward <= first_reward
+    is_rigid = 0 < accuracy < 1 if is_stuck else is_no_better and 1 - tied <= (1 - first_tied) / 2
+    if entropy < first_entropy / 2 and (signs or is_rigid):
         signs.append(f"entropy fell from {first_entropy:.2f} to {entropy:.2f}")
         signs += [f"in {tied:.0%} of groups the rewards are all alike"] * (rollout.samples > 1)
     return signs

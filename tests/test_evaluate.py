@@ -5,11 +5,21 @@ import statistics
 
 import pytest
 import torch
-from helpers import metrics_of, read_jsonl, run_training, torchrun, write_jsonl
+from helpers import (
+    assert_identical,
+    metrics_of,
+    names,
+    read_jsonl,
+    run_training,
+    torchrun,
+    write_jsonl,
+)
 
+import data
 import evaluate
-from config import UserError
-from rollout import truncate
+from config import RewardConfig, UserError
+from episodes import Episode
+from rollout import Reply, truncate
 from support import cli
 
 
@@ -98,3 +108,98 @@ def test_a_typed_problem_is_answered(job, tmp_path, capsys):
     assert not (tmp_path / "run").exists()
     row = evaluate.typed_row("What is 1 + 2 + 3?", cli.load_config(["gsm8k"]))
     assert row == {"task": "math", "question": "What is 1 + 2 + 3?"}
+
+
+@pytest.mark.parametrize(
+    ("gold", "replies", "expected"),
+    [
+        ("1/2", [r"\frac{1}{2}", "0.5", "3"], 1),
+        ("7", [r"\frac{1}{2}", "0.5", "1/2", "7", "7"], 0),  # one wrong answer, however written
+        ("7", ["7", "7", "1", "2", "3"], 1),
+        ("7", ["7", "1", "2", "3"], 0.25),
+        ("7", ["7", None, None], 1),
+        ("7", [None, None], 0),
+    ],
+)
+def test_majority_vote(gold, replies, expected):
+    row = {"task": "math", "question": "?", "answer": gold}
+    texts = [f"So \\boxed{{{reply}}}" if reply else "Hm." for reply in replies]
+    scores = [data.grade(text, row, RewardConfig()) for text in texts]
+    group = [Episode(0, 0, row, "", [], Reply([]), *own) for own in zip(texts, scores, strict=True)]
+    assert evaluate.majority(group, timeout=20) == expected
+
+
+def test_each_source_is_reported_apart_and_pooled_in_training_and_afterwards(job, tmp_path):
+    sums = [{"nums": [1, 2, n], "target": 3 + n} for n in range(1, 10)]
+    others = [{"nums": [n, 1, 1], "target": n} for n in range(2, 8)]
+    files = write_jsonl(tmp_path / "sums.jsonl", sums), write_jsonl(tmp_path / "b.jsonl", others)
+    args = [*job, f"data.eval=[{files[0]},{files[1]}]", "eval.samples=5"]
+    run = run_training(*args)
+    last, greedy = metrics_of(run)[-1], read_jsonl(run / "eval/step-3.jsonl")
+    sampled = read_jsonl(run / "eval/sampled-3.jsonl")
+    assert [line["source"] for line in greedy] == ["sums"] * 9 + ["b"] * 6
+    evaluated(f"model.path={run / 'final'}", f"out={tmp_path / 'again'}")
+    summary = json.loads((tmp_path / "again/summary.json").read_text("utf-8"))
+    for source, start, end in [("", 0, 15), ("sums", 0, 9), ("b", 9, 15)]:
+        groups = [sampled[5 * index : 5 * index + 5] for index in range(start, end)]
+        votes = [
+            statistics.multimode((r["reply"], r["correct"]) for r in g if "</answer>" in r["reply"])
+            for g in groups
+        ]
+        expected = {
+            "accuracy": [line["correct"] for line in greedy[start:end]],
+            "avg@5": [line["correct"] for group in groups for line in group],
+            "pass@5": [any(line["correct"] for line in group) for group in groups],
+            "maj@5": [statistics.fmean(right for _, right in modes) for modes in votes],
+        }
+        for name, values in expected.items():
+            mean = pytest.approx(statistics.fmean(values))
+            assert last["/".join(filter(None, ["eval", source, name]))] == mean
+            assert summary["sources"].get(source, summary)[name]["mean"] == mean
+    assert 0 < last["eval/avg@5"] < last["eval/pass@5"]
+
+    plain = run_training(*args, "eval.samples=0", f"out={tmp_path / 'plain'}")
+    assert read_jsonl(plain / "samples.jsonl") == read_jsonl(run / "samples.jsonl")
+
+
+def test_sources_have_short_names_that_differ():
+    sources = [
+        "a/test.jsonl",
+        "b/test.jsonl.gz",
+        "x/aime 24.csv",
+        "openai/gsm8k:main",
+        "m.csv",
+        "m.json",
+    ]
+    assert data.short_names(sources) == ["a-test", "b-test", "aime-24", "gsm8k-main", "m-5", "m-6"]
+
+
+@pytest.mark.parametrize("lora", ["lora.rank=0", "lora.rank=2"])
+def test_any_checkpoint_scores_as_it_did_in_its_run(lora, job, tmp_path):
+    run = run_training(*job, lora, "optim.lr=0.01", "save.every=1", "save.keep=3", "eval.every=1")
+    replies = [read_jsonl(run / f"eval/step-{step}.jsonl") for step in range(4)]
+    assert replies[0] != replies[2] != replies[3]
+    evaluated(f"model.path={run / 'checkpoints/step-2'}", f"out={tmp_path / 'scores'}")
+    assert read_jsonl(tmp_path / "scores/greedy.jsonl") == replies[2]
+    (run / "checkpoints/step-1/rank-0.safetensors").write_bytes(b"torn")
+    with pytest.raises(UserError, match="damaged"):
+        evaluated(f"model.path={run / 'checkpoints/step-1'}", f"out={tmp_path / 'none'}")
+
+
+def test_the_best_checkpoint_outlives_the_newest_and_a_resume(job, tmp_path, monkeypatch, capsys):
+    def scripted(actor, run, step, policy):
+        return evaluate.evaluate(actor, run, step) | {"eval/accuracy": accuracies[step]}
+
+    accuracies = [0.9, 0.2, 0.3, 0.6, 0.6, 0.1, 0.2, 0.5]
+    monkeypatch.setattr("train.evaluate", scripted)
+    args = [*job, "save.best=true", "eval.every=1", "save.every=2", "save.keep=1"]
+    whole = run_training(*args, "steps=7", f"out={tmp_path / 'whole'}")
+    run_training(*args, "steps=5")
+    run = run_training(*args, "steps=7")
+    assert_identical(run, whole)
+    assert names(run / "checkpoints") == names(whole / "checkpoints") == ["step-3", "step-7"]
+    assert json.loads((run / "best.json").read_text("utf-8"))["accuracy"] == 0.6
+    assert "step-3, at 60.0%" in capsys.readouterr().out
+    for step in (3, 7):
+        evaluated(f"model.path={run}/checkpoints/step-{step}", f"out={tmp_path / str(step)}")
+        assert ("optimistic" in capsys.readouterr().out) == (step == 3)

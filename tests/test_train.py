@@ -64,7 +64,8 @@ def test_the_default_job_under_python_and_torchrun(tmp_path):
     assert all(line.keys() >= STEP_METRICS for line in lines[1:])
     assert [line["step"] for line in lines if "eval/accuracy" in line] == [0, 2, 3]
     samples = read_jsonl(run / "samples.jsonl")
-    assert [sample.keys() for sample in samples] == [REPLY_FIELDS | {"step"}] * 12
+    more = {"step", "problem", "group", "sample", "advantage", "length", "ended", "terms"}
+    assert [sample.keys() for sample in samples] == [REPLY_FIELDS | more] * (3 * 4 * 8)
     assert imread(run / "curves.png").std() > 0
     assert set(names(run)) == set(checkpoint.ENTRIES) - {"tensorboard", "wandb"}
 
@@ -201,7 +202,10 @@ def test_bad_input_leaves_no_run_folder(argument, message, model, job, tmp_path)
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("overlay", [name for name in cli.recipes() if name.startswith("algo/")])
+OVERLAYS = [name for name in cli.recipes() if name.startswith("algo/")]
+
+
+@pytest.mark.parametrize("overlay", [o for o in OVERLAYS if cli.load_config([o]).algo.uses_rewards])
 def test_every_objective_raises_the_reward(overlay, job):
     sums = ["data.operators=+", "rollout.prompts=16", "steps=20", "eval.every=0", "optim.lr=5e-4"]
     steps = metrics_of(run_training(*job, overlay, *sums, "algo.entropy_coef=0"))

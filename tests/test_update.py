@@ -18,9 +18,11 @@ from helpers import (
 )
 
 import update
+from config import AlgoConfig
 from episodes import Episode, flatten
 from harness.metrics import summarize
 from model import Critic
+from objective import distillation_advantages, policy_loss
 from reward import Score
 from rollout import Reply
 from support import cli
@@ -30,7 +32,16 @@ BASE = ["countdown", "rollout.prompts=4", "rollout.samples=3", "rollout.max_toke
 BASE += ["rollout.temperature=0.8", "optim.max_grad_norm=1e9"]
 REWARDS = [[0.1, 0.1, 0.1], [1.0, 0.0, 0.1], [1.0, 1.0, 1.0], [0.0, 1.0, 1.0]]
 OFF_POLICY = "algo.minibatches=2 algo.epochs=2"
-OBJECTIVES = [f"{name} {OFF_POLICY}" for name in cli.recipes() if name.startswith("algo/")] + [
+NEEDS = {"algo/distill": "teacher.path=t", "algo/dppo": "algo.dppo_delta=0.005"}
+OVERLAYS = [f"{name} {NEEDS.get(name, '')}" for name in cli.recipes() if name.startswith("algo/")]
+OBJECTIVES = [f"{overlay} {OFF_POLICY}" for overlay in OVERLAYS] + [
+    f"algo/dual_clip {OFF_POLICY} algo.dual_clip=1.01",
+    f"algo/sapo {OFF_POLICY} algo.sapo_tau=[3,9]",
+    f"algo/dppo {OFF_POLICY} algo.dppo_divergence=kl algo.dppo_delta=0.001",
+    f"algo/masked_is {OFF_POLICY} algo.importance_range=[0.95,1.1]",
+    f"algo/masked_is {OFF_POLICY} algo.importance_range=[0,1.1] algo.importance_level=reply",
+    f"algo/scalerl {OFF_POLICY} algo.drop_tied=false algo.minibatches=3 algo.mask_cut_off=true",
+    f"algo/ppo {OFF_POLICY} teacher.path=t teacher.coef=0.3",
     "algo.advantage=maxrl algo.average=token",  # the tiny job's
     f"algo/grpo {OFF_POLICY} algo.kl_estimator=k2 algo.importance_cap=1.1 algo.entropy_coef=0.1",
     f"algo/grpo {OFF_POLICY} algo.kl_in=reward algo.kl_coef=0.3",
@@ -81,7 +92,8 @@ def learner_for(config, kernel="sdpa"):
     reference = perturbed(shared_policy()) if config.algo.kl_coef else None
     critic = new_critic() if config.algo.advantage == "gae" else None
     learner = make_learner(shared_policy(), reference, critic, config)
-    for network in filter(None, (learner.policy, reference, critic)):
+    learner.teacher = perturbed(perturbed(shared_policy())) if config.teacher.path else None
+    for network in filter(None, (learner.policy, reference, critic, learner.teacher)):
         network.use(kernel)
     return learner
 
@@ -98,6 +110,10 @@ def descend(module, loss_of, episodes, config, lr):
     count, before, losses, norms = config.algo.minibatches, flat_weights(module), [], []
     for k in list(range(count)) * config.algo.epochs:
         share = episodes[len(episodes) * k // count : len(episodes) * (k + 1) // count]
+        if config.algo.average == "group":  # no group is cut
+            groups = sorted({episode.index for episode in episodes})
+            groups = groups[len(groups) * k // count : len(groups) * (k + 1) // count]
+            share = [episode for episode in episodes if episode.index in groups]
         loss = loss_of(module, share, config)
         gradient = flat_gradient(loss, module)
         torch.nn.utils.vector_to_parameters(
@@ -117,10 +133,12 @@ def by_the_papers(objective):
         perturbed(random_lm()),
         new_critic(),
     )
+    teacher = perturbed(perturbed(random_lm()))
     for episode in flatten(groups):
         pair = episode.prompt_ids, episode.reply.ids
         episode.old_logprobs = stock_logprobs(lm, [pair], 0.8).tolist()
         episode.reference_logprobs = stock_logprobs(reference, [pair], 0.8).tolist()
+        episode.teacher_logprobs = stock_logprobs(teacher, [pair], 0.8).tolist()
         if config.algo.advantage == "gae":
             episode.values = [value.item() for value in papers.values_of(critic, episode)]
     episodes = papers.assign(groups, config)
@@ -151,8 +169,54 @@ def test_any_micro_batch_size_follows_a_plain_loop_over_the_paper(objective, bud
         assert_close_in_norm(flat_weights(network) - before[network], change, 2e-5)
         assert metrics[f"{prefix}loss"] == pytest.approx(loss, abs=1e-5)
         assert metrics[f"{prefix}grad_norm"] == pytest.approx(norm, rel=2e-5)
-    if config.algo.minibatches > 1 and config.algo.clip_high < 1:
+    algo = config.algo
+    if algo.minibatches > 1 and algo.clip_high < 1 and algo.loss not in ("sapo", "sft"):
         assert metrics["clip_fraction"] > 0
+    if algo.importance_range and algo.importance_range[1] < 2:
+        assert 0.1 < metrics["masked_fraction"] < 0.9
+    if config.teacher.path:
+        gaps = [
+            ours - theirs
+            for episode in expected_episodes
+            for ours, theirs in zip(episode.reply.logprobs, episode.teacher_logprobs, strict=True)
+        ]
+        assert metrics["teacher/kl"] == pytest.approx(statistics.mean(gaps), abs=1e-5)
+
+
+def test_the_dual_clip_bounds_only_what_has_a_negative_advantage():
+    ratio, advantages = torch.tensor([5.0, 2.0, 5.0, 0.1]), torch.tensor([-2.0, -2.0, 2.0, -2.0])
+    losses, clipped = policy_loss(ratio, ratio, advantages, AlgoConfig(dual_clip=3))
+    assert losses.tolist() == pytest.approx([6, 4, -2.4, 1.6])
+    assert clipped.tolist() == [True, False, True, True]
+
+
+def test_distillation_descends_the_kl_to_the_teacher():
+    logits, teacher = torch.randn(5, requires_grad=True), torch.randn(5).log_softmax(0)
+    student = logits.log_softmax(0)
+    (exact,) = torch.autograd.grad(student.exp() @ (student - teacher), logits, retain_graph=True)
+    advantages = distillation_advantages(student.detach(), teacher, coef=1)
+    (expected,) = torch.autograd.grad(-student.exp().detach() @ (advantages * student), logits)
+    assert_close_in_norm(expected, exact)
+
+
+@pytest.mark.parametrize("budget", [1, 25, 999])
+def test_what_a_forkers_loss_logs_is_averaged_over_its_own_count(budget, monkeypatch):
+    usual = update.policy_objective
+
+    def forked(batch, logprobs, *args):
+        loss, logged = usual(batch, logprobs, *args)
+        logged["lengths"] = torch.tensor([episode.reply.length for episode in batch])
+        logged |= {"each": logprobs, "mean": logprobs.mean(), "low": logprobs[logprobs < -5]}
+        return loss, logged | {"entropy": -logprobs, "plain": 2.5}
+
+    monkeypatch.setattr(update, "policy_objective", forked)
+    args = "algo/grpo", "algo.epochs=2", "algo.minibatches=3", "optim.lr=0"
+    _, metrics = updated(*args, f"optim.micro_batch_tokens={budget}")
+    tokens = stock_logprobs(random_lm(), update.pairs(flatten(uneven_groups())), 0.8).detach()
+    expected = {"lengths": len(tokens) / 12, "each": tokens.mean(), "mean": tokens.mean()}
+    expected |= {"low": tokens[tokens < -5].mean(), "loss/entropy": -tokens.mean(), "plain": 2.5}
+    for key, value in expected.items():
+        assert metrics[key] == pytest.approx(float(value), rel=1e-5), key
 
 
 def updated(*args):

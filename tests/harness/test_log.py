@@ -1,8 +1,13 @@
 import json
+import statistics
 
+import numpy as np
 import pytest
-from helpers import metrics_of, run_training
+from helpers import metrics_of, read_jsonl, run_training
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from harness.log import signs_of_collapse
+from support import cli
 
 
 def test_tensorboard_shows_each_step_once_after_a_resume(job):
@@ -26,3 +31,51 @@ def test_wandb_gets_the_metrics_and_one_id(job, tmp_path, monkeypatch):
     written = b"".join(path.read_bytes() for path in logs)
     assert b"entropy" in written
     assert json.dumps(metrics_of(run)[-1]["entropy"]).encode() in written
+
+
+def test_samples_are_whole_groups_with_what_was_made_of_each_reply(job, tmp_path):
+    (tmp_path / "terms.py").write_text("def minus(reply, row):\n    return '-' in reply\n", "utf-8")
+    terms = [f"reward.terms=[task,{tmp_path / 'terms.py'}:minus]", "reward.weights=[1,0.5]"]
+    uneven = ["rollout.temperature=2", "algo.advantage=centered", "algo.mask_cut_off=true"]
+    run = run_training(*job, *terms, *uneven, "log.samples=8", "steps=1")
+    lines, metrics = read_jsonl(run / "samples.jsonl"), metrics_of(run)[-1]
+    assert [(r["group"], r["sample"]) for r in lines] == [divmod(n, 8) for n in range(64)]
+    posed = {(r["problem"], *sorted(r["row"]["nums"]), r["row"]["target"]) for r in lines}
+    assert len(posed) == len({own[0] for own in posed}) == len({own[1:] for own in posed}) > 1
+    assert statistics.mean(r["length"] for r in lines) == metrics["reply/length"]
+    assert statistics.mean(r["ended"] == "length" for r in lines) == metrics["reply/cut_off"] > 0
+    for r in lines:
+        mean = statistics.mean(other["reward"] for other in lines if other["group"] == r["group"])
+        assert r["terms"] == {"task": r["correct"], "minus": "-" in r["reply"]}
+        assert (r["ended"] == "stop") == ("</answer>" in r["reply"])
+        assert r["advantage"] == (None if r["ended"] == "length" else r["reward"] - mean)
+
+
+@pytest.mark.parametrize("overlay", ["algo/dr_grpo", "algo/gspo"])
+def test_a_collapse_is_named_and_its_cause(overlay, job, capsys):
+    run_training(*job, overlay, "optim.lr=0.1", "rollout.prompts=16", "steps=12", "eval.every=0")
+    warnings = [line for line in capsys.readouterr().out.splitlines() if "taught nothing" in line]
+    assert "the policy has collapsed" in warnings[0]
+    assert "lower optim.lr than 0.1, at which each step makes" in warnings[0]
+
+
+def course(*stretches):
+    """Each is steps, accuracy, share of tied groups and entropy."""
+    rows = [[a, 1, a, tied, entropy] for steps, a, tied, entropy in stretches for _ in range(steps)]
+    return np.array(rows)
+
+
+@pytest.mark.parametrize(
+    ("history", "is_stuck", "sign"),
+    [
+        (course((1, 0.2, 0.3, 0.5), (39, 0.13, 0.9, 0.2)), False, "entropy fell from 0.50 to 0.20"),
+        (course((20, 0.2, 0.3, 0.5), (20, 0.7, 0.5, 0.3), (20, 0.3, 0.5, 2)), False, "70% to 30%"),
+        (course((30, 0.2, 0.3, 0.5), (5, 0.28, 1, 0)), True, "all alike"),
+        (course((20, 0.2, 0.3, 0.5), (20, 0.8, 0.9, 0.05)), False, None),  # it has learned
+        (course((20, 0.2, 0.3, 0.5), (5, 1, 1, 0)), True, None),  # all of it
+        (course((1, 0.002, 0.98, 3), (5, 0, 1, 1)), True, None),  # too hard, but for one fluke
+    ],
+)
+def test_what_is_a_collapse(history, is_stuck, sign):
+    signs = signs_of_collapse(history, cli.load_config([]), is_stuck)
+    assert sign in ", ".join(signs) if sign else not signs

@@ -8,6 +8,9 @@ copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
 cp -r ./*.py configs docs harness scripts support pyproject.toml README.md LICENSE "$copy"
 git archive "$release" tests | tar -x -C "$copy"
+# Those tests try every overlay that they find, against formulas that know only their own.
+rm -r "$copy/configs/algo"
+git ls-tree --name-only "$release" configs/algo/ | tar -c -T - | tar -x -C "$copy"
 cd "$copy"
 # Its oracle takes a KL reward from the sampler's log-probs, which was a wrong result.
 sed -i.before 's/episode.reply.logprobs\[t\] - episode.ref/episode.old_logprobs[t] - episode.ref/' tests/papers.py

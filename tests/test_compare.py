@@ -1,0 +1,246 @@
+import json
+import shutil
+import statistics
+
+import numpy as np
+import pytest
+from helpers import ROOT, command, metrics_of, python, run_training, write_jsonl
+from matplotlib.image import imread
+
+import compare
+from config import UserError
+from harness import checkpoint, records
+from support import cli
+
+
+def test_students_quantiles():
+    found = [compare.t_95(freedom) for freedom in (1, 2, 4, 29, 10_000)]
+    assert found == pytest.approx([12.7062, 4.3027, 2.7764, 2.0452, 1.9602], abs=1e-4)
+
+
+# In logits: what a seed does to both groups; a seed to one; and a problem to one.
+WORLDS = {
+    "replies": (0, 0, 0),
+    "seeds": (0.5, 0.5, 0),
+    "problems": (0.3, 0, 2),
+    "all": (0.5, 0.2, 1),
+}
+
+
+def simulated(rng, seeds, problems, world, gain=0.0):
+    """Two groups' verdicts (seeds, problems). Without `gain`, they differ by chance alone."""
+    shared, own, knack = WORLDS[world]
+    both = rng.normal(-0.5, 1.5, problems) + rng.normal(0, shared, (seeds, 1))
+    for lift in (0, gain):
+        logits = both + lift + rng.normal(0, own, (seeds, 1)) + rng.normal(0, knack, problems)
+        yield (rng.logistic(size=logits.shape) < logits).astype(float)
+
+
+@pytest.mark.parametrize("world", WORLDS)
+@pytest.mark.parametrize("problems", [30, 500])
+@pytest.mark.parametrize("seeds", [3, 5])
+def test_with_no_true_difference_the_interval_holds_zero(seeds, problems, world):
+    rng = np.random.default_rng(0)
+    pairs = [list(simulated(rng, seeds, problems, world)) for _ in range(2000)]
+    paired = np.mean([abs((b - a).mean()) <= compare.paired_margin(b - a) for a, b in pairs])
+    assert 0.94 <= paired < 1
+    assert np.mean([abs((b - a).mean()) <= compare.unpaired_margin(a, b) for a, b in pairs]) >= 0.94
+
+
+def test_a_true_difference_is_found_and_pairing_helps():
+    rng = np.random.default_rng(0)
+    pairs = [list(simulated(rng, 5, 500, "all", gain=0.7)) for _ in range(200)]
+    paired = np.mean([(b - a).mean() > compare.paired_margin(b - a) for a, b in pairs])
+    assert (
+        paired
+        > 0.8
+        > 0.3
+        > np.mean([(b - a).mean() > compare.unpaired_margin(a, b) for a, b in pairs])
+    )
+
+
+@pytest.fixture
+def fake(tmp_path):
+    """A run folder in which the problems `solved` were, of those `posed`."""
+
+    def write(name, *args, solved=range(5), posed=range(20), last=20, **provenance):
+        run, config = tmp_path / name, cli.load_config(["steps=20", *args])
+        (run / "eval").mkdir(parents=True)
+        checkpoint.write_config(config, run / "config.yaml")
+        lines = [
+            {"step": n, "time/step": 2, "time/tokens_per_second": 50} for n in range(1, last + 1)
+        ]
+        lines.insert(0, {"step": 0})
+        for step in range(0, last + 1, 10):
+            verdicts = {n: step > 0 and n in solved for n in posed}
+            replies = [{"row": data_row(n), "correct": ok} for n, ok in verdicts.items()]
+            write_jsonl(run / f"eval/step-{step}.jsonl", replies)
+            lines[step]["eval/accuracy"] = statistics.fmean(verdicts.values())
+        write_jsonl(run / "metrics.jsonl", lines)
+        write_jsonl(run / records.PROVENANCE, [{"step": 0, "source": "abc", **provenance}])
+        return str(run)
+
+    return write
+
+
+def data_row(number):
+    return {"task": "math", "question": f"Problem {number}"}
+
+
+def compared(*paths, **options):
+    result = compare.compare(list(map(str, paths)), compare.Options(**options))
+    return result["groups"], "\n".join(result["warnings"])
+
+
+def test_runs_pair_by_seed_and_problem_in_any_order(fake):
+    runs = [fake(f"a{n}", f"seed={n}", solved=range(5 * n)) for n in (1, 2, 3)]
+    for n in (3, 1, 2):
+        args = f"seed={n}", "optim.lr=0.002", f"log.samples={n}"
+        runs.append(fake(f"b{n}", *args, solved=range(5 * n + 4), posed=range(19, -1, -1)))
+    (first, second), warnings = compared(*runs)
+    assert (first["name"], second["name"], warnings) == ("optim.lr=0.001", "optim.lr=0.002", "")
+    assert (first["accuracy"], first["std"], second["accuracies"]) == (0.5, 0.25, [0.45, 0.7, 0.95])
+    gains = np.array([[5 * n <= p < 5 * n + 4 for p in range(20)] for n in (1, 2, 3)], dtype=float)
+    margin, found = compare.paired_margin(gains), second["difference"]
+    assert [found[key] for key in ("low", "mean", "high")] == pytest.approx(
+        [0.2 - margin, 0.2, 0.2 + margin]
+    )
+    assert found["low"] > 0  # unpaired, the spread of 0.25 would hide it
+    last = {key: values[-1] for key, values in first["curve"].items()}
+    assert last == {
+        "step": 20,
+        "tokens": 2000,
+        "seconds": 40,
+        "accuracy": 0.5,
+        "low": 0.25,
+        "high": 0.75,
+    }
+
+
+def test_one_seed_gives_no_interval_and_says_why(fake, tmp_path, capsys):
+    prompts = ["data.prompt=$\\oops$ | {numbers} {target}", "data.prompt={numbers} {target}"]
+    runs = fake("a", prompts[0], solved=[]), fake("b", prompts[1], solved=range(20))
+    compare.main([*runs, f"out={tmp_path / 'out'}"])
+    shown = capsys.readouterr().out
+    assert "+100.0" in shown
+    assert "one seed: cannot tell" in shown
+    assert "seed's luck" in shown
+    assert imread(tmp_path / "out/compare.png").std() > 0
+
+
+def test_other_seeds_are_not_paired(fake):
+    runs = [fake(f"{n}", f"seed={n}", f"optim.lr={1 + n // 2}", solved=range(n)) for n in range(4)]
+    (_, second), warnings = compared(*runs)
+    assert second["difference"]["mean"] == pytest.approx(0.1)
+    assert second["difference"]["low"] < 0
+    assert "not paired by seed" in warnings
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        ({"posed": range(2, 30)}, "held-out rows differ"),
+        ({"source": "def", "commit": "0123456789", "edited": True}, "def (commit 0123456, edited)"),
+        ({"versions": {"torch": "2.11"}}, "differ in torch"),
+        ({"graders": "other"}, "reward functions"),
+        ({"last": 10}, "is unfinished, so runs are compared at step 10"),
+    ],
+)
+def test_what_else_sets_runs_apart_is_warned_of(change, warning, fake):
+    (_, second), warnings = compared(fake("a"), fake("b", "optim.lr=1", **change))
+    assert warning in warnings
+    assert (second["difference"]["mean"], second["step"]) == (0, change.get("last", 20))
+
+
+@pytest.mark.parametrize(
+    ("runs", "expected"),
+    [
+        (["algo/grpo", "algo/dapo", "algo/dapo seed=1"], ["algo/grpo", "algo/dapo"]),
+        (["algo.epochs=1", "algo.epochs=2"], ["algo.epochs=1", "algo.epochs=2"]),
+        (["model.path=/r/sft-1/final seed=1", "model.path=/r/sft-2/final seed=2"], ["all runs"]),
+        (
+            ["model.path=q/Q-1.5B seed=1", "model.path=q/Q-0.5B"],
+            ["model.path=Q-1.5B", "model.path=Q-0.5B"],
+        ),
+        (["log.samples=1", "log.samples=2"], ["log.samples=1", "log.samples=2"]),
+    ],
+)
+def test_groups_are_named_by_what_differs(runs, expected, fake):
+    groups, _ = compared(*(fake(str(n), "optim.lr=1", *own.split()) for n, own in enumerate(runs)))
+    assert [group["name"] for group in groups] == expected
+
+
+def test_a_repeat_is_no_further_seed_but_an_edit_is_a_group(fake, tmp_path):
+    fake("a"), fake("b"), fake("c", source="def")
+    groups, warnings = compared(tmp_path, tmp_path / "a")
+    assert [(g["name"], g["seeds"]) for g in groups] == [("code=abc", [0]), ("code=def", [0])]
+    assert f"{tmp_path / 'b'} is left out: it repeats" in warnings
+
+
+def test_damaged_replies_are_not_misread(fake, tmp_path):
+    runs = [
+        fake(f"{n}", f"seed={n % 2}", f"optim.lr={n // 2}", solved=range(n * n)) for n in range(4)
+    ]
+    path = tmp_path / "3/eval/step-20.jsonl"
+    path.write_bytes(path.read_bytes()[100:])
+    (_, second), warnings = compared(*runs)
+    assert second["difference"]["mean"] == pytest.approx(0.3)
+    assert "missing or damaged" in warnings
+
+
+@pytest.mark.parametrize(
+    ("args", "error"),
+    [
+        (["step=15"], "not evaluated at 15"),
+        (["source=aime"], "has no eval/aime/accuracy"),
+        (["replies=sampled"], r"no eval\.samples"),
+        (["ignore=[optim.l]"], r"Did you mean optim\.lr"),
+        (["nowhere"], "there is no folder nowhere"),
+        (["ot=x"], "nor one of out="),
+    ],
+)
+def test_bad_input_is_named(args, error, fake):
+    with pytest.raises(UserError, match=error):
+        compare.main([fake("a"), *args])
+
+
+def test_real_runs_compare_by_source_and_by_sampled_replies(job, tmp_path):
+    rows = [[{"nums": [1, k, n], "target": 1 + k + n} for n in range(1, 10)] for k in (1, 2)]
+    files = [
+        write_jsonl(tmp_path / f"{name}.jsonl", own) for name, own in zip("ab", rows, strict=True)
+    ]
+    args = [*job, f"data.eval=[{files[0]},{files[1]}]", "eval.samples=3", "steps=1"]
+    runs = [run_training(*args, f"seed={seed}", f"out={tmp_path}/runs/{seed}") for seed in (0, 1)]
+    result = python(
+        "compare.py", tmp_path / "runs/*", "source=b", "replies=sampled", f"out={tmp_path}"
+    )
+    assert (result.returncode, "warning" in result.stdout) == (0, False), result.stderr
+    (group,) = json.loads((tmp_path / "compare.json").read_text("utf-8"))["groups"]
+    assert group["accuracies"] == [metrics_of(run)[-1]["eval/b/avg@3"] for run in runs]
+    (line,) = records.read_lines(runs[0] / records.PROVENANCE)
+    assert line["versions"].keys() >= {"python", "torch", "transformers"}
+
+
+def test_released_runs_compare_beside_new_ones(tmp_path):
+    old = ROOT / "tests/released/format-1"
+    new = run_training(str(old / "grpo/config.yaml"), "seed=5", f"out={tmp_path / 'new'}")
+    groups, warnings = compared(old / "grpo", old / "ppo", new)
+    assert [len(group["seeds"]) for group in groups] == [2, 1]
+    assert groups[1]["difference"]["problems"] == 5
+    assert "do not record their code" in warnings
+    assert "rows differ" not in warnings
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="no git")
+def test_a_run_knows_its_commit_and_whether_it_was_edited(tmp_path):
+    def git(*args):
+        return command("git", "-c", "user.name=a", "-c", "user.email=a@b", *args, cwd=tmp_path)
+
+    (tmp_path / "train.py").write_text("1", "utf-8")
+    git("init")
+    assert records.git_state(tmp_path) == (None, None)
+    git("add", "."), git("commit", "-m", "first")
+    commit = git("rev-parse", "HEAD").stdout.strip()
+    assert records.git_state(tmp_path) == (commit, False)
+    (tmp_path / "train.py").write_text("2", "utf-8")
+    assert records.git_state(tmp_path) == (commit, True)

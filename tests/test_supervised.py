@@ -1,0 +1,280 @@
+"""algo/sft and algo/distill: the same loop, with other tokens or other advantages."""
+
+import pytest
+import torch
+from helpers import (
+    CPU,
+    assert_close_in_norm,
+    assert_identical,
+    assert_same_gradients,
+    assert_same_run,
+    byte_tokenizer,
+    metrics_of,
+    momenta,
+    random_lm,
+    read_jsonl,
+    run_training,
+    save_lm,
+    torchrun,
+    weights_of,
+    word_tokenizer,
+    write_jsonl,
+)
+from test_chat import OPENING, THINKING
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import data
+import reward
+import train
+from config import DataConfig, UserError
+from harness import memory
+from model import Source, end_of_turn
+from support import cli
+
+CHAT = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+WORKED = "Add them up, and get \\boxed{5}."
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+def chat_tokenizer(template=CHAT):
+    tokenizer = byte_tokenizer(template)
+    tokenizer.add_special_tokens({"eos_token": "<eos>", "extra_special_tokens": ["<end>"]})
+    return tokenizer
+
+
+CHATS = [
+    [*[user("Hi"), assistant("Hello")] * (n % 2), user(f"Say é {n}"), assistant("é! " * n + "So.")]
+    for n in range(7)
+]
+
+
+@pytest.fixture
+def chat_job(tmp_path):
+    tokenizer, folder = chat_tokenizer(), tmp_path / "model"
+    lm = random_lm(vocab_size=len(tokenizer), max_position_embeddings=200)
+    lm.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    rows = write_jsonl(tmp_path / "chats.jsonl", [{"messages": chat} for chat in CHATS])
+    files = [f"model.path={folder}", f"data.train={rows}", f"data.eval={rows}"]
+    sizes = ["steps=3", "rollout.prompts=7", "rollout.max_tokens=8", "rollout.temperature=0.7"]
+    optim = ["optim.lr=1e-3", "optim.max_grad_norm=1e9", "save.every=1", "save.keep=3"]
+    return ["custom", "algo/sft", "model.device=cpu", *files, *sizes, *optim, f"out={tmp_path}/run"]
+
+
+def test_the_loss_and_gradient_are_stock_transformers_on_one_rank_and_three(chat_job, tmp_path):
+    run = run_training(*chat_job, "optim.micro_batch_tokens=90")
+    lm = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model")
+    tokenizer.pad_token = "<eos>"
+    texts = [tokenizer.apply_chat_template(chat, tokenize=False).rstrip("\n") for chat in CHATS]
+    batch = tokenizer(texts, padding=True, return_tensors="pt")
+    labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
+    for row, chat in zip(labels, CHATS, strict=True):
+        prompt = tokenizer.apply_chat_template(chat[:-1], add_generation_prompt=True)
+        row[: len(prompt["input_ids"])] = -100
+    loss = lm(input_ids=batch.input_ids, attention_mask=batch.attention_mask, labels=labels).loss
+    loss.backward()
+    before, first, *_, last = metrics_of(run)
+    assert [before["eval/loss"], first["sft/loss"]] == pytest.approx([loss.item()] * 2, rel=1e-6)
+    gradient = torch.cat([p.grad.flatten() for _, p in sorted(lm.named_parameters())])
+    assert_close_in_norm(momenta(run)[0], 0.1 * gradient)
+    assert last["eval/loss"] < last["sft/loss"] < first["sft/loss"]
+    assert not any("accuracy" in key or "reward" in key for key in last)
+
+    result = torchrun(3, "train.py", *chat_job, "parallel.shard=full", f"out={tmp_path / '3'}")
+    assert result.returncode == 0, result.stderr
+    assert_same_gradients(tmp_path / "3", run)
+    assert_same_run(tmp_path / "3", run)
+
+
+@pytest.mark.parametrize("lora", ["lora.rank=0", "lora.rank=2"])
+def test_supervised_steps_resume_exactly(lora, chat_job, tmp_path):
+    args = [*chat_job, lora, "rollout.prompts=3", "eval.every=1"]
+    run_training(*args, "steps=1")
+    assert_identical(run_training(*args), run_training(*args, f"out={tmp_path / 'whole'}"))
+
+
+def parsed(tmp_path, record, *args, notify=print):
+    path = write_jsonl(tmp_path / "rows.jsonl", [record])
+    config = cli.load_config(["custom", *args])
+    ((_, row),) = data.usable_rows(str(path), "train", config, notify)
+    return row, config
+
+
+@pytest.mark.parametrize(
+    ("record", "task"),
+    [
+        ({"messages": [user("2 + 3?"), assistant(WORKED)]}, "math"),
+        (
+            {
+                "conversations": [
+                    {"from": "human", "value": "2 + 3?"},
+                    {"from": "gpt", "value": WORKED},
+                ]
+            },
+            "math",
+        ),
+        ({"prompt": "2 + 3?", "completion": WORKED}, "ungraded"),
+        ({"prompt": [user("2 + 3?")], "completion": [assistant(WORKED)]}, "ungraded"),
+        ({"question": "2 + 3?", "response": WORKED}, "math"),
+        ({"instruction": "2 + 3?", "input": "", "output": WORKED}, "math"),
+        ({"problem": "2 + 3?", "solution": WORKED, "answer": "5"}, "math"),
+        ({"question": "2 + 3?", "answer": WORKED}, "math"),
+    ],
+)
+def test_where_a_rows_own_reply_is_found(record, task, tmp_path):
+    row, config = parsed(tmp_path, record, "algo/sft")
+    prompt = data.question(config.data, row)
+    assert (row["task"], row["own_reply"]) == (task, WORKED)
+    assert prompt.startswith("2 + 3?")
+    assert "Add them" not in prompt
+    if task == "math":
+        notices = []
+        as_for_rl, config = parsed(tmp_path, record, notify=notices.append)
+        assert data.question(config.data, as_for_rl) == prompt
+        assert "does not train on the replies" in "".join(notices)
+
+
+def test_a_bare_answer_is_no_reply_unless_it_is_named(tmp_path, chat_job):
+    record = {"problem": "2 + 3?", "solution": "5", "mine": "Five"}
+    assert "own_reply" not in parsed(tmp_path, record, "algo/sft")[0]
+    row, _ = parsed(tmp_path, record, "algo/sft", "data.columns=[reply=mine]")
+    assert row["own_reply"] == "Five"
+    with pytest.raises(UserError, match=r"1 row\(s\) have no reply of their own.*reply=A"):
+        run_training(*chat_job, f"data.train={tmp_path / 'rows.jsonl'}")
+
+
+def test_a_reply_is_never_cut_short(chat_job, tmp_path, capsys):
+    rows = [{"prompt": "Count", "completion": "1 " * length} for length in (3, 80, 100)]
+    run = run_training(*chat_job, f"data.train={write_jsonl(tmp_path / 'long.jsonl', rows)}")
+    assert {line["length"] for line in read_jsonl(run / "samples.jsonl")} == {7, 161}
+    shown = capsys.readouterr().out
+    assert "1 row(s) have over the model's 200 tokens" in shown
+    assert "1 of 2 replies tried are longer than rollout.max_tokens" in shown
+
+
+@pytest.mark.parametrize(
+    ("template", "reply", "whole"),
+    [
+        (CHAT, "A", "<user>Q<end>\n<assistant>A<end>"),
+        (CHAT, "A<end>", "<user>Q<end>\n<assistant>A<end>"),
+        (None, " A", "Q A<eos>"),
+        (THINKING, "A", "<user>Q<end><assistant><think>\n\n</think>\n\nA<end>"),
+        (THINKING, "<think>B</think>A", "<user>Q<end><assistant><think>B</think>A<end>"),
+        (OPENING, "<think>\nB</think>A", "<user>Q<end><assistant><think>\nB</think>A<end>"),
+    ],
+)
+def test_a_reply_follows_its_prompt_as_the_template_has_it(template, reply, whole):
+    tokenizer, row = chat_tokenizer(template), {"task": "custom", "prompt": "Q", "own_reply": reply}
+    prompt, ids = data.build_prompt(DataConfig(), tokenizer, row)
+    ids += data.build_reply(DataConfig(), tokenizer, row, prompt, end_of_turn(tokenizer))[1]
+    assert tokenizer.decode(ids) == whole
+
+
+@pytest.mark.parametrize("args", [["countdown"], ["multiply"], ["tiny"]])
+def test_generated_rows_come_with_right_replies(args):
+    config = cli.load_config([*args, "algo/sft"])
+    dataset = data.load_rows(config, lambda row: True, print, evaluating=False)
+    for row in (dataset.training_row(1, index) for index in range(200)):
+        assert data.grade(row["own_reply"], row, config.reward).correct
+
+
+def test_rl_goes_on_from_a_cold_start_that_has_not_seen_its_held_out_rows(job, tmp_path):
+    puzzles = [[a, b, c] for a in range(1, 10) for b in range(a, 10) for c in range(b, 10)]
+    rows = [
+        {"nums": n, "target": sum(n), "response": f"<answer>{n[0]} + {n[1]} + {n[2]}</answer>"}
+        for n in puzzles
+    ]
+    args = [*job, f"data.train={write_jsonl(tmp_path / 'rows.jsonl', rows)}", "log.samples=8"]
+    cold = run_training(*args, "algo/sft", "algo.entropy_coef=0", "steps=25")
+    hot = run_training(*args, f"model.path={cold / 'final'}", "steps=1", f"out={tmp_path / 'rl'}")
+    assert metrics_of(hot)[0]["eval/accuracy"] == metrics_of(cold)[-1]["eval/accuracy"] > 0.9
+    assert metrics_of(cold)[0]["eval/accuracy"] < 0.9
+    taught = {line["prompt"] for line in read_jsonl(cold / "samples.jsonl")}
+    assert taught.isdisjoint(line["prompt"] for line in read_jsonl(hot / "eval/step-0.jsonl"))
+
+
+@pytest.fixture
+def teacher(job, tmp_path):
+    """It always adds."""
+    args = ["algo/sft", "algo.entropy_coef=0", "data.operators=+", "steps=30", "eval.every=0"]
+    run = run_training(*job, *args, "optim.lr=5e-3", f"out={tmp_path / 'teacher'}")
+    return run / "final"
+
+
+def test_a_student_learns_from_its_teacher_alone_whatever_the_reward(job, teacher, tmp_path):
+    args = [*job, "algo/distill", f"teacher.path={teacher}", "algo.entropy_coef=0", "steps=15"]
+    args += ["data.operators=+", "optim.lr=3e-3"]
+    first, *_, last = metrics_of(run := run_training(*args))[1:]
+    assert 0 < last["teacher/kl"] < first["teacher/kl"] / 3
+    assert last["reward/accuracy"] > first["reward/accuracy"] + 0.4
+    unpaid = [*args, f"out={tmp_path / 'unpaid'}"]
+    train.train([*unpaid, "steps=4"], lambda reply, row: reward.NO_ANSWER)
+    resumed = train.train(unpaid, lambda reply, row: reward.NO_ANSWER).folder
+    assert torch.equal(weights_of(resumed / "final"), weights_of(run / "final"))
+
+    save_lm(random_lm(), teacher)
+    with pytest.raises(UserError, match="another vocabulary"):
+        run_training(*args, "steps=16")
+    for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        (teacher / name).write_bytes((run / "final" / name).read_bytes())
+    with pytest.raises(UserError, match=r"from another model \(teacher\.path"):
+        run_training(*args, "steps=16")
+
+
+def test_a_teacher_is_added_to_a_reward_on_any_number_of_ranks(job, teacher, tmp_path):
+    args = [*job, "algo/grpo", f"teacher.path={teacher}", "teacher.coef=0.5", "lora.rank=2"]
+    args += ["save.every=1", "save.keep=3"]
+    run = run_training(*args)
+    result = torchrun(2, "train.py", *args, "parallel.shard=full", f"out={tmp_path / '2'}")
+    assert result.returncode == 0, result.stderr
+    assert_same_gradients(tmp_path / "2", run)
+    assert metrics_of(tmp_path / "2") == [pytest.approx(m, 1e-3, 1e-5) for m in metrics_of(run)]
+
+
+def test_prompts_alone_are_enough_to_distil_on(chat_job, tmp_path):
+    path = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": f"Say {n}"} for n in range(9)])
+    args = [f"data.train={path}", "data.eval=null", f"teacher.path={tmp_path / 'model'}"]
+    first = metrics_of(run_training(*chat_job, "algo/distill", *args, "rollout.samples=1"))[1]
+    assert first["teacher/kl"] == pytest.approx(0, abs=1e-5)  # the student is the teacher
+    assert "reward/accuracy" not in first
+
+
+def test_a_teacher_must_be_there_and_read_the_same_ids(chat_job, tmp_path):
+    args, folder = [*chat_job, "algo/distill"], tmp_path / "teacher"
+    with pytest.raises(UserError, match=r"set teacher\.path"):
+        run_training(*args)
+    with pytest.raises(UserError, match=r"teacher\.path: there is no folder"):
+        run_training(*args, f"teacher.path={folder}")
+    random_lm(vocab_size=258).save_pretrained(folder)
+    swapped = byte_tokenizer()
+    swapped.add_special_tokens({"eos_token": "<end>", "extra_special_tokens": ["<eos>"]})
+    for tokenizer in (swapped, word_tokenizer(["1"])):
+        tokenizer.save_pretrained(folder)
+        with pytest.raises(UserError, match="another vocabulary"):
+            run_training(*args, f"teacher.path={folder}")
+
+
+def test_the_memory_forecast_counts_the_teacher(job, warm_model):
+    def weights(*args):
+        config = cli.load_config([*job, *args])
+        described = memory.describe(config, Source(str(warm_model)), 9, CPU, torch.float32)
+        return memory.forecast(config, described).parts["weights"]
+
+    assert weights(f"teacher.path={warm_model}") == 2 * weights()
+
+
+@pytest.mark.parametrize("key", ["algo.kl_coef=0.1", "teacher.path=t", "algo.entropy_coef=0.1"])
+def test_what_supervised_steps_would_pass_over_is_refused(key):
+    with pytest.raises(UserError, match=f"no use for {key.partition('=')[0]}"):
+        cli.load_config(["algo/sft", key])
