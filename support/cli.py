@@ -147,16 +147,17 @@ def plain_errors() -> Iterator[None]:
         sys.exit(128 + next(iter(interrupt.args), 2))
 
 
-def load_config(args: Sequence[str]) -> Config:
+def load_config(args: Sequence[str], fit_overlay: bool = True) -> Config:
     """Apply CONFIG names and files in order, then the key=value pairs."""
     names, overrides = split_arguments(args)
-    config = Config()
-    for name in names:
-        path = find_config(name)
+    config, paths = Config(), list(map(find_config, names))
+    overlays = [path for path in paths if path.resolve().parent == (RECIPES / "algo").resolve()]
+    overlay = f"algo/{overlays[-1].stem}" if overlays and fit_overlay else None
+    for path in paths:
         try:
             tree = parse_yaml(readers.decode(path.read_bytes()))
             require(tree, "it holds no settings")
-            for key, value in flatten(tree):
+            for key, value in settings_in(tree, overlay):
                 assign(config, key, value)
         except (UserError, OSError) as error:
             raise UserError(f"{path}: {getattr(error, 'strerror', error)}") from None
@@ -165,6 +166,28 @@ def load_config(args: Sequence[str]) -> Config:
         assign(config, key, parse_override(key, text))
     validate(config)
     return config
+
+
+def settings_in(tree: Any, overlay: str | None) -> Iterator[tuple[str, Any]]:
+    """A file's own, and then those that it has `under` the overlay in use."""
+    under = (tree.pop("under", None) if isinstance(tree, dict) else None) or {}
+    yield from flatten(tree)
+    require(isinstance(under, dict), "under takes lines like `algo/ppo: {optim.lr: 1e-4}`")
+    for names, changes in under.items():
+        for name in names.split():
+            require(name.startswith("algo/") and name in recipes(), f"under: no overlay is {name}")
+        yield from flatten(changes if overlay in names.split() else None)
+
+
+def as_begun(config: Config, words: Sequence[str]) -> Config:
+    """A run that began before its recipe had an `under` goes on without that."""
+    saved = Path(os.path.expanduser(config.out or ""), "config.yaml")
+    if not (config.out and is_run_config(saved)):
+        return config
+    plain, before = load_config(words, fit_overlay=False), load_config([str(saved)])
+    sides = zip(settings(config), settings(plain), settings(before), strict=True)
+    changed = [(own, old) for (*_, fitted), (*_, own), (*_, old) in sides if fitted != own]
+    return plain if all(own == old for own, old in changed) else config
 
 
 def checked_config(given: Config | Sequence[str], tasks: Collection[str] = ()) -> Config:
@@ -179,7 +202,8 @@ def checked_config(given: Config | Sequence[str], tasks: Collection[str] = ()) -
             isinstance(given, list | tuple),
             f'config must be a Config, or a list of words like ["tiny", "steps=2"], not {given!r}',
         )
-        config = load_config(words := [str(word) for word in given])
+        words = [str(word) for word in given]
+        config = as_begun(load_config(words), words)
         names, overrides = split_arguments(words)
         if is_run_config(find_config(names[-1])):
             for key in PATH_KEYS.difference(word.partition("=")[0] for word in overrides):

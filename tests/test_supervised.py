@@ -206,18 +206,19 @@ def test_rl_goes_on_from_a_cold_start_that_has_not_seen_its_held_out_rows(job, t
 
 @pytest.fixture
 def teacher(job, tmp_path):
-    """It always adds."""
-    args = ["algo/sft", "algo.entropy_coef=0", "data.operators=+", "steps=30", "eval.every=0"]
-    run = run_training(*job, *args, "optim.lr=5e-3", f"out={tmp_path / 'teacher'}")
+    """RL has taught it to add."""
+    args = ["data.operators=+", "rollout.prompts=16", "steps=30", "eval.every=0"]
+    run = run_training(*job, *args, f"out={tmp_path / 'teacher'}")
     return run / "final"
 
 
 def test_a_student_learns_from_its_teacher_alone_whatever_the_reward(job, teacher, tmp_path):
-    args = [*job, "algo/distill", f"teacher.path={teacher}", "algo.entropy_coef=0", "steps=15"]
-    args += ["data.operators=+", "optim.lr=3e-3"]
+    args = [*job, "algo/distill", f"teacher.path={teacher}", "algo.entropy_coef=0", "steps=30"]
+    args += ["data.operators=+", "rollout.prompts=16"]
     first, *_, last = metrics_of(run := run_training(*args))[1:]
     assert 0 < last["teacher/kl"] < first["teacher/kl"] / 3
-    assert last["reward/accuracy"] > first["reward/accuracy"] + 0.4
+    teachers = metrics_of(teacher.parent)[-1]["reward/accuracy"]
+    assert last["reward/accuracy"] > teachers - 0.15 > first["reward/accuracy"] + 0.15
     unpaid = [*args, f"out={tmp_path / 'unpaid'}"]
     train.train([*unpaid, "steps=4"], lambda reply, row: reward.NO_ANSWER)
     resumed = train.train(unpaid, lambda reply, row: reward.NO_ANSWER).folder
@@ -225,11 +226,11 @@ def test_a_student_learns_from_its_teacher_alone_whatever_the_reward(job, teache
 
     save_lm(random_lm(), teacher)
     with pytest.raises(UserError, match="another vocabulary"):
-        run_training(*args, "steps=16")
+        run_training(*args, "steps=31")
     for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
         (teacher / name).write_bytes((run / "final" / name).read_bytes())
     with pytest.raises(UserError, match=r"from another model \(teacher\.path"):
-        run_training(*args, "steps=16")
+        run_training(*args, "steps=31")
 
 
 def test_a_teacher_is_added_to_a_reward_on_any_number_of_ranks(job, teacher, tmp_path):

@@ -5,6 +5,7 @@ import yaml
 from helpers import ROOT, python
 
 from config import Config, UserError, settings
+from harness.checkpoint import write_config
 from support import cli
 
 
@@ -131,3 +132,28 @@ def test_a_good_config_is_checked_into_an_equal_copy(recipe):
     )
     assert cli.checked_config(config) == config
     assert cli.checked_config(config).algo is not config.algo
+
+
+def test_a_recipe_fits_itself_to_the_last_overlay_and_later_settings_win(tmp_path):
+    recipe = "optim: {lr: 1}\nunder:\n  algo/ppo algo/dapo:\n    optim: {lr: 2}\n"
+    (tmp_path / "later.yaml").write_text("optim: {lr: 3}", "utf-8")
+    for args, lr in [
+        ([], 1),
+        (["algo/dapo"], 2),
+        ([str(cli.RECIPES / "algo/ppo.yaml")], 2),
+        (["algo/dapo", "algo/grpo"], 1),
+        (["algo/dapo", str(tmp_path / "later.yaml")], 3),
+        (["algo/dapo", "optim.lr=4"], 4),
+    ]:
+        assert from_file(tmp_path, recipe, *args).optim.lr == lr
+    with pytest.raises(UserError, match="no overlay is algo/poo"):
+        from_file(tmp_path, recipe.replace("ppo", "poo"))
+
+
+def test_a_run_from_before_its_recipe_was_fitted_resumes_with_its_command(tmp_path):
+    words = ["tiny", "algo/dr_grpo", f"out={tmp_path}"]
+    old, new = cli.load_config(words, fit_overlay=False), cli.load_config(words)
+    assert old.optim.lr > new.optim.lr
+    for begun in (old, new):
+        write_config(begun, tmp_path / "config.yaml")
+        assert cli.checked_config(words) == begun
