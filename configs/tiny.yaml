@@ -34,3 +34,19 @@ save:
   every: 100
 log:
   show_every: 200
+# What the other objectives need here. Several updates a step need a lower learning rate, or the policy
+# collapses. And with no KL term or tight clip to hold it back, it settles on one pattern of signs
+# before it has learned to read the target, unless groups are large enough to keep trying the others.
+under:
+  algo/masked_is:
+    rollout: {prompts: 32, samples: 32, max_batch: 1024}
+  algo/ppo algo/cispo algo/dual_clip algo/sapo algo/dppo algo/scalerl:
+    rollout: {prompts: 32, samples: 32, max_batch: 1024}
+    optim: {lr: 5e-4}
+  algo/dr_grpo:
+    rollout: {samples: 32, max_batch: 2048}
+    optim: {lr: 3e-4}
+  algo/gspo:
+    optim: {lr: 5e-4}
+  algo/dapo:
+    optim: {lr: 2e-4}
