@@ -39,7 +39,11 @@ from support import cli
 from support.console import say
 
 Z_95 = statistics.NormalDist().inv_cdf(0.975)
-WITHOUT_EFFECT = ("log.", "save.", "eval.every")  # on what a run learns
+# On what a run learns, but for rounding. They set runs apart only where nothing else does.
+WITHOUT_EFFECT = ["log.", "save.", "eval.every", "parallel.", "optim.micro_batch_tokens"]
+WITHOUT_EFFECT += ["model.recompute", "rollout.max_batch", "rollout.vllm_memory", "reward.workers"]
+WITHOUT_EFFECT += ["reward.check", "code"]
+OF_SAMPLED_REPLIES = ["eval.samples", "eval.temperature", "eval.top_p", "eval.top_k"]
 AXES = {"step": "Step", "tokens": "Reply tokens", "seconds": "Seconds of training"}
 
 Scores = dict[Any, float]  # of one run, by problem
@@ -156,17 +160,22 @@ def read_run(folder: Path, options: Options) -> Run:
     config = records.config_as_trained(folder)
     name = "accuracy" if options.replies == "greedy" else f"avg@{config.eval.samples}"
     key = "/".join(filter(None, ["eval", options.source, name]))
-    curve, tokens, seconds = {}, 0.0, 0.0
+    curve, tokens, seconds, known = {}, 0.0, 0.0, set[str]()
     for line in records.read_lines(folder / "metrics.jsonl"):
         numbers = {key: value for key, value in line.items() if isinstance(value, int | float)}
+        known.update(numbers)
         seconds += numbers.get("time/step", 0)
         tokens += numbers.get("time/step", 0) * numbers.get("time/tokens_per_second", 0)
         if key in numbers and "step" in numbers:
             point = {"step": line["step"], "tokens": round(tokens), "seconds": seconds}
             curve[line["step"]] = point | {"accuracy": numbers[key]}
     require(options.replies == "greedy" or config.eval.samples, f"{folder} has no eval.samples")
-    require(curve, f"{folder} has no {key} in its metrics.jsonl, so there is nothing to compare")
-    left_out = {"seed", "out", *options.ignore}
+    has = (
+        ", ".join(sorted(k for k in known if k.startswith("eval/") and k.endswith(name))) or "none"
+    )
+    require(curve, f"{folder} has no {key} to compare. Of that kind, its metrics have {has}")
+    left_out = {"seed", "out", *options.ignore, *OF_SAMPLED_REPLIES * (options.replies == "greedy")}
+    config.eval.temperature = config.eval.temperature or config.rollout.temperature
     own = {key: value for key, _, value in settings(config) if key not in left_out}
     return Run(folder, config, own, curve, records.read_lines(folder / records.PROVENANCE))
 
@@ -237,8 +246,8 @@ def group_runs(runs: list[Run], warnings: list[str]) -> list[Group]:
         return len(distinct([run.config.seed, *map(run.settings.get, keys)] for run in runs))
 
     differing = [key for key in runs[0].settings if distinct(r.settings[key] for r in runs)[1:]]
-    keys = [key for key in differing if not key.startswith((*WITHOUT_EFFECT, "code"))]
-    for key in reversed(differing):  # the others count only where nothing else tells runs apart
+    keys = [key for key in differing if not key.startswith(tuple(WITHOUT_EFFECT))]
+    for key in reversed(differing):
         keys += [key] * (identities([*keys, key]) > identities(keys))
     apart = distinct({key: run.settings[key] for key in keys} for run in runs)
     groups = []
@@ -301,6 +310,13 @@ def mismatches(runs: list[Run]) -> list[str]:
             found.append(f"the runs differ in {name}: {text}")
     if text := described(lambda line: f"{line.get('ranks')} x {line.get('device')}"):
         found.append(f"the runs differ in hardware, and so in their times: {text}")
+    contents: dict[tuple[str, str], set[str]] = defaultdict(set)  # by setting and path
+    for run in runs:
+        paths = {key: str(value) for key, _, value in settings(run.config)}
+        for key, fingerprint in records.newest_marker(run.folder).get("data", {}).items():
+            contents[key, paths[key]].add(fingerprint[-16:])
+    for key, path in (place for place, hashes in contents.items() if len(hashes) > 1):
+        found.append(f"{key} is {path} in several runs, but what it holds changed between them")
     if unknown := [run.folder for run in runs if not run.provenance]:
         found.append(f"{len(unknown)} run(s), such as {unknown[0]}, do not record their code")
     return found

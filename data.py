@@ -52,6 +52,7 @@ MAX_DRAWS = 5000
 ROWS_TO_CHECK = 32  # of each file, at start-up
 UNGRADED = "ungraded"
 OWN_REPLY = "own_reply"  # a row's key, under algo/sft only
+TAUGHT = "as_taught"  # and the row in its own words, if its reply is no answer to RL's prompt
 
 Fields = dict[str, Any]  # a record's values, by what they mean
 Columns = dict[str, tuple[str, ...]]  # for each field, the columns that may hold it, best first
@@ -276,7 +277,7 @@ TASKS = {
         grade=lambda reply, row, config: reward.DOES_NOT_APPLY,
         check=({}, "", ""),
         fields=("question",),
-        parse=lambda fields, config: parsing.problem_parts(fields) | {"keeps_prompt": True},
+        parse=lambda fields, config: ungraded_row(fields, fields.get("prompt")),
     ),
 }
 
@@ -720,42 +721,15 @@ def fields_of(record: Record, layout: Layout) -> Fields:
 def parse_row(record: Record, config: Config) -> Row:
     layout = layout_of(tuple(record.columns), tuple(config.data.columns))
     fields, has_functions = fields_of(record, layout), config.reward.function or config.reward.terms
-    has_own_grader = has_functions and not config.reward.uses_task
     if "images" in fields and parsing.is_media(fields["images"]):
         column = layout.columns["images"]
         raise Unusable(
             f"it has images or the like in the column {column}, and models get text only"
         )
-    reply = None if config.algo.uses_rewards else reply_in(record, fields, config)
-    if reply and reply.before and "question" not in mapped_columns(tuple(config.data.columns)):
-        fields["prompt"] = record.columns[reply.column]  # another column may have its first turn
-    task = choose_task(fields, config)
-    try:
-        row = task_named(task).parse(fields, config)
-        if reply and task == "math" and row["answer"] == reply.text.strip():
-            raise Unusable("its reply marks no answer, so it is not asked for one")
-    except Unusable:
-        is_guess = "prompt" in fields and not config.data.task
-        if has_own_grader and (is_guess or "reward_model" in fields):
-            task, row = "custom", parse_question(fields, config)  # it reads its own shapes
-        elif config.algo.uses_rewards:
-            raise
-        else:
-            task, row = UNGRADED, TASKS[UNGRADED].parse(fields, config)
-    row["task"] = task
-    if reply and config.algo.is_supervised:
-        row[OWN_REPLY] = reply.text
-    if reply and reply.before and "prompt" in fields:
-        row["prompt"] = reply.before
-    if prompt := parsing.supplied_prompt(row.pop("prompt", fields.get("prompt"))):
-        if isinstance(prompt, list) and "answer" in row:
-            prompt = parsing.without_answer(prompt, row["answer"])
-        row["prompt"] = prompt
-        if has_own_grader and task != "custom":
-            row["keeps_prompt"] = True
-    if "question" in row:
-        row["question"] = row["question"] or parsing.question_in(prompt)
-        pose(row)
+    if config.algo.uses_rewards:
+        row = graded_row(fields, config)
+    else:
+        row = row_to_teach(record, fields, config)
 
     cells = record.columns
     others = {name.strip(): cells[name] for name in cells} if layout.is_padded else cells.copy()
@@ -766,30 +740,115 @@ def parse_row(record: Record, config: Config) -> Row:
     others.pop("answer", None)
     others.pop("prompt", None)
     others.pop(OWN_REPLY, None)
+    others.pop(TAUGHT, None)
     others.update(row)
     return others
 
 
+def graded_row(fields: Fields, config: Config) -> Row:
+    has_own_grader = (config.reward.function or config.reward.terms) and not config.reward.uses_task
+    task = choose_task(fields, config)
+    try:
+        row = task_named(task).parse(fields, config)
+    except Unusable:
+        is_guess = "prompt" in fields and not config.data.task
+        if not (has_own_grader and (is_guess or "reward_model" in fields)):
+            raise
+        task, row = "custom", parse_question(fields, config)  # it reads its own shapes
+    row["task"] = task
+    if prompt := parsing.supplied_prompt(row.pop("prompt", fields.get("prompt"))):
+        if isinstance(prompt, list) and "answer" in row:
+            prompt = parsing.without_answer(prompt, row["answer"])
+        row["prompt"] = prompt
+        if has_own_grader and task != "custom":
+            row["keeps_prompt"] = True
+    if "question" in row:
+        row["question"] = row["question"] or parsing.question_in(prompt)
+        pose(row)
+    return row
+
+
+def row_to_teach(record: Record, fields: Fields, config: Config) -> Row:
+    """As RL has it, wherever RL can use it, so that both hold out and evaluate the same rows."""
+    reply, mappings = reply_in(record, fields, config), tuple(config.data.columns)
+    column = find_columns(tuple(record.columns), mappings).get("prompt", "")
+    asked = fields.get("prompt")
+    if reply and reply.before and "question" not in mapped_columns(mappings):
+        asked = reply.before
+    elif column_key(column) in parsing.CHATS and parsing.ends_in_reply(asked):
+        asked = (
+            parsing.turns_of(asked)[:-1] or None
+        )  # its last turn is another reply, not the opening words of this one
+    try:
+        row = graded_row(fields, config)
+    except Unusable:
+        row = ungraded_row(fields, asked)
+    if not (reply and config.algo.is_supervised):
+        return row
+    if row["task"] != UNGRADED:
+        task, text = task_named(row["task"]), answers.after_thinking(reply.text)
+        is_marked = (answers.last_code if task.runs_programs else answers.final_answer)(text)
+        is_elsewhere = asked is reply.before and reply.column != column
+        is_begun = asked is not fields.get("prompt") and parsing.ends_in_reply(row.get("prompt"))
+        if is_elsewhere or is_begun or not (is_marked or row["task"] == "custom"):
+            with suppress(Unusable):  # a puzzle has no words but ours
+                row[TAUGHT] = ungraded_row(fields, asked) | {OWN_REPLY: reply.text}
+    return row | {OWN_REPLY: reply.text}
+
+
+def ungraded_row(fields: Fields, asked: Any) -> Row:
+    """The row's own words, with no instruction added."""
+    row: Row = parsing.problem_parts(fields) | {"task": UNGRADED, "keeps_prompt": True}
+    prompt = parsing.supplied_prompt(asked)
+    if isinstance(prompt, str) and parsing.turns_of(asked) and not CHAT_MARKUP.search(prompt):
+        row["question"] = prompt  # a user's turn, which a base model gets in a dialogue
+    elif prompt:
+        row["prompt"] = prompt
+    row["question"] = row["question"] or parsing.question_in(prompt)
+    with suppress(Unusable):
+        posed = multiple_choice(fields)
+        if posed and not parsing.are_shown(
+            posed[1], parsing.question_in(prompt or row["question"])
+        ):
+            row["after"].append(parsing.lettered(posed[1]))
+    pose(row)
+    return row
+
+
+def as_taught(row: Row) -> Row:
+    return row.get(TAUGHT, row)
+
+
 def reply_in(record: Record, fields: Fields, config: Config) -> parsing.OwnReply | None:
     has_gold = bool(fields.keys() & {"answer", "nums", "tests"})
-    return parsing.own_reply(record.columns, mapped_columns(tuple(config.data.columns)), has_gold)
+    with suppress(Unusable):
+        found = parsing.own_reply(
+            record.columns, mapped_columns(tuple(config.data.columns)), has_gold
+        )
+        return (
+            None
+            if found and found.text in (fields.get("question"), fields.get("prompt"))
+            else found
+        )
+    return None
 
 
 def unused_reply(record: Record, config: Config) -> str | None:
     """The column of a reply that this run does not train on."""
     layout = layout_of(tuple(record.columns), tuple(config.data.columns))
-    with suppress(Unusable):
-        reply = reply_in(record, fields_of(record, layout), config)
-        return reply.column if reply and not config.algo.is_supervised else None
-    return None
+    reply = reply_in(record, fields_of(record, layout), config)
+    return reply.column if reply and not config.algo.is_supervised else None
 
 
 def pose(row: Row) -> None:
     """Put a problem's other parts around its question, unless that has them already."""
     before, after = row.pop("before", ""), row.pop("after", [])
 
+    def is_in(part: str, text: str) -> bool:  # a short one, such as "1", may be there by chance
+        return part in text if len(part.split()) > 2 else part in text.splitlines()
+
     def whole(text: str) -> str:
-        first, *last = (part if part not in text else "" for part in (before, *after))
+        first, *last = ("" if is_in(part, text) else part for part in (before, *after))
         return "\n\n".join(filter(None, [first, text, *last]))
 
     for gap, what in GAPS.items():
@@ -812,6 +871,8 @@ def unused_columns(record: Record, row: Row, config: Config) -> list[str]:
         read -= {"body"}
     if "prompt" in row and str(row.get("question"))[:40] not in parsing.question_in(row["prompt"]):
         read -= {"question"}
+    if row["task"] == UNGRADED:
+        read |= {"choices"}
     if "choices" not in fields_of(record, layout):
         read -= {"choices", "label"}
     used = [columns[name] for name in read if name in columns]
@@ -869,14 +930,15 @@ class Table:
     fingerprint: str = ""
     samples: dict[str, list[Row]] = field(default_factory=dict)  # from each source, to check
     sources: list[str] = field(default_factory=list)  # each row's, by its short name
-    ungraded: set[int] = field(default_factory=set)  # identities
+    ungraded: set[int] = field(default_factory=set)  # places in `packed`
 
     def add(self, rows: Sequence[Row], fitting: list[bool]) -> None:
         pairs = zip(rows, fitting, strict=True)
         self.packed += [pickle.dumps(row) if fits else None for row, fits in pairs]
         self.identities += map(identity, rows)
         self.tasks.update(row["task"] for row in rows)
-        self.ungraded.update(identity(row) for row in rows if row["task"] == UNGRADED)
+        first = len(self.packed) - len(rows)
+        self.ungraded.update(n for n, row in enumerate(rows, first) if row["task"] == UNGRADED)
 
     def choose(self, count: int) -> set[int]:
         """`count` problems, by their hashes. Length matters only if none of them would fit."""
@@ -892,7 +954,7 @@ class Table:
 
         chosen = self.choose(share_of(len(set(self.identities))))
         if self.ungraded:  # RL skips those, and a cold start must not train on what RL holds out
-            graded = set(self.identities) - self.ungraded
+            graded = {own for n, own in enumerate(self.identities) if n not in self.ungraded}
             chosen.update(heapq.nsmallest(share_of(len(graded)), graded))
         return chosen
 
@@ -921,7 +983,7 @@ class Data:
         refill, index = divmod(index, prompts)
         epoch, position = divmod((step - 1) * prompts + index, len(self.training))
         order = shuffled(len(self.training), derive_seed("epoch", config.seed, refill, epoch))
-        return pickle.loads(self.training[order[position]])
+        return as_taught(pickle.loads(self.training[order[position]]))
 
 
 def demonstrated(config: Config, row: Row) -> Row:
@@ -1136,7 +1198,7 @@ def main(args: list[str]) -> None:
     source = f"data.train={json.dumps(args[:1], ensure_ascii=False)}"
     config = cli.checked_config([*args[1:], source], TASKS)
     for _, row in usable_rows(args[0], "train", config, lambda text: print(text, file=sys.stderr)):
-        if is_bare(config.data, row):
+        if is_bare(config.data, row := as_taught(row)):
             row["prompt"] = parsing.supplied_prompt(conversation(config.data, row))
         keys = ["task", *task_named(row["task"]).fields, "prompt", OWN_REPLY]
         if row["task"] == "custom":  # any column may be what the user's grader reads

@@ -122,7 +122,7 @@ def evaluate(actor: Actor, run: Path, step: int, policy: Policy | None = None) -
 
 
 def loss_on_own_replies(actor: Actor, policy: Policy) -> float:
-    rows = [row for row in actor.data.held_out if data.OWN_REPLY in row]
+    rows = [data.as_taught(row) for row in actor.data.held_out if data.OWN_REPLY in row]
     groups = actor.demonstrate({index: rows[index] for index in distributed.my_share(len(rows))})
     return -mean_over_ranks(joined(own for _, own in logprobs_under(policy, groups, actor.config)))
 
@@ -143,6 +143,8 @@ def majority(group: Group, timeout: float) -> float:
         episode for episode in group if episode.score.formatted or episode.score.correct
     ):
         answer, is_right = stated_answer(episode), episode.score.correct
+        if is_right and is_numeric and not isinstance(episode.row.get("answer"), list):
+            answer = ""  # there is one right answer, be it given as a letter or as its text
         alike = (other for other, verdict in votes if verdict == is_right and agree(other, answer))
         votes[next(alike, answer), is_right] += 1
     most = max(votes.values())

@@ -45,6 +45,8 @@ def weights_in(path: Path, adapter: bool) -> Path:
     run = path if is_run else path.parent
     final, steps = records.read_marker(run / "final").get("step", 0), records.complete_steps(run)
     step = max([final, *steps]) if is_run else final
+    if is_run and (best := records.read_json(run / records.BEST)):
+        say(f"This is the run's newest model. For its best, name {run / best['checkpoint']}")
     require(step, f"{run} has no checkpoint or final/ yet")
     return records.folders(run)[step] if step in steps else run / "final"
 

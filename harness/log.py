@@ -265,7 +265,7 @@ class Log:
 
     def collapse(self, metrics: Record, is_stuck: bool) -> str | None:
         signs = signs_of_collapse(np.array(self.watched), self.config, is_stuck)
-        if not signs or metrics["reward/errors"]:  # a failing grader looks the same
+        if not signs or metrics.get("reward/errors"):  # a failing grader looks the same
             return None
         self.watch_collapse, algo = False, self.config.algo
         advice = f"Start anew with a lower optim.lr than {self.config.optim.lr:g}"

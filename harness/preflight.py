@@ -115,14 +115,13 @@ def check_ungraded(config: Config, dataset: Data) -> None:
 
 def keep_own_replies(config: Config, tokenizer: Any, dataset: Data, context: int) -> None:
     """Leave out the rows that supervised steps cannot use. A reply is never cut short."""
-    is_short, turn_end = (
-        data.length_check(config.data, tokenizer, context // 2),
-        end_of_turn(tokenizer),
-    )
+    is_short = data.length_check(config.data, tokenizer, context // 2)
+    turn_end = end_of_turn(tokenizer)
 
     def lack(row: Row) -> str | None:
         if OWN_REPLY not in row:
-            return "have no reply of their own"
+            return "have no reply of their own, in text and in one turn"
+        row = data.as_taught(row)
         if data.most_tokens(row[OWN_REPLY]) + MARKUP_TOKENS <= context // 2 and is_short(row):
             return None
         prompt, ids = data.build_prompt(config.data, tokenizer, row)
@@ -149,44 +148,35 @@ def keep_own_replies(config: Config, tokenizer: Any, dataset: Data, context: int
 @distributed.main_only
 def check_own_replies(config: Config, tokenizer: Any, dataset: Data) -> None:
     """Show what will be taught, and say where evaluation and RL would not reward it."""
-    count = min(data.ROWS_TO_CHECK, len(dataset.training or range(data.ROWS_TO_CHECK)))
-    places = (divmod(number, config.rollout.prompts) for number in range(count))
-    rows, turn_end = (
-        [dataset.training_row(1 + step, i) for step, i in places],
-        end_of_turn(tokenizer),
-    )
-    prompts = [data.build_prompt(config.data, tokenizer, row)[0] for row in rows]
-    replies = [
-        data.build_reply(config.data, tokenizer, *own, turn_end)
-        for own in zip(rows, prompts, strict=True)
-    ]
-    first = replies[0][1]
-    say(f"Its reply, on which alone the loss is taken ({len(first)} tokens):")
-    say(quoted(tokenizer.decode(first, clean_up_tokenization_spaces=False)) + "\n")
+    turn_end, faults = end_of_turn(tokenizer), Counter[str]()
     require(
         turn_end or tokenizer.eos_token,
         "algo/sft cannot teach a reply to end: this model's tokenizer has no end token",
     )
-    graded = [
-        (text, row) for (text, _), row in zip(replies, rows, strict=True) if row["task"] != UNGRADED
-    ]
-    scores = (
-        data.grade_all(graded, config.reward)
-        if config.reward.check and not config.reward.functions
-        else []
-    )
-    faults = {
-        "are longer than rollout.max_tokens, where evaluation cuts a reply off": sum(
-            len(ids) > config.rollout.max_tokens for _, ids in replies
-        ),
-        "have text that the tokenizer does not know": sum(
-            tokenizer.unk_token_id in ids[:-1] for _, ids in replies
-        ),
-        "are wrong by the task's grader": sum(not score.correct for score in scores),
-    }
-    for fault, found in faults.items():
-        if found:
-            say(f"warning: {found} of {count} replies tried {fault}")
+    count = min(data.ROWS_TO_CHECK, len(dataset.training or range(data.ROWS_TO_CHECK)))
+    for number in range(count):
+        step, index = divmod(number, config.rollout.prompts)
+        row = dataset.training_row(1 + step, index)
+        prompt, _ = data.build_prompt(config.data, tokenizer, row)
+        text, ids = data.build_reply(config.data, tokenizer, row, prompt, turn_end)
+        if number == 0:
+            say(f"Its reply, on which alone the loss is taken ({len(ids)} tokens):")
+            say(quoted(tokenizer.decode(ids, clean_up_tokenization_spaces=False)) + "\n")
+        is_long = len(ids) > config.rollout.max_tokens
+        faults["are longer than rollout.max_tokens, where evaluation cuts a reply off"] += is_long
+        faults["have text that the tokenizer does not know"] += tokenizer.unk_token_id in ids[:-1]
+        if row["task"] != UNGRADED and config.reward.check and not config.reward.functions:
+            is_right = data.grade(text, row, config.reward).correct
+            faults["are wrong by the task's grader"] += not is_right
+            marks = answers.marks_asked(data.question(config.data, row))
+            is_other = marks and not any(
+                m.partition(answers.SLOT)[0].strip() in text for m in marks
+            )
+            faults["mark the answer otherwise than their prompt asks. See data.prompt"] += bool(
+                is_other
+            )
+    for fault, found in (+faults).items():
+        say(f"warning: {found} of {count} replies tried {fault}")
 
 
 @distributed.main_only

@@ -27,8 +27,18 @@ CLOSING = re.compile(r"(?i).*\banswer(?: is:?|:)[* ]+(.+?)\.?$")
 SPREADSHEET_DATE = re.compile(r"(?i)\d\d?-(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(-\d+)?")
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?""")
-REPLY_COLUMNS = ["messages", "conversations", "reply", "completion", "response", "output"]
-REPLY_COLUMNS += ["solution", "answer", "prompt"]
+CHATS = ("messages", "conversations")
+REPLY_COLUMNS = (
+    *CHATS,
+    "reply",
+    "completion",
+    "response",
+    "output",
+    "solution",
+    "answer",
+    "prompt",
+)
+THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 MAX_BARE_WORDS = 3  # of a solution that is only the answer
 LETTERS = string.ascii_uppercase
 
@@ -268,10 +278,11 @@ def own_reply(cells: dict[str, Any], mapped: dict[str, str], has_gold: bool) -> 
             # In a prompt, a short last turn may be the opening words that a reply goes on from.
             is_opening = key == "prompt" and has_gold and not is_solution(said(text))
             if text.strip() and (is_chosen or not is_opening):
+                check_lesson(turns, is_whole=key in (*CHATS, "prompt", *chats))
                 return OwnReply(names[key], text, turns[:-1])
         elif isinstance(value, str | int | float) and text_of(value):
             text, is_long = str(value), len(str(value).split()) > MAX_BARE_WORDS
-            counts = dict.fromkeys(("messages", "conversations", "prompt", *chats), False)
+            counts = dict.fromkeys((*CHATS, "prompt", *chats), False)
             counts["solution"] = is_long or "\n" in text.strip() or bool(stated_answer(text))
             counts["answer"] = is_long and bool(stated_answer(text))  # as GSM8K's is worked
             if is_chosen or counts.get(key, True):
@@ -285,17 +296,27 @@ def said(text: str) -> dict[str, str]:
 
 def last_reply(turns: list[Any]) -> str:
     """The last turn's text if it is the assistant's, with any thought that is stored apart."""
-    last = turns[-1]
-    if not isinstance(last, dict) or ends_in_truth(turns):
+    if not turns or ends_in_truth(turns) or message_of(turns[-1])["role"] != "assistant":
         return ""
-    if any(isinstance(turn, dict) and turn.get("tool_calls") for turn in turns):
-        raise Unusable("its conversation has tool calls, which are no text")
-    message, thought = (
-        message_of(last),
-        text_of(last.get("reasoning_content") or last.get("thinking")),
-    )
-    opening = f"<think>\n{thought}\n</think>\n\n" if thought else ""
-    return opening + message["content"] if message["role"] == "assistant" else ""
+    thought = text_of(next(filter(None, map(turns[-1].get, THOUGHTS)), None))
+    return f"<think>\n{thought}\n</think>\n\n" * bool(thought) + message_of(turns[-1])["content"]
+
+
+def ends_in_reply(value: Any) -> bool:
+    with suppress(Unusable):
+        return bool(last_reply(turns_of(value)))
+    return False
+
+
+def check_lesson(turns: list[Any], is_whole: bool) -> None:
+    """Only a conversation's last turn is taught, and only as the answer to the turn before it."""
+    roles = [message_of(turn)["role"] for turn in turns]
+    if any(turn.get("tool_calls") for turn in turns) or turns[-1].get("weight") == 0:
+        raise Unusable("it has tool calls, or a reply that is not to be learned")
+    if (is_whole or roles[1:]) and (
+        roles[-2:-1] != ["user"] or "assistant" in roles[: not is_whole]
+    ):
+        raise Unusable("its reply follows no user's turn, or takes several turns")
 
 
 # --- Multiple choice ------------------------------------------------------------------------------

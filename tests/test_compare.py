@@ -170,6 +170,16 @@ def test_groups_are_named_by_what_differs(runs, expected, fake):
     assert [group["name"] for group in groups] == expected
 
 
+def test_a_file_that_changed_between_runs_is_warned_of(fake, tmp_path):
+    for seed in (0, 1):
+        args = f"seed={seed}", "data.train=/a.csv", f"optim.micro_batch_tokens={100 + seed}"
+        (final := tmp_path / fake(str(seed), *args) / "final").mkdir()
+        records.write_marker(final, 20, data={"data.train": f"9 rows, hash {seed}"})
+    groups, warnings = compared(tmp_path)
+    assert len(groups) == 1
+    assert "what it holds changed" in warnings
+
+
 def test_a_repeat_is_no_further_seed_but_an_edit_is_a_group(fake, tmp_path):
     fake("a"), fake("b"), fake("c", source="def")
     groups, warnings = compared(tmp_path, tmp_path / "a")

@@ -129,6 +129,14 @@ def test_majority_vote(gold, replies, expected):
     assert evaluate.majority(group, timeout=20) == expected
 
 
+def test_a_choices_letter_and_text_are_one_vote():
+    row = {"task": "math", "question": "?", "answer": "B", "right_choice": "dog"}
+    texts = [f"\\boxed{{{reply}}}" for reply in ("B", "dog", "(B)", "A", "A")]
+    scores = [data.grade(text, row, RewardConfig()) for text in texts]
+    group = [Episode(0, 0, row, "", [], Reply([]), *own) for own in zip(texts, scores, strict=True)]
+    assert evaluate.majority(group, timeout=20) == 1
+
+
 def test_each_source_is_reported_apart_and_pooled_in_training_and_afterwards(job, tmp_path):
     sums = [{"nums": [1, 2, n], "target": 3 + n} for n in range(1, 10)]
     others = [{"nums": [n, 1, 1], "target": n} for n in range(2, 8)]

@@ -154,6 +154,94 @@ def test_a_bare_answer_is_no_reply_unless_it_is_named(tmp_path, chat_job):
         run_training(*chat_job, f"data.train={tmp_path / 'rows.jsonl'}")
 
 
+SYSTEM = {"role": "system", "content": "Be brief."}
+LAYOUTS = {  # each gives row n
+    "prompt and chat": lambda n: {
+        "prompt": f"{n} + 1?",
+        "answer": n + 1,
+        "messages": [SYSTEM, user(f"Add 1 to {n}"), assistant(f"\\boxed{{{n + 1}}}")],
+    },
+    "choices": lambda n: {
+        "question": f"{n}?",
+        "choices": ["x", "y"],
+        "answer": "B",
+        "response": "B",
+    },
+    "alpaca": lambda n: {
+        "instruction": f"Do {n // 2}",
+        "output": "It is done now, sir." if n % 3 else "4",
+    },
+    "chat": lambda n: {"messages": [user(f"Q{n}"), assistant("Hm, well." if n % 2 else WORKED)]},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("overlay", ["algo/sft", "algo/distill"])
+def test_what_rl_holds_out_is_held_out_and_posed_alike(layout, overlay, tmp_path):
+    path = write_jsonl(tmp_path / "rows.jsonl", map(LAYOUTS[layout], range(300)))
+    posed = []
+    for args in ([], [overlay]):
+        config = cli.load_config(["custom", *args, f"data.train={path}"])
+        rows = data.load_rows(config, lambda row: True, print).held_out
+        posed.append({(row["task"], data.question(config.data, row)) for row in rows})
+    assert len(posed[0]) > 5
+    assert posed[0] <= posed[1]
+
+
+@pytest.mark.parametrize(
+    ("record", "args", "whole"),
+    [
+        (LAYOUTS["prompt and chat"](1), [], "<system>Be brief.<end>\n<user>Add 1 to 1|\\boxed{2}"),
+        (LAYOUTS["choices"](1), [], "<user>1?\n\nA. x\nB. y|B"),
+        (
+            {"question": "1?", "choices": ["x", "y"], "response": "It is y, I think."},
+            [],
+            "<user>1?\n\nA. x\nB. y|It is y, I think.",
+        ),
+        ({"question": "2 + 2?", "output": "4"}, [], "<user>2 + 2?|4"),
+        (
+            {"messages": [user("Blue?"), assistant("The answer is yes.")]},
+            [],
+            "<user>Blue?|The answer is yes.",
+        ),
+        (
+            {"instruction": "A 1 or a 7?", "input": "1", "output": "One"},
+            [],
+            "<user>A 1 or a 7?\n\n1|One",
+        ),
+        (
+            {"messages": [user("Q"), assistant("A")], "b": "B"},
+            ["data.columns=[reply=b]"],
+            "<user>Q|B",
+        ),
+        (
+            {"messages": [user("Q"), assistant("A") | {"reasoning": "R"}]},
+            [],
+            "<user>Q|<think>\nR\n</think>\n\nA",
+        ),
+        (
+            {"prompt": [user("Q")], "completion": [assistant("A"), user("B"), assistant("C")]},
+            [],
+            None,
+        ),
+        ({"messages": [user("Q"), assistant("A"), assistant("B")]}, [], None),
+        ({"messages": [user("Q"), assistant("A") | {"weight": 0}]}, [], None),
+        ({"text": "Once upon a time"}, ["data.columns=[reply=text]"], None),
+    ],
+)
+def test_a_reply_is_taught_after_the_words_that_it_answers(record, args, whole, tmp_path):
+    row, config = parsed(tmp_path, record, "algo/sft", *args)
+    prompt, _ = data.build_prompt(config.data, chat_tokenizer(), row := data.as_taught(row))
+    taught = f"{prompt.removesuffix(chr(10) + '<assistant>')[:-5]}|{row.get('own_reply')}"
+    assert (taught if "own_reply" in row else None) == whole
+
+
+def test_a_base_model_gets_a_chat_as_a_dialogue(tmp_path):
+    row, config = parsed(tmp_path, {"messages": [user("Q"), assistant("Hm, so.")]}, "algo/sft")
+    prompt, _ = data.build_prompt(config.data, chat_tokenizer(None), data.as_taught(row))
+    assert prompt.endswith("User: Q\n\nAssistant:")
+
+
 def test_a_reply_is_never_cut_short(chat_job, tmp_path, capsys):
     rows = [{"prompt": "Count", "completion": "1 " * length} for length in (3, 80, 100)]
     run = run_training(*chat_job, f"data.train={write_jsonl(tmp_path / 'long.jsonl', rows)}")
