@@ -170,10 +170,8 @@ def read_run(folder: Path, options: Options) -> Run:
             point = {"step": line["step"], "tokens": round(tokens), "seconds": seconds}
             curve[line["step"]] = point | {"accuracy": numbers[key]}
     require(options.replies == "greedy" or config.eval.samples, f"{folder} has no eval.samples")
-    has = (
-        ", ".join(sorted(k for k in known if k.startswith("eval/") and k.endswith(name))) or "none"
-    )
-    require(curve, f"{folder} has no {key} to compare. Of that kind, its metrics have {has}")
+    has = ", ".join(sorted(k for k in known if k.startswith("eval/") and k.endswith(name)))
+    require(curve, f"{folder} has no {key} to compare. Of that kind, it has {has or 'none'}")
     left_out = {"seed", "out", *options.ignore, *OF_SAMPLED_REPLIES * (options.replies == "greedy")}
     config.eval.temperature = config.eval.temperature or config.rollout.temperature
     own = {key: value for key, _, value in settings(config) if key not in left_out}

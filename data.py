@@ -776,9 +776,7 @@ def row_to_teach(record: Record, fields: Fields, config: Config) -> Row:
     if reply and reply.before and "question" not in mapped_columns(mappings):
         asked = reply.before
     elif column_key(column) in parsing.CHATS and parsing.ends_in_reply(asked):
-        asked = (
-            parsing.turns_of(asked)[:-1] or None
-        )  # its last turn is another reply, not the opening words of this one
+        asked = parsing.turns_of(asked)[:-1] or None  # another reply, not this one's first words
     try:
         row = graded_row(fields, config)
     except Unusable:
@@ -788,6 +786,7 @@ def row_to_teach(record: Record, fields: Fields, config: Config) -> Row:
     if row["task"] != UNGRADED:
         task, text = task_named(row["task"]), answers.after_thinking(reply.text)
         is_marked = (answers.last_code if task.runs_programs else answers.final_answer)(text)
+        # RL's prompt may be another column's, or may end in the first words of a reply.
         is_elsewhere = asked is reply.before and reply.column != column
         is_begun = asked is not fields.get("prompt") and parsing.ends_in_reply(row.get("prompt"))
         if is_elsewhere or is_begun or not (is_marked or row["task"] == "custom"):
@@ -806,10 +805,8 @@ def ungraded_row(fields: Fields, asked: Any) -> Row:
         row["prompt"] = prompt
     row["question"] = row["question"] or parsing.question_in(prompt)
     with suppress(Unusable):
-        posed = multiple_choice(fields)
-        if posed and not parsing.are_shown(
-            posed[1], parsing.question_in(prompt or row["question"])
-        ):
+        posed, text = multiple_choice(fields), parsing.question_in(prompt or row["question"])
+        if posed and not parsing.are_shown(posed[1], text):
             row["after"].append(parsing.lettered(posed[1]))
     pose(row)
     return row
@@ -821,15 +818,11 @@ def as_taught(row: Row) -> Row:
 
 def reply_in(record: Record, fields: Fields, config: Config) -> parsing.OwnReply | None:
     has_gold = bool(fields.keys() & {"answer", "nums", "tests"})
+    mapped = mapped_columns(tuple(config.data.columns))
     with suppress(Unusable):
-        found = parsing.own_reply(
-            record.columns, mapped_columns(tuple(config.data.columns)), has_gold
-        )
-        return (
-            None
-            if found and found.text in (fields.get("question"), fields.get("prompt"))
-            else found
-        )
+        found = parsing.own_reply(record.columns, mapped, has_gold)
+        if found and found.text not in (fields.get("question"), fields.get("prompt")):
+            return found
     return None
 
 

@@ -71,9 +71,9 @@ def export(path: str | Path, options: Options) -> None:
     require(is_free, f"out: {out} holds something already: choose another")
 
     saved, run_config = Saved.at(str(folder)), cli.run_config_of(str(folder))
-    config = (
-        saved.config if saved else cli.load_config([str(run_config)]) if run_config else Config()
-    )
+    config = saved.config if saved else Config()
+    if run_config and not saved:
+        config = cli.load_config([str(run_config)])
     source = Source.of(config, "export.py", saved.base if saved else str(folder))
     if options.adapter:
         require(config.lora.rank, f"adapter=true: {folder} was not trained with lora.rank")

@@ -28,16 +28,7 @@ SPREADSHEET_DATE = re.compile(r"(?i)\d\d?-(jan|feb|mar|apr|may|jun|jul|aug|sep|o
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?""")
 CHATS = ("messages", "conversations")
-REPLY_COLUMNS = (
-    *CHATS,
-    "reply",
-    "completion",
-    "response",
-    "output",
-    "solution",
-    "answer",
-    "prompt",
-)
+REPLY_COLUMNS = ("reply", "completion", "response", "output", "solution", "answer")
 THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 MAX_BARE_WORDS = 3  # of a solution that is only the answer
 LETTERS = string.ascii_uppercase
@@ -264,12 +255,9 @@ class OwnReply(NamedTuple):
 def own_reply(cells: dict[str, Any], mapped: dict[str, str], has_gold: bool) -> OwnReply | None:
     """From the first column that has one. `mapped` is data.columns."""
     names = {column_key(name): name for name in cells}
-    chats = [mapped["prompt"]] if "prompt" in mapped else []
-    usual = [
-        key
-        for key in (*REPLY_COLUMNS, *chats)
-        if key not in mapped.values() or key in (*chats, mapped.get("answer"))
-    ]
+    chats = [*CHATS, "prompt", mapped.get("prompt")]  # these hold a reply only as a last turn
+    taken = set(mapped.values()) - {mapped.get("prompt"), mapped.get("answer")}
+    usual = [key for key in (*CHATS, *REPLY_COLUMNS, *chats) if key and key not in taken]
     for key in filter(names.__contains__, [mapped["reply"]] if "reply" in mapped else usual):
         value, is_chosen = cells[names[key]], "reply" in mapped
         turns = turns_of(value)
@@ -278,11 +266,11 @@ def own_reply(cells: dict[str, Any], mapped: dict[str, str], has_gold: bool) -> 
             # In a prompt, a short last turn may be the opening words that a reply goes on from.
             is_opening = key == "prompt" and has_gold and not is_solution(said(text))
             if text.strip() and (is_chosen or not is_opening):
-                check_lesson(turns, is_whole=key in (*CHATS, "prompt", *chats))
+                check_lesson(turns, is_whole=key in chats)
                 return OwnReply(names[key], text, turns[:-1])
         elif isinstance(value, str | int | float) and text_of(value):
             text, is_long = str(value), len(str(value).split()) > MAX_BARE_WORDS
-            counts = dict.fromkeys((*CHATS, "prompt", *chats), False)
+            counts = dict.fromkeys(chats, False)
             counts["solution"] = is_long or "\n" in text.strip() or bool(stated_answer(text))
             counts["answer"] = is_long and bool(stated_answer(text))  # as GSM8K's is worked
             if is_chosen or counts.get(key, True):
@@ -313,9 +301,11 @@ def check_lesson(turns: list[Any], is_whole: bool) -> None:
     roles = [message_of(turn)["role"] for turn in turns]
     if any(turn.get("tool_calls") for turn in turns) or turns[-1].get("weight") == 0:
         raise Unusable("it has tool calls, or a reply that is not to be learned")
-    if (is_whole or roles[1:]) and (
-        roles[-2:-1] != ["user"] or "assistant" in roles[: not is_whole]
-    ):
+    if not is_whole and roles[0] == "assistant":  # it goes on from a prompt in another column
+        is_answer = len(roles) == 1
+    else:
+        is_answer = roles[-2:-1] == ["user"]
+    if not is_answer:
         raise Unusable("its reply follows no user's turn, or takes several turns")
 
 

@@ -14,6 +14,8 @@ git ls-tree --name-only "$release" configs/algo/ | tar -c -T - | tar -x -C "$cop
 cd "$copy"
 # Its oracle takes a KL reward from the sampler's log-probs, which was a wrong result.
 sed -i.before 's/episode.reply.logprobs\[t\] - episode.ref/episode.old_logprobs[t] - episode.ref/' tests/papers.py
+# samples.jsonl has whole groups of 8, and more fields beside the released ones.
+sed -i.before 's/\[sample.keys() for sample in samples\] == \(.*\) \* 12/[s.keys() \& {*REPLY_FIELDS, "step"} for s in samples] == \1 * 96/' tests/test_train.py
 # Left out: one test that counts passes without that correction; one that measures kept memory, which
 # is gone; and one that wants a list of gold answers refused, which is now read. Of the slow tests,
 # those in test_launchers.py cannot pass: they copy the project without harness/ and support/.
