@@ -26,6 +26,7 @@ MAX_WORDS = 12  # of a gold answer
 CLOSING = re.compile(r"(?i).*\banswer(?: is:?|:)[* ]+(.+?)\.?$")
 SPREADSHEET_DATE = re.compile(r"(?i)\d\d?-(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(-\d+)?")
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+ROLES |= {role: role for role in ("system", "user", "assistant")}
 ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?""")
 CHATS = ("messages", "conversations")
 REPLY_COLUMNS = ("reply", "completion", "response", "output", "solution", "answer")
@@ -139,7 +140,7 @@ def message_of(value: Any) -> dict[str, str]:
         if isinstance(content, list):
             content = "\n".join(map(text_of_part, content))
         if isinstance(role, str) and isinstance(content, str):
-            return {"role": ROLES.get(role, role), "content": checked(content)}
+            return {"role": ROLES.get(role.strip().lower(), role), "content": checked(content)}
     raise Unusable("a message of its prompt lacks a role, or text as its content")
 
 

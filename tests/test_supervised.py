@@ -130,6 +130,10 @@ def parsed(tmp_path, record, *args, notify=print):
         ({"instruction": "2 + 3?", "input": "", "output": WORKED}, "math"),
         ({"problem": "2 + 3?", "solution": WORKED, "answer": "5"}, "math"),
         ({"question": "2 + 3?", "answer": WORKED}, "math"),
+        (
+            {"messages": [user("2 + 3?") | {"role": " USER"}, {"from": "GPT", "value": WORKED}]},
+            "math",
+        ),
     ],
 )
 def test_where_a_rows_own_reply_is_found(record, task, tmp_path):
