@@ -27,6 +27,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import data
@@ -59,9 +60,7 @@ class Outcome(NamedTuple):
 
 def play_all(actor: Actor, rows: list[Row], samples: int, temperature: float) -> list[Group]:
     mine = {index: rows[index] for index in distributed.my_share(len(rows))}
-    with actor.signals.stopping_point(break_off=not actor.sampler.waits_for_ranks):
-        groups = actor.play(mine, step=0, samples=samples, temperature=temperature)
-    return groups
+    return actor.play(mine, step=0, samples=samples, temperature=temperature)
 
 
 def write_replies(groups: list[Group], path: Path, sources: Sequence[str] = ()) -> list[Record]:
@@ -70,8 +69,8 @@ def write_replies(groups: list[Group], path: Path, sources: Sequence[str] = ()) 
     )
     if distributed.rank() == 0:
         path.parent.mkdir(exist_ok=True)
-        with records.replacing(path) as partial:
-            records.write_lines(partial, lines)
+        with records.replacing(path) as new:
+            records.write_lines(new, lines)
     return lines
 
 
@@ -80,12 +79,18 @@ def measure(
 ) -> tuple[list[Group], list[Group], dict[str, Figures]]:
     """This rank's greedy and sampled groups, and each source's figures, with all pooled as ""."""
     rows, sources, settings = actor.data.held_out, actor.data.sources, actor.config.eval
-    greedy, sampled, k = play_all(actor, rows, samples=1, temperature=0.0), [], settings.samples
+    stopping_point = partial(
+        actor.signals.stopping_point, break_off=not actor.sampler.waits_for_ranks
+    )
+    with stopping_point():
+        greedy = play_all(actor, rows, samples=1, temperature=0.0)
     verdicts = [line["correct"] for line in write_replies(greedy, greedy_file, sources)]
-    tries, votes = [], {}
-    if k:
+    sampled, tries, votes = [], [], {}
+    if k := settings.samples:
         actor = replace(actor, sampler=actor.sampler.with_settings(settings.top_k, settings.top_p))
-        sampled = play_all(actor, rows, k, settings.temperature or actor.config.rollout.temperature)
+        temperature = settings.temperature or actor.config.rollout.temperature
+        with stopping_point():
+            sampled = play_all(actor, rows, k, temperature)
         tries = [line["correct"] for line in write_replies(sampled, sampled_file, sources)]
         mine = [(group[0].index, majority(group, actor.config.reward.timeout)) for group in sampled]
         votes = dict(distributed.gather(mine, "samplers"))

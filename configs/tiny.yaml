@@ -16,7 +16,7 @@ rollout:
   prompts: 64
   samples: 8
   max_tokens: 8
-  max_batch: 512
+  max_batch: 2048
 reward:
   format: 0  # the warm-up has taught it
 algo:
@@ -39,12 +39,12 @@ log:
 # before it has learned to read the target, unless groups are large enough to keep trying the others.
 under:
   algo/masked_is:
-    rollout: {prompts: 32, samples: 32, max_batch: 1024}
+    rollout: {prompts: 32, samples: 32}
   algo/ppo algo/cispo algo/dual_clip algo/sapo algo/dppo algo/scalerl:
-    rollout: {prompts: 32, samples: 32, max_batch: 1024}
+    rollout: {prompts: 32, samples: 32}
     optim: {lr: 5e-4}
   algo/dr_grpo:
-    rollout: {samples: 32, max_batch: 2048}
+    rollout: {prompts: 64, samples: 32}
     optim: {lr: 3e-4}
   algo/gspo:
     optim: {lr: 5e-4}

@@ -13,6 +13,7 @@ import re
 import sys
 import textwrap
 import time
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
@@ -153,30 +154,39 @@ def load_config(args: Sequence[str], fit_overlay: bool = True) -> Config:
     config, paths = Config(), list(map(find_config, names))
     overlays = [path for path in paths if path.resolve().parent == (RECIPES / "algo").resolve()]
     overlay = f"algo/{overlays[-1].stem}" if overlays and fit_overlay else None
+    fits: list[dict[str, Any]] = []
     for path in paths:
         try:
             tree = parse_yaml(readers.decode(path.read_bytes()))
             require(tree, "it holds no settings")
-            for key, value in settings_in(tree, overlay):
+            own = list(fits_for(overlay, tree.pop("under", None) if isinstance(tree, dict) else {}))
+            for key, value in flatten(tree):
                 assign(config, key, value)
+                fits = [fit for fit in fits if key not in fit or path in overlays]
+            fits += own
         except (UserError, OSError) as error:
             raise UserError(f"{path}: {getattr(error, 'strerror', error)}") from None
     for override in overrides:
         key, text = override.split("=", 1)
         assign(config, key, parse_override(key, text))
+        fits = [fit for fit in fits if key not in fit]
+    for key, value in (item for fit in fits for item in fit.items()):
+        assign(config, key, value)
     validate(config)
     return config
 
 
-def settings_in(tree: Any, overlay: str | None) -> Iterator[tuple[str, Any]]:
-    """A file's own, and then those that it has `under` the overlay in use."""
-    under = (tree.pop("under", None) if isinstance(tree, dict) else None) or {}
-    yield from flatten(tree)
-    require(isinstance(under, dict), "under takes lines like `algo/ppo: {optim.lr: 1e-4}`")
-    for names, changes in under.items():
+def fits_for(overlay: str | None, under: Any) -> Iterator[dict[str, Any]]:
+    """A file's `under`, by section. Each holds whole or not at all, as a batch's shape must."""
+    require(isinstance(under or {}, dict), "under takes lines like `algo/ppo: {optim.lr: 1e-4}`")
+    for names, changes in (under or {}).items():
         for name in names.split():
             require(name.startswith("algo/") and name in recipes(), f"under: no overlay is {name}")
-        yield from flatten(changes if overlay in names.split() else None)
+        sections, trial = defaultdict[str, dict[str, Any]](dict), Config()
+        for key, value in flatten(changes):
+            assign(trial, key, value)
+            sections[key.partition(".")[0]][key] = value
+        yield from sections.values() if overlay in names.split() else ()
 
 
 def as_begun(config: Config, words: Sequence[str]) -> Config:

@@ -35,7 +35,13 @@ VARIANTS = {
     ],
     "dapo": ["algo/dapo", "rollout.prompts=5", "algo.mask_cut_off=true", "algo.entropy_coef=0"],
     "scalerl": ["algo/scalerl", "rollout.prompts=7", "algo.minibatches=2", "eval.samples=3"],
-    "sft": ["algo/sft", "rollout.prompts=7", "data.numbers=[2,3,4]", "eval.size=2"],
+    "sft": [
+        "algo/sft",
+        "rollout.prompts=7",
+        "data.numbers=[2,3,4]",
+        "eval.size=2",
+        "algo.entropy_coef=0",
+    ],
     "idle-ppo": ["algo/ppo", "rollout.prompts=1", "reward.format=0.1", "algo.epochs=2"],
     "idle": ["rollout.prompts=1", "eval.size=1", "rollout.backend=hf"],  # no work but on rank 0
 }

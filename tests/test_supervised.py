@@ -53,7 +53,11 @@ def chat_tokenizer(template=CHAT):
 
 
 CHATS = [
-    [*[user("Hi"), assistant("Hello")] * (n % 2), user(f"Say é {n}"), assistant("é! " * n + "So.")]
+    [
+        *[user("Hi"), assistant("Hello")] * (n % 2),
+        user(f"Say é {n}"),
+        assistant("é! " * n + "So it is said."),
+    ]
     for n in range(7)
 ]
 

@@ -419,12 +419,12 @@ def test_a_config_built_by_hand_is_validated(section, name, value, message, tmp_
     ids=["dicts", "data set", "arrays"],
 )
 def test_a_grader_and_rows_in_memory_equal_those_in_files(rows, job, tmp_path):
-    (tmp_path / "mine.py").write_text("def grade(reply, row): return '+' in reply", "utf-8")
+    (tmp_path / "mine.py").write_text("def has_plus(reply, row): return '+' in reply", "utf-8")
     files = [
         f"data.train={write_jsonl(tmp_path / 'a.jsonl', PUZZLES)}",
         f"out={tmp_path / 'files'}",
     ]
-    expected = run_training(*job, *files, f"reward.function={tmp_path / 'mine.py'}:grade")
+    expected = run_training(*job, *files, f"reward.function={tmp_path / 'mine.py'}:has_plus")
     assert_identical(train.train(job, has_plus, rows).folder, expected)
 
 

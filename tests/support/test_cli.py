@@ -148,6 +148,24 @@ def test_a_recipe_fits_itself_to_the_last_overlay_and_later_settings_win(tmp_pat
         assert from_file(tmp_path, recipe, *args).optim.lr == lr
     with pytest.raises(UserError, match="no overlay is algo/poo"):
         from_file(tmp_path, recipe.replace("ppo", "poo"))
+    with pytest.raises(UserError, match=r"yaml: unknown setting 'optim\.rl'"):
+        from_file(tmp_path, recipe.replace("lr: 2", "rl: 2"))
+    recipe = "under: {algo/ppo: {algo.minibatches: 2}}"  # the overlay has its own
+    assert from_file(tmp_path, recipe, "algo/ppo").algo.minibatches == 2
+
+
+@pytest.mark.parametrize(
+    ("word", "expected"),
+    [
+        ("rollout.temperature=0.9", (32, 32, 5e-4)),
+        ("optim.lr=0.1", (32, 32, 0.1)),
+        ("rollout.prompts=4", (4, 8, 5e-4)),
+        ("rollout.samples=4", (64, 4, 5e-4)),
+    ],
+)
+def test_a_fitted_section_yields_as_a_whole(word, expected):
+    config = cli.load_config(["tiny", "algo/ppo", word])
+    assert (config.rollout.prompts, config.rollout.samples, config.optim.lr) == expected
 
 
 def test_a_run_from_before_its_recipe_was_fitted_resumes_with_its_command(tmp_path):
