@@ -50,3 +50,5 @@ under:
     optim: {lr: 5e-4}
   algo/dapo:
     optim: {lr: 2e-4}
+  algo/distill:  # as many replies a step, but a teacher's signal needs no groups
+    rollout: {prompts: 512, samples: 1}
