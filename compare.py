@@ -420,7 +420,7 @@ def plot(result: Record, path: Path) -> None:
         axes.grid(alpha=0.3)
     panels[0].set_ylabel(f"Held-out {result['measure']}")
     panels[0].yaxis.set_major_formatter(PercentFormatter(1))
-    names = [f"{group['name']:.110} ({len(group['seeds'])} seed(s))" for group in groups]
+    names = [f"{group['name']:.110} (n = {len(group['seeds'])})" for group in groups]
     title = "Lines are means, and bands run from the lowest seed to the highest"
     figure.legend(panels[0].lines, names, title=title, loc="outside lower center", frameon=False)
     figure.savefig(path, format="png", dpi=100)

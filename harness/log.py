@@ -80,7 +80,7 @@ def rewind(run: Path, step: int) -> None:
 
 def is_metrics(record: Record) -> bool:
     """A user may have added a note, but what is plotted must be numbers."""
-    keys = (*PANELS, *TAUGHT, *WATCHED, "eval/accuracy", "eval/loss")
+    keys = (*PANELS, *TAUGHT, *WATCHED, "eval/accuracy", "eval/loss", "grad_norm")
     return all(isinstance(record.get(key), int | float | None) for key in keys)
 
 
@@ -309,6 +309,8 @@ def plot_curves(history: list[dict[str, Any]], path: Path) -> None:
     for key, title in TAUGHT.items():
         if series(history, key).size:
             shown[1] = key, title
+    if series(history, "sft/loss").size:  # supervised steps measure no entropy
+        shown[3] = "grad_norm", "Gradient norm"
     for axes, (key, title) in zip(panels, shown, strict=True):
         steps, values = series(history, key)
         axes.plot(steps, values, ".", color="C0", alpha=0.25, markersize=3)
