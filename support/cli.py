@@ -159,11 +159,11 @@ def load_config(args: Sequence[str], fit_overlay: bool = True) -> Config:
         try:
             tree = parse_yaml(readers.decode(path.read_bytes()))
             require(tree, "it holds no settings")
-            own = list(fits_for(overlay, tree.pop("under", None) if isinstance(tree, dict) else {}))
+            under = tree.pop("under", None) if isinstance(tree, dict) else None
             for key, value in flatten(tree):
                 assign(config, key, value)
                 fits = [fit for fit in fits if key not in fit or path in overlays]
-            fits += own
+            fits += fits_for(overlay, under or {}, is_recipe=path.parent == RECIPES)
         except (UserError, OSError) as error:
             raise UserError(f"{path}: {getattr(error, 'strerror', error)}") from None
     for override in overrides:
@@ -176,11 +176,11 @@ def load_config(args: Sequence[str], fit_overlay: bool = True) -> Config:
     return config
 
 
-def fits_for(overlay: str | None, under: Any) -> Iterator[dict[str, Any]]:
+def fits_for(overlay: str | None, under: Any, is_recipe: bool) -> Iterator[dict[str, Any]]:
     """A file's `under`, by section. Each holds whole or not at all, as a batch's shape must."""
-    require(isinstance(under or {}, dict), "under takes lines like `algo/ppo: {optim.lr: 1e-4}`")
-    for names, changes in (under or {}).items():
-        for name in names.split():
+    require(isinstance(under, dict), "under takes lines like `algo/ppo: {optim.lr: 1e-4}`")
+    for names, changes in under.items():
+        for name in () if is_recipe else names.split():  # a fork may have deleted an overlay
             require(name.startswith("algo/") and name in recipes(), f"under: no overlay is {name}")
         sections, trial = defaultdict[str, dict[str, Any]](dict), Config()
         for key, value in flatten(changes):

@@ -154,6 +154,14 @@ def test_a_recipe_fits_itself_to_the_last_overlay_and_later_settings_win(tmp_pat
     assert from_file(tmp_path, recipe, "algo/ppo").algo.minibatches == 2
 
 
+def test_tiny_names_real_overlays_and_outlives_them(tmp_path, monkeypatch):
+    text = (cli.RECIPES / "tiny.yaml").read_text("utf-8")
+    assert from_file(tmp_path, text) == (expected := cli.load_config(["tiny"]))
+    (tmp_path / "tiny.yaml").write_text(text, "utf-8")
+    monkeypatch.setattr(cli, "RECIPES", tmp_path)
+    assert cli.load_config(["tiny"]) == expected
+
+
 @pytest.mark.parametrize(
     ("word", "expected"),
     [
