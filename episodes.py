@@ -1,6 +1,7 @@
 """Sample, grade, keep: from rows to episodes, the record that joins sampling to the update."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -93,6 +94,9 @@ class Actor:
             self.grade(flatten(groups), step)
         return groups
 
+    def stopping_point(self) -> AbstractContextManager[None]:
+        return self.signals.stopping_point(break_off=not self.sampler.waits_for_ranks)
+
     def demonstrate(self, rows: dict[int, Row]) -> list[Group]:
         """For supervised steps: each row's own reply, as a group of one."""
         tokenizer, groups = self.sampler.tokenizer, []
@@ -128,7 +132,7 @@ class Actor:
         first = round_number * rollout.prompts
         indices = [first + index for index in distributed.my_share(rollout.prompts)]
         rows = {i: self.data.training_row(step, i) for i in indices}
-        with self.signals.stopping_point(break_off=not self.sampler.waits_for_ranks):
+        with self.stopping_point():
             if self.config.algo.is_supervised:
                 return self.demonstrate(rows)
             groups = self.play(rows, step, rollout.samples, rollout.temperature)

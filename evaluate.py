@@ -27,7 +27,6 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import data
@@ -79,17 +78,14 @@ def measure(
 ) -> tuple[list[Group], list[Group], dict[str, Figures]]:
     """This rank's greedy and sampled groups, and each source's figures, with all pooled as ""."""
     rows, sources, settings = actor.data.held_out, actor.data.sources, actor.config.eval
-    stopping_point = partial(
-        actor.signals.stopping_point, break_off=not actor.sampler.waits_for_ranks
-    )
-    with stopping_point():
+    with actor.stopping_point():
         greedy = play_all(actor, rows, samples=1, temperature=0.0)
     verdicts = [line["correct"] for line in write_replies(greedy, greedy_file, sources)]
     sampled, tries, votes = [], [], {}
     if k := settings.samples:
         actor = replace(actor, sampler=actor.sampler.with_settings(settings.top_k, settings.top_p))
         temperature = settings.temperature or actor.config.rollout.temperature
-        with stopping_point():
+        with actor.stopping_point():
             sampled = play_all(actor, rows, k, temperature)
         tries = [line["correct"] for line in write_replies(sampled, sampled_file, sources)]
         mine = [(group[0].index, majority(group, actor.config.reward.timeout)) for group in sampled]
