@@ -91,11 +91,12 @@ class Packed:
 
     def pieces(self, budget: int) -> Iterator["Packed"]:
         """For prefill: the row, `budget` tokens a pass. Each reads the K and V recorded so far."""
-        self.recorded = []
-        for start in range(0, self.total, budget):
+        self.recorded = self.recorded if self.start else []
+        for start in range(self.start, self.total, budget):
             piece, stop = copy.copy(self), start + budget
-            if self.total > budget:
-                piece.ids, piece.positions = self.ids[:, start:stop], self.positions[:, start:stop]
+            if self.total - self.start > budget:
+                here = slice(start - self.start, stop - self.start)
+                piece.ids, piece.positions = self.ids[:, here], self.positions[:, here]
                 piece.start, piece.segments = start, []
                 for path, new in self.segments:
                     if path[-1] >= start and path[-new] < stop:
@@ -286,6 +287,11 @@ class Decoding:
         self.size, self.is_full = len(rows), False
         return order
 
+    def read(self, rows: Tensor, positions: Tensor) -> list[list[Tensor]]:
+        """By layer, the K and V of these reply tokens: (T, Hkv, D)."""
+        offsets = positions - self.prompt_lengths[self.prompt[rows]]
+        return [[x[rows, :, offsets] for x in layer] for layer in self.reply_cache]
+
     def times_prompt(self, x: Tensor, matrices: Tensor) -> Tensor:
         """Each reply's (Hkv, R, A) times its prompt's (Hkv, A, B), without copying the prompt's."""
         if self.is_full:
@@ -364,6 +370,9 @@ class Slots:
         self.lengths[self.filled :] = 0  # so that idle rows are cheap, and stay in their slots
         return order
 
+    def read(self, rows: Tensor, positions: Tensor) -> list[list[Tensor]]:
+        return [[x[rows, positions] for x in layer] for layer in self.cache]
+
     def advance(self) -> Tensor:
         """Begin the next forward pass, and return the positions of its tokens, (N, 1)."""
         self.positions = self.lengths[: self.size].long()
@@ -409,6 +418,77 @@ class Slots:
             scale=scale,
         )
         return output.flatten(1, 2)[:, None]  # (N, 1, H, D)
+
+
+class Continued(Packed):
+    """Sequences whose beginnings are recorded already, at `paths`. The row holds only the rest."""
+
+    def __init__(
+        self,
+        sequences: Sequence[list[int]],
+        paths: Sequence[np.ndarray],
+        parts: list[Any],  # each by layer, K and V: (T, Hkv, D). The paths index them all, joined
+        kernel: str,
+    ) -> None:
+        self.device, self.kernel = parts[0][0][0].device, kernel
+        self.start = self.total = sum(len(part[0][0]) for part in parts)
+        self.segments, self.paths, self.layer = [], {}, 0
+        ids: list[int] = []
+        positions: list[int] = []
+        for index, (sequence, known) in enumerate(zip(sequences, paths, strict=True)):
+            new = len(sequence) - len(known)
+            self.paths[index] = np.concatenate([known, np.arange(self.total, self.total + new)])
+            self.segments.append(Segment(self.paths[index], new))
+            ids += sequence[len(known) :]
+            positions += range(len(known), len(sequence))
+            self.total += new
+        self.ids, self.positions = self.tensor(ids)[None], self.tensor(positions)[None]
+        room = [[x.new_empty(len(ids), *x.shape[1:]) for x in layer] for layer in parts[0]]
+        self.recorded = [
+            [torch.cat(pieces) for pieces in zip(*layer, strict=True)]
+            for layer in zip(*parts, room, strict=True)
+        ]
+        self.plan = PLANS[kernel](self)
+
+
+class History:
+    """The K and V of all that a batch's replies have read, kept between their turns.
+
+    A prompt's are there once, however many replies it has. Replies go by any numbers.
+    """
+
+    def __init__(self) -> None:
+        self.parts: list[Any] = []  # as in Continued
+        self.paths: dict[int, np.ndarray] = {}  # by reply
+        self.total = 0
+
+    def continued(self, sequences: dict[int, list[int]], kernel: str) -> Continued:
+        paths = [self.paths[reply] for reply in sequences]
+        row = Continued(list(sequences.values()), paths, self.parts, kernel)
+        self.parts, self.total = [], 0  # the row has them now, until `add_row`
+        return row
+
+    def add_row(self, row: Packed, replies: list[list[int]]) -> None:
+        """Once it has been run, with the replies that follow each of its sequences."""
+        for index, own in enumerate(replies):
+            self.paths |= dict.fromkeys(own, self.total + row.paths[index])
+        self.parts.append(row.recorded)
+        self.total += row.total
+
+    def add_decoded(self, layout: Decoding | Slots, ended: list[tuple[int, int, int]]) -> None:
+        """Before they leave the layout: replies, each with its row and the tokens it has read."""
+        rows: list[int] = []
+        positions: list[int] = []
+        for reply, row, length in ended:
+            known = len(self.paths[reply])
+            added = np.arange(self.total, self.total + length - known)
+            self.paths[reply] = np.concatenate([self.paths[reply], added])
+            rows += [row] * len(added)
+            positions += range(known, length)
+            self.total += len(added)
+        if rows:
+            device = self.parts[0][0][0].device
+            self.parts.append(layout.read(*torch.tensor([rows, positions], device=device)))
 
 
 def cache_width(lm: Any) -> int:

@@ -300,9 +300,9 @@ def mismatches(runs: list[Run]) -> list[str]:
     if described(lambda line: line.get("source")):
         found.append(f"the runs differ in code: {described(code)}")
     if len(distinct(line.get("graders") for _, line in lines)) > len(
-        distinct(run.config.reward.functions for run, _ in lines)
+        distinct(run.config.own_code for run, _ in lines)
     ):
-        found.append("the runs differ in the code of their reward functions")
+        found.append("the runs differ in the code of their reward functions or tools")
     for name in ["python", *records.LIBRARIES]:
         if text := described(partial(version_of, name)):
             found.append(f"the runs differ in {name}: {text}")

@@ -72,6 +72,9 @@ class TinyConfig:
     width: int = setting(64, "Its hidden size; the head size is width / heads", least=2)
     heads: int = setting(8, "Its attention heads", least=1)
     warmup_steps: int = setting(400, "Supervised steps on the answer format alone", least=0)
+    format: Literal["countdown", "guess", "calculator"] = setting(
+        "countdown", "The recipe whose words and format it is taught"
+    )
 
 
 @dataclass
@@ -135,9 +138,9 @@ class RolloutConfig:
     )
     prompts: int = setting(32, "Prompts a step, over all ranks", least=1)
     samples: int = setting(8, "Replies to each prompt", least=1)
-    max_tokens: int = setting(1024, "Longest reply, in tokens", least=1)
+    max_tokens: int = setting(1024, "Longest reply, in tokens, with any observations", least=1)
     temperature: float = setting(1.0, "Temperature of sampling and of all log-probs", above=0)
-    stop: list[str] = setting(["</answer>"], "Strings that end a reply and stay part of it")
+    stop: list[str] = setting(["</answer>"], "Strings that end a turn and stay part of it")
     max_batch: int = adjustable(
         256, "Most replies that a rank decodes at once; on a GPU, fewer if memory is short", least=1
     )
@@ -154,6 +157,29 @@ class RolloutConfig:
         "Fixed-shape decoding in the shared sampler, as CUDA graphs on a GPU. auto: on where "
         "graphs can be captured",
     )
+    env: str | None = setting(
+        None,
+        "file.py:Class, or the built-in guess or guess_blind. Class(row) is made for each reply, "
+        "and its step(text) answers each turn with (observation, reward, done)",
+    )
+    tools: list[str] = setting(
+        [], "What a reply may call: each a file.py:function, or the built-in python or calculator"
+    )
+    max_turns: int = setting(8, "Most turns of a reply, with rollout.env or tools", least=1)
+    max_observation: int = setting(
+        512, "Tokens of an observation, beyond which its middle is cut out", least=16
+    )
+    tool_timeout: float = setting(10.0, "Seconds for one call of a tool", above=0, most=3600)
+    workers: int | None = adjustable(
+        None,
+        "Most tool calls or slow environment steps that a rank runs at once. Unset: its share of "
+        "the cores, but at least 8",
+        least=1,
+    )
+
+    @property
+    def has_turns(self) -> bool:
+        return bool(self.env or self.tools)
 
     @property
     def ranks_per_engine(self) -> int:
@@ -446,6 +472,17 @@ class Config:
     log: LogConfig = field(default_factory=LogConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
 
+    @property
+    def grades_by_task(self) -> bool:
+        """Whether the built-in graders have a say, so that rows must suit them."""
+        return self.reward.uses_task and not self.rollout.env
+
+    @property
+    def own_code(self) -> list[str]:
+        """The user's graders, environment and tools."""
+        named = [self.rollout.env or "", *self.rollout.tools]
+        return self.reward.functions + [spec for spec in named if ":" in spec]
+
 
 def settings(section: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]:
     """The dotted key, field and value of every setting in a config."""
@@ -476,6 +513,7 @@ def validate(config: Config) -> None:
     check_bounds(config)
     check_data(config)
     check_reward(config.reward)
+    check_turns(config)
     check_objective(config)
     check_loss(config)
     check_dependent_settings(config)
@@ -531,6 +569,30 @@ def check_reward(reward: RewardConfig) -> None:
     require(
         len(weights) in (0, len(terms)),
         f"reward.weights has {len(weights)} entries, and reward.terms {len(terms)}",
+    )
+
+
+def check_turns(config: Config) -> None:
+    env, tools, reward = config.rollout.env, config.rollout.tools, config.reward
+    require(
+        re.fullmatch(r".+\.py:\w+|guess|guess_blind", env or "guess"),
+        f"rollout.env must have the form file.py:Class, or be guess or guess_blind, not {env!r}",
+    )
+    for tool in tools:
+        require(
+            re.fullmatch(r".+\.py:\w+|python|calculator", tool),
+            f"each of rollout.tools must be a file.py:function, python or calculator, not {tool!r}",
+        )
+    names = [tool.rpartition(":")[2] for tool in tools]
+    require(len(set(names)) == len(names), f"two of rollout.tools have the same name: {names}")
+    require(not (env and tools), "give rollout.env or rollout.tools, not both")
+    require(
+        not (env and (reward.function or reward.terms or reward.model)),
+        "rollout.env pays the rewards, so reward.function, terms or model would go unused",
+    )
+    require(
+        not (config.rollout.has_turns and config.algo.is_supervised),
+        "supervised steps teach replies of one turn, and have no use for rollout.env or tools",
     )
 
 

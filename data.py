@@ -53,6 +53,7 @@ ROWS_TO_CHECK = 32  # of each file, at start-up
 UNGRADED = "ungraded"
 OWN_REPLY = "own_reply"  # a row's key, under algo/sft only
 TAUGHT = "as_taught"  # and the row in its own words, if its reply is no answer to RL's prompt
+WHOLE_ROW = "row_hash"  # under rollout.env, where a secret column may be all that differs
 
 Fields = dict[str, Any]  # a record's values, by what they mean
 Columns = dict[str, tuple[str, ...]]  # for each field, the columns that may hold it, best first
@@ -160,6 +161,20 @@ def products(config: DataConfig, rng: random.Random) -> Iterator[Row]:
         yield product_row(rng.randrange(low, high), rng.randrange(low, high))
 
 
+def secret_row(low: int, high: int, secret: int) -> Row:
+    asked = {"task": "guess_number", "question": f"Guess my number, from {low} to {high}."}
+    return asked | {"low": low, "high": high, "answer": str(secret)}
+
+
+def secrets(config: DataConfig, rng: random.Random) -> Iterator[Row]:
+    """Ranges differ, so that problems can be held out without a number that is never right."""
+    leeway = (config.max_number - config.min_number) // 4
+    for _ in range(MAX_DRAWS):
+        low = config.min_number + rng.randint(0, leeway)
+        high = config.max_number - rng.randint(0, leeway)
+        yield secret_row(low, high, rng.randint(low, high))
+
+
 SOLUTIONS = ("solution", "output", "response")  # worked, as a rule
 ANSWERS = ("answer", "final_answer", "ground_truth", "expected_answer", "correct_answer", "answers")
 ANSWER_COLUMNS: Columns = {"answer": (*ANSWERS, *SOLUTIONS, "target")}
@@ -236,13 +251,23 @@ TASKS = {
         demonstrate=lambda config, row: tagged(row["answer"]),
         longest=lambda c: product_row(10**c.digits - 1, 10**c.digits - 1),
     ),
+    "guess_number": Task(  # for rollout.env=guess
+        wording="{question} Write a guess in answer tags, like <answer>7</answer>. If it is wrong, "
+        "I will say whether my number is higher or lower.",
+        grade=lambda reply, row, config: reward.grade_multiply(reply, row),
+        check=({"answer": "6"}, "<answer>6</answer>", "<answer>7</answer>"),
+        identity=lambda row: (row["question"], row["answer"]),
+        parse=lambda fields, config: parse_math(fields, config, "multiply"),
+        generate=secrets,
+        longest=lambda c: secret_row(c.max_number, c.max_number, c.max_number),
+    ),
     "code": Task(
         wording="{question}\n\nGive the complete solution in a fenced ```python block. Only your "
         "last block is run.",
         grade=lambda reply, row, config: reward.grade_code(reply, row, config=config),
         check=({"tests": "assert x == 1"}, "```python\nx = 1\n```", "```python\nexit()\n```"),
         fields=("question", "tests"),  # support/programs.py has the tests' shapes
-        parse=lambda fields, config: programs.code_fields(fields, config.reward.uses_task),
+        parse=lambda fields, config: programs.code_fields(fields, config.grades_by_task),
         columns={
             "tests": TESTS + CONTEST_TESTS,
             "hidden_tests": ("private_tests", "private_test_cases"),
@@ -269,7 +294,11 @@ TASKS = {
         sources="gsm8k|math|aime|numina",
     ),
     "custom": Task(
-        wording="{question}", grade=no_grader, check=({}, "", ""), columns=ANSWER_COLUMNS
+        wording="{question}",
+        grade=no_grader,
+        check=({}, "", ""),
+        identity=lambda row: row.get(WHOLE_ROW) or row["question"].split(),
+        columns=ANSWER_COLUMNS,
     ),
     # Under algo/sft or algo/distill, a row that has nothing to be graded by.
     UNGRADED: Task(
@@ -447,7 +476,7 @@ def template_options(tokenizer: Any, entries: Sequence[str]) -> dict[str, Any]:
     except ValueError:
         raise UserError(f"data.template_args: today must be a date like {TODAY}") from None
     # In the template's text, since transformers lets no function in as a variable.
-    template = tokenizer.get_chat_template()
+    template = tokenizer.get_chat_template(tools=options.get("tools"))
     dated = CLOCK_CALL.sub(lambda call: json.dumps(today.strftime(call[2])), template)
     return options | {"chat_template": dated}
 
@@ -476,13 +505,16 @@ def plain_text(config: DataConfig, row: Row) -> str:
     return text if is_supplied or own_wording(config, row) else DIALOGUE.format(text)
 
 
-def build_prompt(config: DataConfig, tokenizer: Any, row: Row) -> tuple[str, list[int]]:
+def build_prompt(
+    config: DataConfig, tokenizer: Any, row: Row, preface: str = ""
+) -> tuple[str, list[int]]:
     """The prompt's text and its ids. This is the only place where a prompt is tokenised."""
     chat = uses_chat_template(config, tokenizer, row)
     if chat:
-        text = templated(tokenizer, conversation(config, row), config.template_args)
+        messages = with_last_question(conversation(config, row), lambda text: preface + text)
+        text = templated(tokenizer, messages, config.template_args)
     else:
-        text = plain_text(config, row)
+        text = preface + plain_text(config, row)
     ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
     # Plain text gets a BOS if the tokenizer would add one, but never a second BOS or an EOS.
     bos = [tokenizer.bos_token_id]
@@ -720,7 +752,7 @@ def fields_of(record: Record, layout: Layout) -> Fields:
 
 def parse_row(record: Record, config: Config) -> Row:
     layout = layout_of(tuple(record.columns), tuple(config.data.columns))
-    fields, has_functions = fields_of(record, layout), config.reward.function or config.reward.terms
+    fields = fields_of(record, layout)
     if "images" in fields and parsing.is_media(fields["images"]):
         column = layout.columns["images"]
         raise Unusable(
@@ -733,7 +765,9 @@ def parse_row(record: Record, config: Config) -> Row:
 
     cells = record.columns
     others = {name.strip(): cells[name] for name in cells} if layout.is_padded else cells.copy()
-    if has_functions:  # which may want a column as it was
+    if (
+        config.reward.function or config.reward.terms or config.rollout.env
+    ):  # it may want a column as it was
         for name in others.keys() & {"answer", "prompt", *row}:
             if others[name] not in (None, row.get(name)):
                 others[f"raw_{name}"] = others[name]
@@ -742,12 +776,13 @@ def parse_row(record: Record, config: Config) -> Row:
     others.pop(OWN_REPLY, None)
     others.pop(TAUGHT, None)
     others.update(row)
+    if config.rollout.env and row["task"] == "custom":
+        others[WHOLE_ROW] = f"{derive_seed(sorted(map(repr, cells.items()))):016x}"
     return others
 
 
 def graded_row(fields: Fields, config: Config) -> Row:
-    has_own_grader = (config.reward.function or config.reward.terms) and not config.reward.uses_task
-    task = choose_task(fields, config)
+    task, has_own_grader = choose_task(fields, config), not config.grades_by_task
     try:
         row = task_named(task).parse(fields, config)
     except Unusable:
@@ -895,7 +930,7 @@ def choose_task(fields: Fields, config: Config) -> str:
     if config.data.task:
         return config.data.task
     is_puzzle = fields.get("nums") is not None and "target" in fields
-    if not config.reward.uses_task and (fields.get("question") or not is_puzzle):
+    if not config.grades_by_task and (fields.get("question") or not is_puzzle):
         return "custom"
     if is_puzzle:
         return "countdown"
@@ -1133,6 +1168,7 @@ def usable_rows(
         notify(f"{source}: skipped {skipped:,} unusable row(s), such as {example}")
     if names := ", ".join(dict.fromkeys(itertools.chain(*unused.values()))):
         but = " but by your grader" if config.reward.functions else ""
+        but = " but by the environment" if config.rollout.env else but
         notify(f"{source}: columns left unused{but}: {names}. See data.columns")
     if replies:
         notify(f"{source}: this run does not train on the replies in {replies}. algo/sft does")
@@ -1142,7 +1178,8 @@ def usable_rows(
         )
     if several:
         notify(f"{source}: {several:,} row(s) have a list of answers, any one of which is paid")
-    if has_bare_questions and not config.data.task and "{question}" not in str(config.data.prompt):
+    is_worded = config.data.task or "{question}" in str(config.data.prompt)
+    if has_bare_questions and not is_worded and not config.rollout.env:
         notify(
             f"{source}: with reward.function and no data.task, questions are put as they stand, "
             "without the instruction to box the answer. For that, set data.task=math"
@@ -1167,7 +1204,7 @@ def with_choice_reading(
 
     first = list(itertools.islice(records, 1))
     records, posed = itertools.chain(first, records), list[Any]()
-    is_open = config.data.choice_answers == "auto" and (config.data.task or config.reward.uses_task)
+    is_open = config.data.choice_answers == "auto" and (config.data.task or config.grades_by_task)
     with blamed(source):
         if not (first and is_open and "choices" in fields_in(first[0])):
             return records, config

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,6 +40,8 @@ class Episode:
     advantages: list[float] = field(default_factory=list)
     teacher_logprobs: list[float] = field(default_factory=list)
     divisor: int = 0  # of its tokens' losses, under algo.average=group
+    turns: list[dict[str, Any]] = field(default_factory=list)  # who wrote what: see environment.py
+    counts: dict[str, float] = field(default_factory=dict)  # to log, as means over the replies
 
 
 Group = list[Episode]  # the replies to one prompt
@@ -78,21 +81,26 @@ class Actor:
         self, rows: dict[int, Row], step: int, samples: int, temperature: float
     ) -> list[Group]:
         """A group for each of this rank's rows, which are keyed by their place in the step."""
+        groups = self.generate(rows, step, samples, temperature)
+        with self.clock("grade"):
+            self.grade(flatten(groups), step)
+        return groups
+
+    def generate(
+        self, rows: dict[int, Row], step: int, samples: int, temperature: float
+    ) -> list[Group]:
         config, sampler = self.config, self.sampler
         built = [data.build_prompt(config.data, sampler.tokenizer, row) for row in rows.values()]
         seeds = [derive_seed("reply", config.seed, step, index) for index in rows]
         with self.clock("sample"):
             sampled = sampler.sample([ids for _, ids in built], seeds, samples, temperature)
-        groups = [
+        return [
             [
                 Episode(index, sample, row, *prompt, reply, sampler.text(reply))
                 for sample, reply in enumerate(replies)
             ]
             for (index, row), prompt, replies in zip(rows.items(), built, sampled, strict=True)
         ]
-        with self.clock("grade"):
-            self.grade(flatten(groups), step)
-        return groups
 
     def stopping_point(self) -> AbstractContextManager[None]:
         return self.signals.stopping_point(break_off=not self.sampler.waits_for_ranks)
@@ -124,7 +132,7 @@ class Actor:
         asked = [data.conversation(self.config.data, episode.row) for episode in episodes]
         added = self.sampler.tokenizer.added_tokens_decoder.values()
         special = [token.content for token in added if token.special]
-        ids = [episode.reply.ids for episode in episodes]
+        ids = [episode.reply.sampled_ids for episode in episodes]
         return Context(asked, ids, special, step, self.config.steps)
 
     def draw_round(self, step: int, round_number: int) -> list[Group]:

@@ -38,7 +38,7 @@ from harness.records import Record
 from model import Policy
 from reward import equivalent, grade_countdown
 from support import answers
-from support.console import quoted, say
+from support.console import quoted, say, transcript
 from support.rows import Row
 from support.worker import WorkerError
 from update import logprobs_under, mean_over_ranks
@@ -104,7 +104,8 @@ def evaluate(actor: Actor, run: Path, step: int, policy: Policy | None = None) -
     greedy, _, results = measure(actor, *files)
     summary, k = metrics.summarize(greedy), actor.config.eval.samples
     names = {name: f"reward/{name}" for name in ("accuracy", "format", "timeouts", "errors")}
-    names |= {"reward": "reward/mean", "length": "reply/length"}
+    names |= {"reward": "reward/mean", "length": "reply/length", "turns": "reply/turns"}
+    names |= {key: key for key in summary if key.startswith("tool/")}
     names |= {key.removeprefix("reward/"): key for key in summary if key.startswith("reward/term/")}
     found = {name: summary[key] for name, key in names.items() if key in summary}
     lines = {"": [f"length {found['length']:.0f}"]}
@@ -253,13 +254,12 @@ def typed_row(text: str, config: Config) -> Row:
 
 
 def answer(actor: Actor, row: Row, config: Config) -> None:
-    ids = startup.show_prompt(config, actor.sampler.tokenizer, row)
-    ((reply,),) = actor.sampler.sample([ids], [0], samples=1, temperature=0.0)
-    text = actor.sampler.text(reply)
-    say("The reply:" if reply.stopped else "The reply, cut off at rollout.max_tokens:")
-    say(quoted(text))
+    startup.show_prompt(config, actor.sampler.tokenizer, row)
+    ((episode,),) = actor.generate({0: row}, step=0, samples=1, temperature=0.0)
+    say("The reply:" if episode.reply.stopped else "The reply, cut off at rollout.max_tokens:")
+    say(transcript(episode.turns) or quoted(episode.text))
     if row["task"] == "countdown":
-        say("It is right." if grade_countdown(text, row).correct else "It is wrong.")
+        say("It is right." if grade_countdown(episode.text, row).correct else "It is wrong.")
 
 
 def check_held_out(config: Config) -> None:

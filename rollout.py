@@ -18,6 +18,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -28,7 +29,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 import attention
 import distributed
 import model
-from attention import FLASH_KERNELS, Decoding, Packed, Slots, Unsupported
+from attention import FLASH_KERNELS, Decoding, History, Packed, Slots, Unsupported
 from config import LoraConfig, RolloutConfig, check_choice, derive_seed, require
 from model import Policy, merged_weights, problem_on_any_rank, without_sampling_defaults
 from support.console import say
@@ -107,11 +108,22 @@ class Reply:
     logprobs: list[float] = field(default_factory=list)  # of the sampled ids
     stopped: bool = False  # False: cut off at rollout.max_tokens
     mask: list[bool] | None = None  # for each id. None: it sampled them all
+    last_turn: int = 0  # where that begins
+
+    def observe(self, ids: list[int]) -> None:
+        """Add what the policy is told, and let it take another turn."""
+        self.mask = (self.mask or [True] * len(self.ids)) + [False] * len(ids)
+        self.ids += ids
+        self.last_turn, self.stopped = len(self.ids), False
 
     @property
     def length(self) -> int:
         """In sampled tokens, which are all that losses, penalties and metrics count."""
         return len(self.ids) if self.mask is None else sum(self.mask)
+
+    @property
+    def sampled_ids(self) -> list[int]:
+        return self.ids if self.mask is None else list(compress(self.ids, self.mask))
 
 
 @dataclass
@@ -122,6 +134,14 @@ class Request:
     seed: int  # for a sampler that draws its own random numbers
     draws: np.ndarray  # (max_tokens,) uniform in [0, 1), one for each token
     reply: Reply = field(default_factory=Reply)
+
+    @property
+    def context(self) -> list[int]:
+        """What the next token follows: the prompt, and in a later turn all that came since."""
+        return self.prompt + self.reply.ids
+
+
+Respond = Callable[[list[Reply]], None]  # to turns that have ended; one that `observe`s goes on
 
 
 def longest_prompt(groups: list[list[Request]]) -> int:
@@ -180,21 +200,39 @@ class Sampler(ABC):
         other.top_k, other.top_p, other.config = top_k, top_p, replace(self.config, **sizes)
         return other
 
+    def requests(
+        self, prompts: Sequence[list[int]], seeds: Sequence[int], samples: int
+    ) -> list[list[Request]]:
+        groups = []
+        for prompt, seed in zip(prompts, seeds, strict=True):
+            draws = np.random.default_rng(seed).random((samples, self.config.max_tokens), "float32")
+            groups.append([Request(prompt, derive_seed(seed, i), draws[i]) for i in range(samples)])
+        return groups
+
     @torch.no_grad()
     def sample(
         self, prompts: Sequence[list[int]], seeds: Sequence[int], samples: int, temperature: float
     ) -> list[list[Reply]]:
         """`samples` replies to each prompt."""
-        groups = []
-        for prompt, seed in zip(prompts, seeds, strict=True):
-            draws = np.random.default_rng(seed).random((samples, self.config.max_tokens), "float32")
-            groups.append([Request(prompt, derive_seed(seed, i), draws[i]) for i in range(samples)])
+        groups = self.requests(prompts, seeds, samples)
         self.write(groups, temperature)
         return [[request.reply for request in group] for group in groups]
 
+    @torch.no_grad()
+    def converse(self, groups: list[list[Request]], temperature: float, respond: Respond) -> None:
+        """Write replies of several turns. All take a turn, and then all are answered."""
+        while any(distributed.gather([bool(groups)], "engine") if self.waits_for_ranks else groups):
+            self.write(groups, temperature)
+            requests = [request for group in groups for request in group]
+            groups = [[request] for request in requests if self.goes_on(request.reply)]  # hf's
+            ended = [request for request in requests if not self.goes_on(request.reply)]
+            respond([request.reply for request in ended])
+            groups += [[r] for r in ended if r.reply.last_turn == len(r.reply.ids)]
+
     def text(self, reply: Reply) -> str:
-        """The reply for graders and people: all of it but a closing stop id."""
-        return self.spell(reply.ids[:-1] if reply.ids[-1] in self.stop_ids else reply.ids)
+        """The reply's last turn, for graders and people: all of it but a closing stop id."""
+        ids = reply.ids[reply.last_turn :]
+        return self.spell(ids[:-1] if ids[-1] in self.stop_ids else ids)
 
     def spell(self, ids: list[int]) -> str:
         known = [token for token in ids if token < self.known_ids]  # output layers are padded
@@ -213,7 +251,7 @@ class Sampler(ABC):
             reply.mask.append(True)
         reply.stopped = token in self.stop_ids
         if not reply.stopped and self.may_end_stop(token):
-            tail = self.spell(reply.ids[-self.stop_span :])
+            tail = self.spell(reply.ids[max(reply.last_turn, len(reply.ids) - self.stop_span) :])
             reply.stopped = any(stop in tail for stop in self.config.stop)
         return self.goes_on(reply)
 
@@ -270,6 +308,7 @@ class ModelSampler(Sampler):
     def batch_size(self, groups: list[list[Request]]) -> int:
         policy, longest = self.policy, longest_prompt(groups)
         tokens = 2 * longest + self.config.max_tokens  # a prompt is recorded, and then copied
+        tokens += 2 * self.config.max_tokens * self.config.has_turns  # and so are earlier turns
         size = policy.dtype.itemsize if isinstance(self, SharedSampler) else 4  # generate's is fp32
         cache = tokens * attention.cache_width(policy.lm) * size
         drawing = 4 * 4 * policy.vocab_size  # logits, scaled logits, log-probs and the CDF
@@ -311,6 +350,14 @@ class SharedSampler(ModelSampler):
     ) -> None:
         super().__init__(policy, tokenizer, config, budget)
         self.graphs = Graphs(policy.device)
+        self.history: History | None = None  # only within `converse`
+
+    def converse(self, groups: list[list[Request]], temperature: float, respond: Respond) -> None:
+        """A batch at a time, whose K and V are kept, so that no token is computed twice."""
+        for batch in distributed.pack(groups, self.batch_size(groups)) if groups else ():
+            sampler = copy.copy(self)
+            sampler.history = History()
+            Sampler.converse(sampler, batch, temperature, respond)
 
     def is_static(self) -> bool:
         check_choice("rollout.static", self.config.static, ("auto", "on", "off"))
@@ -355,6 +402,9 @@ class SharedSampler(ModelSampler):
         device = self.policy.device
         while True:
             going_on = [row for row, request in enumerate(requests) if self.goes_on(request.reply)]
+            if self.history and len(going_on) < len(requests):  # a turn's last id is not read yet
+                ended = ((row, r) for row, r in enumerate(requests) if r.reply.stopped)
+                self.history.add_decoded(layout, [(id(r), i, len(r.context) - 1) for i, r in ended])
             requests = [requests[row] for row in layout.keep(going_on)]
             if len(requests) <= until:
                 return requests
@@ -389,8 +439,11 @@ class SharedSampler(ModelSampler):
 
     def run_prompts(self, groups: list[list[Request]]) -> tuple[Packed, Tensor]:
         """The prompts with their K and V recorded, and the logits that follow each."""
-        policy = self.policy
-        row = Packed([group[0].prompt for group in groups], policy.device, policy.kernel or "sdpa")
+        policy, kernel = self.policy, self.policy.kernel or "sdpa"
+        if self.history and groups[0][0].reply.ids:
+            row: Packed = self.history.continued({id(r): r.context for (r,) in groups}, kernel)
+        else:
+            row = Packed([group[0].prompt for group in groups], policy.device, kernel)
         ends = [row.paths[index][-1] for index in range(len(groups))]
         distinct, order = np.unique(ends, return_inverse=True)
         last = []
@@ -398,6 +451,8 @@ class SharedSampler(ModelSampler):
             states = policy.states(piece.ids, position_ids=piece.positions, layout=piece)[0]
             here = distinct - piece.start
             last.append(states[row.tensor(here[(here >= 0) & (here < len(states))])])
+        if self.history:
+            self.history.add_row(row, [[id(request) for request in group] for group in groups])
         return row, policy.logits(torch.cat(last)[row.tensor(order)])
 
 
@@ -477,11 +532,13 @@ class HFSampler(ModelSampler):
         def all_ended(ids: Tensor, *_: Any, **__: Any) -> Tensor:
             return torch.full((len(ids),), not active, device=ids.device)
 
-        prompts = [request.prompt for request in requests]
+        prompts = [request.context for request in requests]
         width = max(len(prompt) for prompt in prompts)
         ids = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
         mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-        settings = GenerationConfig(max_new_tokens=self.config.max_tokens)
+        # Rows that have ended are run on, and must not pass the model's last position.
+        room = self.config.max_tokens - max(len(request.reply.ids) for request in requests)
+        settings = GenerationConfig(max_new_tokens=room)
         if len(prompts) * width > self.budget:
             settings.prefill_chunk_size = max(1, self.budget // len(prompts))
         stock = policy.using(None, policy.dtype)
@@ -504,7 +561,7 @@ class UncachedSampler(ModelSampler):
     def decode(self, groups: list[list[Request]], temperature: float) -> None:
         requests = [request for group in groups for request in group]
         while requests:
-            texts, last = [request.prompt + request.reply.ids for request in requests], []
+            texts, last = [request.context for request in requests], []
             rows = max(1, self.budget // max(map(len, texts)))
             for first in range(0, len(texts), rows):
                 with self.policy.using(None, self.policy.dtype):
@@ -553,10 +610,10 @@ class VllmSampler(Sampler):
     def write(self, groups: list[list[Request]], temperature: float) -> None:
         requests = [request for group in groups for request in group]
         me = distributed.rank()
-        jobs = [(me, request.prompt, request.seed) for request in requests]
+        jobs = [(me, r.context, r.seed, len(r.reply.ids)) for r in requests]
         if self.waits_for_ranks:  # the ranks of one engine must all submit the same
             jobs = distributed.gather(jobs, "engine")
-        needed = max((len(prompt) for _, prompt, _ in jobs), default=0) + self.config.max_tokens
+        needed = max((len(ids) - n for _, ids, _, n in jobs), default=0) + self.config.max_tokens
         room = self.llm.llm_engine.model_config.max_model_len
         require(
             needed <= room,
@@ -564,8 +621,8 @@ class VllmSampler(Sampler):
             "rollout.vllm_memory, or lower data.max_prompt_tokens or rollout.max_tokens",
         )
         outputs = self.llm.generate(
-            [{"prompt_token_ids": prompt} for _, prompt, _ in jobs],
-            [self.sampling(seed, temperature) for _, _, seed in jobs],
+            [{"prompt_token_ids": ids} for _, ids, _, _ in jobs],
+            [self.sampling(seed, temperature, written) for _, _, seed, written in jobs],
             use_tqdm=False,
         )
         mine = [out.outputs[0] for job, out in zip(jobs, outputs, strict=True) if job[0] == me]
@@ -574,14 +631,14 @@ class VllmSampler(Sampler):
                 if not self.extend(request.reply, token, logprobs[token].logprob):
                     break
 
-    def sampling(self, seed: int, temperature: float) -> Any:
+    def sampling(self, seed: int, temperature: float, written: int = 0) -> Any:
         """A request for each reply: with n > 1, neighbouring seeds would repeat replies."""
         return self.parameters(
-            seed=seed,
+            seed=derive_seed(seed, written) if written else seed,  # or each turn would draw alike
             temperature=temperature,
             top_k=self.top_k,
             top_p=self.top_p,
-            max_tokens=self.config.max_tokens,
+            max_tokens=self.config.max_tokens - written,
             stop=self.config.stop,
             stop_token_ids=sorted(self.stop_ids),
             skip_special_tokens=False,  # a stop string may be one
@@ -666,9 +723,20 @@ def check_sampler(sampler: Sampler, policy: Policy) -> None:
     if isinstance(short, ModelSampler) and short.budget < sys.maxsize:
         short.budget = max(map(len, prompts))  # so that prefill goes in pieces
 
-    def score(pairs: list[model.Pair], dtype: torch.dtype) -> dict[str, Tensor]:
+    in_turns = is_ours and sampler.config.has_turns  # to vLLM, a later turn is only a prompt
+    if in_turns:
+        short = short.with_settings(max_tokens=12)
+        short.stop_ids = set(range(0, policy.vocab_size, 2))  # so that turns end soon
+
+    def respond(replies: list[Reply]) -> None:
+        for reply in replies:
+            if len(reply.ids) < 9:
+                reply.observe(prompts[0][:2])
+
+    def score(requests: list[Request], dtype: torch.dtype) -> dict[str, Tensor]:
+        mask = [x for r in requests for x in r.reply.mask or [True] * len(r.reply.ids)]
         with policy.using(None, dtype):
-            return {"log-probs": policy(pairs)[0]}
+            return {"log-probs": policy([(r.prompt, r.reply.ids) for r in requests])[0][mask]}
 
     for dtype in model.precisions(policy) if is_ours else [policy.dtype]:
         sampler.sleep()  # as before every step
@@ -678,12 +746,16 @@ def check_sampler(sampler: Sampler, policy: Policy) -> None:
             tried = short.with_settings(static="on")  # experts in fp32, say, would spoil a capture
             tried.graphs = Graphs(torch.device("cpu"))
         with policy.using(model.kernel_in(dtype, policy.kernel), dtype):
-            groups = tried.sample(prompts, range(len(prompts)), samples=3, temperature=1.0)
+            groups = tried.requests(prompts, range(len(prompts)), samples=3)
+            if in_turns:
+                tried.converse(groups, 1.0, respond)
+            else:
+                tried.write(groups, 1.0)
         sampler.sleep()
-        pairs = [(p, r.ids) for p, group in zip(prompts, groups, strict=True) for r in group]
-        found = [x for group in groups for reply in group for x in reply.logprobs]
+        requests = [request for group in groups for request in group]
+        found = [x for request in requests for x in request.reply.logprobs]
         sampled = {"log-probs": torch.tensor(found, device=policy.device)}
-        model.compare_with_stock(policy, dtype, sampled, partial(score, pairs, dtype), is_ours)
+        model.compare_with_stock(policy, dtype, sampled, partial(score, requests, dtype), is_ours)
 
 
 def stop_ids(policy: Policy, tokenizer: Any) -> set[int]:

@@ -332,7 +332,7 @@ def update_policy(
 
 def is_taken(name: str, metrics: Metrics) -> bool:
     """Whether the loop has a metric of its own by this name, or may come to have one."""
-    families = ("reward", "reply", "eval", "time", "sampling", "critic", "teacher")
+    families = ("reward", "reply", "eval", "time", "sampling", "critic", "teacher", "tool")
     return name in metrics or name.partition("/")[0] in (
         *families,
         "step",

@@ -31,7 +31,7 @@ from harness.records import (
     series,
     write_lines,
 )
-from support.console import Progress, quoted, say
+from support.console import Progress, quoted, say, transcript
 
 STEPS_WITHOUT_SIGNAL = 5
 WINDOW = 20  # steps, whose means are compared to find a collapse
@@ -45,6 +45,7 @@ STATUS = {
     "reward/accuracy": "accuracy {:.0%}",
     "reward/mean": "reward {:.2f}",
     "reply/length": "length {:.0f}",
+    "reply/turns": "turns {:.1f}",
 }
 PANELS = {
     "reward/accuracy": "Accuracy",
@@ -117,6 +118,8 @@ def no_signal_cause(metrics: Record) -> str:
         return "the grader fails on some replies: see reward/errors, and check the rows' answers"
     if metrics["reward/accuracy"] == 0 and metrics["reply/cut_off"] > 0.5:
         return "replies are cut off before they answer. Raise rollout.max_tokens"
+    if metrics["reward/accuracy"] == 0 and metrics.get("reply/out_of_turns", 0) > 0.5:
+        return "replies run out of turns. Raise rollout.max_turns"
     if metrics["reward/format"] == 0:
         return "no reply marks its answer. Show how in data.prompt, or take a stronger model"
     if metrics["reward/accuracy"] == 1:
@@ -220,7 +223,7 @@ class Log:
             posed = ", ".join(f"{key} {shown.row[key]!r:.150}" for key in keys)
             paid = f", reward {shown.score.reward:g}" if shown.score.applies else ""
             say(f"step {step} sample: {posed}{paid}")
-            say(quoted(shown.text))
+            say(transcript(shown.turns) or quoted(shown.text))
         self.warn(metrics)
         status = (text.format(metrics[key]) for key, text in STATUS.items() if key in metrics)
         self.progress.advance(step, ", ".join(status))

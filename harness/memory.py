@@ -169,6 +169,8 @@ def forecast(config: Config, job: Job) -> Forecast:
     is_static = rollout.static == "on" or (rollout.static == "auto" and job.device.type == "cuda")
     groups = math.ceil(batch / rollout.samples)
     copies = batch if is_static or rollout.backend == "hf" else groups
+    if rollout.has_turns:  # earlier turns are kept, and copied for each reply with its prompt
+        parts["cache"], copies = 3 * parts["cache"], batch
     cache = parts["cache"] + (groups + copies) * job.prompt * per_token
     copied = size * job.policy.parameters if is_sharded or (size < 4 and not rank) else 0
     if copied:

@@ -34,6 +34,8 @@ def summarize(groups: list[Group]) -> dict[str, float]:
     for name, value in (term for e in episodes for term in e.score.terms.items()):
         sums[f"sum/{name}"] = sums.get(f"sum/{name}", 0) + value
         sums[f"count/{name}"] = sums.get(f"count/{name}", 0) + 1
+    for name, value in (count for e in episodes for count in e.counts.items()):
+        sums[f"each/{name}"] = sums.get(f"each/{name}", 0) + value
     total = distributed.sum_over_ranks(sums, "samplers")
     names = sorted(key.removeprefix("sum/") for key in total if key.startswith("sum/"))
     scored, graded = max(total["scored"], 1), max(total["graded"], 1)
@@ -48,9 +50,11 @@ def summarize(groups: list[Group]) -> dict[str, float]:
         "reward/errors": total["errors"],
         "reward/tied_groups": total["tied"] / total["groups"],
     }
+    counted = sorted(key.removeprefix("each/") for key in total if key.startswith("each/"))
     return (rewards if total["graded"] else {}) | {
         "reply/length": total["tokens"] / total["replies"],
         "reply/cut_off": total["cut_off"] / total["replies"],
+        **{name: total[f"each/{name}"] / total["replies"] for name in counted},
         # The mean of -log p over sampled tokens estimates the entropy, and costs nothing.
         "entropy": total["surprise"] / total["tokens"],
     }
@@ -77,7 +81,9 @@ def reply_records(
     """The episodes of all ranks, in the order of their prompts."""
     records = []
     for e in episodes:
-        text = {"row": e.row, "prompt": e.prompt, "reply": e.text}
+        text: Record = {"row": e.row, "prompt": e.prompt, "reply": e.text}
+        if e.turns:
+            text["turns"] = e.turns
         verdict: Record = {"reward": e.score.reward, "correct": e.score.correct}
         if e.row.get("task") == data.UNGRADED:
             verdict = dict.fromkeys(verdict)
@@ -92,6 +98,7 @@ def sample_records(groups: list[Group], config: Config) -> list[Record]:
     def more(e: Episode) -> Record:
         has_stop = any(stop in e.text for stop in config.rollout.stop)
         ended = "length" if not e.reply.stopped else "stop" if has_stop else "eos"
+        ended = "turns" if e.counts.get("reply/out_of_turns") else ended
         advantage = None  # it was left out of the losses
         if e.advantages and (e.reply.stopped or not config.algo.mask_cut_off):
             advantage = round(
@@ -102,7 +109,7 @@ def sample_records(groups: list[Group], config: Config) -> list[Record]:
         if config.algo.is_supervised or e.row["task"] == data.UNGRADED:
             return record | {"reward": None, "correct": None, "terms": {}}
         is_plain = not (config.reward.terms or config.reward.model)
-        alone = term_names(config.reward.functions or [TASK_TERM])[0]
+        alone = term_names(config.reward.functions or [config.rollout.env or TASK_TERM])[0]
         return record | {"terms": ({alone: e.score.reward} if is_plain else {}) | e.score.terms}
 
     return reply_records(flatten(g for g in groups if g[0].index < config.log.samples), more)

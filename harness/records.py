@@ -158,7 +158,7 @@ def with_settings(config: Config, marker: Record) -> Config:
 def record_provenance(run: Path, start: int, config: Config, **machine: Any) -> None:
     """What makes the steps after `start`. The lines of starts that left no checkpoint go."""
     sources = [path for part in (".", "harness", "support") for path in CODE.glob(f"{part}/*.py")]
-    graders = [Path(spec.rpartition(":")[0]).expanduser() for spec in config.reward.functions]
+    graders = [Path(spec.rpartition(":")[0]).expanduser() for spec in config.own_code]
     versions = {"python": platform.python_version()}
     for name in LIBRARIES:
         with suppress(importlib.metadata.PackageNotFoundError):

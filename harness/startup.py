@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -19,15 +19,25 @@ from torch.backends.cuda import cudnn_sdp_enabled, enable_cudnn_sdp
 import attention
 import data
 import distributed
+import environment
 import model
 import reward
-from config import IN_MEMORY, PASSED, Config, TeacherConfig, UserError, check_ranks, require
+from config import (
+    IN_MEMORY,
+    PASSED,
+    Config,
+    RolloutConfig,
+    TeacherConfig,
+    UserError,
+    check_ranks,
+    require,
+)
 from episodes import Actor
 from harness import checkpoint, compat, log, memory, preflight, records, tiny
 from model import Policy, Source
 from reward import Grader
 from rollout import ModelSampler, Sampler, choose_sampler
-from support import cli, conventions, readers
+from support import cli, conventions, readers, sandbox, worker
 from support.console import quoted, say
 from support.rows import Row
 from update import Learner, load_learner
@@ -54,7 +64,12 @@ def configured(given: Config | Sequence[str], grader: Grader | None, rows: Any) 
         yield config
     finally:
         PASSED.clear()
-        reward.forget_graders()
+        forget_own_code()
+
+
+def forget_own_code() -> None:
+    reward.forget_graders()
+    worker.dismiss(environment.TOOL_WORKER)
 
 
 @contextmanager
@@ -133,7 +148,7 @@ def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, 
     log.check_trackers(config)
     dtype, is_tiny = choose_precision(config, device), config.model.path is None
     source = Source.of(config, "model.path", config.model.path or str(folder / "init"))
-    tokenizer = tiny.build_tokenizer(config.data) if is_tiny else model.load_tokenizer(source)
+    tokenizer = tiny.tokenizer_for(config) if is_tiny else model.load_tokenizer(source)
     dataset = load_data(config, tokenizer, evaluating=config.eval.every > 0)
     preflight.check_transfer(config.data, dataset)
     preflight.check_ungraded(config, dataset)
@@ -145,15 +160,16 @@ def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, 
         preflight.check_own_replies(config, tokenizer, dataset)
     reward_model = model.load_reward_model(config, device, dtype)
     if is_tiny:
-        if dataset.tasks != {"countdown"} or "prompt" in first_row:
-            say("warning: the tiny model knows only its own countdown prompt. Set model.path")
+        if dataset.tasks != {task := tiny.TASKS[config.tiny.format]} or "prompt" in first_row:
+            say(f"warning: the tiny model knows only its own {task} prompt. Set model.path")
         create_tiny(config, folder)
 
     rows = [dataset.training_row(1, index) for index in range(config.rollout.prompts)]
-    longest = max(len(data.build_prompt(config.data, tokenizer, row)[1]) for row in rows)
+    longest = max(len(ids) for _, ids in map(prompt_builder(config, tokenizer), rows))
     job = memory.describe(config, source, longest, device, dtype)
     memory.report(config, job)
-    rollout = replace(config.rollout, vllm_memory=memory.vllm_share(config, job))
+    make_actor, rollout = choose_actor(config, tokenizer, rows + dataset.held_out)
+    rollout = replace(rollout, vllm_memory=memory.vllm_share(config, job))
     policy = model.load_policy(source, device, dtype, dtype if config.lora.rank else torch.float32)
     models = {} if is_tiny else {"model.path": model.fingerprint(policy.lm, tokenizer)}
     if reward_model is not None:
@@ -180,7 +196,7 @@ def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, 
         machine["device"] = torch.cuda.get_device_name(device)
     distributed.main_only(records.record_provenance)(folder, start, config, **machine)
     say(f"folder     {folder}" + (f" (resuming after step {start})" if start else ""))
-    return Actor(sampler, reward_model, dataset, config), learner, start
+    return make_actor(sampler, reward_model, dataset, config), learner, start
 
 
 def prepare_evaluation(config: Config, device: torch.device) -> Actor:
@@ -196,13 +212,52 @@ def prepare_evaluation(config: Config, device: torch.device) -> Actor:
             config = replace(config, data=replace(config.data, train=[]))
         dataset = load_data(config, tokenizer, evaluating=True)
         show_prompt(config, tokenizer, dataset.held_out[0])
+    make_actor, rollout = choose_actor(config, tokenizer, dataset.held_out or [{"task": "custom"}])
     policy = model.load_policy(source, device, dtype, stored=dtype)
-    sampler = choose_attention_and_sampler(config, policy, tokenizer)
+    sampler = choose_attention_and_sampler(replace(config, rollout=rollout), policy, tokenizer)
     if saved:
         saved.load_into(policy, tokenizer)
         say(f"weights    {saved.folder}")
     sampler.sync_weights(policy)
-    return Actor(sampler, model.load_reward_model(config, device, dtype), dataset, config)
+    return make_actor(sampler, model.load_reward_model(config, device, dtype), dataset, config)
+
+
+def choose_actor(
+    config: Config, tokenizer: Any, rows: list[Row]
+) -> tuple[Callable[..., Actor], RolloutConfig]:
+    """With the settings for its sampler."""
+    rollout = config.rollout
+    if not rollout.has_turns:
+        return Actor, rollout
+    markup, how = environment.Markup(config, tokenizer), f"answered by {rollout.env}"
+    if rollout.env:
+        kind = environment.load("rollout.env", rollout.env)
+        require(hasattr(kind, "step"), f"rollout.env: {rollout.env} is no class with a step(text)")
+    elif any(map(markup.is_tagged, rows)):
+        how = f"with {', '.join(rollout.tools)}, called as <tool_call>name: input</tool_call>"
+        rollout = replace(rollout, stop=[*rollout.stop, environment.CLOSE_CALL])
+    else:
+        how = f"with {', '.join(rollout.tools)}, called in the chat template's format"
+    if "python" in rollout.tools:
+        sandbox.check(config.reward, "the python tool")
+    say(f"turns      up to {rollout.max_turns}, {how}")
+    return partial(environment.TurnActor, markup=markup), rollout
+
+
+def prompt_builder(config: Config, tokenizer: Any) -> Callable[[Row], tuple[str, list[int]]]:
+    if config.rollout.tools:
+        return environment.Markup(config, tokenizer).build_prompt
+    return partial(data.build_prompt, config.data, tokenizer)
+
+
+def length_check(config: Config, tokenizer: Any) -> data.Fits:
+    limit = prompt_limit(config, tokenizer)
+    if not config.rollout.tools:
+        return data.length_check(config.data, tokenizer, limit)
+    build = prompt_builder(config, tokenizer)
+    described = 2 * len(build({"task": "custom", "question": "a"})[1])  # ample, in either format
+    is_short = data.length_check(config.data, tokenizer, limit - described)
+    return lambda row: is_short(row) or len(build(row)[1]) <= limit
 
 
 def choose_precision(config: Config, device: torch.device) -> torch.dtype:
@@ -229,13 +284,13 @@ def choose_attention_and_sampler(config: Config, policy: Policy, tokenizer: Any)
 
 
 def load_data(config: Config, tokenizer: Any, evaluating: bool) -> data.Data:
-    if functions := config.reward.functions:  # before a long read, and as they are on disk now
+    functions = config.reward.functions
+    if config.own_code:  # before a long read, and as it is on disk now
         compat.install()  # for their imports, where flatzero was never installed
-        reward.forget_graders()
+        forget_own_code()
         for spec in functions:
             reward.load_function(spec)
-    fits = data.length_check(config.data, tokenizer, prompt_limit(config, tokenizer))
-    dataset = data.load_rows(config, fits, say, evaluating)
+    dataset = data.load_rows(config, length_check(config, tokenizer), say, evaluating)
     if config.algo.is_supervised:
         length = context_lengths(config, tokenizer)["model"]
         preflight.keep_own_replies(config, tokenizer, dataset, length or sys.maxsize)
@@ -252,7 +307,7 @@ def load_data(config: Config, tokenizer: Any, evaluating: bool) -> data.Data:
             rows = [*itertools.chain(*dataset.samples.values()), *dataset.held_out[:1]] or [{}]
             forms = {conventions.form_for(function, r, config.reward.completions) for r in rows}
             say(f"           {spec} gets {' and '.join(sorted(forms))} (reward.completions)")
-    if config.reward.uses_task:
+    if config.grades_by_task:
         data.check_graders(dataset.tasks, config.reward)
         if config.reward.check:
             preflight.check_rewards(config, dataset)
@@ -291,7 +346,7 @@ def prompt_limit(config: Config, tokenizer: Any) -> int:
     reply, lengths = config.rollout.max_tokens, context_lengths(config, tokenizer)
     needed = 1  # a file's rows are skipped one by one, but generated ones must all fit
     if not config.data.train and (longest := data.task_named(config.data.task).longest):
-        needed = len(data.build_prompt(config.data, tokenizer, longest(config.data))[1])
+        needed = len(prompt_builder(config, tokenizer)(longest(config.data))[1])
     limits = [config.data.max_prompt_tokens or sys.maxsize]
     for name, length in lengths.items():
         limits.append(length - reply if length else sys.maxsize)
@@ -314,7 +369,7 @@ def create_tiny(config: Config, folder: Path) -> None:
 
 def show_prompt(config: Config, tokenizer: Any, row: Row) -> list[int]:
     preflight.check_template_args(config.data, tokenizer, row)
-    _, ids = data.build_prompt(config.data, tokenizer, row)
+    _, ids = prompt_builder(config, tokenizer)(row)
     template = "with" if data.uses_chat_template(config.data, tokenizer, row) else "without"
     say(f"\nThe first prompt as the model sees it ({len(ids)} tokens, {template} a chat template):")
     say(quoted(tokenizer.decode(ids, clean_up_tokenization_spaces=False)) + "\n")

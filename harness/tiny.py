@@ -1,20 +1,28 @@
 """The default job's model: a very small Llama that has been taught the answer format and no more.
 
 Its warm-up shows random expressions over a puzzle's numbers, beside a target that is drawn
-independently and that the expression misses. Whatever arithmetic it ends with, RL found.
+independently and that the expression misses. Whatever arithmetic it ends with, RL found. In
+the same way, the guess recipe's shows guesses and hints that are random, and the calculator
+recipe's shows random calls, with random results, and wrong answers.
 """
 
+import itertools
 import random
+import re
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 import data
 import reward
 from config import Config, DataConfig, UserError, derive_seed, require
+from environment import CLOSE_CALL, OPEN_CALL, Markup, Message
 from model import Policy, save_pretrained
+from rollout import Reply
 from support import answers
 from support.rows import Row
 
@@ -23,6 +31,8 @@ LEARNING_RATE = 2e-3
 MAX_NUMBER = 10_000
 CONTEXT_LENGTH = 8192
 EOS, UNKNOWN = "<eos>", "<unk>"
+TASKS = {"countdown": "countdown", "guess": "guess_number", "calculator": "multiply"}  # by format
+HINTS = ("higher", "lower", "wrong")
 
 
 def build_tokenizer(config: DataConfig) -> PreTrainedTokenizerFast:
@@ -33,10 +43,32 @@ def build_tokenizer(config: DataConfig) -> PreTrainedTokenizerFast:
         f"the tiny model has a token for each number, up to {MAX_NUMBER} at most: lower "
         "data.max_number and data.max_target, or set model.path",
     )
-    splitter = pre_tokenizers.Split(Regex(r"</?answer>|\d+|\p{L}+|\S"), "removed", invert=True)
     prompt = data.plain_text(config, data.countdown_row([0, 0], 0))
-    words = [EOS, UNKNOWN, answers.OPEN, answers.CLOSE, *"+-*/()", *map(str, range(largest + 1))]
-    words += [word for word, _ in splitter.pre_tokenize_str(prompt)]
+    words = [*"+-*/()", *map(str, range(largest + 1))]
+    return word_tokenizer(r"</?answer>|\d+|\p{L}+|\S", words, prompt)
+
+
+def tokenizer_for(config: Config) -> PreTrainedTokenizerFast:
+    if config.tiny.format == "countdown":
+        return build_tokenizer(config.data)
+    if config.tiny.format == "guess":
+        numbers = list(build_tokenizer(config.data).get_vocab().keys() - {EOS, UNKNOWN})
+        words = [*HINTS, *sorted(filter(str.isdigit, numbers), key=int)]
+        prompt = data.plain_text(config.data, data.secret_row(0, 0, 0))
+        return word_tokenizer(r"</?answer>|\d+|\p{L}+|\S", words, prompt)
+    # A token for each digit, and so for each space too.
+    pattern, words = r"</?\w+>| ?\p{L}+|\s|\S", [*"0123456789+-* \n", "Error"]
+    prompt, _ = Markup(config, word_tokenizer(pattern, [], "")).build_prompt(data.product_row(1, 1))
+    call = f"{OPEN_CALL}calculator:{CLOSE_CALL}<tool_response></tool_response>"
+    tokenizer = word_tokenizer(pattern, words, prompt + call)
+    tokenizer.backend_tokenizer.decoder = decoders.Fuse()
+    return tokenizer
+
+
+def word_tokenizer(pattern: str, words: list[str], text: str) -> PreTrainedTokenizerFast:
+    splitter = pre_tokenizers.Split(Regex(pattern), "removed", invert=True)
+    words = [EOS, UNKNOWN, answers.OPEN, answers.CLOSE, *words]
+    words += [word for word, _ in splitter.pre_tokenize_str(text)]
     vocabulary = {word: index for index, word in enumerate(dict.fromkeys(words))}
     backend = Tokenizer(models.WordLevel(vocabulary, unk_token=UNKNOWN))
     backend.pre_tokenizer = splitter
@@ -77,18 +109,66 @@ def format_example(config: DataConfig, rng: random.Random) -> tuple[Row, str]:
     raise UserError("every expression solves these puzzles: widen the ranges under data")
 
 
-def warm_up(policy: Policy, tokenizer: PreTrainedTokenizerFast, config: Config) -> None:
+def guess_example(config: Config, row: Row, rng: random.Random) -> Iterator[Message]:
+    for turn in range(config.rollout.max_turns):
+        if turn:
+            yield {"role": "environment", "content": rng.choice(HINTS)}
+        yield {
+            "role": "assistant",
+            "content": data.tagged(str(rng.randint(row["low"], row["high"]))),
+        }
+
+
+def calculator_example(config: Config, row: Row, rng: random.Random) -> Iterator[Message]:
+    """The answer is any number in sight, or a new one. No product is ever shown."""
+
+    def any_number() -> str:
+        digits = 2 * config.data.digits - rng.randrange(2)
+        number = str(rng.randrange(10 ** (digits - 1), 10**digits))
+        return any_number() if number == row["answer"] else number
+
+    factors = re.findall(r"\d+", row["question"])
+    numbers = [*factors, any_number()]
+    if config.rollout.tools and rng.random() < 0.75:
+        expression = rng.choice("+-*").join(rng.choices(factors, k=2))
+        yield {"role": "assistant", "content": f"{OPEN_CALL}calculator:{expression}{CLOSE_CALL}"}
+        yield {"role": "tool", "name": "calculator", "content": numbers[-1]}
+    yield {"role": "assistant", "content": data.tagged(rng.choice(numbers))}
+
+
+def examples(
+    config: Config, tokenizer: PreTrainedTokenizerFast
+) -> Iterator[tuple[list[int], Reply]]:
     rng = random.Random(derive_seed("warm-up", config.seed))
+    while config.tiny.format == "countdown":
+        row, text = format_example(config.data, rng)
+        yield data.build_prompt(config.data, tokenizer, row)[1], Reply(tokenizer.encode(text + EOS))
+    markup, puzzles = (
+        Markup(config, tokenizer),
+        replace(config.data, task=TASKS[config.tiny.format]),
+    )
+    example = guess_example if config.tiny.format == "guess" else calculator_example
+    for number in itertools.count():
+        row, reply = data.training_puzzle(puzzles, config.seed, 0, number), Reply(mask=[])
+        prompt, ids = markup.build_prompt(row)
+        for message in example(config, row, rng):
+            if message["role"] == "assistant":
+                own = tokenizer.encode(message["content"])
+                reply.ids, reply.mask = reply.ids + own, (reply.mask or []) + [True] * len(own)
+            else:
+                reply.observe(markup.observation([message], row, prompt, reply.ids[-1]))
+        yield ids, reply
+
+
+def warm_up(policy: Policy, tokenizer: PreTrainedTokenizerFast, config: Config) -> None:
+    shown = examples(config, tokenizer)
     optimizer = torch.optim.AdamW(policy.parameters(), LEARNING_RATE, (0.9, 0.95), fused=True)
     steps = config.tiny.warmup_steps
     for step in range(steps):
-        pairs = []
-        for _ in range(BATCH_SIZE):
-            row, reply = format_example(config.data, rng)
-            _, prompt = data.build_prompt(config.data, tokenizer, row)
-            pairs.append((prompt, tokenizer.encode(reply + EOS)))
-        logprobs, _ = policy(pairs, temperature=1.0)
-        (-logprobs.mean()).backward()
+        batch = list(itertools.islice(shown, BATCH_SIZE))
+        logprobs, _ = policy([(prompt, reply.ids) for prompt, reply in batch], temperature=1.0)
+        mask = [x for _, reply in batch for x in reply.mask or [True] * len(reply.ids)]
+        (-logprobs[mask].mean()).backward()
         torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
         rising, falling = (step + 1) / 20, 2 * (1 - step / steps)
         optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(rising, 1, falling)
@@ -98,7 +178,7 @@ def warm_up(policy: Policy, tokenizer: PreTrainedTokenizerFast, config: Config) 
 
 def create(config: Config, folder: Path) -> None:
     """Build the model, warm it up and save it, for loading like any other."""
-    tokenizer = build_tokenizer(config.data)
+    tokenizer = tokenizer_for(config)
     policy = Policy(build_model(config, tokenizer))
     policy.use("sdpa")
     threads = torch.get_num_threads()

@@ -23,7 +23,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
-from config import TASK_TERM, Config, UserError, check_choice, require, settings, validate
+from config import Config, UserError, check_choice, require, settings, validate
 from support import readers
 from support.console import printable
 
@@ -31,7 +31,8 @@ RECIPES = Path(__file__).parent.parent / "configs"
 SPECS = {key: spec for key, spec, _ in settings(Config())}
 RUN_HEADER = "# Written by flatzero. Pass this file as CONFIG to repeat the run."
 PATH_KEYS = {"model.path", "critic.path", "teacher.path", "data.train", "data.eval"}
-PATH_KEYS |= {"reward.function", "reward.terms", "reward.model"}
+CODE_KEYS = {"reward.terms", "rollout.env", "rollout.tools"}  # file.py:name, or a built-in's name
+PATH_KEYS |= {"reward.function", "reward.model", *CODE_KEYS}
 NULLS = ("", "~", "null")
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 USAGE = """\
@@ -96,7 +97,7 @@ def portable(key: str, value: Any) -> Any:
     if isinstance(value, list):
         return [portable(key, item) for item in value]
     path = existing_path(value)
-    if path is None or (key == "reward.terms" and value == TASK_TERM):
+    if path is None or (key in CODE_KEYS and ":" not in value):
         return value
     return os.path.abspath(os.path.expanduser(path)) + value[len(path) :]
 

@@ -5,6 +5,7 @@ import time
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from tqdm import tqdm
 
@@ -34,6 +35,17 @@ def printable(text: str) -> str:
 
 def quoted(text: str) -> str:
     return "\n".join(f"  | {line}" for line in text.split("\n"))
+
+
+def transcript(turns: list[dict[str, Any]]) -> str:
+    """Each line behind its writer's name, so that no text can pass for another's."""
+    writers = ["model" if turn["role"] == "assistant" else turn["role"] for turn in turns]
+    width = max(map(len, writers), default=0)
+    return "\n".join(
+        f"  {writer:>{width}} | {line}"
+        for writer, turn in zip(writers, turns, strict=True)
+        for line in turn["content"].split("\n")
+    )
 
 
 class Progress:

@@ -21,6 +21,7 @@ from support.rows import Messages, Row, listed
 Function = Callable[..., Any]
 Replies = Sequence[tuple[str, Row]]
 VERL_REPLY = ("solution_str", "predict_str", "model_output")  # as its own scorers name it
+TURNS = "reply_turns"  # with tools, the key under which a grader's row has the reply's messages
 READS_MESSAGES = re.compile(r"""\](\[|\.get\()['"]content['"]""")
 
 
@@ -95,12 +96,13 @@ def verl_arguments(reply: str, row: Row) -> dict[str, Any]:
     elif row.get("task") == "countdown":  # as TinyZero's files have it
         truth = {"numbers": row["nums"], "target": row["target"]}
     extra = listed(row.get("extra_info")) or {}
+    turns = 2 * (sum(turn["role"] == "assistant" for turn in row.get(TURNS, ())) or 1)
     require(truth is not None or extra, "no ground truth: name it with data.columns=[answer=A]")
     return {
         "data_source": row.get("data_source", row.get("task")),
         "solution_str": reply,
         "ground_truth": truth,
-        "extra_info": extra | {"num_turns": 2} if isinstance(extra, dict) else extra,
+        "extra_info": extra | {"num_turns": turns} if isinstance(extra, dict) else extra,
     }
 
 
@@ -111,12 +113,13 @@ def call_as_trl(
 
     def attempt(as_messages: list[bool]) -> tuple[Any, dict[str, float]]:
         prompts, completions = list[Any](), list[Any]()
-        for (reply, _), turns, is_chat in zip(
+        for (reply, row), turns, is_chat in zip(
             replies, context.conversations, as_messages, strict=True
         ):
             text = "\n\n".join(turn["content"] for turn in turns)
             prompts.append(copy.deepcopy(turns) if is_chat else text)
-            completions.append([{"role": "assistant", "content": reply}] if is_chat else reply)
+            messages = copy.deepcopy(row.get(TURNS)) or [{"role": "assistant", "content": reply}]
+            completions.append(messages if is_chat else reply)
         state = SimpleNamespace(global_step=max(context.step - 1, 0), max_steps=context.steps)
         offered = {
             "prompts": prompts,

@@ -225,7 +225,7 @@ def gold_answer(value: Any, task: str, semicolons: bool, config: Config) -> str:
         )
         if config.data.decimal_comma:
             answer = re.sub(r"\.(?=\d{3}(?!\d))", "", answer).replace(",", ".")
-    if not config.reward.uses_task:
+    if not config.grades_by_task:
         return answer
     is_placeholder = answer.lower() in ("", "proof", "proved", "notfound", "nan", "null")
     if is_placeholder or (answer == text and "\\boxed" in text):  # an empty or unclosed box

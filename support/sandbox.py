@@ -9,7 +9,6 @@ import math
 import os
 import secrets
 import shutil
-import signal
 import subprocess
 import sys
 import sysconfig
@@ -22,7 +21,7 @@ from typing import Any, NamedTuple
 
 from config import RewardConfig, UserError, derive_seed
 from support import programs
-from support.worker import OWN_GROUP
+from support.worker import OWN_GROUP, end_with_children
 
 MAX_OUTPUT = 2**24  # bytes, of the output and of any one file
 MAX_SCRATCH = 2**26
@@ -126,15 +125,6 @@ def run(job: dict[str, Any], config: RewardConfig) -> Outcome:
         return Outcome(output.read(MAX_OUTPUT).decode("utf-8", "replace"), problem)
 
 
-def end_with_children(process: subprocess.Popen[bytes]) -> None:
-    if sys.platform == "win32":
-        if process.poll() is None:
-            subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
-    else:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-
-
 @cache
 def bubblewrap() -> list[str]:
     """The command that shows a program the system's folders and this Python, all read-only."""
@@ -151,17 +141,17 @@ def bubblewrap() -> list[str]:
     return [*command, "--remount-ro", "/dev", "--remount-ro", "/"]
 
 
-def check(config: RewardConfig) -> None:
+def check(config: RewardConfig, user: str = "the code task") -> None:
     """Refuse to go on where programs cannot be contained."""
     try:
         problem = run({"code": "", "input": ""}, config).problem
     except (UserError, OSError) as error:
         problem = str(error) or "an empty program ran into reward.timeout"
     if problem and config.unsafe_code:
-        raise UserError(f"the code task cannot run an empty program: {problem}")
+        raise UserError(f"{user} cannot run an empty program: {problem}")
     if problem:
         raise UserError(
-            f"the code task runs programs under bubblewrap, which does not work here ({problem}). "
+            f"{user} runs programs under bubblewrap, which does not work here ({problem}). "
             "Install it (apt install bubblewrap), or set reward.unsafe_code=true to give the "
             "model's programs your files and your network"
         )

@@ -246,6 +246,18 @@ def run_calls(job: dict[str, Any]) -> None:
     finish(f"{password}[{','.join(results)}]")
 
 
+def run_as_prompt(code: str) -> None:
+    """For the python tool: as at an interactive prompt, a last expression's value is shown."""
+    import ast
+
+    names, tree = {"__name__": "__main__"}, ast.parse(code, "program")
+    __import__("random").seed(0)  # or a run could not be repeated
+    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    exec(compile(tree, "program", "exec"), names)
+    if last is not None:
+        exec(compile(ast.Interactive([last]), "program", "single"), names)
+
+
 def finish(text: str) -> None:
     sys.stdout.flush()
     os.write(1, text.encode())
@@ -262,6 +274,8 @@ def main() -> None:
         run_asserts(job)
     elif "calls" in job:
         run_calls(job)
+    elif "shows_value" in job:
+        run_as_prompt(job["code"])
     else:
         names = {"__name__": "__main__", "__builtins__": vars(builtins) | prelude()}
         exec(compile(job["code"], "solution", "exec"), names)

@@ -12,6 +12,7 @@ import itertools
 import json
 import os
 import queue
+import signal
 import subprocess
 import sys
 import threading
@@ -74,6 +75,15 @@ def dismiss(script: Path) -> None:
         WORKERS.pop(key).stop()
 
 
+def end_with_children(process: subprocess.Popen[bytes]) -> None:
+    if sys.platform == "win32":
+        if process.poll() is None:
+            subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
+    else:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
 class WorkerError(Exception):
     """The worker raised, died or did not start."""
 
@@ -100,7 +110,8 @@ class Worker:
         threading.Thread(target=forward, args=ends, daemon=True).start()
 
     def stop(self) -> None:
-        self.process.kill()
+        if self.process.returncode is None:  # after that, its id may be another's
+            end_with_children(self.process)
         self.process.wait()
         with contextlib.suppress(OSError):
             self.process.stdin.close()

@@ -1,0 +1,32 @@
+# A tool, with no download, in minutes on a CPU: a tiny model learns to multiply two numbers of three
+# digits by calling a calculator. Its warm-up shows random calls with random results, and wrong
+# answers, so RL has to find the right call and to trust its result.
+# The control is rollout.tools=[].
+steps: 100
+tiny:
+  format: calculator
+  warmup_steps: 800
+data:
+  task: multiply
+  prompt: "{question}"
+rollout:
+  tools: [calculator]
+  max_turns: 3
+  prompts: 32
+  samples: 8
+  max_tokens: 40
+  max_batch: 2048
+reward:
+  format: 0  # the warm-up has taught it
+algo:  # as in tiny.yaml
+  advantage: maxrl
+  average: token
+optim:
+  lr: 3e-4
+  betas: [0.9, 0.99]
+  micro_batch_tokens: 8192
+eval:
+  every: 20
+  size: 500
+log:
+  show_every: 50

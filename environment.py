@@ -1,0 +1,615 @@
+"""Turns and tools: a reply can act, see a result and go on. A single-turn run uses nothing here.
+
+A reply is one list of ids that only grows: each turn as it was sampled, and after it an observation
+that `Reply.mask` marks as context. Nothing is decoded and tokenised again, so the trainer scores
+what the sampler saw, even where a chat template would rewrite the past. See docs/turns.md.
+"""
+
+import ast
+import copy
+import inspect
+import json
+import math
+import random
+import re
+import threading
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from transformers.utils.chat_template_utils import get_json_schema, parse_google_format_docstring
+
+import data
+import reward
+from config import Config, UserError, derive_seed, require
+from episodes import Actor, Episode, Group, flatten
+from model import end_of_turn
+from reward import Score
+from rollout import Reply
+from support import answers, conventions, sandbox, tool_worker, worker
+from support.console import say
+from support.rows import Row
+
+TOOL_WORKER = Path(tool_worker.__file__)
+FEWEST_WORKERS = 8  # tools often only wait, for a server say
+FAULTS = ("malformed", "unknown", "errors", "timeouts")  # each a metric under tool/
+
+Message = dict[str, Any]  # a part of a reply: its `role`, its `content` and what else is known
+
+
+# --- Environments ---------------------------------------------------------------------------------
+class Guess:
+    """rollout.env=guess, and all that an environment needs to be."""
+
+    def __init__(self, row: Row) -> None:
+        self.secret = int(row["answer"])
+
+    def step(self, text: str) -> tuple[str, float, bool]:
+        guess = answers.exact_value(answers.final_answer(answers.after_thinking(text)) or "")
+        if guess == self.secret:
+            return "right", 1.0, True
+        return "wrong" if guess is None else "higher" if guess < self.secret else "lower", 0, False
+
+
+class BlindGuess(Guess):
+    """The control: the same game without the hints."""
+
+    def step(self, text: str) -> tuple[str, float, bool]:
+        return "wrong", *super().step(text)[1:]
+
+
+class Game:
+    """One reply's environment, and what it has paid."""
+
+    def __init__(self, spec: str, episode: Episode, seed: int) -> None:
+        self.spec, self.episode, self.paid = spec, episode, list[Score]()
+        kind = load("rollout.env", spec)
+        with self.blamed("before turn 1"), seeded(seed):
+            self.env = kind(copy.deepcopy(episode.row))  # a group shares its row
+
+    def answer(self) -> list[Message]:
+        """What follows the reply's last turn: nothing, once the game is over."""
+        episode = self.episode
+        with self.blamed(f"in turn {len(self.paid) + 1}"):
+            result = conventions.awaited(self.env.step(episode.text))
+            try:
+                observation, paid, done = result
+                score = reward.as_score(self.spec, paid, episode.text, episode.row)
+                require(done in (True, False) and (done or observation is not None), "")
+            except (TypeError, ValueError, UserError):
+                form = "(observation, a finite reward, done as a bool)"
+                raise UserError(f"returned {result!r:.200}, not {form},") from None
+        self.paid.append(score)
+        total = math.fsum(score.reward for score in self.paid)
+        terms = {name: value for score in self.paid for name, value in score.terms.items()}
+        is_right = score.correct or (reward.is_number(paid) and total >= 1)
+        summed = replace(score, reward=total, correct=is_right, terms=terms)
+        episode.score = reward.named(summed, self.spec.rpartition(":")[2])
+        episode.turns[-1]["reward"] = score.reward
+        return (
+            [] if done else [{"role": "environment", "content": tool_worker.as_text(observation)}]
+        )
+
+    @contextmanager
+    def blamed(self, when: str) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            is_told = isinstance(error, UserError)
+            problem = error if is_told else reward.describe(error, reward.file_of(self.spec))
+            raise UserError(
+                f"rollout.env {self.spec} {problem} {when}, on the row {self.episode.row!r:.1000} "
+                f"and the text {self.episode.text!r:.2000}"
+            ) from None
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """What an environment draws as it is made is the same for its group, and on any rank."""
+    before = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+
+
+# --- Tools ----------------------------------------------------------------------------------------
+def python(code: str, **limits: Any) -> tuple[str, str | None]:
+    """Run a Python program and get what it prints. Only the standard library is installed. Nothing is kept between calls.
+
+    Args:
+        code: The program.
+    """  # noqa: E501
+    fenced = answers.last_code(code) if code.lstrip().startswith("```") else None
+    output, problem = sandbox.run({"code": fenced or code, "shows_value": True}, **limits)
+    if problem:
+        return f"{output}Error: {problem}", "errors"
+    return output.rstrip() or "It printed nothing.", None
+
+
+def calculator(expression: str) -> str:
+    """Get an exact value.
+
+    Args:
+        expression: Whole numbers with + - * / and parentheses.
+    """
+    return str(reward.calculate(expression))
+
+
+BUILT_IN = {"guess": Guess, "guess_blind": BlindGuess, "python": python, "calculator": calculator}
+
+
+def load(key: str, spec: str) -> Any:
+    try:
+        return BUILT_IN.get(spec) or reward.load_function(spec)
+    except UserError as error:
+        raise UserError(str(error).replace("reward.function", key, 1)) from None
+
+
+def schema_of(spec: str) -> dict[str, Any]:
+    """As transformers makes it, except that an argument may go without a type or a description."""
+
+    def stand_in() -> None: ...
+
+    function = load("rollout.tools", spec)
+    try:
+        given = inspect.signature(function, eval_str=True).parameters.values()
+        named = [p for p in given if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        require(all(p.kind != p.POSITIONAL_ONLY for p in named), "it takes no keywords")
+        typed = [p.replace(annotation=Any) if p.annotation is p.empty else p for p in named]
+        text, notes, _ = parse_google_format_docstring(inspect.getdoc(function) or "")
+        require(text, "it needs a docstring, which tells the model what it is for")
+        lines = [f"    {p.name}: {notes.get(p.name) or p.name}" for p in typed]
+        stand_in.__name__ = spec.rpartition(":")[2]
+        stand_in.__doc__ = "\n".join([f"{text}\n\nArgs:", *lines]) if lines else text
+        stand_in.__annotations__ = {p.name: p.annotation for p in typed}
+        vars(stand_in)["__signature__"] = inspect.Signature(typed)
+        return get_json_schema(stand_in)
+    except Exception as error:  # transformers has types of its own, and a hint can raise anything
+        raise UserError(f"rollout.tools: {spec} cannot be described: {error}") from None
+
+
+class Tools:
+    """Checks and runs calls. Whatever goes wrong becomes the result, for the model to see."""
+
+    def __init__(self, config: Config) -> None:
+        self.specs = {spec.rpartition(":")[2]: spec for spec in config.rollout.tools}
+        self.schemas = {name: schema_of(spec) for name, spec in self.specs.items()}
+        self.files = {n: str(reward.file_of(spec)) for n, spec in self.specs.items() if ":" in spec}
+        self.limits = replace(config.reward, timeout=config.rollout.tool_timeout)
+        # With more programs than cores at once, waiting would count as a timeout.
+        self.cores = threading.Semaphore(config.reward.workers or worker.cores())
+
+    def answer(self, call: "Call") -> Message:
+        content, fault = self.outcome(call)
+        return {"role": "tool", "name": call.name, "content": content, "fault": fault}
+
+    def outcome(self, call: "Call") -> tuple[str, str | None]:
+        """The result, and which of FAULTS it is."""
+        if call.name is not None and call.name not in self.specs:
+            return f"Error: there is no tool {call.name}, only {', '.join(self.specs)}", "unknown"
+        if call.name is None or call.problem:
+            return f"Error: the call is malformed: {call.problem}", "malformed"
+        try:
+            return self.run(self.specs[call.name], call.arguments)
+        except TimeoutError:
+            return f"Error: no result within {self.limits.timeout:g} seconds", "timeouts"
+        except worker.WorkerError:
+            return "Error: the tool crashed", "errors"
+
+    def run(self, spec: str, arguments: dict[str, Any]) -> tuple[str, str | None]:
+        if spec == "python":
+            with self.cores:
+                return python(**arguments, config=self.limits)
+        if spec == "calculator":
+            return tool_worker.outcome(calculator, arguments)
+        helper = worker.own(TOOL_WORKER)
+        try:
+            if not helper.is_ready:  # so that imports are not on the call's clock
+                helper.ask([self.files], worker.SECONDS_TO_START)
+        except (TimeoutError, worker.WorkerError) as error:
+            raise UserError(f"rollout.tools do not load in a worker process: {error!r}") from None
+        name = spec.rpartition(":")[2]
+        return helper.ask([self.files, name, arguments], self.limits.timeout)
+
+
+# --- Reading calls --------------------------------------------------------------------------------
+OPEN_CALL, CLOSE_CALL = "<tool_call>", "</tool_call>"
+TAGGED = r"<tool_call>((?:(?!<tool_call>).)*?)(</tool_call>|\Z)"
+# Where a turn has its calls. A second group, if any, must close the call.
+CALL_FORMATS = (
+    TAGGED,  # Qwen, Hermes, GLM, Nemotron; and ours
+    r"\[TOOL_CALLS\](.*?)(?=\[TOOL_CALLS\]|\Z)",  # Mistral
+    r"<function_calls>(.*?)(</function_calls>|\Z)",  # OLMo 3
+    r"<\|tool_call_start\|>(.*?)(<\|tool_call_end\|>|\Z)",  # LFM2
+    r'\A\s*(?:<\|python_tag\|>|(?=\{\s*"(?:name|type|parameters)"))(.*)',  # Llama 3
+)
+QWEN_ARGUMENT = re.compile(r"\s*<parameter=([^>]+)>\n?(.*?)\n?</parameter>\s*", re.S)
+GLM_ARGUMENT = re.compile(r"\s*<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*", re.S)
+TYPES: dict[str, list[type]] = {
+    "string": [str],
+    "integer": [int],
+    "number": [int, float],
+    "boolean": [bool],
+}
+TYPES |= {"array": [list], "object": [dict]}
+UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+
+
+class Call(NamedTuple):
+    name: str | None
+    arguments: dict[str, Any]
+    problem: str | None = None  # why it is malformed
+
+
+def read_calls(text: str, pattern: str, schemas: dict[str, Any]) -> list[Call]:
+    calls = []
+    for found in re.finditer(pattern, text, re.S):
+        body, *closing = found.groups()
+        try:
+            if not all(closing):
+                raise ValueError("it is not closed")
+            calls += [checked(*call, schemas) for call in parse_calls(body.strip())]
+        except UNREADABLE as error:
+            calls.append(Call(None, {}, str(error) or type(error).__name__))
+    return calls
+
+
+def parse_calls(body: str) -> list[tuple[Any, Any]]:
+    """Names and arguments, in whichever syntax the text has."""
+    if re.match(r"\[?\s*\{", body):  # {"name": "f", "arguments": {"a": 1}}, or a list of such
+        found = json.loads(body, strict=False)
+        calls = [dict(call) for call in found] if isinstance(found, list) else [found]
+        return [(c.get("name"), c.get("arguments", c.get("parameters", {}))) for c in calls]
+    if named := re.fullmatch(r"<function=([^>]+)>(.*)</function>", body, re.S):
+        return [(named[1], tagged_arguments(QWEN_ARGUMENT, named[2]))]
+    if named := re.fullmatch(r"([\w.-]+)\s*(<arg_key>.*)?", body, re.S):
+        return [(named[1], tagged_arguments(GLM_ARGUMENT, named[2] or ""))]
+    if named := re.fullmatch(r"([\w.-]+)(?::|\[ARGS\])(.*)", body, re.S):  # ours, and Mistral's
+        return [(named[1], named[2].strip())]
+    if not re.match(r"\[?\w+\(", body):
+        raise ValueError("it names no tool")
+    lines: Any = ast.parse(body).body  # f(a=1), one a line or in a list
+    nodes = [node for line in lines for node in getattr(line.value, "elts", [line.value])]
+    if not all(isinstance(node, ast.Call) and not node.args for node in nodes):
+        raise ValueError("its arguments need names")
+    return [
+        (ast.unparse(node.func), {word.arg: ast.literal_eval(word.value) for word in node.keywords})
+        for node in nodes
+    ]
+
+
+def tagged_arguments(pattern: re.Pattern[str], text: str) -> dict[str, str]:
+    if pattern.sub("", text).strip():
+        raise ValueError("an argument's tags are incomplete")
+    return dict(pattern.findall(text))
+
+
+def checked(name: Any, arguments: Any, schemas: dict[str, Any]) -> Call:
+    """With the names and types that the tool's signature asks for."""
+    if not isinstance(name, str):
+        raise ValueError("it names no tool")
+    if name not in schemas:
+        return Call(name, {})
+    parameters = schemas[name]["function"]["parameters"]
+    known = parameters["properties"]
+    if isinstance(arguments, str):  # JSON, or else the first argument as it stands
+        text, arguments = arguments, dict.fromkeys(list(known)[: bool(arguments)], arguments)
+        with suppress(*UNREADABLE):
+            if isinstance(found := json.loads(text, strict=False), dict) and found.keys() <= {
+                *known
+            }:
+                arguments = found
+    if not isinstance(arguments, dict) or not arguments.keys() <= known.keys():
+        return Call(name, {}, f"{name} takes {', '.join(known) or 'no arguments'}")
+    if missing := [key for key in parameters.get("required", []) if key not in arguments]:
+        return Call(name, {}, f"{name} needs {', '.join(missing)}")
+    for key, value in arguments.items():
+        kinds = known[key].get("type") or []
+        types = [t for kind in np.ravel(kinds) for t in TYPES.get(kind, [])]
+        if types and isinstance(value, str) and str not in types:  # some formats have only text
+            with suppress(*UNREADABLE):
+                value = json.loads(value.lower() if value in ("True", "False") else value)
+        if (
+            types
+            and type(value) not in types
+            and not (value is None and known[key].get("nullable"))
+        ):
+            return Call(name, {}, f"{key} must be of the type {' or '.join(np.ravel(kinds))}")
+        arguments[key] = value
+    return Call(name, json.loads(json.dumps(arguments)))  # as a worker would get them
+
+
+# --- Prompts and observations, as ids -------------------------------------------------------------
+SAID = "\ufdd0said\ufdd0"  # noncharacters, which no template or tokenizer has a use for
+SEAM = "\ufdd1"  # no token may reach across one
+CUT = "\n[cut]\n"
+MOST_CHARACTERS = 64  # of a token, so that a huge result is not tokenised whole
+LESSON = (
+    "To use a tool, write <tool_call>name: input</tool_call>, with several inputs as a JSON "
+    "object. Its result follows in <tool_response> tags. The tools:\n{}\n\n"
+)
+
+
+class Markup:
+    """What the model is shown besides its own words: by its chat template, or as plain text."""
+
+    def __init__(self, config: Config, tokenizer: Any) -> None:
+        self.tokenizer, self.data, self.limit = (
+            tokenizer,
+            config.data,
+            config.rollout.max_observation,
+        )
+        self.tools, self.turn_end = Tools(config), tokenizer.decode(end_of_turn(tokenizer))
+        self.own_format: str | None = None  # the template's, if it has one of CALL_FORMATS
+        if self.tools.specs and tokenizer.chat_template and config.data.chat_template != "off":
+            self.find_own_format()
+        # Qwen's <tool_response> and <think> are not marked as special, but serve as such.
+        added = tokenizer.added_tokens_decoder
+        control = [
+            t.content for t in added.values() if t.special or t.content.startswith(("<", "["))
+        ]
+        self.control = re.compile(f"(?=(?:{'|'.join(map(re.escape, control)) or '(?!)'})).", re.S)
+        self.anchor = tokenizer.encode("\n", add_special_tokens=False)
+        self.closers = {index: token.content for index, token in added.items()}
+        self.encode_piece = lru_cache(256)(self.encode_anew)  # observations often agree
+        self.unknown, self.has_warned = tokenizer.unk_token_id, False
+
+    def find_own_format(self) -> None:
+        """Let the template describe the tools and write a call, and see which format reads that."""
+        schemas = list(self.tools.schemas.values())
+        options = [*self.data.template_args, f"tools={json.dumps(schemas)}"]
+        call = Call("probe", {"text": "two words", "count": 7})
+        types = {"text": {"type": "string"}, "count": {"type": "integer"}}
+        function = {"name": call.name, "arguments": call.arguments}
+        called = [{"type": "function", "id": "call00000", "function": function}]
+        asked: Any = [{"role": "user", "content": "Hi"}]
+        asked += [{"role": "assistant", "content": "", "tool_calls": called}]
+        with suppress(UserError):  # it refuses such turns
+            result = {"role": "tool", "name": "probe", "content": SAID}
+            whole = data.templated(self.tokenizer, [*asked, result], options)
+            prompt = data.templated(self.tokenizer, asked[:1], options)
+            turn = whole.partition(SAID)[0].removeprefix(prompt)
+            turn = turn.partition(self.turn_end or SAID)[0]
+            probe = {"probe": {"function": {"parameters": {"properties": types}}}}
+            readable = (f for f in CALL_FORMATS if read_calls(turn, f, probe)[-1:] == [call])
+            is_told = all(name in prompt for name in self.tools.specs) and SAID in whole
+            if is_told and (own := next(readable, None)):
+                self.own_format, self.with_tools = own, replace(self.data, template_args=options)
+
+    def is_tagged(self, row: Row) -> bool:
+        """Whether the row's tools are called in our format, and not the template's."""
+        return not (self.own_format and data.uses_chat_template(self.data, self.tokenizer, row))
+
+    def build_prompt(self, row: Row) -> tuple[str, list[int]]:
+        if not self.is_tagged(row):
+            return data.build_prompt(self.with_tools, self.tokenizer, row)
+        own_words = f"{self.data.system} {self.data.prompt} {row.get('prompt')}"
+        if not self.tools.specs or OPEN_CALL in own_words:  # which explain the tools themselves
+            return data.build_prompt(self.data, self.tokenizer, row)
+        tools = (schema["function"] for schema in self.tools.schemas.values())
+        lines = []
+        for tool in tools:
+            inputs = tool["parameters"]["properties"]
+            notes = [
+                f" {k}: {v['description']}" for k, v in inputs.items() if v["description"] != k
+            ]
+            lines.append(
+                f"{tool['name']}({', '.join(inputs)}): {tool['description']}{''.join(notes)}"
+            )
+        return data.build_prompt(self.data, self.tokenizer, row, LESSON.format("\n".join(lines)))
+
+    def calls(self, text: str, row: Row) -> list[Call]:
+        if self.is_tagged(row):  # in the midst of a thought too: the turn has stopped for it
+            return read_calls(text, TAGGED, self.tools.schemas)
+        return read_calls(answers.after_thinking(text), str(self.own_format), self.tools.schemas)
+
+    def observation(self, messages: list[Message], row: Row, prompt: str, last: int) -> list[int]:
+        """The ids between a turn that ended in the id `last`, and the model's next words."""
+        shown = [message | {"content": self.as_text(message["content"])} for message in messages]
+        text = self.between_turns(shown, row, prompt)
+        end = self.closers.get(last, "")
+        is_closed = end.strip() and text.lstrip().startswith(end)  # the model has sampled that
+        ids = self.encode(text)
+        return ids[ids.index(last) + 1 :] if is_closed and last in ids else ids
+
+    def between_turns(self, messages: list[Message], row: Row, prompt: str) -> str:
+        """From a chat of which only this is kept, so a template cannot rewrite the real one."""
+        config = self.data if self.is_tagged(row) else self.with_tools
+        if self.is_tagged(row):
+            told = [
+                f"<tool_response>{m['content']}</tool_response>" if "name" in m else m["content"]
+                for m in messages
+            ]
+            chat = [{"role": "user", "content": "\n".join(told)}]
+        else:
+            chat = [
+                {"role": "tool", "name": m["name"] or "", "content": m["content"]} for m in messages
+            ]
+        if data.uses_chat_template(config, self.tokenizer, row) or self.has_chat_markup(prompt):
+            before = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": SAID}]
+            whole = data.templated(self.tokenizer, before + chat, config.template_args)
+            require(SAID in whole, "the model's chat template drops earlier turns")
+            return whole.partition(SAID)[2]
+        if not self.tools.specs and re.search("^Assistant:", prompt, re.M):
+            return f"\n\nUser: {chat[0]['content']}\n\nAssistant:"
+        return f"\n{chat[0]['content']}\n"
+
+    def has_chat_markup(self, prompt: str) -> bool:
+        """A file's prompts may have had the template applied already."""
+        return bool(self.turn_end and self.turn_end in prompt)
+
+    def cut(self, message: Message) -> Message:
+        """Within rollout.max_observation. Both ends stay, since an error comes last."""
+        text = message["content"].encode("utf-8", "replace").decode()  # no lone surrogates
+        if data.most_tokens(text) < self.limit:
+            return message | {"content": text}
+        reach = self.limit * MOST_CHARACTERS
+        text, is_huge = text[:reach] + text[reach:][-reach:], len(text) > 2 * reach
+
+        def fits(part: str) -> bool:
+            return len(self.encode(self.as_text(part))) <= self.limit
+
+        def ends(each: int) -> str:
+            return text[:each] + CUT + text[len(text) - each :]
+
+        if fits(text) and not is_huge:
+            return message | {"content": text}
+        each = bisect_left(range(1, len(text) // 2), True, key=lambda each: not fits(ends(each)))
+        return message | {"content": ends(each), "cut": True}
+
+    def as_text(self, content: str) -> str:
+        """With a seam in whatever looks like a control token, so that it is spelled out."""
+        return self.control.sub(rf"\g<0>{SEAM}", content)
+
+    def encode(self, text: str) -> list[int]:
+        """As it would be in the midst of a text. At a start, some tokenizers add a space."""
+        ids = []
+        for piece in text.split(SEAM):
+            ids += self.encode_piece(piece)
+        if not self.has_warned and self.unknown in ids:
+            self.has_warned = True
+            say(
+                f"warning: the model's tokenizer does not know all of the observation {text!r:.200}"
+            )
+        return ids
+
+    def encode_anew(self, piece: str) -> list[int]:
+        options = {"add_special_tokens": False, "verbose": False}
+        joint = self.tokenizer.encode(f"\n{piece}", **options)
+        if joint[: len(self.anchor)] == self.anchor:
+            return joint[len(self.anchor) :]
+        return self.tokenizer.encode(piece, **options)
+
+
+# --- The actor ------------------------------------------------------------------------------------
+def turns_taken(episode: Episode) -> int:
+    return sum(turn["role"] == "assistant" for turn in episode.turns)
+
+
+@dataclass
+class TurnActor(Actor):
+    """The actor of a run with rollout.env or rollout.tools."""
+
+    markup: Markup = field(kw_only=True)
+
+    def generate(
+        self, rows: dict[int, Row], step: int, samples: int, temperature: float
+    ) -> list[Group]:
+        built = [self.markup.build_prompt(row) for row in rows.values()]
+        seeds = [derive_seed("reply", self.config.seed, step, index) for index in rows]
+        requests = self.sampler.requests([ids for _, ids in built], seeds, samples)
+        groups = [
+            [Episode(index, n, row, *prompt, request.reply, "") for n, request in enumerate(own)]
+            for (index, row), prompt, own in zip(rows.items(), built, requests, strict=True)
+        ]
+        episodes = {id(episode.reply): episode for episode in flatten(groups)}
+        games: dict[int, Game] = {}
+
+        def respond(replies: list[Reply]) -> None:
+            ended = [episodes[id(reply)] for reply in replies]
+            for episode in ended:
+                episode.text = self.sampler.text(episode.reply)
+                tokens = len(episode.reply.ids) - episode.reply.last_turn
+                episode.turns.append(
+                    {"role": "assistant", "content": episode.text, "tokens": tokens}
+                )
+            with self.clock("act"):
+                env = self.config.rollout.env
+                told = self.step_games(ended, games, env, step) if env else self.call_tools(ended)
+                for episode, messages in zip(ended, told, strict=True):
+                    if not self.tell(episode, messages):
+                        games.pop(id(episode), None)
+
+        with self.clock("sample"):
+            self.sampler.converse(requests, temperature, respond)
+        for episode in episodes.values():
+            episode.counts = self.counts(episode) | episode.counts
+        return groups
+
+    @property
+    def workers(self) -> int:
+        return self.config.rollout.workers or max(FEWEST_WORKERS, worker.cores())
+
+    def step_games(
+        self, episodes: list[Episode], games: dict[int, Game], env: str, step: int
+    ) -> list[list[Message]]:
+        for episode in episodes:
+            if id(episode) not in games:
+                seed = derive_seed("environment", self.config.seed, step, episode.index)
+                games[id(episode)] = Game(env, episode, seed)
+        own = [games[id(episode)] for episode in episodes]
+        if self.workers == 1:
+            return [game.answer() for game in own]
+        told = worker.while_quick(Game.answer, own)
+        return told + worker.side_by_side(Game.answer, own[len(told) :], self.workers)
+
+    def call_tools(self, episodes: list[Episode]) -> list[list[Message]]:
+        """One reply's calls run in their order. No call runs whose result could not be used."""
+        calls = [self.markup.calls(e.text, e.row) if e.reply.stopped else [] for e in episodes]
+        for episode, own in zip(episodes, calls, strict=True):
+            if own:
+                functions = ({"name": call.name, "arguments": call.arguments} for call in own)
+                listed = [{"type": "function", "function": function} for function in functions]
+                episode.turns[-1]["tool_calls"] = listed
+            if own and not self.may_go_on(episode):
+                own.clear()
+
+        def answer(own: list[Call]) -> list[Message]:
+            return [self.markup.tools.answer(call) for call in own]
+
+        results = iter(worker.side_by_side(answer, list(filter(None, calls)), self.workers))
+        return [next(results) if own else [] for own in calls]
+
+    def may_go_on(self, episode: Episode) -> bool:
+        """For a reply that is not done. To run out of tokens is to be cut off; of turns, is not."""
+        reply, limits = episode.reply, self.config.rollout
+        if reply.stopped and turns_taken(episode) >= limits.max_turns:
+            episode.counts["reply/out_of_turns"] = 1
+            return False
+        reply.stopped &= len(reply.ids) < limits.max_tokens
+        return reply.stopped
+
+    def tell(self, episode: Episode, messages: list[Message]) -> bool:
+        """Add an observation if it leaves room for another turn, and say whether it did."""
+        if not (messages and self.may_go_on(episode)):
+            return False
+        reply, messages = episode.reply, [self.markup.cut(message) for message in messages]
+        ids = self.markup.observation(messages, episode.row, episode.prompt, reply.ids[-1])
+        if len(reply.ids) + len(ids) >= self.config.rollout.max_tokens:
+            episode.turns += [message | {"unseen": True} for message in messages]
+            reply.stopped = False
+            return False
+        episode.turns += messages
+        reply.observe(ids)
+        return True
+
+    def counts(self, episode: Episode) -> dict[str, float]:
+        turns, reply = episode.turns, episode.reply
+        counts: dict[str, float] = {
+            "reply/turns": turns_taken(episode),
+            "reply/out_of_turns": 0,
+            "reply/observed": len(reply.ids) - reply.length,
+            "reply/cut_observations": sum("cut" in turn for turn in turns),
+        }
+        if self.config.rollout.tools:
+            counts["tool/calls"] = sum(turn["role"] == "tool" for turn in turns)
+            counts |= {f"tool/{f}": sum(turn.get("fault") == f for turn in turns) for f in FAULTS}
+        return counts
+
+    def grade(self, episodes: list[Episode], step: int = 0) -> None:
+        """The last turn. A user's grader finds the others in its row."""
+        if self.config.rollout.env:
+            return  # it has paid already
+        graded = [replace(e, row=e.row | {conventions.TURNS: e.turns}) for e in episodes]
+        super().grade(graded, step)
+        for episode, twin in zip(episodes, graded, strict=True):
+            episode.score = twin.score
