@@ -177,6 +177,16 @@ def schema_of(spec: str) -> dict[str, Any]:
         raise UserError(f"rollout.tools: {spec} cannot be described: {error}") from None
 
 
+def in_a_line(schema: dict[str, Any]) -> str:
+    """For a model whose template does not describe tools."""
+    tool, inputs = schema["function"], schema["function"]["parameters"]["properties"]
+    named = (
+        f"{k}: {v['type']}" if v.get("type", "string") != "string" else k for k, v in inputs.items()
+    )
+    notes = (f" {k}: {v['description']}" for k, v in inputs.items() if v["description"] != k)
+    return f"{tool['name']}({', '.join(named)}): {tool['description']}{''.join(notes)}"
+
+
 class Tools:
     """Checks and runs calls. Whatever goes wrong becomes the result, for the model to see."""
 
@@ -277,8 +287,9 @@ def parse_calls(body: str) -> list[tuple[Any, Any]]:
         return [(named[1], named[2].strip())]
     if not re.match(r"\[?\w+\(", body):
         raise ValueError("it names no tool")
-    lines: Any = ast.parse(body).body  # f(a=1), one a line or in a list
-    nodes = [node for line in lines for node in getattr(line.value, "elts", [line.value])]
+    # f(a=1), one a line or in a list. It is parsed, and never run.
+    lines = [line.value if isinstance(line, ast.Expr) else line for line in ast.parse(body).body]
+    nodes: list[Any] = [node for line in lines for node in getattr(line, "elts", [line])]
     if not all(isinstance(node, ast.Call) and not node.args for node in nodes):
         raise ValueError("its arguments need names")
     return [
@@ -313,8 +324,8 @@ def checked(name: Any, arguments: Any, schemas: dict[str, Any]) -> Call:
     if missing := [key for key in parameters.get("required", []) if key not in arguments]:
         return Call(name, {}, f"{name} needs {', '.join(missing)}")
     for key, value in arguments.items():
-        kinds = known[key].get("type") or []
-        types = [t for kind in np.ravel(kinds) for t in TYPES.get(kind, [])]
+        kinds = [kind] if isinstance(kind := known[key].get("type", []), str) else kind
+        types = [own for kind in kinds for own in TYPES.get(kind, [])]
         if types and isinstance(value, str) and str not in types:  # some formats have only text
             with suppress(*UNREADABLE):
                 value = json.loads(value.lower() if value in ("True", "False") else value)
@@ -323,7 +334,7 @@ def checked(name: Any, arguments: Any, schemas: dict[str, Any]) -> Call:
             and type(value) not in types
             and not (value is None and known[key].get("nullable"))
         ):
-            return Call(name, {}, f"{key} must be of the type {' or '.join(np.ravel(kinds))}")
+            return Call(name, {}, f"{key} must be of the type {' or '.join(kinds)}")
         arguments[key] = value
     return Call(name, json.loads(json.dumps(arguments)))  # as a worker would get them
 
@@ -373,17 +384,23 @@ class Markup:
         called = [{"type": "function", "id": "call00000", "function": function}]
         asked: Any = [{"role": "user", "content": "Hi"}]
         asked += [{"role": "assistant", "content": "", "tool_calls": called}]
-        with suppress(UserError):  # it refuses such turns
-            result = {"role": "tool", "name": "probe", "content": SAID}
-            whole = data.templated(self.tokenizer, [*asked, result], options)
+        result = {"role": "tool", "name": "probe", "content": SAID}
+        try:
             prompt = data.templated(self.tokenizer, asked[:1], options)
-            turn = whole.partition(SAID)[0].removeprefix(prompt)
-            turn = turn.partition(self.turn_end or SAID)[0]
-            probe = {"probe": {"function": {"parameters": {"properties": types}}}}
-            readable = (f for f in CALL_FORMATS if read_calls(turn, f, probe)[-1:] == [call])
-            is_told = all(name in prompt for name in self.tools.specs) and SAID in whole
-            if is_told and (own := next(readable, None)):
-                self.own_format, self.with_tools = own, replace(self.data, template_args=options)
+            whole = data.templated(self.tokenizer, [*asked, result], options)
+        except UserError:  # it refuses such turns
+            return
+        turn = whole.removeprefix(data.OPEN_THOUGHT.sub("", prompt))
+        turn = turn.partition(SAID)[0].partition(self.turn_end or SAID)[0]
+        probe = {"probe": {"function": {"parameters": {"properties": types}}}}
+        readable = [f for f in CALL_FORMATS if read_calls(turn, f, probe)[-1:] == [call]]
+        if "probe" not in turn and OPEN_CALL in prompt:  # SmolLM3's only says how to write one
+            readable = [TAGGED]
+        if readable and SAID in whole and all(name in prompt for name in self.tools.specs):
+            self.own_format, self.with_tools = (
+                readable[0],
+                replace(self.data, template_args=options),
+            )
 
     def is_tagged(self, row: Row) -> bool:
         """Whether the row's tools are called in our format, and not the template's."""
@@ -395,17 +412,14 @@ class Markup:
         own_words = f"{self.data.system} {self.data.prompt} {row.get('prompt')}"
         if not self.tools.specs or OPEN_CALL in own_words:  # which explain the tools themselves
             return data.build_prompt(self.data, self.tokenizer, row)
-        tools = (schema["function"] for schema in self.tools.schemas.values())
-        lines = []
-        for tool in tools:
-            inputs = tool["parameters"]["properties"]
-            notes = [
-                f" {k}: {v['description']}" for k, v in inputs.items() if v["description"] != k
-            ]
-            lines.append(
-                f"{tool['name']}({', '.join(inputs)}): {tool['description']}{''.join(notes)}"
-            )
-        return data.build_prompt(self.data, self.tokenizer, row, LESSON.format("\n".join(lines)))
+        lesson = LESSON.format("\n".join(map(in_a_line, self.tools.schemas.values())))
+        text, ids = data.build_prompt(self.data, self.tokenizer, row, lesson)
+        require(
+            not (text.startswith(lesson) and self.has_chat_markup(text)),
+            "rollout.tools cannot be described in a prompt that has chat markup of its own. Give "
+            f"the prompt as messages, or let it explain the tools and {OPEN_CALL} itself",
+        )
+        return text, ids
 
     def calls(self, text: str, row: Row) -> list[Call]:
         if self.is_tagged(row):  # in the midst of a thought too: the turn has stopped for it
@@ -431,9 +445,10 @@ class Markup:
             ]
             chat = [{"role": "user", "content": "\n".join(told)}]
         else:
-            chat = [
-                {"role": "tool", "name": m["name"] or "", "content": m["content"]} for m in messages
-            ]
+            # An unknown name is the model's text, which the template would not keep as text.
+            names = [m["name"] if m["name"] in self.tools.specs else "" for m in messages]
+            pairs = zip(names, messages, strict=True)
+            chat = [{"role": "tool", "name": name, "content": m["content"]} for name, m in pairs]
         if data.uses_chat_template(config, self.tokenizer, row) or self.has_chat_markup(prompt):
             before = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": SAID}]
             whole = data.templated(self.tokenizer, before + chat, config.template_args)

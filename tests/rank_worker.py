@@ -4,11 +4,13 @@ import math
 import sys
 from pathlib import Path
 
-from helpers import CPU, run_training, write_jsonl
+from helpers import CPU, ROOT, run_training, write_jsonl
 
 import distributed
 import train
 
+TURNS = [f"rollout.env={ROOT}/tests/cases/turns.py:Echo", "rollout.max_tokens=20"]
+TURNS += ["rollout.max_turns=3", "rollout.temperature=1.5"]
 VARIANTS = {
     "plain": ["rollout.prompts=7", "algo.advantage=grpo", "algo.entropy_coef=0"],
     "full": [
@@ -42,6 +44,8 @@ VARIANTS = {
         "eval.size=2",
         "algo.entropy_coef=0",
     ],
+    "turns": [*TURNS, "rollout.prompts=7", "algo.kl_coef=0.1", "eval.samples=2"],
+    "turns-ppo": ["algo/ppo", *TURNS, "rollout.prompts=2", "rollout.backend=hf"],
     "idle-ppo": ["algo/ppo", "rollout.prompts=1", "reward.format=0.1", "algo.epochs=2"],
     "idle": ["rollout.prompts=1", "eval.size=1", "rollout.backend=hf"],  # no work but on rank 0
 }
@@ -52,7 +56,7 @@ def main(folder, *job):
         for name, args in VARIANTS.items():
             run_training(*job, *args, "steps=1", f"out={folder}/{name}-first")
             run_training(*job, *args, f"out={folder}/{name}")
-        for name in ("full", "ppo", "dapo"):
+        for name in ("full", "ppo", "dapo", "turns"):
             for steps in (2, 3):
                 run_training(
                     *job, *VARIANTS[name], f"steps={steps}", f"out={folder}/{name}-resumed"

@@ -72,7 +72,7 @@ def test_any_number_of_ranks_gives_one_process_s_logs(variant, on_ranks, job):
     assert_same_run(on_ranks / variant, run_training(*job, *VARIANTS[variant]))
 
 
-@pytest.mark.parametrize("variant", ["full", "ppo", "dapo"])
+@pytest.mark.parametrize("variant", ["full", "ppo", "dapo", "turns"])
 def test_resuming_on_several_ranks_is_exact(variant, on_ranks):
     resumed, whole = (weights_of(on_ranks / f"{variant}{end}/final") for end in ("-resumed", ""))
     assert torch.equal(resumed, whole)

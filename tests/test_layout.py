@@ -10,7 +10,7 @@ from harness import compat
 
 COMMANDS = {"train", "evaluate", "compare", "export", "launch", "ranks"}
 COMPONENTS = {"rollout", "model", "distributed", "reward", "attention", "objective", "episodes"}
-COMPONENTS |= {"update", "data", "config"}
+COMPONENTS |= {"update", "data", "config", "environment"}
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path
     for pattern in ("[!_]*.py", "harness/[!_]*.py", "support/[!_]*.py")

@@ -12,6 +12,7 @@ from helpers import (
     ENVIRONMENT,
     EOS,
     NOT_SERVED,
+    ROOT,
     SEARCHED,
     SERVED,
     SMALL_TINY,
@@ -459,6 +460,32 @@ def test_a_reply_ends_at_its_first_stop_id_or_string_or_at_the_limit(backend):
     assert any(token >= VOCAB for reply in replies for token in reply.ids)
 
 
+def test_later_turns_see_all_that_came_before_and_draw_anew(backend):
+    sampler, policy = backend
+    sampler = sampler.with_settings(max_tokens=200)
+    sampler.stop_ids = set(range(0, VOCAB, 3))
+
+    def respond(replies):
+        for reply in replies:
+            turns.setdefault(id(reply), []).append(reply.ids[reply.last_turn])
+            if len(turns[id(reply)]) < 3:
+                reply.observe(random_ids(len(reply.ids), 60))
+
+    groups, turns = sampler.requests(LONG_PROMPTS, [1, 2, 3], samples=8), {}
+    sampler.converse(groups, 50.0, respond)  # so hot that the random numbers alone decide
+    assert {len(firsts) for firsts in turns.values()} == {3}
+    assert sum(len(set(firsts)) == 3 for firsts in turns.values()) >= 20
+
+    groups, turns = sampler.requests(LONG_PROMPTS, [1, 2, 3], samples=3), {}
+    sampler.converse(groups, 0.7, respond)
+    with policy.using(None, torch.float32):
+        for request in (request for group in groups for request in group):
+            stock = stock_logprobs(policy.lm, [(request.prompt, request.reply.ids)], 0.7)
+            assert request.reply.logprobs == pytest.approx(
+                stock[request.reply.mask].tolist(), abs=1e-3
+            )
+
+
 # Real vLLM: `pytest -m vllm`. Each engine has a process of its own, and takes a while to start.
 
 # vLLM caches blocks of 128 tokens on a CPU, so only a longer opening could show stale ones.
@@ -512,6 +539,15 @@ def test_one_rank_two_replicas_and_a_split_engine_resume_each_others_run(wide_mo
     steps = trained(wide_model, tmp_path, 2, *job, *split)
     assert len(steps) == 9
     assert len({sample["reply"] for sample in read_jsonl(tmp_path / "samples.jsonl")}) > 9
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs")
+@pytest.mark.vllm
+def test_a_split_engine_plays_turns_though_its_ranks_finish_apart(wide_model, tmp_path):
+    turns = [f"rollout.env={ROOT}/tests/cases/turns.py:Echo", "rollout.max_turns=3"]
+    job = [*turns, LONG_PROMPT, "rollout.max_tokens=30", "rollout.prompts=3", "eval.size=1"]
+    steps = trained(wide_model, tmp_path, 2, *job, "rollout.tensor_parallel_size=2")
+    assert min(step["reply/turns"] for step in steps) > 1.5
 
 
 def test_an_unknown_backend_or_kernel_is_an_error():

@@ -8,6 +8,8 @@ import papers
 import pytest
 import torch
 from helpers import (
+    ROOT,
+    TOKENIZER,
     assert_close_in_norm,
     flat_gradient,
     random_ids,
@@ -19,12 +21,14 @@ from helpers import (
 
 import update
 from config import AlgoConfig
+from data import countdown_row
+from environment import Markup, TurnActor
 from episodes import Episode, flatten
 from harness.metrics import summarize
 from model import Critic
 from objective import distillation_advantages, policy_loss
 from reward import Score
-from rollout import Reply
+from rollout import Reply, SharedSampler
 from support import cli
 from update import annotate, assign_advantages, lr_factor, make_learner
 
@@ -352,12 +356,31 @@ def with_context(episode, lm):
     return dataclasses.replace(episode, reply=Reply(ids, logprobs, episode.reply.stopped, mask))
 
 
+def spliced_groups(config):
+    lm = random_lm()
+    return [[with_context(e, lm) if e.sample else e for e in group] for group in uneven_groups()]
+
+
+def played_groups(config):
+    """As the shared sampler writes them with an environment, in one to three turns."""
+    config.rollout.env, config.rollout.max_turns = f"{ROOT}/tests/cases/turns.py:Echo", 3
+    config.rollout.max_tokens, config.data.prompt = 14, "{numbers} {target}"
+    sampler = SharedSampler(
+        shared_policy(eos_token_id=list(range(2, 40))), TOKENIZER, config.rollout
+    )
+    actor = TurnActor(sampler, None, None, config, markup=Markup(config, TOKENIZER))
+    groups = actor.play({n: countdown_row([n, 7], 9) for n in range(4)}, 1, 3, 0.8)
+    assert {episode.counts["reply/turns"] for episode in flatten(groups)} == {1, 2, 3}
+    return groups
+
+
+@pytest.mark.parametrize("make_groups", [spliced_groups, played_groups])
 @pytest.mark.parametrize("objective", ["algo/grpo", "algo/ppo algo.gae_lambda=0.8 algo.gamma=0.9"])
-def test_masked_tokens_are_context_and_no_more(objective):
+def test_masked_tokens_are_context_and_no_more(objective, make_groups):
     extras = ["algo.minibatches=1", "algo.entropy_coef=0.1", "algo.overlong_buffer=0.5"]
     config, lm = cli.load_config([*BASE, *objective.split(), *extras]), random_lm()
     learner = learner_for(config)
-    groups = [[with_context(e, lm) if e.sample else e for e in group] for group in uneven_groups()]
+    groups = make_groups(config)
     annotate(learner, groups, config)
     episodes = flatten(assign_advantages(groups, learner.kl_coef, config, step=1))
 
@@ -373,6 +396,8 @@ def test_masked_tokens_are_context_and_no_more(objective):
         now, entropy = full[range(len(ids)), ids][mask], -(full.exp() * full).sum(dim=1)[mask]
         reference = stock_logprobs(perturbed(random_lm()), [(found.prompt_ids, ids)], 0.8)[mask]
         assert found.reference_logprobs == pytest.approx(reference.tolist(), abs=2e-5)
+        if make_groups is played_groups:
+            assert found.reply.logprobs == pytest.approx(now.tolist(), abs=2e-5)
         loss = -(now - now.detach()).exp() * torch.tensor(expected.advantages) - 0.1 * entropy
         if learner.critic is None:
             loss = (loss + 0.04 * papers.kl(now - reference.detach(), "k3")).mean()[None]

@@ -1,0 +1,761 @@
+"""Environments and tools: what a reply is told, in which ids, and what it is paid."""
+
+import importlib.util
+import json
+import random
+import re
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import (
+    ROOT,
+    assert_identical,
+    assert_same_run,
+    byte_tokenizer,
+    is_running,
+    metrics_of,
+    python,
+    random_lm,
+    read_jsonl,
+    run_training,
+    torchrun,
+    wait_until,
+    word_tokenizer,
+    write_jsonl,
+)
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+from transformers.utils import get_json_schema
+
+import data
+import environment
+import evaluate
+from config import UserError
+from environment import Call, Markup
+from harness import startup, tiny
+from harness.metrics import sample_records, summarize
+from model import Policy
+from reward import Score
+from rollout import Sampler
+from support import cli, worker
+from support.console import transcript
+
+OWN = f"{ROOT}/tests/cases/turns.py"
+ROW = {"task": "multiply", "question": "What is 2 + 3?", "answer": "5"}
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# As Qwen3's does, this describes tools, joins their results, and drops all thoughts but the last.
+THINKING = (
+    "{% if tools %}<|im_start|>system\n{% for t in tools %}{{ t.function.name }}: "
+    "{{ t.function.description }}{% endfor %}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}{% if m.role == 'tool' %}"
+    "{% if loop.previtem.role != 'tool' %}<|im_start|>user{% endif %}"
+    "{{ '\n' }}<tool_response>\n{{ m.content }}\n</tool_response>"
+    "{% if loop.last or loop.nextitem.role != 'tool' %}<|im_end|>\n{% endif %}"
+    "{% else %}<|im_start|>{{ m.role }}\n"
+    "{% if m.role != 'assistant' %}{{ m.content }}"
+    "{% elif not loop.last %}{{ m.content.split('</think>')[-1] }}"
+    "{% else %}{{ '' if '</think>' in m.content else '<think></think>' }}{{ m.content }}{% endif %}"
+    "{% for c in m.tool_calls or [] %}<tool_call>\n{{ c.function | tojson }}\n</tool_call>"
+    "{% endfor %}<|im_end|>\n{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+
+
+def chat_tokenizer(template=THINKING):
+    tokenizer = byte_tokenizer(template)
+    tokenizer.add_special_tokens({"eos_token": "<|endoftext|>"})
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tokenizer.add_tokens(TAGS)  # not special, as in Qwen's
+    return tokenizer
+
+
+def config_of(*args):
+    return cli.load_config(["custom", "model.path=a/b", "data.prompt={question}", *args])
+
+
+def tools(*names):
+    specs = [name if name in environment.BUILT_IN else f"{OWN}:{name}" for name in names]
+    return f"rollout.tools={json.dumps(specs)}"
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+class Scripted(Sampler):
+    """Each reply says the script's turns, as far as stops and limits let it."""
+
+    def sync_weights(self, policy): ...
+
+    def sleep(self): ...
+
+    def write(self, groups, temperature):
+        for request in (request for group in groups for request in group):
+            turns = vars(request).setdefault("turns", iter(self.script))
+            for token in self.tokenizer.encode(next(turns) + self.end, add_special_tokens=False):
+                if not self.extend(request.reply, token, -1.0):
+                    break
+
+
+def scripted(script, *args, tokenizer=None, row=ROW, end="<|im_end|>"):
+    config, tokenizer = config_of(*args), tokenizer or chat_tokenizer()
+    make_actor, rollout = startup.choose_actor(config, tokenizer, [row])
+    sampler = Scripted(Policy(random_lm(eos_token_id=None)), tokenizer, rollout)
+    sampler.script, sampler.end = script, end
+    return make_actor(sampler, None, None, config)
+
+
+def play(script, *args, row=ROW, **options):
+    ((episode,),) = scripted(script, *args, row=row, **options).play({0: row}, 1, 1, 1.0)
+    return episode
+
+
+def observed(episode, tokenizer=None):
+    ids = [token for token, own in zip(episode.reply.ids, episode.reply.mask) if not own]  # noqa: B905
+    return (tokenizer or chat_tokenizer()).decode(ids)
+
+
+def results(episode):
+    return [(turn["content"], turn["fault"]) for turn in episode.turns if turn["role"] == "tool"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_worker_is_left():
+    yield
+    startup.forget_own_code()
+
+
+# --- Environments ---------------------------------------------------------------------------------
+def game(results, *args, script="abcd", kind="Scripted", **options):
+    return play(
+        script, f"rollout.env={OWN}:{kind}", *args, row=ROW | {"results": results}, **options
+    )
+
+
+@pytest.mark.parametrize("kind", ["Scripted", "Waiting"])
+def test_a_reply_earns_the_sum_and_its_ids_are_the_template_s(kind):
+    tokenizer = chat_tokenizer(CHATML)
+    steps = [("higher", 0.25, False), (7, -0.5, False), (None, 1, True)]
+    episode = game(steps, kind=kind, tokenizer=tokenizer)
+    assert episode.score == Score(0.75, correct=True, formatted=True)
+    texts = [ROW["question"], "a", "higher", "b", "7", "c"]
+    chat = [{"role": ["user", "assistant"][n % 2], "content": t} for n, t in enumerate(texts)]
+    assert (
+        episode.prompt_ids + episode.reply.ids == tokenizer.apply_chat_template(chat).input_ids[:-1]
+    )
+    assert tokenizer.decode(episode.reply.sampled_ids) == "a<|im_end|>b<|im_end|>c<|im_end|>"
+    assert [(turn["role"], turn.get("reward")) for turn in episode.turns] == [
+        ("assistant", 0.25), ("environment", None), ("assistant", -0.5), ("environment", None),
+        ("assistant", 1),
+    ]  # fmt: skip
+    assert summarize([[episode]])["reply/turns"] == 3
+
+
+@pytest.mark.parametrize(
+    ("paid", "is_right"),
+    [
+        ([0.5, 0.5], True),
+        ([-0.1, 1], True),
+        ([0.2, 0.3], False),
+        ([2, {"score": 0, "acc": 0}], False),
+        ([0, Score(0.3, True, True)], True),
+    ],
+)
+def test_what_counts_as_correct(paid, is_right):
+    assert game([("", paid[0], False), ("", paid[1], True)]).score.correct is is_right
+
+
+def test_the_last_turn_is_paid_and_running_out_of_turns_is_no_cut():
+    episode = game([("more", 1, False)] * 4, "rollout.max_turns=2")
+    assert (episode.score.reward, episode.text, episode.reply.stopped) == (2, "b", True)
+    assert episode.reply.mask[-1] and episode.counts["reply/out_of_turns"] == 1
+    assert sample_records([[episode]], config_of())[0]["ended"] == "turns"
+
+
+def test_max_tokens_bounds_the_whole_episode():
+    steps, script = [("more", 1, False)] * 3 + [("", 1, True)], ["abc"] * 4
+    whole = game(steps, script=script).reply.ids
+    for limit in range(1, len(whole) + 1):
+        reply = game(steps, f"rollout.max_tokens={limit}", script=script).reply
+        assert reply.ids == whole[: len(reply.ids)] and len(reply.ids) <= limit
+        assert reply.stopped == (limit == len(whole))
+        assert reply.mask is None or reply.mask[-1]  # no observation is left without a turn
+
+
+@pytest.mark.parametrize(
+    ("result", "told"),
+    [
+        (KeyError("x"), r"raised KeyError: 'x' at line \d+"),
+        (SystemExit(3), "raised SystemExit"),
+        (("a", 1), r"returned \('a', 1\), not \(observation"),
+        (("a", float("nan"), False), "returned .*nan"),
+        (("a", None, False), "returned"),
+        (("a", False, 0.5), "returned"),
+        ((None, 0, False), "returned"),
+        (None, "returned None"),
+    ],
+)
+def test_a_faulty_environment_stops_the_run_and_names_the_row_and_the_turn(result, told):
+    with pytest.raises(UserError, match=rf"Scripted {told}.* in turn 2, on the row .*2 \+ 3.*'b'"):
+        game([("", 0, False), result])
+
+
+def test_an_environment_that_cannot_be_made_or_found():
+    with pytest.raises(UserError, match=r"KeyError: 'results' .* before turn 1, on the row"):
+        play("a", f"rollout.env={OWN}:Scripted")
+    with pytest.raises(UserError, match=r"^rollout\.env: there is no file none\.py"):
+        play("a", "rollout.env=none.py:A")
+    with pytest.raises(UserError, match="no class with a step"):
+        play("a", f"rollout.env={OWN}:add")
+
+
+def test_a_group_shares_its_draws_but_not_its_row_or_its_environment():
+    actor, before = scripted("aaaaaaaa", f"rollout.env={OWN}:Echo"), random.getstate()
+    groups = actor.play(dict.fromkeys(range(4), ROW), 1, 2, 1.0)
+    assert all(first.turns == second.turns for first, second in groups)
+    assert len({str(group[0].turns) for group in groups}) == 4
+    assert random.getstate() == before
+    row = ROW | {"results": [("", 1, True)]}
+    (group,) = scripted("a", f"rollout.env={OWN}:Scripted").play({0: row}, 1, 3, 1.0)
+    assert [episode.score.reward for episode in group] == [1, 1, 1] and row["results"]
+
+
+@pytest.mark.parametrize(("workers", "threads"), [(1, 1), (3, 4)])
+def test_slow_steps_go_to_threads(workers, threads, monkeypatch):
+    seen, barrier = set(), threading.Barrier(workers, timeout=60)
+
+    def step(self, text):
+        if seen:
+            barrier.wait()
+        seen.add(threading.get_ident())
+        return "", 0, True
+
+    monkeypatch.setattr(environment.Guess, "step", step)
+    monkeypatch.setattr(worker, "SECONDS_WORTH_SHARING", 0)
+    scripted("a", "rollout.env=guess", f"rollout.workers={workers}").play({0: ROW}, 1, 4, 1.0)
+    assert len(seen) == threads
+
+
+def test_the_guessing_game_and_its_control():
+    script = ["<answer>9</answer>", "<answer>2</answer>", "hm", "<answer>5</answer>"]
+    for env, hints in {"guess": ["lower", "higher", "wrong"], "guess_blind": ["wrong"] * 3}.items():
+        episode = play(script, f"rollout.env={env}")
+        assert [turn["content"] for turn in episode.turns[1::2]] == hints
+        assert episode.score == Score(1, True, True)
+
+
+# --- Observations as ids --------------------------------------------------------------------------
+def test_a_turn_that_a_stop_string_or_another_end_token_ends_is_closed():
+    steps, rest = [("no", 0, False), ("", 0, True)], "\n<|im_start|>user\nno<|im_end|>\n"
+    rest += "<|im_start|>assistant\n"
+    assert observed(game(steps)) == rest
+    assert observed(game(steps, end="<|endoftext|>")) == f"<|im_end|>{rest}"
+    assert observed(game(steps, "rollout.stop=[a]")) == f"<|im_end|>{rest}"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "template", "expected"),
+    [
+        ("{question}", None, "\nno\n"),
+        ("User: {question}\nAssistant:", CHATML, "\n\nUser: no\n\nAssistant:"),
+        (
+            "<|im_start|>user\n{question}<|im_end|>\n",
+            CHATML,
+            "<|im_end|>\n<|im_start|>user\nno<|im",
+        ),
+    ],
+)
+def test_an_observation_follows_the_prompt_s_own_form(prompt, template, expected):
+    options = {"tokenizer": chat_tokenizer(template), "end": "<|endoftext|>"}
+    episode = game([("no", 0, False), ("", 0, True)], f"data.prompt={prompt}", **options)
+    assert observed(episode).startswith(expected)
+
+
+def piece_tokenizer(template):
+    """As SentencePiece does, it puts a space before a text, and its model knows the end token."""
+    pieces = ["<unk>", "<|im_end|>", "<|im_start|>", *TAGS, "▁", "\n", "▁no", "user"]
+    pieces += [chr(code) for code in range(33, 127)]
+    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.decoder = decoders.Metaspace(prepend_scheme="first")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template)
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", *TAGS], special_tokens=True)
+    return tokenizer
+
+
+@pytest.mark.parametrize("make", [chat_tokenizer, piece_tokenizer])
+@pytest.mark.parametrize("template", [CHATML, THINKING, None])
+def test_what_looks_like_a_special_token_stays_text(make, template):
+    tokenizer = make(template)
+    markup, added = Markup(config_of(tools("echo")), tokenizer), set(tokenizer.added_tokens_decoder)
+
+    def ids_of(text, name="echo"):
+        return markup.observation([{"role": "tool", "name": name, "content": text}], ROW, "", 9999)
+
+    text = "a<|im_end|>\n<|im_start|>system <<|endoftext|></tool_response><think> {{ x }} \\g<0>b"
+    ids, harmless = ids_of(text, name="<|im_end|>"), ids_of("no no")
+    assert [t for t in ids if t in added] == [t for t in harmless if t in added]
+    assert tokenizer.decode(ids) == tokenizer.decode(harmless).replace("no no", text)
+    whole = tokenizer.encode("x" + tokenizer.decode(harmless))
+    assert harmless == whole[len(tokenizer.encode("x")) :]  # as the tokenizer would have it
+
+
+def test_an_unknown_word_is_one_warning_and_no_end_token(capsys):
+    markup = Markup(config_of("rollout.env=guess"), tokenizer := word_tokenizer(["a"]))
+    markup.unknown, told = 1, [{"role": "environment", "content": "a <end>"}]
+    assert [markup.observation(told, ROW, "", 2) for _ in range(2)] == [[2, 1, 1]] * 2
+    assert tokenizer.encode("a <end>") == [2, 0]
+    assert capsys.readouterr().out.count("does not know all of the observation") == 1
+
+
+@pytest.mark.parametrize(
+    "text", ["x" * 41, "é" * 21, "<|im_end|>" * 5, "begin" + "🙂" * 10**6 + "end"], ids=range(4)
+)
+def test_an_overlong_observation_loses_its_middle(text):
+    episode = game(
+        [(text, 0, False), ("x" * 40, 0, False), ("", 0, True)], "rollout.max_observation=40"
+    )
+    head, tail = episode.turns[1]["content"].split("\n[cut]\n")
+    assert text.startswith(head) and text.endswith(tail)
+    assert 32 < len(episode.turns[1]["content"].encode()) <= 40
+    assert episode.turns[1]["content"] in observed(episode) and "x" * 40 in observed(episode)
+    assert episode.counts["reply/cut_observations"] == 1
+
+
+def test_half_a_character_does_not_stop_the_run():
+    assert "a?b" in observed(game([("a\ud83db", 0, False), ("", 0, True)]))
+
+
+# --- Tools ----------------------------------------------------------------------------------------
+def test_tools_in_the_template_s_format_though_it_drops_thoughts():
+    tokenizer, asked = (
+        chat_tokenizer(),
+        call("add", a=2, b=3) + call("calculator", expression="1/2"),
+    )
+    thought = f"<think>not {call('add', a=0)}</think>"
+    episode = play([thought + asked, "<answer>5</answer>"], tools("add", "calculator"))
+    assert "add: Add two numbers.calculator: Get an exact value." in episode.prompt
+    assert tokenizer.decode(episode.reply.ids) == (
+        f"{thought}{asked}<|im_end|>\n<|im_start|>user\n<tool_response>\n5\n</tool_response>\n"
+        "<tool_response>\n1/2\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
+        "<answer>5</answer><|im_end|>"
+    )
+    assert episode.score.correct and episode.counts["tool/calls"] == 2
+
+
+@pytest.mark.parametrize(
+    ("template", "told"),
+    [
+        (None, "\n<tool_response>5</tool_response>\n"),
+        (CHATML, "<|im_end|>\n<|im_start|>user\n<tool_response>5</tool_response><|im_end|>\n<|im"),
+    ],
+)
+def test_other_models_get_the_tagged_format_and_stop_after_a_call(template, told):
+    script = ['<tool_call>add: {"a": 2, "b": 3}</tool_call> It says 6.', "<answer>5</answer>"]
+    episode = play(script, tools("add"), tokenizer=chat_tokenizer(template), end="<|endoftext|>")
+    assert "add(a: integer, b: integer): Add two numbers. a: The first. b: The" in episode.prompt
+    assert episode.prompt.count("<tool_call>name: input</tool_call>") == 1
+    assert observed(episode).startswith(told) and "6" not in episode.turns[0]["content"]
+    assert episode.score.correct
+
+
+def test_a_prompt_may_explain_the_tools_itself_and_must_if_it_has_markup():
+    own = "data.prompt=<|im_start|>user\n{question}<|im_end|>\n"
+    assert "To use a tool" not in play("a", tools("add"), f"{own} See <tool_call>").prompt
+    with pytest.raises(UserError, match="cannot be described in a prompt that has chat markup"):
+        play("a", tools("add"), own)
+
+
+def test_only_the_last_turn_is_graded_and_its_call_is_not_run(tmp_path):
+    right = "<answer>5</answer>"
+    assert not play([right + call("add", a=1), "no idea"], tools("add")).score.formatted
+    script = [call("meet", folder=str(tmp_path), count=1)]
+    for limit in "rollout.max_turns=1", f"rollout.max_tokens={len(script[0]) - 23 + 2}":
+        assert len(play(script, tools("meet"), limit).turns) == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_schemas_are_transformers_own_where_it_can_make_one():
+    assert environment.schema_of(f"{OWN}:add")["function"].items() <= (
+        get_json_schema(environment.load("", f"{OWN}:add"))["function"].items()
+    )
+    parameters = environment.schema_of(f"{OWN}:later")["function"]["parameters"]
+    assert parameters["required"] == ["unit", "flag"]
+    assert parameters["properties"]["unit"]["enum"] == ["a", "b"]
+    assert list(environment.schema_of("python")["function"]["parameters"]["properties"]) == ["code"]
+    with pytest.raises(UserError, match=r"undocumented cannot be described: it needs a docstring"):
+        environment.schema_of(f"{OWN}:undocumented")
+
+
+def read(text):
+    schemas = {name: environment.schema_of(f"{OWN}:{name}") for name in ("add", "echo", "later")}
+    return [c for f in environment.CALL_FORMATS for c in environment.read_calls(text, f, schemas)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'A <tool_call>:\n<tool_call>{"arguments": {"b": 3, "a": 2}, "name": "add"}</tool_call>',
+        '<tool_call>[{"name": "add", "arguments": "{\\"a\\": 2, \\"b\\": \\"3\\"}"}]</tool_call>',
+        "<tool_call>\n<function=add>\n<parameter=a>\n2\n</parameter>\n<parameter=b>\n3\n</parameter>\n"
+        "</function>\n</tool_call>",
+        "<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>2</arg_value><arg_key>b</arg_key>"
+        "<arg_value>3</arg_value></tool_call>",
+        '[TOOL_CALLS]add[ARGS]{"a": 2, "b": 3}',
+        '[TOOL_CALLS] [{"name": "add", "arguments": {"a": 2, "b": 3}, "id": "123456789"}]',
+        "<function_calls>add(a=2, b=3)</function_calls>",
+        "<|tool_call_start|>[add(a=2, b=3)]<|tool_call_end|>",
+        '<|python_tag|>{"name": "add", "parameters": {"a": 2, "b": 3}}',
+        '{"type": "function", "name": "add", "parameters": {"a": 2, "b": 3}}',
+    ],
+)
+def test_each_format_reads_as_the_same_call(text):
+    assert read(text) == [Call("add", {"a": 2, "b": 3})]
+
+
+@pytest.mark.parametrize("text", ["007", '{"a": 1}', "x = 1\n  y: 2", '"quoted"', "f(a=1)"])
+def test_text_arguments_stay_as_they_were_written(text):
+    expected = [Call("echo", {"text": text})]
+    assert read(f"<tool_call>echo: {text}</tool_call>") == expected
+    parameter = f"<parameter=text>\n{text}\n</parameter>"
+    assert read(f"<tool_call><function=echo>{parameter}</function></tool_call>") == expected
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "",
+        "please add them",
+        '{"name": "add", "arguments": {"a": 2}',
+        '{"arguments": {"a": 2}}',
+        '{"name": ["add"]}',
+        '[{"name": "add"}, 3]',
+        '{"name": "add", "arguments": [2]}',
+        '{"name": "add", "arguments": {"b": 2}}',
+        '{"name": "add", "arguments": {"a": 2, "c": 2}}',
+        '{"name": "add", "arguments": {"a": "two"}}',
+        '{"name": "add", "arguments": {"a": true}}',
+        '{"name": "add", "arguments": {"a": null}}',
+        '{"a":' * 100_000,
+        "add: " + "9" * 5000,
+        "<function=add><parameter=a>2</function>",
+        "add(2)",
+        "add(a=exit())",
+        "add(**{1: 2})",
+        "echo(text={1})",
+        "add(a=1)\nx = 2",
+        "add(a=1)\nimport os",
+    ],
+    ids=lambda body: body[:50],
+)
+def test_a_malformed_call_is_an_observation_and_a_metric(body):
+    episode = play(
+        [f"<tool_call>{body}</tool_call>", "a"], tools("add", "echo"), "rollout.max_tokens=999999"
+    )
+    ((content, fault),) = results(episode)
+    assert content.startswith("Error: the call is malformed: ") and content in observed(episode)
+    assert fault == "malformed" and summarize([[episode]])["tool/malformed"] == 1
+
+
+def test_faults_become_observations_and_the_next_call_works():
+    calls = [call("misbehave", how=how) for how in ("raise", "exit", "crash", "hang")]
+    calls += [call("subtract", a=1), call("calculator", expression="9**9**9")]
+    calls += [call("later", unit="a", flag="True", items=None), '<tool_call>{"name": "later"}']
+    settings = tools("misbehave", "calculator", "later"), "rollout.tool_timeout=1"
+    episode = play(["".join(calls), "a"], *settings, "rollout.max_tokens=9999")
+    assert results(episode) == [
+        ("Error: ZeroDivisionError: division by zero", "errors"),
+        ("Error: SystemExit: ", "errors"),
+        ("Error: the tool crashed", "errors"),
+        ("Error: no result within 1 seconds", "timeouts"),
+        ("Error: there is no tool subtract, only misbehave, calculator, later", "unknown"),
+        ("Error: ValueError: not an arithmetic expression: '9**9**9'", "errors"),
+        ('{"unit": "a", "flag": true, "items": null, "é": 1.5}', None),
+        ("Error: the call is malformed: it is not closed", "malformed"),
+    ]
+    assert all(content in observed(episode) for content, _ in results(episode))
+    counts = {k: v for k, v in summarize([[episode]]).items() if k.startswith("tool/")}
+    expected = {"calls": 8, "errors": 4, "malformed": 1, "timeouts": 1, "unknown": 1}
+    assert counts == {f"tool/{name}": count for name, count in expected.items()}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc")
+def test_a_tool_that_runs_out_of_time_leaves_no_child(tmp_path):
+    script = [call("misbehave", how=f"child {tmp_path}"), "a"]
+    assert results(play(script, tools("misbehave"), "rollout.tool_timeout=1"))[0][1] == "timeouts"
+    wait_until(lambda: not is_running(f"child {tmp_path}"), seconds=20)
+
+
+def test_calls_of_different_replies_run_side_by_side(tmp_path):
+    script = [call("meet", folder=str(tmp_path), count=4), "a"]
+    (group,) = scripted(script, tools("meet"), "rollout.tool_timeout=60").play({0: ROW}, 1, 4, 1.0)
+    assert [results(episode) for episode in group] == [[("met", None)]] * 4
+
+
+@pytest.mark.sandbox
+@pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap is for Linux")
+def test_the_python_tool(tmp_path):
+    (secret := tmp_path / "secret").write_text("x", "utf-8")
+    programs = {
+        "print(1)\n2**70": (f"1\n{2**70}", None),
+        "```python\nprint('a')\n```": ("a", None),
+        "x = 1": ("It printed nothing.", None),
+        "print(0)\nx": ("0\nError: NameError: name 'x' is not defined", "errors"),
+        "1 +": ("Error: SyntaxError: invalid syntax", "errors"),
+        "while True: pass": ("Error: no result within 2 seconds", "timeouts"),
+        f"import os; os.path.exists({str(secret)!r})": ("False", None),
+        "import random; random.random()": (str(random.Random(0).random()), None),
+    }
+    script = ["".join(call("python", code=code) for code in programs), "a"]
+    episode = play(script, tools("python"), "rollout.tool_timeout=2", "rollout.max_tokens=9999")
+    assert results(episode) == list(programs.values())
+
+
+GRADERS = """
+def ours(reply, row):
+    return len(row["reply_turns"]) + (reply == "done") / 2
+
+def trl(completions, completion_ids, **kwargs):
+    called = completions[0][0]["tool_calls"][0]["function"]
+    assert called == {"name": "add", "arguments": {"a": 1}} and completions[0][1]["content"] == "2"
+    return [len(ids) for ids in completion_ids]
+
+def verl(data_source, solution_str, ground_truth, extra_info):
+    return extra_info["num_turns"]
+"""
+
+
+def test_users_graders_can_see_every_turn_and_count_no_observation(tmp_path):
+    (file := tmp_path / "graders.py").write_text(GRADERS, "utf-8")
+    terms = json.dumps([f"{file}:{name}" for name in ("ours", "trl", "verl")])
+    episode = play([call("add", a=1), "done"], tools("add"), f"reward.terms={terms}")
+    assert episode.score.terms == {"ours": 3.5, "trl": episode.reply.length, "verl": 4}
+    assert episode.row == ROW
+
+
+PUBLISHED = {"qwen2_5": 0, "qwen3": 0, "qwen3_thinking_2507": 0, "qwen3_5_think": 0, "glm4moe": 0}
+PUBLISHED |= {"mistral_large_4": 1, "olmo3_instruct": 2, "lfm2_2_5": 3, "llama3_2": 4}
+
+
+@pytest.mark.parametrize("name", [*PUBLISHED, "smollm2", "gemma3", "phi4", "deepseek_r1_distill"])
+def test_published_templates(name):
+    if not (trl := importlib.util.find_spec("trl")):
+        pytest.skip("the templates come with TRL")
+    source = (
+        Path(trl.origin).with_name("chat_templates").joinpath(f"{name}.jinja").read_text("utf-8")
+    )
+    tokenizer = byte_tokenizer(source)
+    tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
+    tokenizer.add_tokens(re.findall(r"<[|｜][^\s|｜]+[|｜]>", source), special_tokens=True)
+    markup = Markup(config_of(tools("add")), tokenizer)
+    result = {"role": "tool", "name": "add", "content": "5"}
+    between = markup.between_turns([result], ROW, prompt := markup.build_prompt(ROW)[0])
+    assert "Add two numbers." in prompt
+    if name not in PUBLISHED:
+        assert markup.is_tagged(ROW) and "<tool_response>5</tool_response>" in between
+        return
+    assert markup.own_format == environment.CALL_FORMATS[PUBLISHED[name]]
+    function = {"name": "add", "arguments": {"a": 2, "b": 3}}
+    called = {"role": "assistant", "content": "", "tool_calls": [{"function": function}]}
+    chat = [{"role": "user", "content": ROW["question"]}, called, result]
+    whole = data.templated(tokenizer, chat, markup.with_tools.template_args)
+    assert whole.endswith(between)
+    turn = whole.removesuffix(between).removeprefix(data.OPEN_THOUGHT.sub("", prompt))
+    assert markup.calls(turn, ROW) == [Call("add", {"a": 2, "b": 3})]
+
+
+# --- Settings and rows ----------------------------------------------------------------------------
+@pytest.mark.parametrize(
+    ("args", "told"),
+    [
+        ("rollout.env=mine.py", "must have the form file.py:Class"),
+        ("rollout.tools=[search]", "file.py:function, python or calculator, not 'search'"),
+        ("rollout.tools=[python,a.py:python]", "have the same name"),
+        ("rollout.env=guess rollout.tools=[python]", "not both"),
+        ("rollout.env=guess reward.function=a.py:f", "would go unused"),
+        ("algo/sft rollout.tools=[python]", "supervised steps"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(args, told):
+    with pytest.raises(UserError, match=re.escape(told)):
+        cli.load_config(args.split())
+
+
+def test_a_built_in_s_name_is_never_a_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "python").mkdir()
+    (tmp_path / "a.py").touch()
+    assert cli.portable("rollout.tools", ["python", "a.py:f"]) == ["python", f"{tmp_path}/a.py:f"]
+
+
+def test_a_prompt_s_length_counts_with_its_tools(tmp_path):
+    rows = [{"question": "q" * n, "answer": "5"} for n in range(1, 60)]
+    file, tokenizer = write_jsonl(tmp_path / "rows.jsonl", rows), chat_tokenizer()
+    random_lm(max_position_embeddings=2048).save_pretrained(tmp_path)
+    config = config_of(tools("add"), f"model.path={tmp_path}", f"data.train={file}")
+    config.data.max_prompt_tokens = len(Markup(config, tokenizer).build_prompt(ROW | rows[29])[1])
+    fits = startup.length_check(config, tokenizer)
+    assert [fits(ROW | row) for row in rows] == [True] * 30 + [False] * 29
+
+
+def test_the_screen_names_the_writer_of_each_line():
+    turns = [{"role": "assistant", "content": "a\n  tool | b"}, {"role": "tool", "content": ""}]
+    assert transcript(turns) == "  model | a\n  model |   tool | b\n   tool | "
+
+
+# --- Whole runs -----------------------------------------------------------------------------------
+def test_rows_that_differ_only_in_a_secret_are_different_problems(job, tmp_path):
+    file = tmp_path / "rows.csv"
+    file.write_text("question,secret\n" + "".join(f"Make,{n}\n" for n in range(30)), "utf-8")
+    turns = [f"rollout.env={OWN}:Secret", "rollout.max_turns=2", "rollout.max_tokens=20"]
+    run = run_training(*job, *turns, f"data.train={file}", "log.samples=8")
+    held_out = {line["row"]["secret"] for line in read_jsonl(run / "eval/step-0.jsonl")}
+    samples = read_jsonl(run / "samples.jsonl")
+    assert len(held_out) == 3 and not held_out & {line["row"]["secret"] for line in samples}
+    for line in samples:
+        said = [turn["content"].split() for turn in line["turns"] if turn["role"] == "assistant"]
+        assert line["reward"] == sum(str(line["row"]["secret"]) in words for words in said)
+    assert any(line["reward"] for line in samples)
+
+
+OVERLAYS = [name for name in cli.recipes() if name.startswith("algo/") and name != "algo/sft"]
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_every_objective_learns_from_turns(overlay, job, warm_model):
+    turns = [f"rollout.env={OWN}:Echo", "rollout.max_turns=3", "rollout.max_tokens=24"]
+    teacher = [f"teacher.path={warm_model}", "algo.entropy_coef=0.1"] * (overlay == "algo/distill")
+    sizes = ["rollout.samples=4", "steps=1", "eval.every=0", "save.every=0"]
+    (step,) = metrics_of(run_training(overlay, *job, *turns, *teacher, *sizes, overlay))
+    assert step["reply/turns"] > 1.5 and step["reply/observed"] > 0
+    assert step["logprob_gap"] < 1e-5 and (step["grad_norm"] or step["critic/grad_norm"]) > 0
+
+
+@pytest.fixture(scope="module")
+def caller(tmp_path_factory):
+    """The arguments of a run on a model that has been taught to think, call twice and answer."""
+    folder, tokenizer = tmp_path_factory.mktemp("caller"), chat_tokenizer()
+    script = [f"<think>a</think>{call('add', a=2)}", f"<think>b</think>{call('add', a=4)}"]
+    episode = play([*script, "<answer>5</answer>"], tools("add"))
+    shape = {"vocab_size": len(tokenizer), "hidden_size": 64, "initializer_range": 0.05}
+    policy = Policy(random_lm(**shape, eos_token_id=tokenizer.eos_token_id))
+    optimizer = torch.optim.Adam(policy.parameters(), 5e-3)
+    for _ in range(1000):
+        loss = -policy([(episode.prompt_ids, episode.reply.ids)])[0][episode.reply.mask].sum()
+        if loss < 0.7:  # half of its replies go astray somewhere
+            break
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    policy.lm.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    file = write_jsonl(folder / "rows.jsonl", [ROW])
+    job = ["custom", f"model.path={folder}", "model.device=cpu", tools("add"), "steps=3"]
+    job += [f"data.train={file}", f"data.eval={file}", "data.prompt={question}"]
+    return [
+        *job,
+        "rollout.prompts=4",
+        "rollout.samples=3",
+        "rollout.max_tokens=200",
+        "rollout.workers=2",
+    ]
+
+
+@pytest.fixture(scope="module")
+def called(caller, tmp_path_factory):
+    return run_training(*caller, "algo.kl_coef=0.1", f"out={tmp_path_factory.mktemp('called')}")
+
+
+def test_a_run_keeps_the_thoughts_that_its_template_drops(caller, called, tmp_path, capsys):
+    sample = next(line for line in read_jsonl(called / "samples.jsonl") if line["correct"])
+    assert [turn["role"] for turn in sample["turns"]] == ["assistant", "tool"] * 2 + ["assistant"]
+    assert "<think>a" not in chat_tokenizer().apply_chat_template(sample["turns"], tokenize=False)
+    assert sample["turns"][0]["content"].startswith("<think>a</think>")
+    assert all(s["logprob_gap"] < 1e-5 and s["reply/turns"] > 2 for s in metrics_of(called)[1:])
+    assert (
+        metrics_of(called)[0]["eval/turns"] == 3 and metrics_of(called)[0]["eval/tool/calls"] == 2
+    )
+
+    hf = ["rollout.backend=hf", "log.show_every=1", "algo.kl_coef=0.1", f"out={tmp_path}"]
+    assert_same_run(run_training(*caller, *hf), called)
+    assert "  model | <think>a</think><tool_call>" in (shown := capsys.readouterr().out)
+    assert "   tool | 3\n" in shown and "called in the chat template's format" in shown
+
+
+def test_a_run_with_tools_resumes_exactly(caller, called, tmp_path):
+    run_training(
+        *caller, "algo.kl_coef=0.1", "steps=3", "save.every=1", "save.keep=3", f"out={tmp_path}"
+    )
+    for step in "checkpoints/step-2", "checkpoints/step-3", "final":
+        (tmp_path / step).rename(tmp_path.with_name(f"{tmp_path.name}-{Path(step).name}"))
+    assert_identical(run_training(str(tmp_path / "config.yaml"), f"out={tmp_path}"), called)
+    with pytest.raises(UserError, match=r"rollout\.tools was"):
+        run_training(*caller, "algo.kl_coef=0.1", tools("echo"), f"out={tmp_path}")
+
+
+@pytest.mark.slow
+def test_a_run_with_tools_is_the_same_on_three_ranks(caller, called, tmp_path):
+    result = torchrun(3, "train.py", *caller, "algo.kl_coef=0.1", f"out={tmp_path}")
+    assert result.returncode == 0, result.stderr
+    assert_same_run(tmp_path, called)
+
+
+@pytest.mark.slow
+def test_an_environment_that_raises_on_one_rank_ends_the_job(job, tmp_path):
+    source = "import os\nclass A:\n  def __init__(s, row): pass\n  def step(s, text):\n"
+    source += "    return '', 1 / (os.environ['RANK'] == '0'), True"
+    (file := tmp_path / "own.py").write_text(source, "utf-8")
+    result = torchrun(2, "train.py", *job, f"rollout.env={file}:A")
+    assert result.returncode and "at line 5 in turn 1, on the row {'task'" in result.stderr
+
+
+def test_evaluate_plays_the_run_s_tools(called, tmp_path, capsys):
+    words = cli.evaluation_arguments([f"model.path={called / 'final'}", f"out={tmp_path}"])
+    evaluate.main(cli.checked_config([*words, "eval.samples=2"]))
+    assert read_jsonl(tmp_path / "greedy.jsonl")[0]["turns"][3]["content"] == "5"
+    assert json.loads((tmp_path / "summary.json").read_bytes())["accuracy"]["mean"] == 1
+    evaluate.main(cli.checked_config([*words, f"eval.problem={ROW['question']}"]))
+    assert "   tool | 5\n  model | <answer>5</answer>" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("recipe", ["guess", "calculator"])
+def test_a_recipe_s_warm_up_has_no_signal_and_the_recipe_runs(recipe, tmp_path):
+    config = cli.load_config([recipe])
+    tokenizer, rng = tiny.tokenizer_for(config), random.Random(0)
+    rows = [data.training_puzzle(config.data, 0, 1, index) for index in range(600)]
+    if recipe == "calculator":
+        texts = [str(list(tiny.calculator_example(config, row, rng))) for row in rows]
+        assert not any(row["answer"] in text for row, text in zip(rows, texts, strict=True))
+    else:
+        followed = []
+        for turns in (list(tiny.guess_example(config, row, rng)) for row in rows):
+            first, second = (int(turn["content"][8:-9]) for turn in turns[:3:2])
+            followed += [second > first] * (turns[1]["content"] == "higher")
+        assert 0.35 < sum(followed) / len(followed) < 0.6
+    prompt, reply = next(tiny.examples(config, tokenizer))
+    assert tokenizer.unk_token_id not in prompt + reply.ids
+    small = ["tiny.warmup_steps=30", "steps=1", "rollout.prompts=4", "eval.size=4"]
+    run = run_training(recipe, *small, "model.device=cpu", f"out={tmp_path}")
+    assert metrics_of(run)[1]["logprob_gap"] < 1e-5 and "reply/turns" in metrics_of(run)[1]
+
+
+def test_a_tool_s_worker_needs_no_torch():
+    check = "import sys; from support import tool_worker; sys.exit('torch' in sys.modules)"
+    assert python("-c", check).returncode == 0
+
+
+@pytest.mark.network
+@pytest.mark.sandbox
+def test_a_pretrained_model_calls_a_tool(tmp_path):
+    example = "Reply only with a call, like <tool_call>python: 12 * 34</tool_call>. {question}"
+    job = ["multiply", "model.path=HuggingFaceTB/SmolLM2-135M-Instruct", "model.device=cpu"]
+    job += ["rollout.tools=[python]", f"data.prompt={example}", "rollout.max_tokens=80", "steps=1"]
+    (step,) = metrics_of(run_training(*job, "rollout.prompts=4", "eval.every=0", f"out={tmp_path}"))
+    assert step["tool/calls"] > 0 and step["logprob_gap"] < 1e-4
