@@ -15,7 +15,7 @@ import re
 import threading
 from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -50,10 +50,12 @@ class Guess:
         self.secret = int(row["answer"])
 
     def step(self, text: str) -> tuple[str, float, bool]:
-        guess = answers.exact_value(answers.final_answer(answers.after_thinking(text)) or "")
-        if guess == self.secret:
+        numbers = re.findall(r"-?\d+(?:\.\d+)?", text)
+        if not numbers:
+            return "wrong", 0.0, False
+        if (guess := float(numbers[-1])) == self.secret:
             return "right", 1.0, True
-        return "wrong" if guess is None else "higher" if guess < self.secret else "lower", 0, False
+        return "higher" if guess < self.secret else "lower", 0.0, False
 
 
 class BlindGuess(Guess):
@@ -69,7 +71,9 @@ class Game:
     def __init__(self, spec: str, episode: Episode, seed: int) -> None:
         self.spec, self.episode, self.paid = spec, episode, list[Score]()
         kind = load("rollout.env", spec)
-        with self.blamed("before turn 1"), seeded(seed):
+        random.seed(seed)  # what it draws now is the same for its whole group, and on any rank
+        np.random.seed(seed % 2**32)
+        with self.blamed("before turn 1"):
             self.env = kind(copy.deepcopy(episode.row))  # a group shares its row
 
     def answer(self) -> list[Message]:
@@ -109,11 +113,8 @@ class Game:
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """What an environment draws as it is made is the same for its group, and on any rank."""
+def random_state_kept() -> Iterator[None]:
     before = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
     try:
         yield
     finally:
@@ -557,8 +558,9 @@ class TurnActor(Actor):
     def step_games(
         self, episodes: list[Episode], games: dict[int, Game], env: str, step: int
     ) -> list[list[Message]]:
-        for episode in episodes:
-            if id(episode) not in games:
+        new = [episode for episode in episodes if id(episode) not in games]
+        with random_state_kept() if new else nullcontext():
+            for episode in new:
                 seed = derive_seed("environment", self.config.seed, step, episode.index)
                 games[id(episode)] = Game(env, episode, seed)
         own = [games[id(episode)] for episode in episodes]

@@ -2,10 +2,10 @@
 # digits by calling a calculator. Its warm-up shows random calls with random results, and wrong
 # answers, so RL has to find the right call and to trust its result.
 # The control is rollout.tools=[].
-steps: 100
+steps: 150
 tiny:
   format: calculator
-  warmup_steps: 800
+  warmup_steps: 1200
 data:
   task: multiply
   prompt: "{question}"
@@ -26,7 +26,7 @@ optim:
   betas: [0.9, 0.99]
   micro_batch_tokens: 8192
 eval:
-  every: 20
+  every: 25
   size: 500
 log:
   show_every: 50

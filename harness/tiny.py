@@ -113,10 +113,7 @@ def guess_example(config: Config, row: Row, rng: random.Random) -> Iterator[Mess
     for turn in range(config.rollout.max_turns):
         if turn:
             yield {"role": "environment", "content": rng.choice(HINTS)}
-        yield {
-            "role": "assistant",
-            "content": data.tagged(str(rng.randint(row["low"], row["high"]))),
-        }
+        yield {"role": "assistant", "content": str(rng.randint(row["low"], row["high"]))}
 
 
 def calculator_example(config: Config, row: Row, rng: random.Random) -> Iterator[Message]:

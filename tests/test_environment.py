@@ -736,7 +736,7 @@ def test_a_recipe_s_warm_up_has_no_signal_and_the_recipe_runs(recipe, tmp_path):
     else:
         followed = []
         for turns in (list(tiny.guess_example(config, row, rng)) for row in rows):
-            first, second = (int(turn["content"][8:-9]) for turn in turns[:3:2])
+            first, second = (int(turn["content"]) for turn in turns[:3:2])
             followed += [second > first] * (turns[1]["content"] == "higher")
         assert 0.35 < sum(followed) / len(followed) < 0.6
     prompt, reply = next(tiny.examples(config, tokenizer))
