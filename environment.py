@@ -95,9 +95,9 @@ class Game:
         summed = replace(score, reward=total, correct=is_right, terms=terms)
         episode.score = reward.named(summed, self.spec.rpartition(":")[2])
         episode.turns[-1]["reward"] = score.reward
-        return (
-            [] if done else [{"role": "environment", "content": tool_worker.as_text(observation)}]
-        )
+        if done:
+            return []
+        return [{"role": "environment", "content": tool_worker.as_text(observation)}]
 
     @contextmanager
     def blamed(self, when: str) -> Iterator[None]:
@@ -124,11 +124,12 @@ def random_state_kept() -> Iterator[None]:
 
 # --- Tools ----------------------------------------------------------------------------------------
 def python(code: str, **limits: Any) -> tuple[str, str | None]:
-    """Run a Python program and get what it prints. Only the standard library is installed. Nothing is kept between calls.
+    """Run a Python program and get what it prints.
+    Only the standard library is installed. Nothing is kept between calls.
 
     Args:
         code: The program.
-    """  # noqa: E501
+    """
     fenced = answers.last_code(code) if code.lstrip().startswith("```") else None
     output, problem = sandbox.run({"code": fenced or code, "shows_value": True}, **limits)
     if problem:
@@ -181,15 +182,14 @@ def schema_of(spec: str) -> dict[str, Any]:
 def in_a_line(schema: dict[str, Any]) -> str:
     """For a model whose template does not describe tools."""
     tool, inputs = schema["function"], schema["function"]["parameters"]["properties"]
-    named = (
-        f"{k}: {v['type']}" if v.get("type", "string") != "string" else k for k, v in inputs.items()
-    )
+    kinds = {k: v["type"] for k, v in inputs.items() if v.get("type", "string") != "string"}
+    named = (f"{k}: {kinds[k]}" if k in kinds else k for k in inputs)
     notes = (f" {k}: {v['description']}" for k, v in inputs.items() if v["description"] != k)
     return f"{tool['name']}({', '.join(named)}): {tool['description']}{''.join(notes)}"
 
 
 class Tools:
-    """Checks and runs calls. Whatever goes wrong becomes the result, for the model to see."""
+    """Runs calls. Whatever goes wrong becomes the result, for the model to see."""
 
     def __init__(self, config: Config) -> None:
         self.specs = {spec.rpartition(":")[2]: spec for spec in config.rollout.tools}
@@ -213,7 +213,7 @@ class Tools:
             return self.run(self.specs[call.name], call.arguments)
         except TimeoutError:
             return f"Error: no result within {self.limits.timeout:g} seconds", "timeouts"
-        except worker.WorkerError:
+        except (worker.WorkerError, OSError):
             return "Error: the tool crashed", "errors"
 
     def run(self, spec: str, arguments: dict[str, Any]) -> tuple[str, str | None]:
@@ -245,13 +245,8 @@ CALL_FORMATS = (
 )
 QWEN_ARGUMENT = re.compile(r"\s*<parameter=([^>]+)>\n?(.*?)\n?</parameter>\s*", re.S)
 GLM_ARGUMENT = re.compile(r"\s*<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*", re.S)
-TYPES: dict[str, list[type]] = {
-    "string": [str],
-    "integer": [int],
-    "number": [int, float],
-    "boolean": [bool],
-}
-TYPES |= {"array": [list], "object": [dict]}
+TYPES: dict[str, list[type]] = {"string": [str], "integer": [int], "number": [int, float]}
+TYPES |= {"boolean": [bool], "array": [list], "object": [dict]}
 UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
@@ -313,31 +308,37 @@ def checked(name: Any, arguments: Any, schemas: dict[str, Any]) -> Call:
         return Call(name, {})
     parameters = schemas[name]["function"]["parameters"]
     known = parameters["properties"]
-    if isinstance(arguments, str):  # JSON, or else the first argument as it stands
-        text, arguments = arguments, dict.fromkeys(list(known)[: bool(arguments)], arguments)
-        with suppress(*UNREADABLE):
-            if isinstance(found := json.loads(text, strict=False), dict) and found.keys() <= {
-                *known
-            }:
-                arguments = found
+    if isinstance(arguments, str):
+        arguments = named_arguments(arguments, list(known))
     if not isinstance(arguments, dict) or not arguments.keys() <= known.keys():
         return Call(name, {}, f"{name} takes {', '.join(known) or 'no arguments'}")
     if missing := [key for key in parameters.get("required", []) if key not in arguments]:
         return Call(name, {}, f"{name} needs {', '.join(missing)}")
-    for key, value in arguments.items():
-        kinds = [kind] if isinstance(kind := known[key].get("type", []), str) else kind
-        types = [own for kind in kinds for own in TYPES.get(kind, [])]
-        if types and isinstance(value, str) and str not in types:  # some formats have only text
-            with suppress(*UNREADABLE):
-                value = json.loads(value.lower() if value in ("True", "False") else value)
-        if (
-            types
-            and type(value) not in types
-            and not (value is None and known[key].get("nullable"))
-        ):
-            return Call(name, {}, f"{key} must be of the type {' or '.join(kinds)}")
-        arguments[key] = value
-    return Call(name, json.loads(json.dumps(arguments)))  # as a worker would get them
+    try:
+        typed = {key: as_type(key, value, known[key]) for key, value in arguments.items()}
+        return Call(name, json.loads(json.dumps(typed)))  # as a worker would get them
+    except TypeError as error:
+        return Call(name, {}, str(error))
+
+
+def named_arguments(text: str, names: list[str]) -> dict[str, Any]:
+    """A JSON object, or else the first argument as it stands."""
+    with suppress(*UNREADABLE):
+        found = json.loads(text, strict=False)
+        if isinstance(found, dict) and found.keys() <= set(names):
+            return found
+    return dict.fromkeys(names[:1], text) if text else {}
+
+
+def as_type(key: str, value: Any, schema: dict[str, Any]) -> Any:
+    kinds = [kind] if isinstance(kind := schema.get("type", []), str) else kind
+    types = [own for kind in kinds for own in TYPES.get(kind, [])]
+    if types and isinstance(value, str) and str not in types:  # some formats have only text
+        with suppress(*UNREADABLE):
+            value = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    if types and type(value) not in types and not (value is None and schema.get("nullable")):
+        raise TypeError(f"{key} must be of the type {' or '.join(kinds)}")
+    return value
 
 
 # --- Prompts and observations, as ids -------------------------------------------------------------
@@ -355,21 +356,16 @@ class Markup:
     """What the model is shown besides its own words: by its chat template, or as plain text."""
 
     def __init__(self, config: Config, tokenizer: Any) -> None:
-        self.tokenizer, self.data, self.limit = (
-            tokenizer,
-            config.data,
-            config.rollout.max_observation,
-        )
+        self.tokenizer, self.data = tokenizer, config.data
+        self.limit = config.rollout.max_observation
         self.tools, self.turn_end = Tools(config), tokenizer.decode(end_of_turn(tokenizer))
         self.own_format: str | None = None  # the template's, if it has one of CALL_FORMATS
         if self.tools.specs and tokenizer.chat_template and config.data.chat_template != "off":
             self.find_own_format()
         # Qwen's <tool_response> and <think> are not marked as special, but serve as such.
         added = tokenizer.added_tokens_decoder
-        control = [
-            t.content for t in added.values() if t.special or t.content.startswith(("<", "["))
-        ]
-        self.control = re.compile(f"(?=(?:{'|'.join(map(re.escape, control)) or '(?!)'})).", re.S)
+        tags = [t.content for t in added.values() if t.special or t.content.startswith(("<", "["))]
+        self.control = re.compile(f"(?=(?:{'|'.join(map(re.escape, tags)) or '(?!)'})).", re.S)
         self.anchor = tokenizer.encode("\n", add_special_tokens=False)
         self.closers = {index: token.content for index, token in added.items()}
         self.encode_piece = lru_cache(256)(self.encode_anew)  # observations often agree
@@ -398,10 +394,8 @@ class Markup:
         if "probe" not in turn and OPEN_CALL in prompt:  # SmolLM3's only says how to write one
             readable = [TAGGED]
         if readable and SAID in whole and all(name in prompt for name in self.tools.specs):
-            self.own_format, self.with_tools = (
-                readable[0],
-                replace(self.data, template_args=options),
-            )
+            self.own_format = readable[0]
+            self.with_tools = replace(self.data, template_args=options)
 
     def is_tagged(self, row: Row) -> bool:
         """Whether the row's tools are called in our format, and not the template's."""
@@ -411,14 +405,15 @@ class Markup:
         if not self.is_tagged(row):
             return data.build_prompt(self.with_tools, self.tokenizer, row)
         own_words = f"{self.data.system} {self.data.prompt} {row.get('prompt')}"
-        if not self.tools.specs or OPEN_CALL in own_words:  # which explain the tools themselves
+        is_explained = all(word in own_words for word in (OPEN_CALL, *self.tools.specs))
+        if is_explained or not self.tools.specs:
             return data.build_prompt(self.data, self.tokenizer, row)
         lesson = LESSON.format("\n".join(map(in_a_line, self.tools.schemas.values())))
         text, ids = data.build_prompt(self.data, self.tokenizer, row, lesson)
         require(
             not (text.startswith(lesson) and self.has_chat_markup(text)),
             "rollout.tools cannot be described in a prompt that has chat markup of its own. Give "
-            f"the prompt as messages, or let it explain the tools and {OPEN_CALL} itself",
+            f"the prompt as messages, or let it name each tool and {OPEN_CALL} itself",
         )
         return text, ids
 
@@ -493,9 +488,7 @@ class Markup:
             ids += self.encode_piece(piece)
         if not self.has_warned and self.unknown in ids:
             self.has_warned = True
-            say(
-                f"warning: the model's tokenizer does not know all of the observation {text!r:.200}"
-            )
+            say(f"warning: the tokenizer does not know all of the observation {text!r:.200}")
         return ids
 
     def encode_anew(self, piece: str) -> list[int]:
@@ -534,10 +527,7 @@ class TurnActor(Actor):
             ended = [episodes[id(reply)] for reply in replies]
             for episode in ended:
                 episode.text = self.sampler.text(episode.reply)
-                tokens = len(episode.reply.ids) - episode.reply.last_turn
-                episode.turns.append(
-                    {"role": "assistant", "content": episode.text, "tokens": tokens}
-                )
+                episode.turns.append({"role": "assistant", "content": episode.text})
             with self.clock("act"):
                 env = self.config.rollout.env
                 told = self.step_games(ended, games, env, step) if env else self.call_tools(ended)

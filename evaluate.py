@@ -207,6 +207,7 @@ def report(actor: Actor, config: Config, folder: Path) -> None:
     greedy, sampled, results = measure(actor, folder / "greedy.jsonl", folder / "sampled.jsonl")
     summary = metrics.summarize(greedy + sampled)
     counts = {name: summary[f"reward/{name}"] for name in ("timeouts", "errors")}
+    acted = {key: summary[key] for key in summary if key.startswith(("reply/turns", "tool/"))}
     sizes = Counter(sources[index] for index in graded if sources)
     if distributed.rank() == 0:
         record: Record = {
@@ -214,6 +215,7 @@ def report(actor: Actor, config: Config, folder: Path) -> None:
             "problems": len(graded),
             **results[""],
             **counts,
+            **acted,
         }
         if sources:
             record["sources"] = {
@@ -229,6 +231,8 @@ def report(actor: Actor, config: Config, folder: Path) -> None:
             say("  {:16} {mean:6.1%}  ({low:.1%} to {high:.1%})".format(label, **figure))
     faults = "cut off: {reply/cut_off:.1%}; grader timeouts: {timeouts}, errors: {errors}"
     say("  " + faults.format_map(summary | counts))
+    if acted:
+        say(f"  a reply has: {', '.join(f'{key} {mean:.2f}' for key, mean in acted.items())}")
     say(f"  replies and summary: {folder}")
     if was_chosen_on(rows, Path(str(config.model.path)).expanduser().resolve()):
         say(f"warning: this is its run's best checkpoint, so {checkpoint.OPTIMISTIC}")

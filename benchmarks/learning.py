@@ -72,8 +72,10 @@ def main() -> None:
     for seed in args.shuffled:
         job = [*args.config, f"seed={seed}", "reward.shuffle=true"]
         table.append(measure(f"Shuffled rewards, seed {seed}", job, folder / f"shuffled-{seed}"))
-    table.append(f"| Target-blind: best guess | | {guessing_accuracy(config.data, rows):.1%} | |")
-    table.append(f"| Target-blind: best fixed signs | | {best_fixed_signs(rows):.1%} | |")
+    if rows[0]["task"] == "countdown":
+        guess, signs = guessing_accuracy(config.data, rows), best_fixed_signs(rows)
+        table.append(f"| Target-blind: best guess | | {guess:.1%} | |")
+        table.append(f"| Target-blind: best fixed signs | | {signs:.1%} | |")
     print("\n".join(table))
 
 

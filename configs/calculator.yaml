@@ -17,7 +17,8 @@ rollout:
   max_tokens: 40
   max_batch: 2048
 reward:
-  format: 0  # the warm-up has taught it
+  format: 0  # the warm-up has taught it,
+  check: false  # so the prompt need not say how to mark the answer
 algo:  # as in tiny.yaml
   advantage: maxrl
   average: token

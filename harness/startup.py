@@ -160,7 +160,9 @@ def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, 
         preflight.check_own_replies(config, tokenizer, dataset)
     reward_model = model.load_reward_model(config, device, dtype)
     if is_tiny:
-        if dataset.tasks != {task := tiny.TASKS[config.tiny.format]} or "prompt" in first_row:
+        task = tiny.TASKS[config.tiny.format]
+        lacks_tools = config.rollout.tools and config.tiny.format != "calculator"
+        if dataset.tasks != {task} or "prompt" in first_row or lacks_tools:
             say(f"warning: the tiny model knows only its own {task} prompt. Set model.path")
         create_tiny(config, folder)
 

@@ -9,6 +9,7 @@ recipe's shows random calls, with random results, and wrong answers.
 import itertools
 import random
 import re
+import string
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -37,30 +38,33 @@ HINTS = ("higher", "lower", "wrong")
 
 def build_tokenizer(config: DataConfig) -> PreTrainedTokenizerFast:
     """A token for each number, operator and answer tag, and for each word of the prompt."""
-    largest = max(config.max_number, config.max_target)
+    prompt = data.plain_text(config, data.countdown_row([0, 0], 0))
+    words = [*"+-*/()", *numbers_up_to(max(config.max_number, config.max_target))]
+    return word_tokenizer(r"</?answer>|\d+|\p{L}+|\S", words, prompt)
+
+
+def numbers_up_to(largest: int) -> list[str]:
     require(
         largest <= MAX_NUMBER,
         f"the tiny model has a token for each number, up to {MAX_NUMBER} at most: lower "
         "data.max_number and data.max_target, or set model.path",
     )
-    prompt = data.plain_text(config, data.countdown_row([0, 0], 0))
-    words = [*"+-*/()", *map(str, range(largest + 1))]
-    return word_tokenizer(r"</?answer>|\d+|\p{L}+|\S", words, prompt)
+    return list(map(str, range(largest + 1)))
 
 
 def tokenizer_for(config: Config) -> PreTrainedTokenizerFast:
     if config.tiny.format == "countdown":
         return build_tokenizer(config.data)
     if config.tiny.format == "guess":
-        numbers = list(build_tokenizer(config.data).get_vocab().keys() - {EOS, UNKNOWN})
-        words = [*HINTS, *sorted(filter(str.isdigit, numbers), key=int)]
+        words = [*HINTS, *numbers_up_to(config.data.max_number)]
         prompt = data.plain_text(config.data, data.secret_row(0, 0, 0))
         return word_tokenizer(r"</?answer>|\d+|\p{L}+|\S", words, prompt)
-    # A token for each digit, and so for each space too.
-    pattern, words = r"</?\w+>| ?\p{L}+|\s|\S", [*"0123456789+-* \n", "Error"]
-    prompt, _ = Markup(config, word_tokenizer(pattern, [], "")).build_prompt(data.product_row(1, 1))
-    call = f"{OPEN_CALL}calculator:{CLOSE_CALL}<tool_response></tool_response>"
-    tokenizer = word_tokenizer(pattern, words, prompt + call)
+    # A token for each tag and each word of the prompt. All else is spelled out, numbers too.
+    prompt, _ = Markup(config, word_tokenizer(".", [], "")).build_prompt(data.product_row(1, 1))
+    words = re.findall(r" ?[A-Za-z]+", prompt)
+    pattern = "|".join([r"</?(?:answer|tool_call|tool_response)>", *(rf"{w}\b" for w in words)])
+    tags = [OPEN_CALL, CLOSE_CALL, "<tool_response>", "</tool_response>"]
+    tokenizer = word_tokenizer(rf"{pattern}|\s|\S", [*tags, *string.printable[:-3]], prompt)
     tokenizer.backend_tokenizer.decoder = decoders.Fuse()
     return tokenizer
 

@@ -368,7 +368,7 @@ def test_other_models_get_the_tagged_format_and_stop_after_a_call(template, told
 
 def test_a_prompt_may_explain_the_tools_itself_and_must_if_it_has_markup():
     own = "data.prompt=<|im_start|>user\n{question}<|im_end|>\n"
-    assert "To use a tool" not in play("a", tools("add"), f"{own} See <tool_call>").prompt
+    assert "To use a tool" not in play("a", tools("add"), f"{own} See <tool_call>add").prompt
     with pytest.raises(UserError, match="cannot be described in a prompt that has chat markup"):
         play("a", tools("add"), own)
 
@@ -720,7 +720,8 @@ def test_evaluate_plays_the_run_s_tools(called, tmp_path, capsys):
     words = cli.evaluation_arguments([f"model.path={called / 'final'}", f"out={tmp_path}"])
     evaluate.main(cli.checked_config([*words, "eval.samples=2"]))
     assert read_jsonl(tmp_path / "greedy.jsonl")[0]["turns"][3]["content"] == "5"
-    assert json.loads((tmp_path / "summary.json").read_bytes())["accuracy"]["mean"] == 1
+    summary = json.loads((tmp_path / "summary.json").read_bytes())
+    assert summary["accuracy"]["mean"] == 1 and summary["tool/calls"] > 0
     evaluate.main(cli.checked_config([*words, f"eval.problem={ROW['question']}"]))
     assert "   tool | 5\n  model | <answer>5</answer>" in capsys.readouterr().out
 
