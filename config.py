@@ -587,8 +587,8 @@ def check_turns(config: Config) -> None:
     require(len(set(names)) == len(names), f"two of rollout.tools have the same name: {names}")
     require(not (env and tools), "give rollout.env or rollout.tools, not both")
     require(
-        not (env and (reward.function or reward.terms or reward.model)),
-        "rollout.env pays the rewards, so reward.function, terms or model would go unused",
+        not (env and (reward.function or reward.terms or reward.model or reward.format)),
+        "rollout.env pays the rewards, so reward.function, terms, model or format would go unused",
     )
     require(
         not (config.rollout.has_turns and config.algo.is_supervised),

@@ -765,9 +765,8 @@ def parse_row(record: Record, config: Config) -> Row:
 
     cells = record.columns
     others = {name.strip(): cells[name] for name in cells} if layout.is_padded else cells.copy()
-    if (
-        config.reward.function or config.reward.terms or config.rollout.env
-    ):  # it may want a column as it was
+    has_functions = config.reward.function or config.reward.terms or config.rollout.env
+    if has_functions:  # which may want a column as it was
         for name in others.keys() & {"answer", "prompt", *row}:
             if others[name] not in (None, row.get(name)):
                 others[f"raw_{name}"] = others[name]

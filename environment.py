@@ -14,6 +14,7 @@ import random
 import re
 import threading
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
@@ -34,6 +35,7 @@ from rollout import Reply
 from support import answers, conventions, sandbox, tool_worker, worker
 from support.console import say
 from support.rows import Row
+from support.tool_worker import as_text
 
 TOOL_WORKER = Path(tool_worker.__file__)
 FEWEST_WORKERS = 8  # tools often only wait, for a server say
@@ -70,34 +72,40 @@ class Game:
 
     def __init__(self, spec: str, episode: Episode, seed: int) -> None:
         self.spec, self.episode, self.paid = spec, episode, list[Score]()
+        self.has_verdict = False  # whether its last step said what is correct
         kind = load("rollout.env", spec)
         random.seed(seed)  # what it draws now is the same for its whole group, and on any rank
         np.random.seed(seed % 2**32)
         with self.blamed("before turn 1"):
             self.env = kind(copy.deepcopy(episode.row))  # a group shares its row
 
-    def answer(self) -> list[Message]:
-        """What follows the reply's last turn: nothing, once the game is over."""
-        episode = self.episode
+    def answer(self) -> list[Message] | None:
+        """What follows the reply's last turn; None once the game is over."""
         with self.blamed(f"in turn {len(self.paid) + 1}"):
-            result = conventions.awaited(self.env.step(episode.text))
-            try:
-                observation, paid, done = result
-                score = reward.as_score(self.spec, paid, episode.text, episode.row)
-                require(done in (True, False) and (done or observation is not None), "")
-            except (TypeError, ValueError, UserError):
-                form = "(observation, a finite reward, done as a bool)"
-                raise UserError(f"returned {result!r:.200}, not {form},") from None
-        self.paid.append(score)
-        total = math.fsum(score.reward for score in self.paid)
-        terms = {name: value for score in self.paid for name, value in score.terms.items()}
-        is_right = score.correct or (reward.is_number(paid) and total >= 1)
-        summed = replace(score, reward=total, correct=is_right, terms=terms)
-        episode.score = reward.named(summed, self.spec.rpartition(":")[2])
-        episode.turns[-1]["reward"] = score.reward
-        if done:
-            return []
-        return [{"role": "environment", "content": tool_worker.as_text(observation)}]
+            result = conventions.awaited(self.env.step(self.episode.text))
+            observation, score, done = self.read(result)
+            self.paid.append(score)
+            self.episode.turns[-1]["reward"] = score.reward
+            return None if done else [{"role": "environment", "content": as_text(observation)}]
+
+    def read(self, result: Any) -> tuple[Any, Score, bool]:
+        with suppress(TypeError, ValueError, UserError):
+            observation, paid, done = result
+            score = reward.as_score(self.spec, paid, "", {})
+            self.has_verdict = hasattr(paid, "correct") or "acc" in score.terms
+            if done in (True, False) and (done or observation is not None):
+                return observation, score, done
+        form = "(observation, a finite reward, done as a bool)"
+        raise UserError(f"returned {result!r:.200}, not {form},")
+
+    def score(self) -> Score:
+        total, last = math.fsum(score.reward for score in self.paid), self.paid[-1]
+        figures = Counter[str]()
+        for score in self.paid:
+            figures.update(score.terms)
+        is_right = last.correct or (total >= 1 and not self.has_verdict)
+        summed = replace(last, reward=total, correct=is_right, terms=dict(figures))
+        return reward.named(summed, self.spec.rpartition(":")[2])
 
     @contextmanager
     def blamed(self, when: str) -> Iterator[None]:
@@ -106,9 +114,12 @@ class Game:
         except (Exception, SystemExit) as error:
             is_told = isinstance(error, UserError)
             problem = error if is_told else reward.describe(error, reward.file_of(self.spec))
+            is_shared = hasattr(worker.THREAD, "seat")
             raise UserError(
                 f"rollout.env {self.spec} {problem} {when}, on the row {self.episode.row!r:.1000} "
                 f"and the text {self.episode.text!r:.2000}"
+                + ". It ran on a thread, which rollout.workers=1 avoids"
+                * is_shared
             ) from None
 
 
@@ -123,7 +134,7 @@ def random_state_kept() -> Iterator[None]:
 
 
 # --- Tools ----------------------------------------------------------------------------------------
-def python(code: str, **limits: Any) -> tuple[str, str | None]:
+def python(code: str, **limits: Any) -> tuple[str, str | None]:  # ** is not shown to the model
     """Run a Python program and get what it prints.
     Only the standard library is installed. Nothing is kept between calls.
 
@@ -133,7 +144,7 @@ def python(code: str, **limits: Any) -> tuple[str, str | None]:
     fenced = answers.last_code(code) if code.lstrip().startswith("```") else None
     output, problem = sandbox.run({"code": fenced or code, "shows_value": True}, **limits)
     if problem:
-        return f"{output}Error: {problem}", "errors"
+        return f"{output.rstrip()}\nError: {problem}".removeprefix("\n"), "errors"
     return output.rstrip() or "It printed nothing.", None
 
 
@@ -153,7 +164,8 @@ def load(key: str, spec: str) -> Any:
     try:
         return BUILT_IN.get(spec) or reward.load_function(spec)
     except UserError as error:
-        raise UserError(str(error).replace("reward.function", key, 1)) from None
+        problem = str(error).replace("reward.function", key, 1)
+        raise UserError(problem.replace("no function named", "nothing callable named")) from None
 
 
 def schema_of(spec: str) -> dict[str, Any]:
@@ -162,12 +174,13 @@ def schema_of(spec: str) -> dict[str, Any]:
     def stand_in() -> None: ...
 
     function = load("rollout.tools", spec)
+    inner = getattr(function, "func", function)  # a partial's docstring is Python's own
     try:
         given = inspect.signature(function, eval_str=True).parameters.values()
         named = [p for p in given if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         require(all(p.kind != p.POSITIONAL_ONLY for p in named), "it takes no keywords")
         typed = [p.replace(annotation=Any) if p.annotation is p.empty else p for p in named]
-        text, notes, _ = parse_google_format_docstring(inspect.getdoc(function) or "")
+        text, notes, _ = parse_google_format_docstring(inspect.getdoc(inner) or "")
         require(text, "it needs a docstring, which tells the model what it is for")
         lines = [f"    {p.name}: {notes.get(p.name) or p.name}" for p in typed]
         stand_in.__name__ = spec.rpartition(":")[2]
@@ -175,17 +188,32 @@ def schema_of(spec: str) -> dict[str, Any]:
         stand_in.__annotations__ = {p.name: p.annotation for p in typed}
         vars(stand_in)["__signature__"] = inspect.Signature(typed)
         return get_json_schema(stand_in)
-    except Exception as error:  # transformers has types of its own, and a hint can raise anything
+    except UserError as error:
         raise UserError(f"rollout.tools: {spec} cannot be described: {error}") from None
+    except Exception as error:  # transformers has types of its own, and a hint can raise anything
+        raise UserError(
+            f"rollout.tools: {spec} cannot be described ({error!s:.150}). Hints may be str, int, "
+            'float, bool, list, dict, Literal, Enum or unions; choices go as (choices: ["a", "b"])'
+        ) from None
 
 
 def in_a_line(schema: dict[str, Any]) -> str:
     """For a model whose template does not describe tools."""
     tool, inputs = schema["function"], schema["function"]["parameters"]["properties"]
-    kinds = {k: v["type"] for k, v in inputs.items() if v.get("type", "string") != "string"}
-    named = (f"{k}: {kinds[k]}" if k in kinds else k for k in inputs)
+    kinds = {k: type_name(v) for k, v in inputs.items()}
+    named = (k if kind in ("", "string") else f"{k}: {kind}" for k, kind in kinds.items())
     notes = (f" {k}: {v['description']}" for k, v in inputs.items() if v["description"] != k)
     return f"{tool['name']}({', '.join(named)}): {tool['description']}{''.join(notes)}"
+
+
+def type_name(schema: dict[str, Any]) -> str:
+    choices = [*map(json.dumps, schema.get("enum", [])), *map(type_name, schema.get("anyOf", []))]
+    of = f" of {type_name(schema['items'])}" if schema.get("items") else ""
+    return " or ".join(choices or kinds_of(schema)) + of
+
+
+def kinds_of(schema: dict[str, Any]) -> list[str]:
+    return [kinds] if isinstance(kinds := schema.get("type", []), str) else kinds
 
 
 class Tools:
@@ -241,13 +269,14 @@ CALL_FORMATS = (
     r"\[TOOL_CALLS\](.*?)(?=\[TOOL_CALLS\]|\Z)",  # Mistral
     r"<function_calls>(.*?)(</function_calls>|\Z)",  # OLMo 3
     r"<\|tool_call_start\|>(.*?)(<\|tool_call_end\|>|\Z)",  # LFM2
-    r'\A\s*(?:<\|python_tag\|>|(?=\{\s*"(?:name|type|parameters)"))(.*)',  # Llama 3
+    r'\A\s*(?:<\|python_tag\|>|(?=\{.*"(?:parameters|arguments)"))(.*)',  # Llama 3
 )
 QWEN_ARGUMENT = re.compile(r"\s*<parameter=([^>]+)>\n?(.*?)\n?</parameter>\s*", re.S)
 GLM_ARGUMENT = re.compile(r"\s*<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*", re.S)
 TYPES: dict[str, list[type]] = {"string": [str], "integer": [int], "number": [int, float]}
 TYPES |= {"boolean": [bool], "array": [list], "object": [dict]}
-UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+UNREADABLE = (ValueError, SyntaxError, TypeError, ArithmeticError, RecursionError, MemoryError)
+MAX_NESTING = 50  # of arguments, which graders and logs must be able to copy
 
 
 class Call(NamedTuple):
@@ -314,31 +343,44 @@ def checked(name: Any, arguments: Any, schemas: dict[str, Any]) -> Call:
         return Call(name, {}, f"{name} takes {', '.join(known) or 'no arguments'}")
     if missing := [key for key in parameters.get("required", []) if key not in arguments]:
         return Call(name, {}, f"{name} needs {', '.join(missing)}")
-    try:
-        typed = {key: as_type(key, value, known[key]) for key, value in arguments.items()}
-        return Call(name, json.loads(json.dumps(typed)))  # as a worker would get them
-    except TypeError as error:
-        return Call(name, {}, str(error))
+    typed = {key: as_type(value, known[key]) for key, value in arguments.items()}
+    typed = json.loads(json.dumps(typed))  # as a worker would get them
+    if wrong := [key for key, value in typed.items() if not fits(value, known[key])]:
+        kind = type_name(known[wrong[0]]) or "less deeply nested"
+        return Call(name, {}, f"{wrong[0]} must be {kind}")
+    return Call(name, typed)
 
 
-def named_arguments(text: str, names: list[str]) -> dict[str, Any]:
+def named_arguments(text: str, names: list[str]) -> Any:
     """A JSON object, or else the first argument as it stands."""
+    if text.startswith("{") and len(names) != 1:
+        return json.loads(text, strict=False)
     with suppress(*UNREADABLE):
-        found = json.loads(text, strict=False)
-        if isinstance(found, dict) and found.keys() <= set(names):
+        if isinstance(found := json.loads(text, strict=False), dict) and found.keys() <= {*names}:
             return found
     return dict.fromkeys(names[:1], text) if text else {}
 
 
-def as_type(key: str, value: Any, schema: dict[str, Any]) -> Any:
-    kinds = [kind] if isinstance(kind := schema.get("type", []), str) else kind
-    types = [own for kind in kinds for own in TYPES.get(kind, [])]
-    if types and isinstance(value, str) and str not in types:  # some formats have only text
+def as_type(value: Any, schema: dict[str, Any]) -> Any:
+    """Some formats have only text, in which any other value is written as JSON or as Python's."""
+    if isinstance(value, str) and not fits(value, schema):
         with suppress(*UNREADABLE):
-            value = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
-    if types and type(value) not in types and not (value is None and schema.get("nullable")):
-        raise TypeError(f"{key} must be of the type {' or '.join(kinds)}")
+            return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
     return value
+
+
+def fits(value: Any, schema: dict[str, Any], depth: int = 0) -> bool:
+    """For the parts of JSON Schema that transformers writes."""
+    if value is None and schema.get("nullable"):
+        return True
+    if "anyOf" in schema:
+        return any(fits(value, option, depth) for option in schema["anyOf"])
+    types = [own for kind in kinds_of(schema) for own in TYPES.get(kind, [])]
+    if (types and type(value) not in types) or value not in schema.get("enum", [value]):
+        return False
+    inner = schema.get("items") or schema.get("additionalProperties") or {}
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return depth <= MAX_NESTING and all(fits(item, inner, depth + 1) for item in items)
 
 
 # --- Prompts and observations, as ids -------------------------------------------------------------
@@ -359,6 +401,7 @@ class Markup:
         self.tokenizer, self.data = tokenizer, config.data
         self.limit = config.rollout.max_observation
         self.tools, self.turn_end = Tools(config), tokenizer.decode(end_of_turn(tokenizer))
+        self.with_tools = self.data  # the settings under which the template describes them
         self.own_format: str | None = None  # the template's, if it has one of CALL_FORMATS
         if self.tools.specs and tokenizer.chat_template and config.data.chat_template != "off":
             self.find_own_format()
@@ -417,14 +460,16 @@ class Markup:
         )
         return text, ids
 
-    def calls(self, text: str, row: Row) -> list[Call]:
+    def calls(self, text: str, row: Row, prompt: str) -> list[Call]:
         if self.is_tagged(row):  # in the midst of a thought too: the turn has stopped for it
             return read_calls(text, TAGGED, self.tools.schemas)
-        return read_calls(answers.after_thinking(text), str(self.own_format), self.tools.schemas)
+        opened = "<think>" * prompt.rstrip().endswith("<think>")  # as the template does each time
+        said = re.sub(r"(?s)\A\s*<think>.*?(</think>|\Z)", "", opened + text)
+        return read_calls(said, str(self.own_format), self.tools.schemas)
 
     def observation(self, messages: list[Message], row: Row, prompt: str, last: int) -> list[int]:
         """The ids between a turn that ended in the id `last`, and the model's next words."""
-        shown = [message | {"content": self.as_text(message["content"])} for message in messages]
+        shown = [m | {"content": self.spelled_out(m["content"])} for m in messages]
         text = self.between_turns(shown, row, prompt)
         end = self.closers.get(last, "")
         is_closed = end.strip() and text.lstrip().startswith(end)  # the model has sampled that
@@ -466,19 +511,19 @@ class Markup:
         reach = self.limit * MOST_CHARACTERS
         text, is_huge = text[:reach] + text[reach:][-reach:], len(text) > 2 * reach
 
-        def fits(part: str) -> bool:
-            return len(self.encode(self.as_text(part))) <= self.limit
+        def is_short(part: str) -> bool:
+            return len(self.encode(self.spelled_out(part))) <= self.limit
 
         def ends(each: int) -> str:
             return text[:each] + CUT + text[len(text) - each :]
 
-        if fits(text) and not is_huge:
+        if is_short(text) and not is_huge:
             return message | {"content": text}
-        each = bisect_left(range(1, len(text) // 2), True, key=lambda each: not fits(ends(each)))
+        each = bisect_left(range(1, len(text) // 2), True, key=lambda n: not is_short(ends(n)))
         return message | {"content": ends(each), "cut": True}
 
-    def as_text(self, content: str) -> str:
-        """With a seam in whatever looks like a control token, so that it is spelled out."""
+    def spelled_out(self, content: str) -> str:
+        """With a seam in whatever looks like a control token, so that it stays text."""
         return self.control.sub(rf"\g<0>{SEAM}", content)
 
     def encode(self, text: str) -> list[int]:
@@ -532,8 +577,9 @@ class TurnActor(Actor):
                 env = self.config.rollout.env
                 told = self.step_games(ended, games, env, step) if env else self.call_tools(ended)
                 for episode, messages in zip(ended, told, strict=True):
-                    if not self.tell(episode, messages):
-                        games.pop(id(episode), None)
+                    goes_on = messages is not None and self.tell(episode, messages)
+                    if env and not goes_on:
+                        episode.score = games.pop(id(episode)).score()
 
         with self.clock("sample"):
             self.sampler.converse(requests, temperature, respond)
@@ -547,7 +593,7 @@ class TurnActor(Actor):
 
     def step_games(
         self, episodes: list[Episode], games: dict[int, Game], env: str, step: int
-    ) -> list[list[Message]]:
+    ) -> list[list[Message] | None]:
         new = [episode for episode in episodes if id(episode) not in games]
         with random_state_kept() if new else nullcontext():
             for episode in new:
@@ -559,35 +605,31 @@ class TurnActor(Actor):
         told = worker.while_quick(Game.answer, own)
         return told + worker.side_by_side(Game.answer, own[len(told) :], self.workers)
 
-    def call_tools(self, episodes: list[Episode]) -> list[list[Message]]:
-        """One reply's calls run in their order. No call runs whose result could not be used."""
-        calls = [self.markup.calls(e.text, e.row) if e.reply.stopped else [] for e in episodes]
+    def call_tools(self, episodes: list[Episode]) -> list[list[Message] | None]:
+        """None for a turn without a call. No call runs whose result could not be used."""
+        read = self.markup.calls
+        calls = [read(e.text, e.row, e.prompt) if e.reply.stopped else [] for e in episodes]
         for episode, own in zip(episodes, calls, strict=True):
-            if own:
-                functions = ({"name": call.name, "arguments": call.arguments} for call in own)
-                listed = [{"type": "function", "function": function} for function in functions]
-                episode.turns[-1]["tool_calls"] = listed
-            if own and not self.may_go_on(episode):
-                own.clear()
+            for name, arguments, _ in own:
+                listed = {"type": "function", "function": {"name": name, "arguments": arguments}}
+                episode.turns[-1].setdefault("tool_calls", []).append(listed)
 
         def answer(own: list[Call]) -> list[Message]:
             return [self.markup.tools.answer(call) for call in own]
 
-        results = iter(worker.side_by_side(answer, list(filter(None, calls)), self.workers))
-        return [next(results) if own else [] for own in calls]
+        due = [own * self.may_go_on(e) for e, own in zip(episodes, calls, strict=True) if own]
+        results = iter(worker.side_by_side(answer, due, self.workers))
+        return [next(results) if own else None for own in calls]
 
     def may_go_on(self, episode: Episode) -> bool:
-        """For a reply that is not done. To run out of tokens is to be cut off; of turns, is not."""
-        reply, limits = episode.reply, self.config.rollout
-        if reply.stopped and turns_taken(episode) >= limits.max_turns:
-            episode.counts["reply/out_of_turns"] = 1
-            return False
-        reply.stopped &= len(reply.ids) < limits.max_tokens
-        return reply.stopped
+        limits, tokens = self.config.rollout, len(episode.reply.ids)
+        return turns_taken(episode) < limits.max_turns and tokens < limits.max_tokens
 
     def tell(self, episode: Episode, messages: list[Message]) -> bool:
-        """Add an observation if it leaves room for another turn, and say whether it did."""
-        if not (messages and self.may_go_on(episode)):
+        """Add an observation if there is room for another turn, and say whether there was."""
+        if not self.may_go_on(episode):  # to run out of tokens is to be cut off; of turns, is not
+            episode.reply.stopped &= turns_taken(episode) == self.config.rollout.max_turns
+            episode.counts["reply/out_of_turns"] = episode.reply.stopped
             return False
         reply, messages = episode.reply, [self.markup.cut(message) for message in messages]
         ids = self.markup.observation(messages, episode.row, episode.prompt, reply.ids[-1])

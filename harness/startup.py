@@ -309,6 +309,8 @@ def load_data(config: Config, tokenizer: Any, evaluating: bool) -> data.Data:
             rows = [*itertools.chain(*dataset.samples.values()), *dataset.held_out[:1]] or [{}]
             forms = {conventions.form_for(function, r, config.reward.completions) for r in rows}
             say(f"           {spec} gets {' and '.join(sorted(forms))} (reward.completions)")
+            if config.rollout.tools and conventions.reads_first_turn(function):
+                say(f"warning: {spec} reads a first message, and a reply's answer is in its last")
     if config.grades_by_task:
         data.check_graders(dataset.tasks, config.reward)
         if config.reward.check:

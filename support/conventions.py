@@ -149,6 +149,11 @@ def form_for(function: Function, row: Row, form: str) -> str:
     return "messages" if is_chat or READS_MESSAGES.search(source_of(function)) else "text"
 
 
+def reads_first_turn(function: Function) -> bool:
+    """As in completion[0]["content"]. TRL too would give such a function a reply's first turn."""
+    return bool(re.search(r"""\[0\](\[|\.get\()['"]content['"]""", source_of(function)))
+
+
 def context_of(replies: Replies) -> Context:
     """Outside a run."""
     asked = [row.get("prompt") or row.get("question", "") for _, row in replies]

@@ -93,7 +93,8 @@ def words_by_line(text: str) -> list[list[str]]:
 def run(job: dict[str, Any], config: RewardConfig) -> Outcome:
     limits = {"memory": config.memory_mb * 2**20, "output": MAX_OUTPUT, "seconds": config.timeout}
     request = json.dumps({**job, **limits, "contained": not config.unsafe_code}).encode()
-    command = [PYTHON, "-I", "-S", "-X", "utf8", "-c", INSIDE]
+    variables = {key: os.environ[key] for key in ["SYSTEMROOT"] if key in os.environ}  # Windows
+    command = [PYTHON, "-P", "-S", "-X", "utf8", "-c", INSIDE]
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
         tempfile.TemporaryFile() as output,  # files, not pipes: a child may hold them open
@@ -104,7 +105,7 @@ def run(job: dict[str, Any], config: RewardConfig) -> Outcome:
             stdout=output,
             stderr=errors,
             cwd=scratch,
-            env={key: os.environ[key] for key in ["SYSTEMROOT"] if key in os.environ},  # Windows
+            env=variables | {"PYTHONHASHSEED": "0"},  # or a set's order would differ between runs
             **OWN_GROUP,
         ) as process,
     ):

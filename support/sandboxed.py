@@ -250,12 +250,17 @@ def run_as_prompt(code: str) -> None:
     """For the python tool: as at an interactive prompt, a last expression's value is shown."""
     import ast
 
-    names, tree = {"__name__": "__main__"}, ast.parse(code, "program")
+    names, errors, sys.stderr = {"__name__": "__main__"}, sys.stderr, sys.stdout
     __import__("random").seed(0)  # or a run could not be repeated
-    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-    exec(compile(tree, "program", "exec"), names)
-    if last is not None:
-        exec(compile(ast.Interactive([last]), "program", "single"), names)
+    try:
+        tree = ast.parse(code, "program")
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        exec(compile(tree, "program", "exec"), names)
+        if last is not None:
+            exec(compile(ast.Interactive([last]), "program", "single"), names)
+    except Exception as error:
+        sys.stderr = errors  # of which the last line is read
+        sys.exit(" ".join(f"{type(error).__name__}: {error}".split())[:250])
 
 
 def finish(text: str) -> None:

@@ -165,11 +165,17 @@ def test_a_reply_earns_the_sum_and_its_ids_are_the_template_s(kind):
         ([-0.1, 1], True),
         ([0.2, 0.3], False),
         ([2, {"score": 0, "acc": 0}], False),
+        ([{"score": 0.5}, {"score": 0.5, "moves": 1}], True),
         ([0, Score(0.3, True, True)], True),
     ],
 )
 def test_what_counts_as_correct(paid, is_right):
     assert game([("", paid[0], False), ("", paid[1], True)]).score.correct is is_right
+
+
+def test_a_step_s_other_numbers_are_summed():
+    steps = [("", {"score": 0, "illegal": count}, False) for count in (1, 2, 0)]
+    assert game(steps, "rollout.max_turns=3").score.terms == {"Scripted/illegal": 3}
 
 
 def test_the_last_turn_is_paid_and_running_out_of_turns_is_no_cut():
@@ -200,6 +206,7 @@ def test_max_tokens_bounds_the_whole_episode():
         (("a", False, 0.5), "returned"),
         ((None, 0, False), "returned"),
         (None, "returned None"),
+        (({(1, 2): 3}, 0, False), "raised TypeError"),
     ],
 )
 def test_a_faulty_environment_stops_the_run_and_names_the_row_and_the_turn(result, told):
@@ -382,6 +389,39 @@ def test_only_the_last_turn_is_graded_and_its_call_is_not_run(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_thought_that_the_prompt_opens_hides_calls_and_an_argument_closes_none():
+    opening = chat_tokenizer(
+        THINKING.replace("assistant\n{% endif", "assistant\n<think>\n{% endif")
+    )
+    assert not results(play([call("add", a=1)], tools("add"), tokenizer=opening))
+    assert results(play([f"</think>{call('add', a=1)}", "a"], tools("add"), tokenizer=opening))
+    assert results(play([call("echo", text="</think>"), "a"], tools("echo"))) == [
+        ("</think>", None)
+    ]
+
+
+def test_enums_unions_partials_and_generators():
+    script = ['<tool_call>mix: {"colours": ["red"], "drops": "[3]", "base": "red"}</tool_call>']
+    script += ["<tool_call>add_five: 2</tool_call>", "a"]
+    episode = play(script, tools("mix", "add_five"), tokenizer=chat_tokenizer(CHATML))
+    assert results(episode) == [('["RED", "RED", [3]]', None), ("7", None)]
+    assert (
+        'colours: array of "red", drops: integer or array of integer, base: "red"' in episode.prompt
+    )
+    assert "add_five(a: integer, b: integer): Add two numbers." in episode.prompt
+
+
+def test_an_answer_in_json_is_no_call():
+    assert read('{"name": "Bob", "age": 3}') == []
+
+
+def test_a_trl_function_that_reads_the_first_turn_is_warned_of(job, tmp_path, capsys):
+    source = 'def f(completions, **_):\n  return [len(c[0]["content"]) for c in completions]'
+    (file := tmp_path / "own.py").write_text(source, "utf-8")
+    run_training(*job, f"reward.function={file}:f", tools("calculator"), "steps=1", "eval.every=0")
+    assert "own.py:f reads a first message" in capsys.readouterr().out
+
+
 def test_schemas_are_transformers_own_where_it_can_make_one():
     assert environment.schema_of(f"{OWN}:add")["function"].items() <= (
         get_json_schema(environment.load("", f"{OWN}:add"))["function"].items()
@@ -392,6 +432,8 @@ def test_schemas_are_transformers_own_where_it_can_make_one():
     assert list(environment.schema_of("python")["function"]["parameters"]["properties"]) == ["code"]
     with pytest.raises(UserError, match=r"undocumented cannot be described: it needs a docstring"):
         environment.schema_of(f"{OWN}:undocumented")
+    with pytest.raises(UserError, match=r"dated cannot be described .*Hints may be str, int"):
+        environment.schema_of(f"{OWN}:dated")
 
 
 def read(text):
@@ -446,6 +488,13 @@ def test_text_arguments_stay_as_they_were_written(text):
         '{"a":' * 100_000,
         "add: " + "9" * 5000,
         "<function=add><parameter=a>2</function>",
+        'add: {"a": 1, "c": 2}',
+        'add: {"a": 1',
+        "echo(text=" + "1" * 400 + "+1j)",
+        '{"name": "echo", "arguments": {"text": ' + "[" * 520 + "]" * 520 + "}}",
+        'later: {"unit": "c", "flag": true}',
+        'later: {"unit": "a", "flag": true, "items": ["1"]}',
+        'later: {"unit": "a", "flag": true',
         "add(2)",
         "add(a=exit())",
         "add(**{1: 2})",
@@ -457,7 +506,9 @@ def test_text_arguments_stay_as_they_were_written(text):
 )
 def test_a_malformed_call_is_an_observation_and_a_metric(body):
     episode = play(
-        [f"<tool_call>{body}</tool_call>", "a"], tools("add", "echo"), "rollout.max_tokens=999999"
+        [f"<tool_call>{body}</tool_call>", "a"],
+        tools("add", "echo", "later"),
+        "rollout.max_tokens=999999",
     )
     ((content, fault),) = results(episode)
     assert content.startswith("Error: the call is malformed: ") and content in observed(episode)
@@ -508,7 +559,9 @@ def test_the_python_tool(tmp_path):
         "```python\nprint('a')\n```": ("a", None),
         "x = 1": ("It printed nothing.", None),
         "print(0)\nx": ("0\nError: NameError: name 'x' is not defined", "errors"),
-        "1 +": ("Error: SyntaxError: invalid syntax", "errors"),
+        "1 +": ("Error: SyntaxError: invalid syntax (program, line 1)", "errors"),
+        "print(end='a'); raise OSError('b\\nc')": ("a\nError: OSError: b c", "errors"),
+        "import sys; print('a', file=sys.stderr); sys.flags.hash_randomization": ("a\n0", None),
         "while True: pass": ("Error: no result within 2 seconds", "timeouts"),
         f"import os; os.path.exists({str(secret)!r})": ("False", None),
         "import random; random.random()": (str(random.Random(0).random()), None),
@@ -568,7 +621,8 @@ def test_published_templates(name):
     whole = data.templated(tokenizer, chat, markup.with_tools.template_args)
     assert whole.endswith(between)
     turn = whole.removesuffix(between).removeprefix(data.OPEN_THOUGHT.sub("", prompt))
-    assert markup.calls(turn, ROW) == [Call("add", {"a": 2, "b": 3})]
+    turn = "</think>" * prompt.rstrip().endswith("<think>") + turn
+    assert markup.calls(turn, ROW, prompt) == [Call("add", {"a": 2, "b": 3})]
 
 
 # --- Settings and rows ----------------------------------------------------------------------------

@@ -54,6 +54,14 @@ def test_each_kernel_passes_in_bf16_and_decodes_from_graphs(name, kernel):
     assert DEVICE.type == "cpu" or sampler.graphs.problem is None
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_later_turns_pass_the_comparison_and_decode_from_graphs(dtype):
+    policy = Policy(random_lm("qwen2").to(DEVICE), dtype)
+    model.choose_attention(policy, "auto")
+    sampler = static_sampler(policy, env="guess")  # which makes the comparison play turns
+    assert DEVICE.type == "cpu" or sampler.graphs.problem is None
+
+
 def test_graphs_give_the_replies_of_plain_decoding_and_free_their_memory():
     policy = Policy(random_lm("qwen2", eos_token_id=[2, 3]).to(DEVICE))
     model.choose_attention(policy, "auto")

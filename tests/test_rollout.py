@@ -472,7 +472,7 @@ def test_later_turns_see_all_that_came_before_and_draw_anew(backend):
                 reply.observe(random_ids(len(reply.ids), 60))
 
     groups, turns = sampler.requests(LONG_PROMPTS, [1, 2, 3], samples=8), {}
-    sampler.converse(groups, 50.0, respond)  # so hot that the random numbers alone decide
+    sampler.converse(groups, 2.0, respond)  # so hot that the random numbers mostly decide
     assert {len(firsts) for firsts in turns.values()} == {3}
     assert sum(len(set(firsts)) == 3 for firsts in turns.values()) >= 20
 
@@ -545,7 +545,7 @@ def test_one_rank_two_replicas_and_a_split_engine_resume_each_others_run(wide_mo
 @pytest.mark.vllm
 def test_a_split_engine_plays_turns_though_its_ranks_finish_apart(wide_model, tmp_path):
     turns = [f"rollout.env={ROOT}/tests/cases/turns.py:Echo", "rollout.max_turns=3"]
-    job = [*turns, LONG_PROMPT, "rollout.max_tokens=30", "rollout.prompts=3", "eval.size=1"]
+    job = [*turns, "rollout.max_tokens=30", "rollout.prompts=3", "eval.size=1"]
     steps = trained(wide_model, tmp_path, 2, *job, "rollout.tensor_parallel_size=2")
     assert min(step["reply/turns"] for step in steps) > 1.5
 

@@ -1,6 +1,8 @@
 """Environments and tools as users write them."""
 
 import asyncio
+import enum
+import functools
 import os
 import random
 import subprocess
@@ -68,6 +70,22 @@ async def later(unit: Literal["a", "b"], flag: bool, items: list[int] | None = N
     """Give the arguments back."""
     await asyncio.sleep(0)
     return {"unit": unit, "flag": flag, "items": items, "é": 1.5}
+
+
+class Colour(enum.Enum):
+    RED = "red"
+
+
+def mix(colours: list[Colour] | None, drops: int | list[int], base: Colour = Colour.RED):
+    """Yield what it was given."""
+    yield from [*(colour.name for colour in [*colours, base]), drops]
+
+
+add_five = functools.partial(add, b=5)
+
+
+def dated(day: Path):
+    """JSON has no such type."""
 
 
 def misbehave(how: str):
