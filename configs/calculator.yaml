@@ -2,10 +2,11 @@
 # digits by calling a calculator. Its warm-up shows random calls with random results, and wrong
 # answers, so RL has to find the right call and to trust its result.
 # The control is rollout.tools=[].
-steps: 150
+steps: 200
 tiny:
   format: calculator
-  warmup_steps: 1200
+  heads: 4
+  warmup_steps: 1600  # it must learn to copy a number digit by digit
 data:
   task: multiply
   prompt: "{question}"

@@ -1,7 +1,7 @@
 # Turns, with no download, in minutes on a CPU: a tiny model learns to find a number from "higher"
 # and "lower". Its warm-up shows random guesses and random hints, so RL has to find the search.
 # The control is rollout.env=guess_blind, which says only "wrong".
-steps: 1000
+steps: 1200
 tiny:
   format: guess
   warmup_steps: 100

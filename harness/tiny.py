@@ -165,6 +165,7 @@ def warm_up(policy: Policy, tokenizer: PreTrainedTokenizerFast, config: Config) 
     shown = examples(config, tokenizer)
     optimizer = torch.optim.AdamW(policy.parameters(), LEARNING_RATE, (0.9, 0.95), fused=True)
     steps = config.tiny.warmup_steps
+    peak = LEARNING_RATE / (2 if config.tiny.format == "calculator" else 1)  # to copy digits sooner
     for step in range(steps):
         batch = list(itertools.islice(shown, BATCH_SIZE))
         logprobs, _ = policy([(prompt, reply.ids) for prompt, reply in batch], temperature=1.0)
@@ -172,7 +173,7 @@ def warm_up(policy: Policy, tokenizer: PreTrainedTokenizerFast, config: Config) 
         (-logprobs[mask].mean()).backward()
         torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
         rising, falling = (step + 1) / 20, 2 * (1 - step / steps)
-        optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(rising, 1, falling)
+        optimizer.param_groups[0]["lr"] = peak * min(rising, 1, falling)
         optimizer.step()
         optimizer.zero_grad()
 
