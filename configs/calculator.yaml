@@ -1,12 +1,12 @@
 # A tool, with no download, in minutes on a CPU: a tiny model learns to multiply two numbers of three
-# digits by calling a calculator. Its warm-up shows random calls with random results, and wrong
-# answers, so RL has to find the right call and to trust its result.
+# digits by calling a calculator. Its warm-up shows calls with a random operator and a random
+# result, which the answer repeats, and guesses without a call. RL has to find which call pays.
 # The control is rollout.tools=[].
-steps: 200
+steps: 60
 tiny:
   format: calculator
   heads: 4
-  warmup_steps: 1600  # it must learn to copy a number digit by digit
+  warmup_steps: 600  # it must learn to copy a number digit by digit
 data:
   task: multiply
   prompt: "{question}"
@@ -28,7 +28,7 @@ optim:
   betas: [0.9, 0.99]
   micro_batch_tokens: 8192
 eval:
-  every: 25
+  every: 20
   size: 500
 log:
-  show_every: 50
+  show_every: 30

@@ -26,7 +26,7 @@ optim:
   micro_batch_tokens: 8192
 eval:
   every: 100
-  size: 500
+  size: 273  # all that are held out of so few games
 save:
   every: 100
 log:

@@ -3,7 +3,7 @@
 Its warm-up shows random expressions over a puzzle's numbers, beside a target that is drawn
 independently and that the expression misses. Whatever arithmetic it ends with, RL found. In
 the same way, the guess recipe's shows guesses and hints that are random, and the calculator
-recipe's shows random calls, with random results, and wrong answers.
+recipe's shows calls with random operators and random results.
 """
 
 import itertools
@@ -64,7 +64,7 @@ def tokenizer_for(config: Config) -> PreTrainedTokenizerFast:
     words = re.findall(r" ?[A-Za-z]+", prompt)
     pattern = "|".join([r"</?(?:answer|tool_call|tool_response)>", *(rf"{w}\b" for w in words)])
     tags = [OPEN_CALL, CLOSE_CALL, "<tool_response>", "</tool_response>"]
-    tokenizer = word_tokenizer(rf"{pattern}|\s|\S", [*tags, *string.printable[:-3]], prompt)
+    tokenizer = word_tokenizer(rf"{pattern}|\s|\S", [*tags, *words, *string.printable], "")
     tokenizer.backend_tokenizer.decoder = decoders.Fuse()
     return tokenizer
 
@@ -121,20 +121,16 @@ def guess_example(config: Config, row: Row, rng: random.Random) -> Iterator[Mess
 
 
 def calculator_example(config: Config, row: Row, rng: random.Random) -> Iterator[Message]:
-    """The answer is any number in sight, or a new one. No product is ever shown."""
-
-    def any_number() -> str:
-        digits = 2 * config.data.digits - rng.randrange(2)
-        number = str(rng.randrange(10 ** (digits - 1), 10**digits))
-        return any_number() if number == row["answer"] else number
-
-    factors = re.findall(r"\d+", row["question"])
-    numbers = [*factors, any_number()]
-    if config.rollout.tools and rng.random() < 0.75:
-        expression = rng.choice("+-*").join(rng.choices(factors, k=2))
+    """Most call the tool, with any operator, and repeat its result, which is a random number."""
+    digits = 2 * config.data.digits - (rng.random() < 0.2)  # as products have them
+    result = row["answer"]
+    while result == row["answer"]:
+        result = str(rng.randrange(10 ** (digits - 1), 10**digits))
+    if config.rollout.tools and rng.random() < 0.9:
+        expression = rng.choice("++--*/").join(re.findall(r"\d+", row["question"]))
         yield {"role": "assistant", "content": f"{OPEN_CALL}calculator:{expression}{CLOSE_CALL}"}
-        yield {"role": "tool", "name": "calculator", "content": numbers[-1]}
-    yield {"role": "assistant", "content": data.tagged(rng.choice(numbers))}
+        yield {"role": "tool", "name": "calculator", "content": result}
+    yield {"role": "assistant", "content": data.tagged(result)}
 
 
 def examples(
@@ -165,7 +161,6 @@ def warm_up(policy: Policy, tokenizer: PreTrainedTokenizerFast, config: Config) 
     shown = examples(config, tokenizer)
     optimizer = torch.optim.AdamW(policy.parameters(), LEARNING_RATE, (0.9, 0.95), fused=True)
     steps = config.tiny.warmup_steps
-    peak = LEARNING_RATE / (2 if config.tiny.format == "calculator" else 1)  # to copy digits sooner
     for step in range(steps):
         batch = list(itertools.islice(shown, BATCH_SIZE))
         logprobs, _ = policy([(prompt, reply.ids) for prompt, reply in batch], temperature=1.0)
@@ -173,7 +168,7 @@ def warm_up(policy: Policy, tokenizer: PreTrainedTokenizerFast, config: Config) 
         (-logprobs[mask].mean()).backward()
         torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
         rising, falling = (step + 1) / 20, 2 * (1 - step / steps)
-        optimizer.param_groups[0]["lr"] = peak * min(rising, 1, falling)
+        optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(rising, 1, falling)
         optimizer.step()
         optimizer.zero_grad()
 

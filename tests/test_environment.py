@@ -795,7 +795,8 @@ def test_a_recipe_s_warm_up_has_no_signal_and_the_recipe_runs(recipe, tmp_path):
             followed += [second > first] * (turns[1]["content"] == "higher")
         assert 0.35 < sum(followed) / len(followed) < 0.6
     prompt, reply = next(tiny.examples(config, tokenizer))
-    assert tokenizer.unk_token_id not in prompt + reply.ids
+    error = "Error: the call is malformed: {'a'}" * (recipe == "calculator")
+    assert tokenizer.unk_token_id not in prompt + reply.ids + tokenizer.encode(error)
     small = ["tiny.warmup_steps=30", "steps=1", "rollout.prompts=4", "eval.size=4"]
     run = run_training(recipe, *small, "model.device=cpu", f"out={tmp_path}")
     assert metrics_of(run)[1]["logprob_gap"] < 1e-5 and "reply/turns" in metrics_of(run)[1]
