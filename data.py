@@ -776,7 +776,9 @@ def parse_row(record: Record, config: Config) -> Row:
     others.pop(TAUGHT, None)
     others.update(row)
     if config.rollout.env and row["task"] == "custom":
-        others[WHOLE_ROW] = f"{derive_seed(sorted(map(repr, cells.items()))):016x}"
+        filled = (name for name in cells if cells[name] not in (None, ""))
+        named = [(column_key(name), str(cells[name]).split()) for name in filled]
+        others[WHOLE_ROW] = f"{derive_seed(sorted(named)):016x}"
     return others
 
 

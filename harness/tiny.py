@@ -140,10 +140,8 @@ def examples(
     while config.tiny.format == "countdown":
         row, text = format_example(config.data, rng)
         yield data.build_prompt(config.data, tokenizer, row)[1], Reply(tokenizer.encode(text + EOS))
-    markup, puzzles = (
-        Markup(config, tokenizer),
-        replace(config.data, task=TASKS[config.tiny.format]),
-    )
+    markup = Markup(config, tokenizer)
+    puzzles = replace(config.data, task=TASKS[config.tiny.format])
     example = guess_example if config.tiny.format == "guess" else calculator_example
     for number in itertools.count():
         row, reply = data.training_puzzle(puzzles, config.seed, 0, number), Reply(mask=[])

@@ -42,6 +42,7 @@ from reward import Score
 from rollout import Sampler
 from support import cli, worker
 from support.console import transcript
+from support.readers import Record
 
 OWN = f"{ROOT}/tests/cases/turns.py"
 ROW = {"task": "multiply", "question": "What is 2 + 3?", "answer": "5"}
@@ -679,6 +680,13 @@ def test_rows_that_differ_only_in_a_secret_are_different_problems(job, tmp_path)
     assert any(line["reward"] for line in samples)
 
 
+def test_a_row_is_the_same_problem_however_its_file_was_saved():
+    records = [{"question": "Go on", "secret": 7}, {"Secret ": " 7", "": "", "Question": "Go  on"}]
+    config, records = config_of("rollout.env=guess"), [*records, records[0] | {"secret": 8}]
+    first, same, other = (data.identity(data.parse_row(Record("", r), config)) for r in records)
+    assert first == same != other
+
+
 OVERLAYS = [name for name in cli.recipes() if name.startswith("algo/") and name != "algo/sft"]
 
 
@@ -810,8 +818,16 @@ def test_a_tool_s_worker_needs_no_torch():
 @pytest.mark.network
 @pytest.mark.sandbox
 def test_a_pretrained_model_calls_a_tool(tmp_path):
-    example = "Reply only with a call, like <tool_call>python: 12 * 34</tool_call>. {question}"
+    texts = []
+    for a, b in (12, 34), (56, 78):
+        texts += [f"What is {a} * {b}?", f"<tool_call>python: {a} * {b}</tool_call>"]
+        texts += [f"<tool_response>{a * b}</tool_response>", f"<answer>{a * b}</answer>"]
+    texts.append("What is 766 * 258?")
+    chat = [{"role": ["user", "assistant"][n % 2], "content": t} for n, t in enumerate(texts)]
+    file = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": chat, "answer": "197628"}])
     job = ["multiply", "model.path=HuggingFaceTB/SmolLM2-135M-Instruct", "model.device=cpu"]
-    job += ["rollout.tools=[python]", f"data.prompt={example}", "rollout.max_tokens=80", "steps=1"]
-    (step,) = metrics_of(run_training(*job, "rollout.prompts=4", "eval.every=0", f"out={tmp_path}"))
-    assert step["tool/calls"] > 0 and step["logprob_gap"] < 1e-4
+    job += ["rollout.tools=[python]", f"data.train={file}", f"data.eval={file}", "eval.every=0"]
+    job += ["rollout.prompts=2", "rollout.max_tokens=80", "steps=2", f"out={tmp_path}/run"]
+    for step in metrics_of(run_training(*job)):
+        assert step["tool/calls"] > 0.2 and step["reward/accuracy"] > 0
+        assert step["logprob_gap"] < 1e-4
