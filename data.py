@@ -251,16 +251,6 @@ TASKS = {
         demonstrate=lambda config, row: tagged(row["answer"]),
         longest=lambda c: product_row(10**c.digits - 1, 10**c.digits - 1),
     ),
-    "guess_number": Task(  # for rollout.env=guess
-        wording="{question} Write a guess in answer tags, like <answer>7</answer>. If it is wrong, "
-        "I will say whether my number is higher or lower.",
-        grade=lambda reply, row, config: reward.grade_multiply(reply, row),
-        check=({"answer": "6"}, "<answer>6</answer>", "<answer>7</answer>"),
-        identity=lambda row: (row["question"], row["answer"]),
-        parse=lambda fields, config: parse_math(fields, config, "multiply"),
-        generate=secrets,
-        longest=lambda c: secret_row(c.max_number, c.max_number, c.max_number),
-    ),
     "code": Task(
         wording="{question}\n\nGive the complete solution in a fenced ```python block. Only your "
         "last block is run.",
@@ -299,6 +289,16 @@ TASKS = {
         check=({}, "", ""),
         identity=lambda row: row.get(WHOLE_ROW) or row["question"].split(),
         columns=ANSWER_COLUMNS,
+    ),
+    "guess_number": Task(  # for rollout.env=guess
+        wording="{question} Write a guess in answer tags, like <answer>7</answer>. If it is wrong, "
+        "I will say whether my number is higher or lower.",
+        grade=lambda reply, row, config: reward.grade_multiply(reply, row),
+        check=({"answer": "6"}, "<answer>6</answer>", "<answer>7</answer>"),
+        identity=lambda row: (row["question"], row["answer"]),
+        parse=lambda fields, config: parse_math(fields, config, "multiply"),
+        generate=secrets,
+        longest=lambda c: secret_row(c.max_number, c.max_number, c.max_number),
     ),
     # Under algo/sft or algo/distill, a row that has nothing to be graded by.
     UNGRADED: Task(
