@@ -176,6 +176,7 @@ class RolloutConfig:
         "the cores, but at least 8",
         least=1,
     )
+    lag: int = setting(0, "Step t is sampled with the weights after step t - 1 - lag", least=0)
 
     @property
     def has_turns(self) -> bool:
@@ -398,11 +399,21 @@ class ParallelConfig:
     reduce_dtype: Literal["fp32", "bf16"] = adjustable(
         "fp32", "Precision in which gradients are sent and summed"
     )
-    bucket_mb: float = adjustable(32.0, "Gradients sent at once. With full, a layer's are", above=0)
+    bucket_mb: float = adjustable(
+        32.0,
+        "Gradients, or weights for sampler ranks, sent at once. With full, a layer's gradients are",
+        above=0,
+    )
     data_parallel_size: int | None = adjustable(
         None,
         "Checked against ranks / rollout.tensor_parallel_size, the number of samplers",
         least=1,
+    )
+    sampler_ranks: int = adjustable(
+        0,
+        "How many of the ranks, the last ones, only sample and grade. With rollout.lag, they do so "
+        "while the others train",
+        least=0,
     )
 
 
@@ -612,17 +623,30 @@ def check_dependent_settings(config: Config) -> None:
     require(lora.rank or not (lora.alpha or lora.targets), "lora.alpha and targets need lora.rank")
 
 
-def check_ranks(config: Config, ranks: int) -> None:
+def check_ranks(config: Config, ranks: int, ranks_a_node: int = 1) -> None:
     """Apart from `validate`, because a config does not know how many ranks will run it."""
     size, samplers = config.rollout.ranks_per_engine, config.parallel.data_parallel_size
+    apart, kind = config.parallel.sampler_ranks, "rank(s)"
+    require(
+        apart < ranks,
+        f"parallel.sampler_ranks is {apart}, which leaves none of the {ranks} rank(s) to train. "
+        "Start more, or set parallel.sampler_ranks=0: the run is the same",
+    )
+    if apart:
+        trainers, ranks, kind = ranks - apart, apart, "sampler rank(s)"
+        require(
+            not config.parallel.within_node or trainers % min(trainers, ranks_a_node) == 0,
+            f"parallel.within_node needs as many trainers on every node, but there are "
+            f"{trainers} for nodes of {ranks_a_node}",
+        )
     require(
         ranks % size == 0,
         f"rollout.tensor_parallel_size (or ROLLOUT_TP_SIZE) is {size}, which does not divide the "
-        f"{ranks} rank(s)",
+        f"{ranks} {kind}",
     )
     require(
         samplers in (None, ranks // size),
-        f"parallel.data_parallel_size is {samplers}, but {ranks} rank(s) at a tensor-parallel size "
+        f"parallel.data_parallel_size is {samplers}, but {ranks} {kind} at a tensor-parallel size "
         f"of {size} give {ranks // size}",
     )
 
@@ -691,6 +715,8 @@ def check_loss(config: Config) -> None:
         idle = [f"algo.{name}" for name in changed if name not in read]
         idle += ["teacher.path"] * bool(config.teacher.path)
         idle += ["reward.shuffle"] * config.reward.shuffle
+        idle += ["rollout.lag"] * bool(config.rollout.lag)
+        idle += ["parallel.sampler_ranks"] * bool(config.parallel.sampler_ranks)
         require(not idle, f"supervised steps have no use for {', '.join(idle)}: see algo/sft")
     elif algo.advantage == "none":
         for name in {"whiten", "overlong_buffer", "kl_in"}.intersection(changed):

@@ -8,6 +8,7 @@ With one process, nothing here communicates. No other file imports torch.distrib
 import itertools
 import math
 import os
+import pickle
 import re
 import signal
 import sys
@@ -15,7 +16,7 @@ import tempfile
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import wraps
 from typing import Any, Literal, ParamSpec, TypeVar
@@ -37,7 +38,9 @@ Role = Literal["all", "samplers", "trainers", "engine"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 LONGEST_WAIT = timedelta(hours=2)  # for the rank with the longest replies, or for a slow disk
 PATIENCE = 60  # seconds that a failed rank waits to hear that the others have failed too
+PULSE = 0.25  # seconds between two looks at whether all ranks of a Link are alive
 LOST_PEER = re.compile(r"Connection (closed|reset) by peer")
+ANOTHER_ENDED = "another rank has ended: see its error"
 # The CPU's allocator, vLLM's and CUDA's libraries raise a plain RuntimeError.
 OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator|out of memory|_ALLOC_FAILED", re.IGNORECASE)
 DEFAULT_BUDGETS = {"cpu": 1024}  # a CPU is at its full speed well below a GPU's 4096
@@ -105,28 +108,45 @@ def choose_backend(device: torch.device) -> str:
 
 # --- Process groups -------------------------------------------------------------------------------
 @contextmanager
-def process_group(device: torch.device, even_alone: bool = False) -> Iterator[None]:
-    """Join the other ranks, if the launcher started any and the caller has not joined them yet."""
+def process_group(
+    device: torch.device, even_alone: bool = False, sampler_ranks: int = 0
+) -> Iterator[None]:
+    """Join the other ranks, if the launcher started any and the caller has not joined them yet.
+
+    With sampler ranks, each side is a world of its own, in which all else here works as ever. vLLM
+    needs that, since it makes groups of the whole world. Only a Link knows both sides.
+    """
     if device.index is not None and torch.accelerator.device_count() > 1:
         torch.accelerator.set_device_index(device)
-    ranks, me = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
+    ranks, me = launched_ranks(), int(os.environ.get("RANK", 0))
     if dist.is_initialized() or (ranks == 1 and not even_alone):
+        require(not sampler_ranks, "parallel.sampler_ranks makes its own groups: join none before")
         yield
         return
-    backend = choose_backend(device)
+    backend, store, link = choose_backend(device), meeting_place(ranks), None
     if backend != "gloo":  # Python objects and offloaded tensors go through the CPU
         backend = f"cpu:gloo,{device.type}:{backend}"
-    dist.init_process_group(backend, None, LONGEST_WAIT, ranks, me, meeting_place(ranks))
+    side = range(ranks)
+    if sampler_ranks:
+        link = Link(store, me, ranks - sampler_ranks, ranks, device)
+        side = side[link.trainers :] if link.is_sampler else side[: link.trainers]
+        store = dist.PrefixStore(f"from-{side.start}", store)
+    dist.init_process_group(backend, None, LONGEST_WAIT, len(side), side.index(me), store)
     try:
-        yield
+        with link.watched() if link else nullcontext():
+            yield
     except RuntimeError as error:
-        require(not LOST_PEER.search(str(error)), "another rank has ended: see its error")
+        require(not LOST_PEER.search(str(error)), ANOTHER_ENDED)
         raise
     finally:
         if ranks == 1:
             dist.destroy_process_group()
     if ranks > 1:  # not after an error: closing the group could wait for the other ranks
         dist.destroy_process_group()
+
+
+def launched_ranks() -> int:
+    return world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
 
 
 def meeting_place(ranks: int) -> Any:
@@ -142,7 +162,7 @@ def meeting_place(ranks: int) -> Any:
 
 @contextmanager
 def roles(ranks_per_engine: int) -> Iterator[None]:
-    """The one place where ranks get their roles. Each both samples and trains, in turn."""
+    """The groups of this rank's world, all of whose ranks do the same kinds of work."""
     everyone = list(range(world_size()))
     engines = [everyone[first : first + ranks_per_engine] for first in everyone[::ranks_per_engine]]
     members: dict[Role, Any] = {"samplers": [everyone], "trainers": [everyone], "engine": engines}
@@ -163,6 +183,10 @@ def rank(role: Role = "all") -> int:
 
 def world_size(role: Role = "all") -> int:
     return dist.get_world_size(GROUPS.get(role)) if dist.is_initialized() else 1
+
+
+def is_sampler_rank() -> bool:
+    return Link.current is not None and Link.current.is_sampler
 
 
 def ranks_on_this_node() -> int:
@@ -203,6 +227,96 @@ def main_only(work: Callable[P, T]) -> Callable[P, T]:
         return result
 
     return shared
+
+
+# --- Between trainers and sampler ranks -----------------------------------------------------------
+class Link:
+    """The first trainer tells all samplers, and each sampler answers each trainer."""
+
+    current: "Link | None" = None  # kept after an error, so that no peer ends before it is shown
+
+    def __init__(self, store: Any, me: int, trainers: int, ranks: int, device: torch.device):
+        def group(name: str, members: Sequence[int], kind: Any = dist.ProcessGroupGloo) -> Any:
+            if me in members:
+                own = dist.PrefixStore(name, store)
+                return kind(own, members.index(me), len(members), LONGEST_WAIT)
+
+        self.me, self.trainers, self.samplers = me, trainers, range(trainers, ranks)
+        self.is_sampler = me in self.samplers
+        self.messages, self.pulse = group("messages", range(ranks)), group("pulse", range(ranks))
+        self.has_nccl = choose_backend(device) == "nccl"
+        kind = dist.ProcessGroupNCCL if self.has_nccl else dist.ProcessGroupGloo
+        self.weights = group("weights", [0, *self.samplers], kind)
+
+    def send(self, message: Any, to: int) -> None:
+        body = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
+        for tensor in torch.tensor([len(body)]), body:
+            self.messages.send([tensor], to, 0).wait()
+
+    def receive(self, source: int) -> Any:
+        self.messages.recv([size := torch.tensor([0])], source, 0).wait()
+        self.messages.recv([body := torch.empty(int(size), dtype=torch.uint8)], source, 0).wait()
+        return pickle.loads(body.numpy().data)
+
+    def tell(self, message: Any) -> None:
+        for sampler in self.samplers if self.me == 0 else ():
+            self.send(message, sampler)
+
+    def hear(self) -> Any:
+        if isinstance(message := self.receive(0), Interrupted):
+            raise message
+        return message
+
+    def answer(self, message_for: Callable[[int], Any]) -> None:
+        for trainer in range(self.trainers):
+            self.send(message_for(trainer), trainer)
+
+    def answers(self) -> list[Any]:
+        return [self.receive(sampler) for sampler in self.samplers]
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """From the first trainer's device to the samplers'."""
+        if self.weights is not None:
+            sent = tensor if self.has_nccl else tensor.cpu()
+            self.weights.broadcast(sent, 0).wait()
+            tensor.copy_(sent)
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """End this rank soon after any other, however long the work or the NCCL call it is in."""
+        is_done, has_failed = threading.Event(), threading.Event()
+
+        def watch() -> None:
+            busy = torch.tensor([1])  # this rank, and after the sum, how many
+            try:
+                while busy:
+                    busy[0] = not is_done.wait(PULSE)
+                    if has_failed.is_set():  # or the others would take it for a good end
+                        return
+                    beat = self.pulse.allreduce([busy])
+                    while not beat.is_completed():
+                        if has_failed.wait(PULSE / 10):
+                            return
+                    beat.wait()
+            except RuntimeError:
+                if not has_failed.wait(2 * PULSE):  # the main thread may have found out too
+                    end_now(ANOTHER_ENDED)
+
+        Link.current, watcher = self, threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, Interrupted):
+                has_failed.set()
+            raise
+        finally:
+            is_done.set()
+            watcher.join()
+            if not has_failed.is_set():
+                Link.current = None
+                if self.weights is not None:
+                    self.weights.shutdown()
 
 
 # --- Dealing out work -----------------------------------------------------------------------------
@@ -277,7 +391,7 @@ def shard(network: Any, config: ParallelConfig) -> None:
     """FSDP2. Each layer is gathered when it runs; all else, for the network's whole pass."""
     require(network.device.type != "mps", "parallel.shard=full does not work on MPS")
     trainers = gather([rank()], "trainers")
-    across = ranks_on_this_node() if config.within_node else len(trainers)
+    across = min(ranks_on_this_node(), len(trainers)) if config.within_node else len(trainers)
     is_even = len(set(gather([across], "trainers"))) == 1
     require(is_even, "parallel.within_node needs as many ranks on every node")
     shape = (across,) if across == len(trainers) else (len(trainers) // across, across)
@@ -379,6 +493,12 @@ def clip_gradients(parameters: Sequence[Tensor], max_norm: float) -> float:
 NOTICE = b"\nStopping at the next point where the run can be saved. Ctrl-C again stops at once.\n"
 
 
+def end_now(problem: str) -> None:
+    """From another thread, when the main one may be where no exception reaches it."""
+    print(f"error: rank {os.environ.get('RANK', 0)}: {problem}", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
 @contextmanager
 def unless_alone(problem: str) -> Iterator[None]:
     """For a rank that has failed while others may wait for it in a library's own collectives.
@@ -386,11 +506,7 @@ def unless_alone(problem: str) -> Iterator[None]:
     If they do not join it in the block, it ends the job.
     """
 
-    def give_up() -> None:
-        print(f"error: rank {me}: {problem}", file=sys.stderr, flush=True)
-        os._exit(1)  # the main thread is stuck where no exception reaches it
-
-    me, timer = rank(), threading.Timer(PATIENCE, give_up)
+    timer = threading.Timer(PATIENCE, end_now, [problem])
     timer.start()
     try:
         yield
@@ -416,7 +532,7 @@ class Signals:
     def handle(self, number: int, _: Any) -> None:
         if number == signal.SIGINT and number in self.received:
             raise KeyboardInterrupt
-        if not self.received and rank() == 0:
+        if not self.received and rank() == 0 and not is_sampler_rank():
             os.write(2, NOTICE)  # not print, which the signal may have come in the middle of
         self.received.append(number)
         if self.may_break_off:

@@ -42,9 +42,12 @@ class Episode:
     divisor: int = 0  # of its tokens' losses, under algo.average=group
     turns: list[dict[str, Any]] = field(default_factory=list)  # who wrote what: see environment.py
     counts: dict[str, float] = field(default_factory=dict)  # to log, as means over the replies
+    # With lag: a training pass's, under the weights that sampled it. Only logprob_gap reads them.
+    fresh_logprobs: list[float] = field(default_factory=list)
 
 
 Group = list[Episode]  # the replies to one prompt
+Batch = tuple[list[Group], list[Group]]  # a step's groups: all those drawn, and those to learn from
 
 
 def flatten(groups: Iterable[Group]) -> list[Episode]:
@@ -76,6 +79,7 @@ class Actor:
     config: Config
     clock: Clock = field(default_factory=Clock)
     signals: Signals = field(default_factory=Signals)
+    in_flight: dict[int, Batch] = field(default_factory=dict)  # by step: see harness/lag.py
 
     def play(
         self, rows: dict[int, Row], step: int, samples: int, temperature: float
@@ -146,8 +150,8 @@ class Actor:
             groups = self.play(rows, step, rollout.samples, rollout.temperature)
         return groups
 
-    def collect(self, step: int) -> tuple[list[Group], list[Group]]:
-        """This rank's share of a step: all the groups drawn, and those to learn from.
+    def collect(self, step: int) -> Batch:
+        """This rank's share of a step.
 
         Dynamic sampling keeps the first rollout.prompts groups, in the order drawn over all
         ranks, that have both right and wrong replies.

@@ -294,6 +294,7 @@ def check_held_out(config: Config) -> None:
 
 def main(config: Config) -> None:
     require(config.model.path, "set model.path to a hub name or a folder, such as runs/NAME/final")
+    config = replace(config, parallel=replace(config.parallel, sampler_ranks=0))  # all ranks sample
     with startup.session(config, prefix="eval-") as (device, folder):
         if config.eval.problem is None:
             taken = ", ".join(name for name in RESULTS if (folder / name).exists())

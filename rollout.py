@@ -660,14 +660,13 @@ def check_room_for_vllm(policy: Policy, config: RolloutConfig) -> None:
 
 
 def engine_options(policy: Policy, config: RolloutConfig) -> dict[str, Any]:
+    is_launched = distributed.world_size() > 1 or distributed.is_sampler_rank()  # uni takes GPU 0
     options = {
         "model": policy.lm.name_or_path,
         "load_format": "dummy",
         "dtype": str(policy.dtype).removeprefix("torch."),
         "trust_remote_code": policy.lm.is_remote_code(),  # it was, if this model could be loaded
-        "distributed_executor_backend": "external_launcher"
-        if distributed.world_size() > 1
-        else "uni",
+        "distributed_executor_backend": "external_launcher" if is_launched else "uni",
         "tensor_parallel_size": config.ranks_per_engine,
         "max_num_seqs": config.max_batch,
         "max_model_len": -1,  # the longest that fits in the cache

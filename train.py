@@ -27,10 +27,10 @@ if __name__ == "__main__":
     command_line_config = cli.read_command_line(sys.argv[1:], "train.py", TASKS)
 
 from config import Config
-from distributed import Interrupted
+from distributed import Interrupted, Link
 from episodes import Actor
 from evaluate import evaluate
-from harness import checkpoint, startup
+from harness import checkpoint, lag, startup
 from harness.log import Log
 from harness.metrics import summarize_step
 from harness.records import Record, read_lines
@@ -42,7 +42,8 @@ from update import Learner, annotate, assign_advantages, update
 
 def run_steps(config: Config, folder: Path, actor: Actor, learner: Learner, start: int) -> None:
     def save(step: int) -> None:
-        checkpoint.save(folder, step, learner, actor.data.fingerprints, config.save.keep, config)
+        data, in_flight = actor.data.fingerprints, lag.packed(actor)
+        checkpoint.save(folder, step, learner, data, config.save.keep, config, in_flight)
 
     @contextmanager
     def saved_if_stopped(step: int) -> Iterator[None]:
@@ -74,7 +75,7 @@ def run_steps(config: Config, folder: Path, actor: Actor, learner: Learner, star
                 annotate(learner, groups, config)  # other networks' log-probs and values, if any
                 groups = assign_advantages(groups, learner.kl_coef, config, step)
                 learned = update(learner, groups, drawn, config, step)
-                actor.sampler.sync_weights(learner.policy)
+            actor.sampler.sync_weights(learner.policy)
 
             log.step(step, summarize_step(drawn, actor.clock.read(), config) | learned, drawn)
             if is_due(step, config.save.every, config.steps):
@@ -105,7 +106,9 @@ def train(
     `grader(reply, row)` stands for reward.function. `rows`, dicts or a data set, are data.train.
     """
     with startup.configured(config, grader, rows) as job, startup.session(job) as (device, folder):
-        if not startup.is_finished(job, folder):
+        if Link.current and Link.current.is_sampler:
+            startup.sample_for_trainers(job, device, Link.current)
+        elif not startup.is_finished(job, folder):
             run_steps(job, folder, *startup.prepare(job, device, folder))
         return Result(folder, read_lines(folder / "metrics.jsonl"))
 

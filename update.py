@@ -102,9 +102,11 @@ def annotate(learner: Learner, groups: list[Group], config: Config) -> None:
         with model.adapters_off(learner.reference):
             for episode, logprobs in logprobs_under(learner.reference, groups, config):
                 episode.reference_logprobs = logprobs
-        if config.algo.kl_in == "reward":  # with the sampler's, its rounding would become reward
-            for episode, logprobs in logprobs_under(learner.policy, groups, config):
-                episode.old_logprobs = logprobs
+    # With the sampler's log-probs, its rounding or its lag would become part of the advantage.
+    has_kl_reward = learner.reference is not None and config.algo.kl_in == "reward"
+    if has_kl_reward or (learner.teacher is not None and config.rollout.lag):
+        for episode, logprobs in logprobs_under(learner.policy, groups, config):
+            episode.old_logprobs = logprobs
     if learner.critic is not None:
         for batch in micro_batches(learner.critic, groups, config):
             values = at_sampled(batch, learner.critic(pairs(batch)))
@@ -214,7 +216,7 @@ def scale_by_batch(episodes: list[Episode]) -> None:
 
 
 def add_teaching(episodes: list[Episode], coef: float) -> None:
-    sampled = joined(episode.reply.logprobs for episode in episodes)
+    sampled = joined(episode.old_logprobs or episode.reply.logprobs for episode in episodes)
     teacher = joined(episode.teacher_logprobs for episode in episodes)
     advantages = joined(episode.advantages for episode in episodes)
     advantages += objective.distillation_advantages(sampled, teacher, coef)
@@ -240,6 +242,10 @@ def update(
     factor = lr_factor(config.optim, step, config.steps)
     for_policy = minibatches if step > config.algo.critic_warmup else []
     metrics = update_policy(learner, for_policy, drawn, factor * config.optim.lr, config)
+    if config.rollout.lag:  # the gap that the update saw is mostly the weights' own change
+        metrics["staleness/steps"] = min(config.rollout.lag, step - 1)
+        metrics["staleness/gap"] = metrics["logprob_gap"]
+        metrics["logprob_gap"] = gap_to_sampler([(e, e.fresh_logprobs) for e in flatten(drawn)])
     if learner.critic is not None and minibatches:
         lr = factor * (config.optim.lr if config.critic.lr is None else config.critic.lr)
         metrics |= update_critic(learner, learner.critic, minibatches, lr, config)
@@ -299,7 +305,8 @@ def update_policy(
         if not old[id(batch[0])]:
             old.update((id(episode), own) for episode, own in by_episode(batch, logprobs.detach()))
         before = joined((old[id(episode)] for episode in batch), policy.device)
-        return policy_objective(batch, logprobs, before, entropy, learner.kl_coef, counts, algo)
+        kl_coef, lag = learner.kl_coef, config.rollout.lag
+        return policy_objective(batch, logprobs, before, entropy, kl_coef, counts, algo, lag)
 
     totals: Counter[str] = Counter()
     norms: list[float] = []
@@ -332,14 +339,9 @@ def update_policy(
 
 def is_taken(name: str, metrics: Metrics) -> bool:
     """Whether the loop has a metric of its own by this name, or may come to have one."""
-    families = ("reward", "reply", "eval", "time", "sampling", "critic", "teacher", "tool")
-    return name in metrics or name.partition("/")[0] in (
-        *families,
-        "step",
-        "entropy",
-        "kl",
-        "kl_coef",
-    )
+    families = ["reward", "reply", "eval", "time", "sampling", "critic", "teacher", "tool"]
+    families += ["staleness", "step", "entropy", "kl", "kl_coef"]
+    return name in metrics or name.partition("/")[0] in families
 
 
 def policy_objective(
@@ -350,20 +352,24 @@ def policy_objective(
     kl_coef: float,
     counts: Counts,
     algo: AlgoConfig,
+    lag: int = 0,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """A micro-batch's share of the loss, and values whose means go into the metrics."""
     device = logprobs.device
     advantages = joined((episode.advantages for episode in batch), device)
     lengths = lengths_of(batch, device)
 
-    ratio = objective.ratio(logprobs, old, lengths, algo.ratio)
+    # With lag, the ratio goes back to the weights that sampled, unless an importance weight does.
+    is_weighted = algo.importance_cap is not None or bool(algo.importance_range)
+    sampled = old
+    if lag or is_weighted:
+        sampled = joined((episode.reply.logprobs for episode in batch), device)
+    ratio = objective.ratio(logprobs, old if is_weighted else sampled, lengths, algo.ratio)
     losses, clipped = objective.policy_loss(logprobs, ratio, advantages, algo)
     logged = {"clipped": clipped, "drift": objective.kl(old, logprobs.detach(), "k3")}
     if algo.importance_cap is not None:
-        sampled = joined((episode.reply.logprobs for episode in batch), device)
         losses = losses * objective.importance_weights(old, sampled, algo.importance_cap)
     if algo.importance_range:
-        sampled = joined((episode.reply.logprobs for episode in batch), device)
         weights = objective.masked_weights(old, sampled, lengths, algo)
         losses, logged["masked_fraction"] = losses * weights, weights == 0
     if kl_coef and algo.kl_in == "loss":

@@ -1,9 +1,9 @@
 """The run folder and its checkpoints: claim, save and resume, so that a crash loses nothing.
 
-A checkpoint is the trained weights, Adam's state and the KL coefficient. Prompts and random numbers
-follow from the seed and the step, so they need no saving. Each rank writes the rows that it holds
-and reads the rows that it needs, so any number of ranks and any shard mode can resume. Nothing is
-pickled, which rules out torch's distributed checkpoints.
+A checkpoint is the trained weights, Adam's state, the KL coefficient and, with lag, the replies in
+flight. Prompts and random numbers follow from the seed and the step, so they need no saving. Each
+rank writes the rows that it holds and reads the rows that it needs, so any number of ranks and any
+shard mode can resume. Nothing is pickled, which rules out torch's distributed checkpoints.
 """
 
 import errno
@@ -50,6 +50,7 @@ from support.console import say
 from update import Learner
 
 LOCK = ".flatzero.lock"
+IN_FLIGHT = "in_flight"  # a tensor of bytes: see lag.packed
 SECONDS_FOR_LOCK = 2  # the ranks of a killed job take a moment to notice
 ENTRIES = ["config.yaml", "metrics.jsonl", "samples.jsonl", "curves.png", "eval", "checkpoints"]
 ENTRIES += [PROVENANCE, "init", "final", "tensorboard", "wandb"]
@@ -188,6 +189,7 @@ def save(
     data: dict[str, str],
     keep: int,
     config: Config | None = None,
+    in_flight: bytes = b"",
 ) -> None:
     """`data` has the fingerprints of the run's rows and of the models that it began from."""
     folder = run / "checkpoints" / f"step-{step}"
@@ -197,7 +199,10 @@ def save(
     try:
         folder.parent.mkdir(exist_ok=True)  # but not the run's own, if that has vanished
         folder.mkdir(exist_ok=True)
-        if tensors := my_tensors(learner):
+        tensors = my_tensors(learner)
+        if in_flight:
+            tensors[f"{IN_FLIGHT}@0"] = torch.frombuffer(bytearray(in_flight), dtype=torch.uint8)
+        if tensors:
             save_file(tensors, path)
             flush(path)
             written.append((path.name, checksum(path)))
@@ -335,8 +340,10 @@ def fill_weights(
     return dict(trained)
 
 
-def restore(run: Path, step: int, learner: Learner) -> None:
+def restore(run: Path, step: int, learner: Learner) -> list[bytes]:
+    """Fill the learner, and return what each rank had in flight."""
     folder = folders(run)[step]
+    learner.kl_coef = read_marker(folder)["kl_coef"]
     with opened(folder) as saved:
         for role, network in learner.trained().items():
             state = learner.own_state(network)
@@ -347,7 +354,7 @@ def restore(run: Path, step: int, learner: Learner) -> None:
                     for kind in ("exp_avg", "exp_avg_sq"):
                         state[parameter][kind] = torch.zeros_like(parameter)
                         fill(state[parameter][kind], saved[f"{key}/{kind}"])
-    learner.kl_coef = read_marker(folder)["kl_coef"]
+        return [piece[:].numpy().tobytes() for _, piece in saved[IN_FLIGHT]]
 
 
 def shape(pieces: Pieces) -> list[int]:

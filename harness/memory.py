@@ -77,6 +77,7 @@ class Job(NamedTuple):
     room: float  # bytes that a rank has left on its device
     host_room: float  # and in host memory
     teacher: Shape | None = None
+    only_samples: bool = False  # as one of parallel.sampler_ranks
 
 
 class Forecast(NamedTuple):
@@ -139,10 +140,16 @@ def describe(
     if config.teacher.path:
         lm = model.without_weights(Source.of(config, "teacher.path", config.teacher.path))
         teacher = shape_of(lm, lm, [])
-    return Job(policy, critic, prompt, device, dtype, *ranks, room, host, teacher)
+    only_samples = distributed.is_sampler_rank()
+    return Job(policy, critic, prompt, device, dtype, *ranks, room, host, teacher, only_samples)
 
 
 def forecast(config: Config, job: Job) -> Forecast:
+    if job.only_samples:
+        held = frozen_bytes(job, job.policy) + 4 * config.lora.rank * job.policy.adapters
+        of_replies, cache = cache_bytes(config, job, job.room - held)
+        host = 0 if job.device.type == "cpu" else held
+        return Forecast({"weights": held, "cache": of_replies}, held, held + cache, host)
     parallel, rank, size = config.parallel, config.lora.rank, job.dtype.itemsize
     is_sharded, is_offloaded = parallel.shard == "full", parallel.offload
     is_offloaded &= job.device.type != "cpu"
@@ -151,7 +158,7 @@ def forecast(config: Config, job: Job) -> Forecast:
     trained = [4 * (rank * shape.adapters or shape.parameters) for shape in networks]
     unchanged = networks if rank else [job.policy] if config.algo.kl_coef else []
     unchanged = [*unchanged, job.teacher] if job.teacher else unchanged
-    frozen = [4 * shape.parameters - (4 - size) * shape.matrices for shape in unchanged]
+    frozen = [frozen_bytes(job, shape) for shape in unchanged]
     parts: dict[str, float] = {
         "weights": (sum(trained) + sum(frozen)) / shards,
         "gradients": max(trained) / shards,
@@ -160,28 +167,17 @@ def forecast(config: Config, job: Job) -> Forecast:
     host = sum(parts.values()) if is_offloaded else 0
     held = 0 if is_offloaded else parts["weights"] + parts["optimizer"]
 
-    # Sampling.
-    rollout, per_token = config.rollout, size * job.policy.cache
-    replies = math.ceil(rollout.prompts / job.ranks) * rollout.samples
-    batch = min(replies, rollout.max_batch)
-    parts["cache"] = batch * rollout.max_tokens * per_token
-    # A prompt's keys and values are recorded, and then copied for its group or for each reply.
-    is_static = rollout.static == "on" or (rollout.static == "auto" and job.device.type == "cuda")
-    groups = math.ceil(batch / rollout.samples)
-    copies = batch if is_static or rollout.backend == "hf" else groups
-    if rollout.has_turns:  # earlier turns are kept, and copied for each reply with its prompt
-        parts["cache"], copies = 3 * parts["cache"], batch
-    cache = parts["cache"] + (groups + copies) * job.prompt * per_token
-    copied = size * job.policy.parameters if is_sharded or (size < 4 and not rank) else 0
+    cache = copied = 0.0
+    if not parallel.sampler_ranks:
+        copied = size * job.policy.parameters if is_sharded or (size < 4 and not rank) else 0
+        parts["cache"], cache = cache_bytes(config, job, job.room - held - copied)
     if copied:
         parts["sampler's weights"] = copied
-    if job.device.type == "cuda":  # there, the batch shrinks until it fits
-        cache = max(cache / batch, min(cache, CACHE_SHARE * (job.room - held - copied)))
 
     # The update. One reply always runs, whatever the budget.
     budget = distributed.token_budget(config.optim.micro_batch_tokens, job.device)
-    longest = job.prompt + rollout.max_tokens
-    tokens = min(max(budget, longest), replies * longest)
+    longest = job.prompt + config.rollout.max_tokens
+    tokens = min(max(budget, longest), replies_a_rank(config, job) * longest)
     update = max(pass_bytes(config, job, shape, tokens) for shape in networks)
     update += max(trained) if parallel.defer_reduce else 0 if is_offloaded else parts["gradients"]
 
@@ -192,6 +188,31 @@ def forecast(config: Config, job: Job) -> Forecast:
         start, loaded = start + frozen[-1], max(loaded, frozen[-1])
     host = 0 if job.device.type == "cpu" else max(host, loaded)  # it is read on the host
     return Forecast(parts, held, max(held + copied + cache, held + update, start), host)
+
+
+def frozen_bytes(job: Job, shape: Shape) -> float:
+    return 4 * shape.parameters - (4 - job.dtype.itemsize) * shape.matrices
+
+
+def replies_a_rank(config: Config, job: Job) -> int:
+    return math.ceil(config.rollout.prompts / job.ranks) * config.rollout.samples
+
+
+def cache_bytes(config: Config, job: Job, room: float) -> tuple[float, float]:
+    """For a batch's replies, and for all that decoding adds to the weights."""
+    rollout, per_token = config.rollout, job.dtype.itemsize * job.policy.cache
+    batch = min(replies_a_rank(config, job), rollout.max_batch)
+    of_replies = batch * rollout.max_tokens * per_token
+    # A prompt's keys and values are recorded, and then copied for its group or for each reply.
+    is_static = rollout.static == "on" or (rollout.static == "auto" and job.device.type == "cuda")
+    groups = math.ceil(batch / rollout.samples)
+    copies = batch if is_static or rollout.backend == "hf" else groups
+    if rollout.has_turns:  # earlier turns are kept, and copied for each reply with its prompt
+        of_replies, copies = 3 * of_replies, batch
+    cache: float = of_replies + (groups + copies) * job.prompt * per_token
+    if job.device.type == "cuda":  # there, the batch shrinks until it fits
+        cache = max(cache / batch, min(cache, CACHE_SHARE * room))
+    return of_replies, cache
 
 
 def pass_bytes(config: Config, job: Job, shape: Shape, tokens: int) -> float:
@@ -241,7 +262,8 @@ def report(config: Config, job: Job) -> None:
     parts = ", ".join(f"{name} {readable(size)}" for name, size in expected.parts.items())
     place = " (the first three in host memory)" if config.parallel.offload else ""
     of_room = f", of {job.room / 1e9:.2f} GB left" if job.room < math.inf else ""
-    say(f"memory     {parts} a rank{place}")
+    whose = "a sampler rank" if job.only_samples else f"a rank{place}"
+    say(f"memory     {parts} {whose}")
     peak = f"a peak of about {expected.peak / 1e9:.2f} GB{of_room}"
     say(f"           with prompts and activations, {peak}")
     if not expected.fits(job):

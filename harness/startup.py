@@ -1,12 +1,13 @@
 """Everything before the first step, with the quick checks first and each choice explained."""
 
+import io
 import itertools
 import os
 import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -32,9 +33,10 @@ from config import (
     check_ranks,
     require,
 )
+from distributed import Link
 from episodes import Actor
-from harness import checkpoint, compat, log, memory, preflight, records, tiny
-from model import Policy, Source
+from harness import checkpoint, compat, lag, log, memory, preflight, records, tiny
+from model import Policy, RewardModel, Source
 from reward import Grader
 from rollout import ModelSampler, Sampler, choose_sampler
 from support import cli, conventions, readers, sandbox, worker
@@ -79,20 +81,27 @@ def session(config: Config, prefix: str = "") -> Iterator[tuple[torch.device, Pa
     is_sharded = config.parallel.shard == "full"
     if device.type == "cpu" and is_sharded:
         memory.return_freed_memory()
-    with distributed.process_group(device, even_alone=is_sharded), ExitStack() as afterwards:
+    ranks, apart = distributed.launched_ranks(), config.parallel.sampler_ranks
+    check_ranks(config, ranks, distributed.ranks_on_this_node())
+    with distributed.process_group(device, is_sharded, apart), ExitStack() as afterwards:
         if config.parallel.offload and device.type != "cpu" and torch.get_num_threads() == 1:
             afterwards.callback(torch.set_num_threads, 1)  # torchrun's, too few for Adam
             torch.set_num_threads(max(1, (os.cpu_count() or 1) // distributed.ranks_on_this_node()))
-        say(f"device     {device.type} ({reason}), {torch.get_num_threads()} thread(s) a rank")
-        if distributed.world_size() > 1:
-            say(f"ranks      {distributed.world_size()}, over {distributed.choose_backend(device)}")
-        check_ranks(config, distributed.world_size())
-        afterwards.enter_context(distributed.roles(config.rollout.ranks_per_engine))
+        if not distributed.is_sampler_rank():
+            say(f"device     {device.type} ({reason}), {torch.get_num_threads()} thread(s) a rank")
+            if ranks > 1:
+                split = f": {ranks - apart} train and {apart} sample" if apart else ""
+                say(f"ranks      {ranks}, over {distributed.choose_backend(device)}{split}")
+        if not apart or distributed.is_sampler_rank():
+            afterwards.enter_context(distributed.roles(config.rollout.ranks_per_engine))
         afterwards.enter_context(cuda_settings())
         if transformers.logging.is_progress_bar_enabled():
             afterwards.callback(transformers.logging.enable_progress_bar)
             transformers.logging.disable_progress_bar()
-        with checkpoint.claimed(config.out, prefix) as folder, memory.explained_shortage():
+        claim = checkpoint.claimed(config.out, prefix)
+        if Link.current:
+            claim = lag.shared_folder(Link.current, claim)
+        with claim as folder, memory.explained_shortage():
             yield device, folder
 
 
@@ -158,7 +167,8 @@ def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, 
     show_prompt(config, tokenizer, first_row)
     if config.algo.is_supervised:
         preflight.check_own_replies(config, tokenizer, dataset)
-    reward_model = model.load_reward_model(config, device, dtype)
+    link = Link.current
+    reward_model = None if link else model.load_reward_model(config, device, dtype)
     if is_tiny:
         task = tiny.TASKS[config.tiny.format]
         lacks_tools = config.rollout.tools and config.tiny.format != "calculator"
@@ -166,39 +176,82 @@ def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, 
             say(f"warning: the tiny model knows only its own {task} prompt. Set model.path")
         create_tiny(config, folder)
 
-    rows = [dataset.training_row(1, index) for index in range(config.rollout.prompts)]
+    rows = first_rows(config, dataset)
     longest = max(len(ids) for _, ids in map(prompt_builder(config, tokenizer), rows))
     job = memory.describe(config, source, longest, device, dtype)
     memory.report(config, job)
     make_actor, rollout = choose_actor(config, tokenizer, rows + dataset.held_out)
+    if link:  # the sampler ranks load their networks while the trainers load theirs
+        link.tell((source, dtype, longest))
     rollout = replace(rollout, vllm_memory=memory.vllm_share(config, job))
     policy = model.load_policy(source, device, dtype, dtype if config.lora.rank else torch.float32)
     models = {} if is_tiny else {"model.path": model.fingerprint(policy.lm, tokenizer)}
-    if reward_model is not None:
-        models["reward.model"] = model.fingerprint(reward_model.model, reward_model.tokenizer)
-    sampler = choose_attention_and_sampler(replace(config, rollout=rollout), policy, tokenizer)
+    choose_attention(config, policy)
+    if link:
+        actor: Actor = lag.RemoteActor.over(link, tokenizer, dataset, config)
+    else:
+        sampler = announced_sampler(config, rollout, policy, tokenizer)
+        if isinstance(sampler, ModelSampler) and config.parallel.shard == "full":
+            sampler.use_own_copy(config.lora)
+        actor = make_actor(sampler, reward_model, dataset, config)
+        actor = lag.LaggedActor.around(actor, policy) if config.rollout.lag else actor
     if config.optim.lr >= 5e-4 and policy.lm.num_parameters() > 5e7 and not config.lora.rank:
         say("warning: this optim.lr suits the tiny model. Start from a recipe such as custom")
-    if isinstance(sampler, ModelSampler) and config.parallel.shard == "full":
-        sampler.use_own_copy(config.lora)
     teacher = None
     if config.teacher.path:
         teacher, models["teacher.path"] = model.load_teacher(config, policy, tokenizer)
+    models |= link.answers()[0] if link else fingerprint_of(reward_model)
     if start:
         check = distributed.main_only(checkpoint.check_fingerprints)
         check(folder, start, models, "from another model")
     dataset.fingerprints |= models
     learner = replace(load_learner(config, source, policy), teacher=teacher)
     if start:
-        checkpoint.restore(folder, start, learner)
-    sampler.sync_weights(policy)
+        lag.unpack(actor, checkpoint.restore(folder, start, learner))
+    actor.sampler.sync_weights(policy)
     distributed.main_only(checkpoint.write_config)(config, folder / "config.yaml")
-    machine = {"device": device.type, "ranks": distributed.world_size()}
+    machine = {
+        "device": device.type,
+        "ranks": distributed.world_size() + config.parallel.sampler_ranks,
+    }
     if device.type == "cuda":
         machine["device"] = torch.cuda.get_device_name(device)
     distributed.main_only(records.record_provenance)(folder, start, config, **machine)
     say(f"folder     {folder}" + (f" (resuming after step {start})" if start else ""))
-    return make_actor(sampler, reward_model, dataset, config), learner, start
+    return actor, learner, start
+
+
+def sample_for_trainers(config: Config, device: torch.device, link: Link) -> None:
+    """A sampler rank's whole run. It starts once the trainers have found the input good."""
+    if (plan := link.hear()) is None:  # the run was finished
+        return
+    source, dtype, longest = plan
+    with redirect_stdout(io.StringIO()):  # the trainers have said all this
+        tokenizer = model.load_tokenizer(source)
+        dataset = load_data(config, tokenizer, evaluating=config.eval.every > 0)
+        rows = first_rows(config, dataset) + dataset.held_out
+        make_actor, rollout = choose_actor(config, tokenizer, rows)
+    reward_model = model.load_reward_model(config, device, dtype)
+    job = memory.describe(config, source, longest, device, dtype)
+    memory.report(config, job)
+    rollout = replace(rollout, vllm_memory=memory.vllm_share(config, job))
+    policy = model.load_policy(source, device, dtype, stored=dtype)
+    model.choose_attention(policy, config.model.attention)
+    sampler = announced_sampler(config, rollout, policy, tokenizer)
+    if config.lora.rank:
+        model.add_adapters(policy, config.lora, seed=0)
+    actor = make_actor(sampler, reward_model, dataset, config)
+    with actor.signals.caught():
+        link.answer(lambda _: fingerprint_of(reward_model))
+        lag.serve(link, actor, policy)
+
+
+def first_rows(config: Config, dataset: data.Data) -> list[Row]:
+    return [dataset.training_row(1, index) for index in range(config.rollout.prompts)]
+
+
+def fingerprint_of(judge: RewardModel | None) -> dict[str, str]:
+    return {"reward.model": model.fingerprint(judge.model, judge.tokenizer)} if judge else {}
 
 
 def prepare_evaluation(config: Config, device: torch.device) -> Actor:
@@ -216,7 +269,8 @@ def prepare_evaluation(config: Config, device: torch.device) -> Actor:
         show_prompt(config, tokenizer, dataset.held_out[0])
     make_actor, rollout = choose_actor(config, tokenizer, dataset.held_out or [{"task": "custom"}])
     policy = model.load_policy(source, device, dtype, stored=dtype)
-    sampler = choose_attention_and_sampler(replace(config, rollout=rollout), policy, tokenizer)
+    choose_attention(config, policy)
+    sampler = announced_sampler(config, rollout, policy, tokenizer)
     if saved:
         saved.load_into(policy, tokenizer)
         say(f"weights    {saved.folder}")
@@ -271,7 +325,7 @@ def choose_precision(config: Config, device: torch.device) -> torch.dtype:
     return dtype
 
 
-def choose_attention_and_sampler(config: Config, policy: Policy, tokenizer: Any) -> Sampler:
+def choose_attention(config: Config, policy: Policy) -> None:
     lm = policy.lm
     say(f"model      {lm.name_or_path} ({lm.num_parameters() / 1e6:.3g}M parameters)")
     if hasattr(lm.config, "vision_config"):
@@ -279,8 +333,12 @@ def choose_attention_and_sampler(config: Config, policy: Policy, tokenizer: Any)
     say(f"attention  {model.choose_attention(policy, config.model.attention)}")
     if policy.head is None:
         say("logits     not in chunks: this model's last layers cannot be run apart from it")
-    budget = config.optim.micro_batch_tokens
-    sampler, choice = choose_sampler(policy, tokenizer, config.rollout, budget)
+
+
+def announced_sampler(
+    config: Config, rollout: RolloutConfig, policy: Policy, tokenizer: Any
+) -> Sampler:
+    sampler, choice = choose_sampler(policy, tokenizer, rollout, config.optim.micro_batch_tokens)
     say(f"sampler    {choice}")
     return sampler
 

@@ -96,7 +96,10 @@ class Clock:
         """Each phase ends by reading a result from the device, so nothing is left queued."""
         began = time.perf_counter()
         yield
-        self.seconds[phase] = self.seconds.get(phase, 0) + time.perf_counter() - began
+        self.add(phase, time.perf_counter() - began)
+
+    def add(self, phase: str, seconds: float) -> None:
+        self.seconds[phase] = self.seconds.get(phase, 0) + seconds
 
     def read(self) -> dict[str, float]:
         return {**self.seconds, "step": time.perf_counter() - self.began}

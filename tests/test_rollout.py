@@ -550,6 +550,22 @@ def test_a_split_engine_plays_turns_though_its_ranks_finish_apart(wide_model, tm
     assert min(step["reply/turns"] for step in steps) > 1.5
 
 
+@pytest.mark.skipif(torch.cuda.device_count() in (1, 2), reason="three ranks need three GPUs")
+@pytest.mark.vllm
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [
+        (2, "parallel.sampler_ranks=1"),
+        (3, "parallel.sampler_ranks=2 rollout.tensor_parallel_size=2 lora.rank=4 rollout.lag=1"),
+    ],
+)
+def test_vllm_on_sampler_ranks_follows_the_trainer(ranks, settings, wide_model, tmp_path):
+    job = [LONG_PROMPT, "optim.lr=3e-3", "rollout.prompts=3", "eval.size=1", "steps=5"]
+    steps = trained(wide_model, tmp_path, ranks, *job, *settings.split())
+    if "lag" in settings:  # the weights moved, and the engine kept up
+        assert min(step["staleness/gap"] for step in steps[1:]) > 1e-3 > steps[0]["staleness/gap"]
+
+
 def test_an_unknown_backend_or_kernel_is_an_error():
     with pytest.raises(UserError, match=r"rollout\.backend must be one of .*'sglang'"):
         choose(Policy(random_lm()), backend="sglang")

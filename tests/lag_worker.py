@@ -1,0 +1,48 @@
+"""Started by test_lag.py: short runs with sampler ranks, under one launch."""
+
+import sys
+from pathlib import Path
+
+from helpers import ROOT, run_training
+from rank_worker import VARIANTS
+
+import distributed
+import model
+import update
+
+FULL = "parallel.shard=full"
+JOBS = {f"lag-{lag}": [*VARIANTS["full"], f"rollout.lag={lag}"] for lag in (0, 1, 2)}
+JOBS |= {name: [*VARIANTS[name], "rollout.lag=2"] for name in ("ppo", "dapo", "turns")}
+JOBS |= {name: [*VARIANTS[name], "rollout.lag=1"] for name in ("scalerl", "turns-ppo", "idle")}
+JOBS["scalerl"] += ["eval.top_k=2", "rollout.static=on"]
+JOBS["sharded"] = [*JOBS["ppo"], FULL, "parallel.bucket_mb=0.01"]
+JOBS["lora"] = [*JOBS["lag-1"], "lora.rank=2", FULL]
+JOBS["tools"] = [*JOBS["lag-1"], f"rollout.tools={ROOT}/tests/cases/turns.py:add"]
+JOBS = {name: [*args, "steps=5", "eval.every=3"] for name, args in JOBS.items()}
+RESUMED = ("lag-2", "dapo", "turns", "sharded")
+
+
+def main(folder, apart, *job):
+    job = [*job, f"parallel.sampler_ranks={apart}"]
+    load_policy, make_learner = model.load_policy, update.make_learner
+
+    def frozen_on_samplers(*args, **named):
+        policy = load_policy(*args, **named)
+        assert not distributed.is_sampler_rank() or named == {"stored": policy.dtype}
+        return policy
+
+    def only_on_trainers(*args):
+        assert not distributed.is_sampler_rank()
+        return make_learner(*args)
+
+    model.load_policy, update.make_learner = frozen_on_samplers, only_on_trainers
+    for name, args in JOBS.items():
+        assert run_training(*job, *args, f"out={folder}/{name}") == Path(folder, name)
+    for name in RESUMED:
+        for run, steps in ("paused", 3), ("resumed", 1), ("resumed", 3), *[("resumed", 5)] * 2:
+            run_training(*job, *JOBS[name], f"steps={steps}", f"out={folder}/{name}-{run}")
+    run_training(*job, *JOBS["lag-2"], "steps=5", f"out={folder}/from-one")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
