@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import socket
 import subprocess
 import sys
 import time
@@ -295,15 +296,38 @@ def torchrun(ranks, *args):
     return python(*TORCHRUN, "--standalone", f"--nproc-per-node={ranks}", *args)
 
 
-def started(*args):
+def started(*args, **variables):
     return subprocess.Popen(
         [sys.executable, *map(str, args)],
         cwd=ROOT,
-        env=os.environ | ENVIRONMENT,
+        env=os.environ | ENVIRONMENT | variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         encoding="utf-8",
     )
+
+
+def nodes(count, *args, ranks_each=1):
+    """Launchers that meet over loopback. NCCL is told that they are hosts, so can share a GPU."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = [*TORCHRUN, f"--nnodes={count}", f"--nproc-per-node={ranks_each}"]
+    flags += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    return [
+        started(*flags, f"--node-rank={n}", *args, NCCL_HOSTID=f"node-{n}", NCCL_SOCKET_IFNAME="lo")
+        for n in range(count)
+    ]
+
+
+def outputs_of(launchers):
+    """Of those that all succeed."""
+    try:
+        outputs = [launcher.communicate(timeout=300)[0] for launcher in launchers]
+    finally:
+        for launcher in launchers:
+            launcher.kill()
+    assert not any(launcher.returncode for launcher in launchers), "\n".join(outputs)
+    return outputs
 
 
 def is_running(marker):

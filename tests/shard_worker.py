@@ -1,4 +1,4 @@
-"""Started by test_sharding.py: short runs in every shard mode, under one launch."""
+"""Started by test_distributed.py: short runs in every shard mode, under one launch."""
 
 import shutil
 import sys
@@ -21,6 +21,8 @@ MODES = {
 }
 OBJECTIVES = {name: [*VARIANTS[name], SMALL_PASSES] for name in ("plain", "ppo", "idle-ppo")}
 OBJECTIVES["lora"] = [*OBJECTIVES["ppo"], "lora.rank=2"]
+LAYOUTS = {"none": [], "zero1": MODES["zero1"], "zero3": [FULL]}
+LAYOUTS |= {"2+1": [FULL, "parallel.sampler_ranks=1"], "1+2": ["parallel.sampler_ranks=2"]}
 
 
 def one_step(job, folder, *args):
@@ -60,6 +62,10 @@ def all_modes(folder, job):
 
 
 def main(part, folder, *job):
+    if part == "layouts":  # each run makes its own groups
+        for name, settings in LAYOUTS.items():
+            run_training(*job, *settings, f"out={folder}/{name}")
+        return
     with distributed.process_group(CPU):
         if part == "modes":
             all_modes(Path(folder), job)

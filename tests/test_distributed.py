@@ -1,5 +1,4 @@
 import shutil
-import socket
 import sys
 
 import pytest
@@ -7,23 +6,23 @@ import torch
 from helpers import (
     CPU,
     SMALL_TINY,
-    TORCHRUN,
     assert_close_in_norm,
     assert_same_gradients,
     assert_same_run,
     metrics_of,
     momenta,
     names,
+    nodes,
+    outputs_of,
     read_jsonl,
     run_training,
-    started,
     torchrun,
     weights_of,
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from rank_worker import VARIANTS
-from shard_worker import FULL, MODES, OBJECTIVES, load_with_a_rarely_used_weight, one_step
+from shard_worker import FULL, LAYOUTS, MODES, OBJECTIVES, load_with_a_rarely_used_weight, one_step
 
 import distributed
 import model
@@ -232,13 +231,7 @@ def test_one_process_can_offload(runs, base, tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs torchrun's rendezvous")
 def test_two_nodes_of_two_ranks_equal_one_process(runs, base, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = ["--nnodes=2", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    work = ["tests/shard_worker.py", "nodes", tmp_path, *base]
-    for node in [started(*TORCHRUN, *flags, f"--node-rank={n}", *work) for n in range(2)]:
-        output, _ = node.communicate(timeout=300)
-        assert node.returncode == 0, output
+    outputs_of(nodes(2, "tests/shard_worker.py", "nodes", tmp_path, *base, ranks_each=2))
     for name in ("none", "hybrid"):
         assert_same_gradients(tmp_path / name, runs / "1/ppo")
     shards = ["flatzero.json", "rank-0.safetensors", "rank-1.safetensors"]  # one node's
@@ -252,3 +245,16 @@ def test_sharding_on_a_gpu(mode, base, tmp_path):
     one_step(base, tmp_path / "plain", *args)
     one_step(base, tmp_path / mode, *args, *MODES[mode])
     assert_same_gradients(tmp_path / mode, tmp_path / "plain", 1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs torchrun's rendezvous")
+def test_three_nodes_that_share_a_gpu_equal_one_process(base, tmp_path):
+    job = [*base, *OBJECTIVES["ppo"], "model.device=auto", "model.dtype=fp32", "rollout.lag=1"]
+    job += ["rollout.backend=shared", "steps=2", "eval.every=0"]
+    launchers = nodes(3, "tests/shard_worker.py", "layouts", tmp_path, *job)
+    alone = run_training(*job, f"out={tmp_path / 'alone'}")
+    assert ("over nccl" in outputs_of(launchers)[0]) == torch.cuda.is_available()
+    for name in LAYOUTS:
+        for found, expected in zip(momenta(tmp_path / name, 2), momenta(alone, 2), strict=True):
+            assert_close_in_norm(found, expected, 1e-3)

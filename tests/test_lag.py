@@ -2,7 +2,6 @@ import copy
 import os
 import shutil
 import signal
-import socket
 import sys
 from pathlib import Path
 from unittest import mock
@@ -15,9 +14,12 @@ from helpers import (
     assert_close_in_norm,
     assert_identical,
     assert_same_run,
+    flat_gradient,
     is_running,
     metrics_of,
     momenta,
+    nodes,
+    outputs_of,
     python,
     random_lm,
     read_jsonl,
@@ -318,14 +320,6 @@ def with_fault(job, tmp_path, fault):
     return [*job, *own, "save.every=2", "steps=8", "rollout.lag=2"]
 
 
-def two_nodes(*args):
-    """A trainer and a sampler, whose launchers know nothing of each other's ranks."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    return [started(*TORCHRUN, *flags, f"--node-rank={n}", "train.py", *args) for n in range(2)]
-
-
 def test_a_sampler_s_error_ends_the_job_and_is_shown(job, tmp_path):
     job = with_fault(job, tmp_path, "raise ValueError('bad row')")
     result = python("ranks.py", 2, "train.py", *job, APART, timeout=100)
@@ -337,7 +331,7 @@ def test_a_sampler_s_error_ends_the_job_and_is_shown(job, tmp_path):
 @linux
 @pytest.mark.slow
 def test_a_busy_sampler_ends_when_a_trainer_on_another_node_dies(job, tmp_path):
-    trainer, sampler = two_nodes(*with_fault(job, tmp_path, "time.sleep(600)"), APART)
+    trainer, sampler = nodes(2, "train.py", *with_fault(job, tmp_path, "time.sleep(600)"), APART)
     with trainer, sampler:
         try:
             wait_until((tmp_path / "done").exists)
@@ -353,11 +347,10 @@ def test_a_busy_sampler_ends_when_a_trainer_on_another_node_dies(job, tmp_path):
 @pytest.mark.slow
 def test_a_signal_to_a_sampler_on_another_node_saves_the_run(job, tmp_path):
     job = with_fault(job, tmp_path, "os.kill(os.getpid(), signal.SIGTERM)")
-    outputs = [node.communicate(timeout=100)[0] for node in two_nodes(*job, APART)]
+    outputs = [node.communicate(timeout=100)[0] for node in nodes(2, "train.py", *job, APART)]
     assert "Saved after step 3" in outputs[0]
     assert "another rank" not in "".join(outputs)
-    for node in two_nodes(*job, APART):
-        assert node.communicate(timeout=100) and node.returncode == 0
+    outputs_of(nodes(2, "train.py", *job, APART))
     assert_identical(tmp_path / "run", run_training(*job, f"out={tmp_path / 'whole'}"))
 
 
