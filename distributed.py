@@ -1,4 +1,4 @@
-"""Devices, process groups by role, sums, sharding, dealing out work, and stopping together.
+"""Devices, process groups, sums, sharding, the link to sampler ranks, and stopping together.
 
 Ranks work alone through their shares of a step and meet in sums, so they may have unequal work, or
 none. Under parallel.shard=full they also meet in every layer, and `in_lockstep` evens that out.
