@@ -112,9 +112,13 @@ class Reply:
 
     def observe(self, ids: list[int]) -> None:
         """Add what the policy is told, and let it take another turn."""
-        self.mask = (self.mask or [True] * len(self.ids)) + [False] * len(ids)
+        self.mask = self.is_sampled + [False] * len(ids)
         self.ids += ids
         self.last_turn, self.stopped = len(self.ids), False
+
+    @property
+    def is_sampled(self) -> list[bool]:
+        return self.mask or [True] * len(self.ids)
 
     @property
     def length(self) -> int:
@@ -733,7 +737,7 @@ def check_sampler(sampler: Sampler, policy: Policy) -> None:
                 reply.observe(prompts[0][:2])
 
     def score(requests: list[Request], dtype: torch.dtype) -> dict[str, Tensor]:
-        mask = [x for r in requests for x in r.reply.mask or [True] * len(r.reply.ids)]
+        mask = [x for r in requests for x in r.reply.is_sampled]
         with policy.using(None, dtype):
             return {"log-probs": policy([(r.prompt, r.reply.ids) for r in requests])[0][mask]}
 

@@ -508,8 +508,7 @@ def at_sampled(batch: list[Episode], values: Tensor) -> Tensor:
     """Of a value at each reply token, those at the tokens that the policy sampled."""
     if all(episode.reply.mask is None for episode in batch):
         return values
-    mask = joined((e.reply.mask or [True] * len(e.reply.ids) for e in batch), values.device)
-    return values[mask]
+    return values[joined((episode.reply.is_sampled for episode in batch), values.device)]
 
 
 def policy_pass(

@@ -162,7 +162,7 @@ def warm_up(policy: Policy, tokenizer: PreTrainedTokenizerFast, config: Config) 
     for step in range(steps):
         batch = list(itertools.islice(shown, BATCH_SIZE))
         logprobs, _ = policy([(prompt, reply.ids) for prompt, reply in batch], temperature=1.0)
-        mask = [x for _, reply in batch for x in reply.mask or [True] * len(reply.ids)]
+        mask = [x for _, reply in batch for x in reply.is_sampled]
         (-logprobs[mask].mean()).backward()
         torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
         rising, falling = (step + 1) / 20, 2 * (1 - step / steps)
