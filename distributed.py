@@ -29,6 +29,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from config import ParallelConfig, UserError, require
+from support.console import printable
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,6 +40,9 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 LONGEST_WAIT = timedelta(hours=2)  # for the rank with the longest replies, or for a slow disk
 PATIENCE = 60  # seconds that a failed rank waits to hear that the others have failed too
 PULSE = 0.25  # seconds between two looks at whether all ranks of a Link are alive
+GRACE = 2  # seconds that a rank has to end by itself, once another has failed
+LONGEST_SILENCE = timedelta(minutes=5)  # of a node that is down, or of a call that holds the GIL
+BUSY, DONE = "busy", "done"
 LOST_PEER = re.compile(r"Connection (closed|reset) by peer")
 ANOTHER_ENDED = "another rank has ended: see its error"
 # The CPU's allocator, vLLM's and CUDA's libraries raise a plain RuntimeError.
@@ -118,6 +122,9 @@ def process_group(
     """
     if device.index is not None and torch.accelerator.device_count() > 1:
         torch.accelerator.set_device_index(device)
+    if Link.current:
+        dist.destroy_process_group()
+        Link.current = None
     ranks, me = launched_ranks(), int(os.environ.get("RANK", 0))
     if dist.is_initialized() or (ranks == 1 and not even_alone):
         require(not sampler_ranks, "parallel.sampler_ranks makes its own groups: join none before")
@@ -146,7 +153,9 @@ def process_group(
 
 
 def launched_ranks() -> int:
-    return world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    """On both sides, and before they have met."""
+    is_whole = dist.is_initialized() and not Link.current
+    return world_size() if is_whole else int(os.environ.get("WORLD_SIZE", 1))
 
 
 def meeting_place(ranks: int) -> Any:
@@ -233,20 +242,22 @@ def main_only(work: Callable[P, T]) -> Callable[P, T]:
 class Link:
     """The first trainer tells all samplers, and each sampler answers each trainer."""
 
-    current: "Link | None" = None  # kept after an error, so that no peer ends before it is shown
+    current: "Link | None" = None  # after an error, until the next run replaces its side's world
 
     def __init__(self, store: Any, me: int, trainers: int, ranks: int, device: torch.device):
-        def group(name: str, members: Sequence[int], kind: Any = dist.ProcessGroupGloo) -> Any:
-            if me in members:
-                own = dist.PrefixStore(name, store)
-                return kind(own, members.index(me), len(members), LONGEST_WAIT)
+        def group(kind: Any, name: str, members: Sequence[int], wait: timedelta) -> Any:
+            own = dist.PrefixStore(name, store)
+            return kind(own, members.index(me), len(members), wait) if me in members else None
 
         self.me, self.trainers, self.samplers = me, trainers, range(trainers, ranks)
         self.is_sampler = me in self.samplers
-        self.messages, self.pulse = group("messages", range(ranks)), group("pulse", range(ranks))
+        self.messages = group(dist.ProcessGroupGloo, "messages", range(ranks), LONGEST_WAIT)
+        self.pulse = group(dist.ProcessGroupGloo, "pulse", range(ranks), LONGEST_SILENCE)
         self.has_nccl = choose_backend(device) == "nccl"
         kind = dist.ProcessGroupNCCL if self.has_nccl else dist.ProcessGroupGloo
-        self.weights = group("weights", [0, *self.samplers], kind)
+        self.weights = group(kind, "weights", [0, *self.samplers], LONGEST_WAIT)
+        self.has_left = threading.Event()
+        self.problem: str | None = None  # this rank's, or one that it has heard of
 
     def send(self, message: Any, to: int) -> None:
         body = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
@@ -284,39 +295,45 @@ class Link:
     @contextmanager
     def watched(self) -> Iterator[None]:
         """End this rank soon after any other, however long the work or the NCCL call it is in."""
-        is_done, has_failed = threading.Event(), threading.Event()
-
-        def watch() -> None:
-            busy = torch.tensor([1])  # this rank, and after the sum, how many
-            try:
-                while busy:
-                    busy[0] = not is_done.wait(PULSE)
-                    if has_failed.is_set():  # or the others would take it for a good end
-                        return
-                    beat = self.pulse.allreduce([busy])
-                    while not beat.is_completed():
-                        if has_failed.wait(PULSE / 10):
-                            return
-                    beat.wait()
-            except RuntimeError:
-                if not has_failed.wait(2 * PULSE):  # the main thread may have found out too
-                    end_now(ANOTHER_ENDED)
-
-        Link.current, watcher = self, threading.Thread(target=watch, daemon=True)
+        Link.current, watcher = self, threading.Thread(target=self.watch, daemon=True)
         watcher.start()
         try:
             yield
+        except Interrupted:  # all ranks raise it together
+            raise
         except BaseException as error:
-            if not isinstance(error, Interrupted):
-                has_failed.set()
+            if isinstance(error, RuntimeError) and LOST_PEER.search(str(error)):
+                watcher.join(2 * PULSE)
+                raise UserError(self.problem or ANOTHER_ENDED) from None
+            cause = error if isinstance(error, UserError) else repr(error)
+            self.problem = self.problem or f"rank {self.me}: {cause}"
             raise
         finally:
-            is_done.set()
-            watcher.join()
-            if not has_failed.is_set():
+            self.has_left.set()
+            watcher.join(GRACE if self.problem else None)
+            del self.messages  # which wakes the ranks that wait for one
+            if not self.problem:
                 Link.current = None
                 if self.weights is not None:
                     self.weights.shutdown()
+
+    def watch(self) -> None:
+        """All ranks share their state, until all are done or one has failed."""
+        states = [BUSY]
+        try:
+            while set(states) - {DONE} == {BUSY}:
+                mine = (self.problem or DONE) if self.has_left.wait(PULSE) else BUSY
+                rows = torch.zeros(self.samplers.stop, 1024, dtype=torch.uint8)
+                text = list(mine.encode(errors="replace")[:1024])
+                rows[self.me, : len(text)] = torch.tensor(text)
+                self.pulse.allreduce([rows]).wait()
+                states = [bytes(row).rstrip(b"\0").decode(errors="ignore") for row in rows.numpy()]
+        except RuntimeError as error:
+            is_lost = LOST_PEER.search(str(error))
+            states = [ANOTHER_ENDED if is_lost else f"a rank has been silent for {LONGEST_SILENCE}"]
+        self.problem = next((state for state in states if state not in (BUSY, DONE)), None)
+        if self.problem and not self.has_left.wait(GRACE):
+            end_now(self.problem)
 
 
 # --- Dealing out work -----------------------------------------------------------------------------
@@ -495,7 +512,7 @@ NOTICE = b"\nStopping at the next point where the run can be saved. Ctrl-C again
 
 def end_now(problem: str) -> None:
     """From another thread, when the main one may be where no exception reaches it."""
-    print(f"error: rank {os.environ.get('RANK', 0)}: {problem}", file=sys.stderr, flush=True)
+    print(printable(f"error: {problem}"), file=sys.stderr, flush=True)
     os._exit(1)
 
 
@@ -506,7 +523,7 @@ def unless_alone(problem: str) -> Iterator[None]:
     If they do not join it in the block, it ends the job.
     """
 
-    timer = threading.Timer(PATIENCE, end_now, [problem])
+    timer = threading.Timer(PATIENCE, end_now, [f"rank {os.environ.get('RANK', 0)}: {problem}"])
     timer.start()
     try:
         yield

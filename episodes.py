@@ -137,7 +137,8 @@ class Actor:
         added = self.sampler.tokenizer.added_tokens_decoder.values()
         special = [token.content for token in added if token.special]
         ids = [episode.reply.sampled_ids for episode in episodes]
-        return Context(asked, ids, special, step, self.config.steps)
+        steps = max(step, self.config.steps)  # lag samples past the run's end
+        return Context(asked, ids, special, step, steps)
 
     def draw_round(self, step: int, round_number: int) -> list[Group]:
         rollout = self.config.rollout

@@ -261,9 +261,10 @@ class Log:
             say(f"warning: {collapse}")
         if (gap := metrics.get("logprob_gap", 0)) > MAX_HEALTHY_GAP and self.watch_gap:
             self.watch_gap = False
+            remedy = "model.dtype=fp32" if self.config.rollout.lag else "algo.importance_cap=2"
             say(
                 f"warning: the sampler's and the trainer's log-probs are {gap:.2f} apart "
-                "on average, which biases the gradient. Try algo.importance_cap=2"
+                f"on average, which biases the gradient. Try {remedy}"
             )
 
     def collapse(self, metrics: Record, is_stuck: bool) -> str | None:

@@ -3,12 +3,14 @@
 import sys
 from pathlib import Path
 
+import pytest
 from helpers import ROOT, run_training
 from rank_worker import VARIANTS
 
 import distributed
 import model
 import update
+from config import UserError
 
 FULL = "parallel.shard=full"
 JOBS = {f"lag-{lag}": [*VARIANTS["full"], f"rollout.lag={lag}"] for lag in (0, 1, 2)}
@@ -36,6 +38,10 @@ def main(folder, apart, *job):
         return make_learner(*args)
 
     model.load_policy, update.make_learner = frozen_on_samplers, only_on_trainers
+    # Either side's error reaches the other, and the process can train again.
+    for fault in "data.train=missing.jsonl", "reward.model=missing/model":
+        with pytest.raises(UserError, match="missing"):
+            run_training(*job, "algo/rloo", fault, f"out={folder}/failed")
     for name, args in JOBS.items():
         assert run_training(*job, *args, f"out={folder}/{name}") == Path(folder, name)
     for name in RESUMED:

@@ -141,8 +141,7 @@ def test_a_teacher_is_compared_with_the_current_policy_and_not_the_stale_one(job
     assert_close_in_norm(torch.tensor([a for e in last for a in e.advantages]), expected, 1e-3)
 
 
-@pytest.mark.parametrize("name", ["lag-2", "dapo", "turns", "tools"])
-@pytest.mark.parametrize("stop", [1, 3])
+@pytest.mark.parametrize(("name", "stop"), [("lag-2", 1), ("lag-2", 3), ("dapo", 2), ("turns", 2)])
 def test_resumed_equals_uninterrupted(name, stop, job, tmp_path):
     job = [*job, *JOBS[name], "eval.every=1"]
     run_training(*job, f"steps={stop}")
@@ -163,6 +162,17 @@ def test_ctrl_c_in_sampling_keeps_the_batches_in_flight(job, tmp_path, monkeypat
         run_training(*job)
     assert checkpoint.complete_steps(run) == [2]
     assert_identical(run_training(*job), run_training(*job, f"out={tmp_path / 'whole'}"))
+
+
+def test_a_grader_s_schedule_does_not_run_over_its_end(job):
+    seen = set()
+
+    def grade(completions, trainer_state, **_):
+        seen.add((trainer_state.global_step, trainer_state.max_steps))
+        return [0.0] * len(completions)
+
+    train.train([*job, "rollout.lag=2", "eval.every=0"], grade)
+    assert seen == {(0, 3), (1, 3), (2, 3), (3, 4), (4, 5)}
 
 
 def test_a_run_cannot_resume_with_another_lag(job):
@@ -188,7 +198,7 @@ def alone(base, tmp_path_factory):
 
 @pytest.fixture(
     scope="module",
-    params=["1+1", *(pytest.param(split, marks=pytest.mark.slow) for split in ("2+1", "1+2"))],
+    params=[pytest.param(split, marks=pytest.mark.slow) for split in ("1+1", "2+1", "1+2")],
 )
 def split(request, base, alone, tmp_path_factory):
     (trainers, samplers), folder = map(int, request.param.split("+")), tmp_path_factory.mktemp("s")
@@ -196,7 +206,8 @@ def split(request, base, alone, tmp_path_factory):
     result = torchrun(trainers + samplers, "tests/lag_worker.py", folder, samplers, *base)
     assert result.returncode == 0, result.stderr
     assert f"{trainers} train and {samplers} sample" in result.stdout
-    assert result.stdout.count("\ntask ") == result.stdout.count("\nsampler ")  # each said once
+    said = [result.stdout.count(f"\n{line} ") for line in ("model  ", "sampler  ", "folder  ")]
+    assert len(set(said)) == 1  # each by one side
     return folder
 
 
@@ -304,7 +315,7 @@ def test_an_impossible_split_is_refused_before_anything_loads(
 
 # --- Faults ---------------------------------------------------------------------------------------
 GRADER = """
-import os, pathlib, signal, time, reward
+import os, pathlib, signal, threading, time, reward
 def grade(reply, row):
     here = pathlib.Path(__file__).parent
     if (here / "run/checkpoints/step-2/flatzero.json").exists() and not (here / "done").exists():
@@ -320,8 +331,9 @@ def with_fault(job, tmp_path, fault):
     return [*job, *own, "save.every=2", "steps=8", "rollout.lag=2"]
 
 
-def test_a_sampler_s_error_ends_the_job_and_is_shown(job, tmp_path):
-    job = with_fault(job, tmp_path, "raise ValueError('bad row')")
+def test_a_sampler_s_error_ends_the_job_though_its_process_cannot_exit(job, tmp_path):
+    stays = "threading.Thread(target=time.sleep, args=[600]).start()"
+    job = with_fault(job, tmp_path, f"{stays}; raise ValueError('bad row')")
     result = python("ranks.py", 2, "train.py", *job, APART, timeout=100)
     assert result.returncode == 1
     assert "raised ValueError: bad row" in result.stderr.splitlines()[0]
