@@ -1,22 +1,26 @@
 """Do sampler ranks and trainers really work at once? One job on two ranks, laid out in three ways.
 
-    python benchmarks/overlap.py [--steps 100 --repeats 3] [CONFIG ...] [key=value ...]
+    python benchmarks/overlap.py [--steps 100 --repeats 3 --wait 0] [CONFIG ...] [key=value ...]
 
 The layouts take turns. A step's time is read off the clock from outside, as the run's log grows, so
 it counts logging too. The first steps are left out. Keep the machine otherwise idle.
+With --wait, the grader waits so many milliseconds a reply, as for a judge on another machine.
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
+import reward
 from harness.records import read_lines
 
 LAYOUTS = {
@@ -26,6 +30,13 @@ LAYOUTS = {
 }
 PHASES = ["sample", "grade", "update", "trainer_wait", "sampler_wait", "send_weights"]
 LEFT_OUT = 2
+
+
+def waiting_grader(completions: list[str], nums: Any, target: Any, **_: Any) -> list[float]:
+    time.sleep(len(completions) * float(os.environ["GRADER_WAIT"]) / 1000)
+    rows = ({"nums": own, "target": goal} for own, goal in zip(nums, target, strict=True))
+    pairs = zip(completions, rows, strict=True)
+    return [float(reward.grade_countdown(text, row).correct) for text, row in pairs]
 
 
 def measure(job: list[str], steps: int) -> dict[str, float]:
@@ -51,7 +62,11 @@ def main() -> None:
     parser.add_argument("config", nargs="*", help="recipes and key=value, as for train.py")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--wait", type=float, default=0)
     args = parser.parse_args()
+    if args.wait:
+        os.environ["GRADER_WAIT"] = str(args.wait)
+        args.config += [f"reward.function={__file__}:waiting_grader", "reward.completions=text"]
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in LAYOUTS}
     for name in list(LAYOUTS) * args.repeats:
         runs[name].append(measure([*args.config, *LAYOUTS[name]], args.steps))
