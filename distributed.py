@@ -122,7 +122,7 @@ def process_group(
     """
     if device.index is not None and torch.accelerator.device_count() > 1:
         torch.accelerator.set_device_index(device)
-    if Link.current:
+    if Link.current:  # left by a run that failed
         dist.destroy_process_group()
         Link.current = None
     ranks, me = launched_ranks(), int(os.environ.get("RANK", 0))

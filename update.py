@@ -245,6 +245,7 @@ def update(
     if config.rollout.lag:  # the gap that the update saw is mostly the weights' own change
         metrics["staleness/steps"] = min(config.rollout.lag, step - 1)
         metrics["staleness/gap"] = metrics["logprob_gap"]
+    if config.rollout.lag and step > 1:  # the first step's own gap checks the weights' transfer too
         metrics["logprob_gap"] = gap_to_sampler([(e, e.fresh_logprobs) for e in flatten(drawn)])
     if learner.critic is not None and minibatches:
         lr = factor * (config.optim.lr if config.critic.lr is None else config.critic.lr)

@@ -48,7 +48,7 @@ def collect_ahead(actor: Actor, policy: Policy, step: int) -> Batch:
 
 
 def unsampled(actor: Actor, step: int) -> list[int]:
-    """The steps that the weights before `step` must sample: one, but at the run's start.
+    """The steps that the weights before `step` must sample: lag + 1 at first, and then one.
 
     Some lie past the run's end, so that it can go on if `steps` is raised.
     """
