@@ -134,7 +134,7 @@ def assign_advantages(
     if algo.whiten:
         whiten_advantages([episode for episode in flatten(groups) if episode.score.applies])
     if config.teacher.path and groups:  # last, since it is neither centred nor scaled
-        add_teaching(flatten(groups), config.teacher.coef)
+        add_teaching(flatten(groups), config.teacher.coef, config.rollout.lag)
     return groups
 
 
@@ -215,8 +215,8 @@ def scale_by_batch(episodes: list[Episode]) -> None:
         episode.advantages = [advantage / std for advantage in episode.advantages]
 
 
-def add_teaching(episodes: list[Episode], coef: float) -> None:
-    sampled = joined(episode.old_logprobs or episode.reply.logprobs for episode in episodes)
+def add_teaching(episodes: list[Episode], coef: float, lag: int) -> None:
+    sampled = joined(e.old_logprobs if lag else e.reply.logprobs for e in episodes)
     teacher = joined(episode.teacher_logprobs for episode in episodes)
     advantages = joined(episode.advantages for episode in episodes)
     advantages += objective.distillation_advantages(sampled, teacher, coef)
