@@ -1,4 +1,4 @@
-"""What a run shows on the screen, and its clocks. Only rank 0 speaks."""
+"""What a run shows on the screen, and its clocks. Only the first rank of each world speaks."""
 
 import sys
 import time
@@ -19,7 +19,7 @@ def is_speaker() -> bool:
 
 def say(text: str) -> None:
     if is_speaker():
-        tqdm.write(printable(text))
+        tqdm.write(printable(text) + "\n", end="")  # in one piece, since a sampler rank speaks too
         sys.stdout.flush()
 
 

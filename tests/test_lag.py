@@ -206,8 +206,8 @@ def split(request, base, alone, tmp_path_factory):
     result = torchrun(trainers + samplers, "tests/lag_worker.py", folder, samplers, *base)
     assert result.returncode == 0, result.stderr
     assert f"{trainers} train and {samplers} sample" in result.stdout
-    said = [result.stdout.count(f"\n{line} ") for line in ("model  ", "sampler  ", "folder  ")]
-    assert len(set(said)) == 1  # each by one side
+    tasks, samplers, runs = (result.stdout.count(f"\n{x}  ") for x in ("task", "sampler", "folder"))
+    assert tasks - 1 == samplers == runs  # each is said once; a run that fails gets to its task
     return folder
 
 
