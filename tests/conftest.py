@@ -55,7 +55,13 @@ def warm_model(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def base(warm_model):
+    """The arguments of a short run on the warm model."""
+    return [*SMALL_TINY, f"model.path={warm_model}"]
+
+
 @pytest.fixture
 def job(warm_model, tmp_path):
-    """The arguments of a short run on the warm model."""
+    """The same, with a folder."""
     return [*SMALL_TINY, f"model.path={warm_model}", f"out={tmp_path / 'run'}"]

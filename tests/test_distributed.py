@@ -152,11 +152,6 @@ def test_precision_and_backend_follow_the_hardware(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def base(warm_model):
-    return [*SMALL_TINY, f"model.path={warm_model}"]
-
-
-@pytest.fixture(scope="module")
 def runs(base, tmp_path_factory):
     """Under 1/, 2/ and 3/, by the number of ranks."""
     folder = tmp_path_factory.mktemp("shards")

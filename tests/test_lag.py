@@ -9,7 +9,6 @@ from unittest import mock
 import pytest
 import torch
 from helpers import (
-    SMALL_TINY,
     TORCHRUN,
     assert_close_in_norm,
     assert_identical,
@@ -182,11 +181,6 @@ def test_a_run_cannot_resume_with_another_lag(job):
 
 
 # --- Sampler ranks --------------------------------------------------------------------------------
-@pytest.fixture(scope="module")
-def base(warm_model):
-    return [*SMALL_TINY, f"model.path={warm_model}"]
-
-
 @pytest.fixture(scope="module")
 def alone(base, tmp_path_factory):
     folder = tmp_path_factory.mktemp("alone")
