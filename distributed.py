@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import wraps
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -33,8 +33,6 @@ from support.console import printable
 
 P = ParamSpec("P")
 T = TypeVar("T")
-# Samplers write and grade replies, trainers hold the optimizers, and an engine shares one vLLM.
-Role = Literal["all", "samplers", "trainers", "engine"]
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 LONGEST_WAIT = timedelta(hours=2)  # for the rank with the longest replies, or for a slow disk
@@ -50,7 +48,6 @@ OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator|out of memory|_ALLOC_FAILED", r
 DEFAULT_BUDGETS = {"cpu": 1024}  # a CPU is at its full speed well below a GPU's 4096
 RENDEZVOUS = "FLATZERO_RENDEZVOUS"  # ranks.py names a file in this variable
 JOINS = itertools.count()  # a process that trains again must not find its old addresses
-GROUPS: dict[Role, Any] = {}  # this rank's, for each role that not all ranks share
 
 
 # --- Devices --------------------------------------------------------------------------------------
@@ -169,29 +166,17 @@ def meeting_place(ranks: int) -> Any:
     return dist.PrefixStore(f"try-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}-{join}", store)
 
 
-@contextmanager
-def roles(ranks_per_engine: int) -> Iterator[None]:
-    """The groups of this rank's world, all of whose ranks do the same kinds of work."""
-    everyone = list(range(world_size()))
-    engines = [everyone[first : first + ranks_per_engine] for first in everyone[::ranks_per_engine]]
-    members: dict[Role, Any] = {"samplers": [everyone], "trainers": [everyone], "engine": engines}
-    try:
-        for role, groups in members.items():
-            if groups != [everyone]:
-                GROUPS[role], _ = dist.new_subgroups_by_enumeration(groups, LONGEST_WAIT)
-        yield
-        for group in GROUPS.values():  # not after an error, as above
-            dist.destroy_process_group(group)
-    finally:
-        GROUPS.clear()
+def neighbours(count: int) -> Any:
+    """A group of this rank and those beside it, `count` in all. Every rank must call this."""
+    return dist.new_subgroups(count, timeout=LONGEST_WAIT)[0] if count < world_size() else None
 
 
-def rank(role: Role = "all") -> int:
-    return dist.get_rank(GROUPS.get(role)) if dist.is_initialized() else 0
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
 
 
-def world_size(role: Role = "all") -> int:
-    return dist.get_world_size(GROUPS.get(role)) if dist.is_initialized() else 1
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def is_sampler_rank() -> bool:
@@ -202,19 +187,19 @@ def ranks_on_this_node() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def gather(items: Sequence[T], role: Role = "all") -> list[T]:
-    """The items of all ranks in the role, on each of them."""
-    if world_size(role) == 1:
+def gather(items: Sequence[T], group: Any = None) -> list[T]:
+    """The items of all ranks, or of a group's, on each of them."""
+    if world_size() == 1:
         return list(items)
-    parts: list[Any] = [None] * world_size(role)
-    dist.all_gather_object(parts, items, GROUPS.get(role))
+    parts: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(parts, items, group)
     return [item for part in parts for item in part]
 
 
-def sum_over_ranks(values: dict[str, float], role: Role = "all") -> dict[str, float]:
+def sum_over_ranks(values: dict[str, float]) -> dict[str, float]:
     """Sums by name. A rank may lack names that others have."""
     totals: dict[str, float] = {}
-    for name, value in gather(list(values.items()), role):
+    for name, value in gather(list(values.items())):
         totals[name] = totals.get(name, 0) + value
     return totals
 
@@ -339,7 +324,7 @@ class Link:
 # --- Dealing out work -----------------------------------------------------------------------------
 def my_share(count: int) -> range:
     """The indices below `count` that this sampler works on."""
-    return range(rank("samplers"), count, world_size("samplers"))
+    return range(rank(), count, world_size())
 
 
 def token_budget(requested: int | None, device: torch.device) -> int:
@@ -349,8 +334,8 @@ def token_budget(requested: int | None, device: torch.device) -> int:
 
 def balance(items: list[T], cost: Callable[[T], int]) -> list[T]:
     """This trainer's items, after the busier ones have handed some to the idler ones."""
-    me, ranks = rank("trainers"), range(world_size("trainers"))
-    everyone = gather([(cost(item), me, index) for index, item in enumerate(items)], "trainers")
+    me, ranks = rank(), range(world_size())
+    everyone = gather([(cost(item), me, index) for index, item in enumerate(items)])
     loads = [sum(size for size, owner, _ in everyone if owner == r) for r in ranks]
     leaving = {}
     for size, owner, index in sorted(everyone, reverse=True):
@@ -359,7 +344,7 @@ def balance(items: list[T], cost: Callable[[T], int]) -> list[T]:
             loads[idlest], loads[owner] = loads[idlest] + size, loads[owner] - size
             if owner == me:
                 leaving[index] = idlest
-    moved = gather([(to, items[index]) for index, to in leaving.items()], "trainers")
+    moved = gather([(to, items[index]) for index, to in leaving.items()])
     staying = [item for index, item in enumerate(items) if index not in leaving]
     return staying + [item for to, item in moved if to == me]
 
@@ -397,19 +382,19 @@ def split(group: list[T], budget: float, cost: Callable[[list[T]], int]) -> list
 
 # --- Sharding and gradients, among the trainers ---------------------------------------------------
 def make_adamw(parameters: list[nn.Parameter], config: ParallelConfig, **options: Any) -> Any:
-    if config.shard != "optimizer" or world_size("trainers") == 1:
+    if config.shard != "optimizer" or world_size() == 1:
         return torch.optim.AdamW(parameters, **options)
     from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
 
-    return ZeroRedundancyOptimizer(parameters, torch.optim.AdamW, GROUPS.get("trainers"), **options)
+    return ZeroRedundancyOptimizer(parameters, torch.optim.AdamW, **options)
 
 
 def shard(network: Any, config: ParallelConfig) -> None:
     """FSDP2. Each layer is gathered when it runs; all else, for the network's whole pass."""
     require(network.device.type != "mps", "parallel.shard=full does not work on MPS")
-    trainers = gather([rank()], "trainers")
+    trainers = gather([rank()])
     across = min(ranks_on_this_node(), len(trainers)) if config.within_node else len(trainers)
-    is_even = len(set(gather([across], "trainers"))) == 1
+    is_even = len(set(gather([across]))) == 1
     require(is_even, "parallel.within_node needs as many ranks on every node")
     shape = (across,) if across == len(trainers) else (len(trainers) // across, across)
     names = ("replicate", "shard")[-len(shape) :]
@@ -438,7 +423,7 @@ def in_lockstep(network: nn.Module, batches: list[T], config: ParallelConfig) ->
     if not isinstance(network, fsdp.FSDPModule):
         yield from batches
         return
-    count = max(gather([len(batches)], "trainers"))
+    count = max(gather([len(batches)]))
     for number in range(count):
         is_last = number == count - 1
         network.set_requires_gradient_sync(is_last or not config.defer_reduce)
@@ -468,9 +453,9 @@ def summed_gradients(parameters: Sequence[Tensor], config: ParallelConfig) -> It
         for (parameter,), gradient in zip(bucket, buffers[-1].split(sizes), strict=True):
             parameter.grad = gradient.view_as(parameter)
     yield
-    for buffer in buffers if world_size("trainers") > 1 else ():
+    for buffer in buffers if world_size() > 1 else ():
         sent = buffer.to(DTYPES[config.reduce_dtype])
-        dist.all_reduce(sent, group=GROUPS.get("trainers"))
+        dist.all_reduce(sent)
         buffer.copy_(sent)
 
 
@@ -491,7 +476,7 @@ def local_rows(tensor: Tensor) -> tuple[Tensor, int]:
 def holds_first_copy(tensor: Tensor) -> bool:
     """Whether no lower rank holds the same rows."""
     shards = tensor.device_mesh["shard"].size() if isinstance(tensor, DTensor) else 1
-    return rank("trainers") < shards
+    return rank() < shards
 
 
 def clip_gradients(parameters: Sequence[Tensor], max_norm: float) -> float:
@@ -500,7 +485,7 @@ def clip_gradients(parameters: Sequence[Tensor], max_norm: float) -> float:
     norm = nn.utils.get_total_norm(gradients)
     if isinstance(parameters[0], DTensor):
         mine = [norm.item()] if holds_first_copy(parameters[0]) else []
-        norm = norm.new_tensor(math.hypot(*gather(mine, "trainers")))
+        norm = norm.new_tensor(math.hypot(*gather(mine)))
     if norm > max_norm:
         torch._foreach_mul_(gradients, max_norm / (norm + 1e-6))
     return norm.item()

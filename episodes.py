@@ -165,7 +165,7 @@ class Actor:
         for round_number in range(self.config.algo.max_rounds):
             drawn += self.draw_round(step, round_number)
             mine = [group[0].index for group in drawn if is_mixed(group)]
-            mixed = distributed.gather(mine, "samplers")
+            mixed = distributed.gather(mine)
             if len(mixed) >= wanted:
                 break
         kept = set(sorted(mixed)[:wanted])

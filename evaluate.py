@@ -89,7 +89,7 @@ def measure(
             sampled = play_all(actor, rows, k, temperature)
         tries = [line["correct"] for line in write_replies(sampled, sampled_file, sources)]
         mine = [(group[0].index, majority(group, actor.config.reward.timeout)) for group in sampled]
-        votes = dict(distributed.gather(mine, "samplers"))
+        votes = dict(distributed.gather(mine))
     parts: dict[str, list[Outcome]] = {}
     for index, verdict in enumerate(verdicts):
         outcome = Outcome(verdict, tries[index * k : (index + 1) * k], votes.get(index, 0.0))

@@ -185,6 +185,7 @@ class Sampler(ABC):
         self.decode_ids = lru_cache(256)(tokenizer.decode)  # replies often agree, and end alike
         self.top_k, self.top_p = 0, 1.0  # others are for evaluation: they would bias a gradient
         self.waits_for_ranks = False  # whether `sample` needs other ranks to call it too
+        self.peers: Any = None  # their group, unless they are all the ranks
 
     @abstractmethod
     def sync_weights(self, policy: Policy) -> None:
@@ -225,13 +226,16 @@ class Sampler(ABC):
     @torch.no_grad()
     def converse(self, groups: list[list[Request]], temperature: float, respond: Respond) -> None:
         """Write replies of several turns. All take a turn, and then all are answered."""
-        while any(distributed.gather([bool(groups)], "engine") if self.waits_for_ranks else groups):
+        while any(self.with_peers([bool(groups)])):
             self.write(groups, temperature)
             requests = [request for group in groups for request in group]
             groups = [[request] for request in requests if self.goes_on(request.reply)]  # hf's
             ended = [request for request in requests if not self.goes_on(request.reply)]
             respond([request.reply for request in ended])
             groups += [[r] for r in ended if r.reply.last_turn == len(r.reply.ids)]
+
+    def with_peers(self, items: list[Any]) -> list[Any]:
+        return distributed.gather(items, self.peers) if self.waits_for_ranks else items
 
     def text(self, reply: Reply) -> str:
         """The reply's last turn, for graders and people: all of it but a closing stop id."""
@@ -580,6 +584,8 @@ class VllmSampler(Sampler):
 
     def __init__(self, policy: Policy, tokenizer: Any, config: RolloutConfig) -> None:
         super().__init__(policy, tokenizer, config)
+        if config.ranks_per_engine > 1:
+            self.waits_for_ranks, self.peers = True, distributed.neighbours(config.ranks_per_engine)
         engine, self.parameters = import_vllm()
         check_room_for_vllm(policy, config)
         options = engine_options(policy, config)
@@ -590,7 +596,6 @@ class VllmSampler(Sampler):
             torch.set_float32_matmul_precision(precision)
             torch.set_num_threads(threads)
         self.can_sleep, self.is_asleep = options.get("enable_sleep_mode", False), False
-        self.waits_for_ranks = config.ranks_per_engine > 1
 
     def sleep(self) -> None:
         if self.can_sleep and not self.is_asleep:
@@ -615,8 +620,7 @@ class VllmSampler(Sampler):
         requests = [request for group in groups for request in group]
         me = distributed.rank()
         jobs = [(me, r.context, r.seed, len(r.reply.ids)) for r in requests]
-        if self.waits_for_ranks:  # the ranks of one engine must all submit the same
-            jobs = distributed.gather(jobs, "engine")
+        jobs = self.with_peers(jobs)  # the ranks of one engine must all submit the same
         needed = max((len(ids) - n for _, ids, _, n in jobs), default=0) + self.config.max_tokens
         room = self.llm.llm_engine.model_config.max_model_len
         require(

@@ -202,7 +202,7 @@ def whiten_advantages(episodes: list[Episode]) -> None:
     advantages = joined(episode.advantages for episode in episodes).double()
     total, squares = advantages.sum().item(), advantages.square().sum().item()
     mine = {"count": len(advantages), "total": total, "squares": squares}
-    moments = distributed.sum_over_ranks(mine, "trainers")
+    moments = distributed.sum_over_ranks(mine)
     if episodes:
         for episode, own in by_episode(episodes, objective.whiten(advantages, **moments)):
             episode.advantages = own
@@ -210,7 +210,7 @@ def whiten_advantages(episodes: list[Episode]) -> None:
 
 def scale_by_batch(episodes: list[Episode]) -> None:
     mine = {"count": len(episodes), "squares": sum(e.advantages[0] ** 2 for e in episodes)}
-    std = objective.batch_std(**distributed.sum_over_ranks(mine, "trainers"))
+    std = objective.batch_std(**distributed.sum_over_ranks(mine))
     for episode in episodes:
         episode.advantages = [advantage / std for advantage in episode.advantages]
 
@@ -260,7 +260,7 @@ def update(
 def split_minibatches(groups: list[Group], config: Config) -> list[Minibatch]:
     """Even shares of the replies, in their order over all ranks. All get the same number."""
     replies = [(e.index, e.sample, e.reply.length) for e in flatten(groups)]
-    everyone = sorted(distributed.gather(replies, "trainers"))
+    everyone = sorted(distributed.gather(replies))
     uncut = 1 if config.algo.average == "group" else 2  # by index, or by index and sample
     units = [list(unit) for _, unit in groupby(everyone, lambda reply: reply[:uncut])]
     count = min(config.algo.minibatches, len(units))
@@ -295,7 +295,7 @@ def update_policy(
     scored = [group for groups, _ in minibatches for group in groups]
     # The first mini-batch meets the weights that sampled it, and needs no pass for old log-probs.
     ahead = [group for groups, _ in minibatches[1:] for group in groups]
-    if not any(distributed.gather([bool(scored)], "trainers")):
+    if not any(distributed.gather([bool(scored)])):
         scored = ahead = [group for group in drawn if group[0].index == 0]  # to measure the gap
     old = {id(episode): episode.old_logprobs for episode in flatten(scored)}
     ahead = [group for group in ahead if not group[0].old_logprobs]
@@ -424,7 +424,7 @@ def gradient_metrics(norms: list[float]) -> Metrics:
 
 def mean_over_ranks(tokens: Tensor) -> float:
     sums = {"total": tokens.double().sum().item(), "tokens": len(tokens)}
-    totals = distributed.sum_over_ranks(sums, "trainers")
+    totals = distributed.sum_over_ranks(sums)
     return totals["total"] / totals["tokens"]
 
 
@@ -443,7 +443,7 @@ def control_kl(
     """Adapt the coefficient for the next step to the rollout's KL, measured here if not given."""
     algo, coef = config.algo, learner.kl_coef
     kl = mean_kl(episodes, algo.kl_estimator) if kl is None else kl
-    replies = sum(distributed.gather([len(episodes)], "trainers"))
+    replies = sum(distributed.gather([len(episodes)]))
     if algo.kl_target is not None and math.isfinite(kl):
         controller = algo.kl_target, replies, algo.kl_horizon
         learner.kl_coef = objective.adapted_kl_coef(coef, kl, *controller)
@@ -548,6 +548,6 @@ def accumulate_gradient(
                     values = values.expand(sum(episode.reply.length for episode in batch))
                 sums[f"sum/{name}"] = sums.get(f"sum/{name}", 0) + values.sum(dtype=torch.float32)
                 sums[f"count/{name}"] = sums.get(f"count/{name}", 0) + values.numel()
-    totals = distributed.sum_over_ranks({k: float(total) for k, total in sums.items()}, "trainers")
+    totals = distributed.sum_over_ranks({k: float(total) for k, total in sums.items()})
     plain = {key.removeprefix("sum/"): totals[key] for key in totals if key.startswith("sum/")}
     return plain | totals

@@ -209,7 +209,7 @@ def local_bytes(parameters: Any) -> int:
 
 @released("memory.cache_bytes")
 def cache_bytes(policy: Any, config: Any) -> int:
-    rollout, ranks = config.rollout, now("distributed").world_size("samplers")
+    rollout, ranks = config.rollout, now("distributed").world_size()
     replies = min(-(-rollout.prompts // ranks) * rollout.samples, rollout.max_batch)
     per_token = now("attention").cache_width(policy.lm) * policy.dtype.itemsize
     return replies * rollout.max_tokens * per_token

@@ -133,7 +133,7 @@ def describe(
             kinds = AutoModelForCausalLM, AutoModelForSequenceClassification
             first = model.without_weights(own, kinds[model.is_classifier(own)])
         critic = shape_of(first, first.base_model, config.lora.targets)
-    ranks = distributed.world_size("trainers"), distributed.ranks_on_this_node()
+    ranks = distributed.world_size(), distributed.ranks_on_this_node()
     host = host_bytes(ranks[1]) - process_bytes()
     room = host if device.type == "cpu" else distributed.free_bytes(device)
     policy, teacher = shape_of(lm, lm, config.lora.targets), None

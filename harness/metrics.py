@@ -36,7 +36,7 @@ def summarize(groups: list[Group]) -> dict[str, float]:
         sums[f"count/{name}"] = sums.get(f"count/{name}", 0) + 1
     for name, value in (count for e in episodes for count in e.counts.items()):
         sums[f"each/{name}"] = sums.get(f"each/{name}", 0) + value
-    total = distributed.sum_over_ranks(sums, "samplers")
+    total = distributed.sum_over_ranks(sums)
     names = sorted(key.removeprefix("sum/") for key in total if key.startswith("sum/"))
     scored, graded = max(total["scored"], 1), max(total["graded"], 1)
     mean = total["reward"] / scored
@@ -62,12 +62,12 @@ def summarize(groups: list[Group]) -> dict[str, float]:
 
 def summarize_step(drawn: list[Group], seconds: dict[str, float], config: Config) -> Record:
     """The times are this rank's, and the tokens are the reply tokens of all ranks."""
-    tokens = sum(distributed.gather([sum(e.reply.length for e in flatten(drawn))], "samplers"))
+    tokens = sum(distributed.gather([sum(e.reply.length for e in flatten(drawn))]))
     metrics = summarize(drawn)
     if config.algo.is_supervised:  # nothing was sampled or graded
         metrics = {"reply/length": metrics["reply/length"]}
     if config.algo.dynamic_sampling:
-        mixed = distributed.gather([is_mixed(group) for group in drawn], "samplers")
+        mixed = distributed.gather([is_mixed(group) for group in drawn])
         metrics["sampling/rounds"] = len(mixed) // config.rollout.prompts
         metrics["sampling/dropped_groups"] = 1 - sum(mixed) / len(mixed)
         metrics["sampling/kept_groups"] = min(sum(mixed), config.rollout.prompts)
@@ -88,7 +88,7 @@ def reply_records(
         if e.row.get("task") == data.UNGRADED:
             verdict = dict.fromkeys(verdict)
         records.append((e.index, text | verdict | more(e)))
-    records = sorted(distributed.gather(records, "samplers"), key=lambda item: item[0])
+    records = sorted(distributed.gather(records), key=lambda item: item[0])
     return [record for _, record in records]
 
 

@@ -92,8 +92,6 @@ def session(config: Config, prefix: str = "") -> Iterator[tuple[torch.device, Pa
             if ranks > 1:
                 split = f": {ranks - apart} train and {apart} sample" if apart else ""
                 say(f"ranks      {ranks}, over {distributed.choose_backend(device)}{split}")
-        if not apart or distributed.is_sampler_rank():
-            afterwards.enter_context(distributed.roles(config.rollout.ranks_per_engine))
         afterwards.enter_context(cuda_settings())
         if transformers.logging.is_progress_bar_enabled():
             afterwards.callback(transformers.logging.enable_progress_bar)

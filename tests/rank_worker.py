@@ -67,13 +67,6 @@ def main(folder, *job):
             Path(folder, "balanced.jsonl"), distributed.gather([mine])
         )
 
-        for size in (1, distributed.world_size()):
-            with distributed.roles(ranks_per_engine=size):
-                roles = ("samplers", "trainers", "engine")
-                peers = {role: distributed.gather([distributed.rank()], role) for role in roles}
-            path = Path(folder, f"roles-{min(size, 2)}.jsonl")
-            distributed.main_only(write_jsonl)(path, distributed.gather([peers]))
-
         assign = train.assign_advantages
 
         def poison_last_rank(*args):

@@ -70,9 +70,8 @@ def main(part, folder, *job):
         if part == "modes":
             all_modes(Path(folder), job)
         else:
-            with distributed.roles(ranks_per_engine=2):
-                first = distributed.rank() // 2 * 2
-                assert distributed.gather([distributed.rank()], "engine") == [first, first + 1]
+            first, pair = distributed.rank() // 2 * 2, distributed.neighbours(2)
+            assert distributed.gather([distributed.rank()], pair) == [first, first + 1]
             one_step(job, f"{folder}/none", *OBJECTIVES["ppo"])
             one_step(job, f"{folder}/hybrid", *OBJECTIVES["ppo"], FULL, "parallel.within_node=true")
 

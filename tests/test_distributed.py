@@ -91,13 +91,6 @@ def test_nan_on_one_rank_makes_all_skip(on_ranks, warm_model):
     assert torch.equal(weights_of(on_ranks / "nan/final"), weights_of(warm_model))
 
 
-def test_a_role_s_ranks_meet_only_each_other(on_ranks):
-    alone, together = (read_jsonl(on_ranks / f"roles-{size}.jsonl") for size in (1, 2))
-    everyone = list(range(len(alone)))
-    assert alone == [{"samplers": everyone, "trainers": everyone, "engine": [r]} for r in everyone]
-    assert [peers["engine"] for peers in together] == [everyone] * len(everyone)
-
-
 def test_work_is_evened_out_and_none_is_lost(on_ranks):
     shares = read_jsonl(on_ranks / "balanced.jsonl")
     assert sorted(item for share in shares for item in share) == [1, 2, 3, 4, 5, 9]
