@@ -558,6 +558,13 @@ def check_architecture(config: Any) -> None:
         raise Unsupported("it uses chunked attention")
 
 
+def check_can_run(kernel: str, device: torch.device, dtype: torch.dtype) -> None:
+    if kernel == "flash":
+        check_flash_can_run(device, dtype)
+    elif kernel == "varlen":
+        check_varlen_can_run(device, dtype)
+
+
 def check_varlen_can_run(device: torch.device, dtype: torch.dtype) -> None:
     if device.type != "cuda":
         raise Unsupported("it needs a CUDA GPU")

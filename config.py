@@ -415,6 +415,13 @@ class ParallelConfig:
         "while the others train",
         least=0,
     )
+    tensor: int = adjustable(
+        1, "Ranks that share each layer in training. With full, such groups shard it too", least=1
+    )
+
+    @property
+    def splits_weights(self) -> bool:
+        return self.shard == "full" or self.tensor > 1
 
 
 @dataclass
@@ -614,6 +621,10 @@ def check_dependent_settings(config: Config) -> None:
     for name, is_set in sharded.items():
         if is_set:
             require(parallel.shard == "full", f"parallel.{name} needs parallel.shard=full")
+    require(
+        parallel.tensor == 1 or parallel.shard != "optimizer",
+        "parallel.tensor works with parallel.shard=none or full, not optimizer",
+    )
     require(config.eval.every or not config.save.best, "save.best needs eval.every above 0")
     backend = config.rollout.backend
     require(
@@ -632,13 +643,20 @@ def check_ranks(config: Config, ranks: int, ranks_a_node: int = 1) -> None:
         f"parallel.sampler_ranks is {apart}, which leaves none of the {ranks} rank(s) to train. "
         "Start more, or set parallel.sampler_ranks=0: the run is the same",
     )
+    trainers, tensor = ranks - apart, config.parallel.tensor
+    across = min(trainers, ranks_a_node) if config.parallel.within_node else trainers
+    require(
+        trainers % across == 0,
+        f"parallel.within_node needs as many trainers on every node, but there are {trainers} "
+        f"for nodes of {ranks_a_node}",
+    )
+    require(
+        across % tensor == 0,
+        f"parallel.tensor is {tensor}, which does not divide the {across} rank(s) that train"
+        + " on a node" * config.parallel.within_node,
+    )
     if apart:
-        trainers, ranks, kind = ranks - apart, apart, "sampler rank(s)"
-        require(
-            not config.parallel.within_node or trainers % min(trainers, ranks_a_node) == 0,
-            f"parallel.within_node needs as many trainers on every node, but there are "
-            f"{trainers} for nodes of {ranks_a_node}",
-        )
+        ranks, kind = apart, "sampler rank(s)"
     require(
         ranks % size == 0,
         f"rollout.tensor_parallel_size (or ROLLOUT_TP_SIZE) is {size}, which does not divide the "

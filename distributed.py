@@ -1,8 +1,8 @@
 """Devices, process groups, sums, sharding, the link to sampler ranks, and stopping together.
 
 Ranks work alone through their shares of a step and meet in sums, so they may have unequal work, or
-none. Under parallel.shard=full they also meet in every layer, and `in_lockstep` evens that out.
-With one process, nothing here communicates. No other file imports torch.distributed.
+none. With split weights they also meet in every layer, and `in_lockstep` evens that out.
+With one process, nothing here communicates.
 """
 
 import itertools
@@ -29,6 +29,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from config import ParallelConfig, UserError, require
+from support import spread, tensor_parallel
 from support.console import printable
 
 P = ParamSpec("P")
@@ -223,6 +224,18 @@ def main_only(work: Callable[P, T]) -> Callable[P, T]:
     return shared
 
 
+@contextmanager
+def in_turn() -> Iterator[None]:
+    """One rank after another runs the block, in which none may wait for the others."""
+    for _ in range(rank()):
+        gather([])
+    try:
+        yield
+    finally:
+        for _ in range(rank(), world_size()):
+            gather([])
+
+
 # --- Between trainers and sampler ranks -----------------------------------------------------------
 class Link:
     """The first trainer tells all samplers, and each sampler answers each trainer."""
@@ -390,48 +403,77 @@ def make_adamw(parameters: list[nn.Parameter], config: ParallelConfig, **options
 
 
 def shard(network: Any, config: ParallelConfig) -> None:
-    """FSDP2. Each layer is gathered when it runs; all else, for the network's whole pass."""
+    """FSDP2. Each layer is gathered when it runs; all else, for the network's whole pass.
+
+    A layer is first split among parallel.tensor ranks, and it is those pieces that are sharded.
+    """
     require(network.device.type != "mps", "parallel.shard=full does not work on MPS")
-    trainers = gather([rank()])
-    across = min(ranks_on_this_node(), len(trainers)) if config.within_node else len(trainers)
+    across = min(ranks_on_this_node(), world_size()) if config.within_node else world_size()
     is_even = len(set(gather([across]))) == 1
     require(is_even, "parallel.within_node needs as many ranks on every node")
-    shape = (across,) if across == len(trainers) else (len(trainers) // across, across)
-    names = ("replicate", "shard")[-len(shape) :]
-    mesh = DeviceMesh(network.device.type, torch.tensor(trainers).view(shape), mesh_dim_names=names)
+    across = across if config.shard == "full" else config.tensor
+    copies = {"replicate": world_size() // across} if across < world_size() else {}
+    mesh = of_layers = make_mesh(network.device, **copies, shard=across)
+    if config.tensor > 1:
+        sizes = copies | {"shard": across // config.tensor}
+        grid = make_mesh(network.device, **sizes, tensor=config.tensor)
+        of_layers, network.tensor_group = grid[tuple(sizes)], grid.get_group("tensor")
     dtypes = network.dtype, DTYPES[config.reduce_dtype]
     precision = fsdp.MixedPrecisionPolicy(*dtypes, cast_forward_inputs=False)
-    options: dict[str, Any] = {"mesh": mesh, "mp_policy": precision}
+    options: dict[str, Any] = {"mp_policy": precision}
     if config.offload:
         options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=network.device.type != "cpu")
     for layer in network.layers():
-        fsdp.fully_shard(layer, reshard_after_forward=config.reshard, **options)
-    fsdp.fully_shard(network, **options)
+        spread.make_whole(layer.parameters())
+        if config.tensor > 1:
+            tensor_parallel.split(network.lm, layer, grid["tensor"])
+        fsdp.fully_shard(layer, mesh=of_layers, reshard_after_forward=config.reshard, **options)
+    fsdp.fully_shard(network, mesh=mesh, **options)
     for unit in units(network):
         unit.set_gradient_divide_factor(1.0)  # losses are already divided by the global count
         unit.set_force_sum_reduction_for_comms(True)
     if hasattr(network, "set_reduce_scatter_unused_params"):  # older versions of torch lack it
         network.set_reduce_scatter_unused_params(True)
+    if config.tensor > 1:
+        tensor_parallel.weigh_outputs(network, config.tensor)
+
+
+def make_mesh(device: torch.device, **sizes: int) -> DeviceMesh:
+    ranks = torch.arange(world_size()).view(*sizes.values())
+    return DeviceMesh(device.type, ranks, mesh_dim_names=tuple(sizes))
+
+
+def is_in_pieces(network: nn.Module) -> bool:
+    """Whether a pass needs all the ranks."""
+    return isinstance(network, fsdp.FSDPModule) or any(map(spread.is_hollow, network.parameters()))
+
+
+def reshard(network: Any) -> None:
+    """A pass without a backward leaves weights gathered."""
+    for unit in units(network):
+        unit.reshard()
 
 
 def units(network: nn.Module) -> list[Any]:
     return [module for module in network.modules() if isinstance(module, fsdp.FSDPModule)]
 
 
-def in_lockstep(network: nn.Module, batches: list[T], config: ParallelConfig) -> Iterator[T | None]:
+def in_lockstep(network: Any, batches: list[T], config: ParallelConfig) -> Iterator[T | None]:
     """The batches; and for a sharded network, None for each more pass that another rank makes."""
     if not isinstance(network, fsdp.FSDPModule):
         yield from batches
         return
-    count = max(gather([len(batches)]))
+    counts, size = gather([len(batches)]), config.tensor
+    # Ranks that share a layer all compute each other's batches, and so take turns.
+    turns = [None] * sum(counts[rank() - rank() % size : rank()]) + batches
+    count = max(sum(counts[first : first + size]) for first in range(0, len(counts), size))
     for number in range(count):
         is_last = number == count - 1
         network.set_requires_gradient_sync(is_last or not config.defer_reduce)
         network.set_requires_all_reduce(is_last)  # between nodes
         network.set_reshard_after_backward(is_last or config.reshard)
-        yield batches[number] if number < len(batches) else None
-    for unit in units(network):  # a pass without a backward leaves weights gathered
-        unit.reshard()
+        yield turns[number] if number < len(turns) else None
+    reshard(network)
 
 
 @contextmanager
@@ -461,33 +503,45 @@ def summed_gradients(parameters: Sequence[Tensor], config: ParallelConfig) -> It
 
 def whole(tensor: Tensor, device: torch.device) -> Tensor:
     """All of a tensor that may be sharded. Every rank must call this."""
-    tensor = tensor.detach().to(device)
+    tensor = (spread.gather(tensor) if spread.is_hollow(tensor) else tensor).detach().to(device)
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def local_rows(tensor: Tensor) -> tuple[Tensor, int]:
-    """A view of the rows that this rank holds, and the index of the first."""
+def local_block(tensor: Tensor) -> tuple[Tensor, int, int]:
+    """A view of what this rank holds, and the indices of its first row and first column."""
     if not isinstance(tensor, DTensor):
-        return torch.atleast_1d(tensor.detach()), 0
-    mesh = tensor.device_mesh["shard"]
-    return tensor.to_local().detach(), mesh.get_local_rank() * math.ceil(len(tensor) / mesh.size())
+        return torch.atleast_1d(tensor.detach()), 0, 0
+    mesh, sizes, first = tensor.device_mesh, list(tensor.shape), [0, 0]
+    for axis, placement in reversed(list(enumerate(tensor.placements))):  # the last split first
+        if (dim := getattr(placement, "dim", None)) is not None:
+            sizes[dim] = math.ceil(sizes[dim] / mesh.size(axis))
+            first[dim] += sizes[dim] * mesh.get_local_rank(axis)
+    return tensor.to_local().detach(), first[0], first[1]
+
+
+def local_rows(tensor: Tensor) -> tuple[Tensor, int]:
+    return local_block(tensor)[:2]
 
 
 def holds_first_copy(tensor: Tensor) -> bool:
-    """Whether no lower rank holds the same rows."""
-    shards = tensor.device_mesh["shard"].size() if isinstance(tensor, DTensor) else 1
-    return rank() < shards
+    """Whether no lower rank holds the same part."""
+    if not isinstance(tensor, DTensor):
+        return rank() == 0
+    mesh = tensor.device_mesh
+    copies = [axis for axis, placement in enumerate(tensor.placements) if placement.is_replicate()]
+    return 0 in mesh.mesh and not any(map(mesh.get_local_rank, copies))
 
 
 def clip_gradients(parameters: Sequence[Tensor], max_norm: float) -> float:
     """Scale the gradient down to `max_norm`, and return its norm from before."""
-    gradients = [local_rows(p.grad)[0] for p in parameters if p.grad is not None]
-    norm = nn.utils.get_total_norm(gradients)
+    gradients = [p.grad for p in parameters if p.grad is not None]
     if isinstance(parameters[0], DTensor):
-        mine = [norm.item()] if holds_first_copy(parameters[0]) else []
-        norm = norm.new_tensor(math.hypot(*gather(mine)))
+        mine = nn.utils.get_total_norm([local_rows(g)[0] for g in gradients if holds_first_copy(g)])
+        norm = mine.new_tensor(math.hypot(*gather([mine.item()])))
+    else:
+        norm = nn.utils.get_total_norm(gradients)
     if norm > max_norm:
-        torch._foreach_mul_(gradients, max_norm / (norm + 1e-6))
+        torch._foreach_mul_([local_rows(g)[0] for g in gradients], max_norm / (norm + 1e-6))
     return norm.item()
 
 

@@ -31,7 +31,7 @@ from typing import NamedTuple
 
 import data
 import distributed
-from config import IN_MEMORY, Config, require
+from config import IN_MEMORY, Config, ParallelConfig, require
 from episodes import Actor, Episode, Group, flatten, joined
 from harness import checkpoint, metrics, records, startup
 from harness.records import Record
@@ -294,7 +294,8 @@ def check_held_out(config: Config) -> None:
 
 def main(config: Config) -> None:
     require(config.model.path, "set model.path to a hub name or a folder, such as runs/NAME/final")
-    config = replace(config, parallel=replace(config.parallel, sampler_ranks=0))  # all ranks sample
+    all_sample = ParallelConfig(data_parallel_size=config.parallel.data_parallel_size)
+    config = replace(config, parallel=all_sample)  # however the run's trainers were split
     with startup.session(config, prefix="eval-") as (device, folder):
         if config.eval.problem is None:
             taken = ", ".join(name for name in RESULTS if (folder / name).exists())

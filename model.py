@@ -14,7 +14,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -33,7 +33,7 @@ import attention
 import distributed
 from attention import FLASH_KERNELS, Unsupported
 from config import Config, LoraConfig, UserError, check_choice, derive_seed, require
-from support import linear, logprobs
+from support import linear, logprobs, spread, tensor_parallel
 from support.cli import is_checkpoint
 from support.console import say
 
@@ -74,6 +74,7 @@ class Network(nn.Module, ABC):
         self.kernel: str | None = None  # a key of KERNELS; None stands for padded rows
         self.stock_attention = lm.config._attn_implementation
         self.vocab_size = lm.config.get_text_config().vocab_size
+        self.tensor_group: Any = None  # the ranks that share its layers, under parallel.tensor
         extend_autocast(lm)
 
     def layers(self) -> list[Any]:
@@ -105,6 +106,11 @@ class Network(nn.Module, ABC):
 
     def reply_states(self, pairs: Sequence[Pair]) -> Tensor:
         """The final state just before each reply token, reply after reply: (R, width)."""
+        if self.tensor_group:
+            return tensor_parallel.pooled(self.run_body, list(pairs), self.tensor_group)
+        return self.run_body(pairs)
+
+    def run_body(self, pairs: Sequence[Pair]) -> Tensor:
         # A reply's last token predicts nothing, and its first is predicted by the prompt's last.
         sequences = [prompt + reply[:-1] for prompt, reply in pairs]
         with self.autocast():
@@ -136,6 +142,8 @@ class Network(nn.Module, ABC):
 
 class Policy(Network):
     """A causal LM: the policy, or its reference."""
+
+    for_sampling: "Policy | None" = None  # once it is sharded, an `empty_copy` from before
 
     def __init__(self, lm: Any, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(lm, dtype)
@@ -346,9 +354,16 @@ def narrowed_copy(policy: Policy) -> Iterator[Policy]:
             parameter.data = parameter.new_empty(0)
 
 
+def empty_copy(policy: Policy) -> Policy:
+    """Its layers and adapters, for a sampler to fill with whole weights."""
+    empty = {id(p): nn.Parameter(p.new_empty(0), False) for p in policy.parameters()}
+    return copy.deepcopy(policy, empty)
+
+
 def precisions(network: Network) -> list[torch.dtype]:
     """To compare in: the run's own, and fp32 if the weights allow, where any fault shows best."""
     is_wide = all(parameter.dtype == torch.float32 for parameter in network.parameters())
+    is_wide &= not distributed.units(network)  # FSDP gathers them in the run's precision
     return list(dict.fromkeys([torch.float32] * is_wide + [network.dtype]))
 
 
@@ -358,7 +373,10 @@ def choose_attention(network: Network, requested: str) -> str:
     check_choice("model.attention", requested, ("auto", "flash", "sdpa"))
     rejected: list[str] = []
     for kernel in {"auto": KERNELS, "flash": FLASH_KERNELS, "sdpa": ["sdpa"]}[requested]:
-        problem = problem_on_any_rank(check_kernel, network, kernel)
+        problem = problem_on_any_rank(
+            attention.check_can_run, kernel, network.device, network.dtype
+        )
+        problem = problem or problem_on_any_rank(check_kernel, network, kernel)
         if problem is None:
             network.use(kernel)
             choice = f"{KERNELS[kernel]}, prompts shared (agrees with stock attention)"
@@ -380,14 +398,15 @@ def problem_on_any_rank(check: Callable[..., object], *args: Any) -> str | None:
         if distributed.is_out_of_memory(error):
             raise  # a slower path would need more
         problems.append(f"{type(error).__name__}: {error}".splitlines()[0])
-    return next(iter(distributed.gather(problems)), None)
+    is_awaited = problems and any(
+        isinstance(x, Network) and distributed.is_in_pieces(x) for x in args
+    )
+    with distributed.unless_alone(problems[0]) if is_awaited else nullcontext():
+        return next(iter(distributed.gather(problems)), None)
 
 
 def check_kernel(network: Network, kernel: str) -> None:
-    if kernel == "flash":
-        attention.check_flash_can_run(network.device, network.dtype)
-    elif kernel == "varlen":
-        attention.check_varlen_can_run(network.device, network.dtype)
+    attention.check_can_run(kernel, network.device, network.dtype)
     attention.check_architecture(network.lm.config)
     if not network.lm._can_set_attn_implementation():
         raise Unsupported("the model has attention code of its own")
@@ -413,14 +432,18 @@ def probe_pairs(network: Network) -> list[Pair]:
 
 def probe(network: Network, kernel: str | None, dtype: torch.dtype) -> dict[str, Tensor]:
     """The output for a small batch, and a gradient that has come back through every layer."""
-    pairs = probe_pairs(network)
-    with network.using(kernel, dtype):
+    pairs, embeddings = probe_pairs(network), network.lm.get_input_embeddings()
+    offset = torch.zeros(embeddings.weight.shape[1], device=network.device, requires_grad=True)
+    with network.using(kernel, dtype), ExitStack() as after:
+        after.enter_context(embeddings.register_forward_hook(lambda _, __, x: (x + offset).to(x)))
+        for parameter in network.trainable():  # their own gradients would take memory
+            after.callback(parameter.requires_grad_(False).requires_grad_)
         if isinstance(network, Policy):
             name, output = "log-probs", network(pairs, temperature=1.0)[0]
         else:  # not its values: a new critic's are all 0
             name, output = "states", network.reply_states(pairs)[:, :8].float()
-        (gradient,) = torch.autograd.grad(output.sum(), network.lm.get_input_embeddings().weight)
-    return {name: output.detach(), "gradients": gradient.sum(dim=0, dtype=torch.float32)}
+        (gradient,) = torch.autograd.grad(output.sum(), offset)
+    return {name: output.detach(), "gradients": gradient}
 
 
 def compare_with_stock(
@@ -450,7 +473,8 @@ def compare_with_stock(
     stock = run_stock()
     bounds = dict.fromkeys(stock, TOLERANCE)
     for _ in range(3):  # one sample of the noise can be small by chance
-        if all(distance(found[name], stock[name]) <= bounds[name] for name in stock):
+        agree = [distance(found[name], stock[name]) <= bounds[name] for name in stock]
+        if all(distributed.gather(agree) if distributed.is_in_pieces(network) else agree):
             return
         with ExitStack() as hooks:
             for module in nudged:
@@ -476,16 +500,41 @@ def compare(found: dict[str, Tensor], exact: dict[str, Tensor], bounds: dict[str
 
 # --- LoRA, recomputation and sharding -------------------------------------------------------------
 def prepare_for_training(network: Network, config: Config) -> None:
-    """Only after the comparisons above, which need the network whole."""
+    """Only after `choose_attention`: FSDP cannot recover from a kernel that fails."""
+    parallel = config.parallel
+    unsplit = last_layer_states(network) if parallel.tensor > 1 else None
+    for layer in network.layers():
+        if any(map(spread.is_hollow, layer.parameters())):
+            del layer.forward  # which gathered it
     if config.lora.rank:
         add_adapters(network, config.lora, derive_seed("lora", config.seed))
+    if parallel.splits_weights and isinstance(network, Policy):
+        vars(network)["for_sampling"] = empty_copy(network)  # in this way, it is no submodule
     if config.model.recompute:
         recompute(network.layers())
     narrow_frozen_weights(network)
-    if network.dtype == torch.float32:
+    if network.dtype == torch.float32 and parallel.tensor == 1:
         linear.use_onednn(network)
-    if config.parallel.shard == "full":
-        distributed.shard(network, config.parallel)
+    if parallel.splits_weights:
+        distributed.shard(network, parallel)
+    if unsplit:
+        split = partial(last_layer_states, network)
+        problem = problem_on_any_rank(
+            compare_with_stock, network, network.dtype, unsplit, split, False
+        )
+        name = network.lm.name_or_path
+        require(not problem, f"parallel.tensor: {name} does not work once it is split: {problem}")
+
+
+@torch.no_grad()
+def last_layer_states(network: Network) -> dict[str, Tensor]:
+    """For a small batch. Unlike its values, they tell something of a new critic too."""
+    pairs, seen = probe_pairs(network), []
+    with network.layers()[-1].register_forward_hook(lambda _, __, output: seen.append(output)):
+        network(pairs)
+    distributed.reshard(network)
+    states = seen[0][0] if isinstance(seen[0], tuple) else seen[0]  # (rows, L, width)
+    return {"states": nn.functional.normalize(states[: len(pairs)].float(), dim=-1)}
 
 
 def recompute(layers: Iterable[Any]) -> None:
@@ -654,9 +703,29 @@ def load_tokenizer(source: Source) -> Any:
     return tokenizer
 
 
-def load_weights(kind: Any, source: Source, stored: torch.dtype = torch.float32) -> Any:
-    """In fp32, but with the matrices in `stored`. No wider copy of them all is ever held."""
+def load_weights(
+    kind: Any,
+    source: Source,
+    stored: torch.dtype = torch.float32,
+    share_on: torch.device | None = None,
+) -> Any:
+    """In fp32, but with the matrices in `stored`. No wider copy of them all is ever held.
 
+    With a device to `share_on`, this rank keeps only its share of the layers: see spread.py.
+    """
+    if share_on is None:
+        return read_weights(kind, source, stored)
+    by_rows = not source.adapter and spread.can_read_rows(without_weights(source, kind))
+    with spread.reading_rows() if by_rows else distributed.in_turn():
+        lm = read_weights(kind, source, stored)
+        spread.keep_rows(lm, layers_of(lm), share_on)
+    for layer in layers_of(lm):
+        layer.forward = spread.gathered(layer)(layer.forward)
+    recompute(layers_of(lm))  # or backward would keep them all
+    return lm
+
+
+def read_weights(kind: Any, source: Source, stored: torch.dtype) -> Any:
     def narrow(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         # As the model is built: transformers reads each weight into its placeholder's dtype.
         is_new = parameter.is_meta and not hasattr(module, name)
@@ -695,8 +764,10 @@ def with_adapter(lm: Any, source: Source) -> Any:
 
 def fingerprint(lm: Any, tokenizer: Any) -> str:
     """Of the weights as bf16 has them, the vocabulary and the template, however they are stored."""
-    sums = [p.detach().bfloat16().view(torch.int16).sum(dtype=torch.int64) for p in lm.parameters()]
-    total = sum(value.item() for value in sums)
+    total = 0
+    for parameter in lm.parameters():
+        for piece in distributed.whole(parameter, parameter.device).flatten().split(2**22):
+            total += int(piece.bfloat16().view(torch.int16).sum(dtype=torch.int64))
     vocabulary = sorted(tokenizer.get_vocab().items())
     return f"hash {derive_seed(total, vocabulary, tokenizer.chat_template):016x}"
 
@@ -717,11 +788,20 @@ def is_classifier(source: Source) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in names)
 
 
+def kind_of(source: Source) -> Any:
+    classifier = transformers.AutoModelForSequenceClassification
+    return classifier if is_classifier(source) else AutoModelForCausalLM
+
+
 def load_policy(
-    source: Source, device: torch.device, dtype: torch.dtype, stored: torch.dtype = torch.float32
+    source: Source,
+    device: torch.device,
+    dtype: torch.dtype,
+    stored: torch.dtype = torch.float32,
+    in_shares: bool = False,
 ) -> Policy:
     """Matrices that will not be trained can be `stored` in `dtype`, the precision of compute."""
-    lm = load_weights(AutoModelForCausalLM, source, stored)
+    lm = load_weights(AutoModelForCausalLM, source, stored, device if in_shares else None)
     if hasattr(lm.config, "vision_config"):  # weight decay would wear down the part that is idle
         lm.requires_grad_(False)
         lm.get_decoder().requires_grad_(True)
@@ -730,21 +810,24 @@ def load_policy(
 
 
 def load_critic(
-    source: Source, device: torch.device, dtype: torch.dtype, stored: torch.dtype = torch.float32
+    source: Source,
+    device: torch.device,
+    dtype: torch.dtype,
+    stored: torch.dtype = torch.float32,
+    in_shares: bool = False,
 ) -> Critic:
     """From a causal LM, with a new head, or from a reward model, with that model's head."""
+    lm = load_weights(kind_of(source), source, stored, device if in_shares else None)
     if not is_classifier(source):
-        lm = load_weights(AutoModelForCausalLM, source, stored)
         body = lm.model if lm.base_model is lm else lm.base_model  # Llama 4 misnames its own
         return Critic(body.to(device), dtype)
-    classifier = load_weights(transformers.AutoModelForSequenceClassification, source, stored)
-    head: Any = getattr(classifier, "score", None)  # what transformers' causal classifiers call it
+    head: Any = getattr(lm, "score", None)  # what transformers' causal classifiers call it
     require(
         isinstance(head, nn.Linear) and head.out_features == 1,
         f"{source.key}: a critic can start only from a causal classifier with one output, and "
         f"{source.path} is not one",
     )
-    critic = Critic(classifier.base_model.to(device), dtype)
+    critic = Critic(lm.base_model.to(device), dtype)
     with torch.no_grad():
         critic.weight.copy_(head.weight[0])
         if head.bias is not None:
@@ -753,9 +836,10 @@ def load_critic(
 
 
 def load_teacher(config: Config, policy: Policy, tokenizer: Any) -> tuple[Policy, str]:
-    """With its fingerprint, which can be taken only before it is sharded."""
+    """With its fingerprint."""
     source = Source.of(config, "teacher.path", str(config.teacher.path))
-    teacher = load_policy(source, policy.device, policy.dtype, stored=policy.dtype)
+    in_shares = config.parallel.splits_weights
+    teacher = load_policy(source, policy.device, policy.dtype, policy.dtype, in_shares)
     require(
         teacher.vocab_size >= policy.vocab_size,
         f"teacher.path: {source.path} has a smaller vocabulary, of {teacher.vocab_size:,} ids, "

@@ -23,14 +23,14 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 import attention
 import distributed
 import model
 from attention import FLASH_KERNELS, Decoding, History, Packed, Slots, Unsupported
-from config import LoraConfig, RolloutConfig, check_choice, derive_seed, require
+from config import RolloutConfig, check_choice, derive_seed, require
 from model import Policy, merged_weights, problem_on_any_rank, without_sampling_defaults
 from support.console import say
 from support.linear import packed_weights
@@ -275,19 +275,8 @@ class ModelSampler(Sampler):
     ) -> None:
         """`budget` is the most tokens in a pass over prompts."""
         super().__init__(policy, tokenizer, config)
-        self.policy, self.has_copy = policy, False
+        self.policy, self.has_copy = policy.for_sampling or policy, bool(policy.for_sampling)
         self.budget = distributed.token_budget(budget, policy.device)
-
-    def use_own_copy(self, lora: LoraConfig | None = None) -> None:
-        """Call this before the policy is sharded. The copy is empty until `sync_weights`.
-
-        Given the policy's `lora`, it keeps the adapters apart, for `narrowed_copy`'s reason.
-        """
-        views = {id(p): nn.Parameter(p.data, False) for p in self.policy.parameters()}
-        self.policy, self.has_copy = copy.deepcopy(self.policy, views), True
-        if lora and lora.rank:
-            model.add_adapters(self.policy, lora, seed=0)
-        self.sleep()
 
     def sync_weights(self, policy: Policy) -> None:
         if self.has_copy:
@@ -743,7 +732,9 @@ def check_sampler(sampler: Sampler, policy: Policy) -> None:
     def score(requests: list[Request], dtype: torch.dtype) -> dict[str, Tensor]:
         mask = [x for r in requests for x in r.reply.is_sampled]
         with policy.using(None, dtype):
-            return {"log-probs": policy([(r.prompt, r.reply.ids) for r in requests])[0][mask]}
+            logprobs = policy([(r.prompt, r.reply.ids) for r in requests])[0]
+        distributed.reshard(policy)
+        return {"log-probs": logprobs[mask]}
 
     for dtype in model.precisions(policy) if is_ours else [policy.dtype]:
         sampler.sleep()  # as before every step
@@ -762,7 +753,8 @@ def check_sampler(sampler: Sampler, policy: Policy) -> None:
         requests = [request for group in groups for request in group]
         found = [x for request in requests for x in request.reply.logprobs]
         sampled = {"log-probs": torch.tensor(found, device=policy.device)}
-        model.compare_with_stock(policy, dtype, sampled, partial(score, requests, dtype), is_ours)
+        alike = is_ours and not policy.tensor_group  # split layers round their partial sums
+        model.compare_with_stock(policy, dtype, sampled, partial(score, requests, dtype), alike)
 
 
 def stop_ids(policy: Policy, tokenizer: Any) -> set[int]:

@@ -59,17 +59,18 @@ def load_learner(config: Config, source: Source, policy: Policy) -> Learner:
     """Add the reference and the critic, if the objective has them."""
     model.prepare_for_training(policy, config)
     reference = critic = None
+    device, dtype, in_shares = policy.device, policy.dtype, config.parallel.splits_weights
     if config.algo.kl_coef and config.lora.rank:
         reference = policy  # with its adapters off
     elif config.algo.kl_coef:  # from `source`, so that a resumed run is held to the same model
-        reference = model.load_policy(source, policy.device, policy.dtype, policy.dtype)
+        reference = model.load_policy(source, device, dtype, dtype, in_shares)
         reference.requires_grad_(False).use(policy.kernel)
         model.prepare_for_training(reference, config)
     if config.algo.advantage == "gae":
         if config.critic.path:
             source = Source.of(config, "critic.path", config.critic.path)
-        stored = policy.dtype if config.lora.rank else torch.float32
-        critic = model.load_critic(source, policy.device, policy.dtype, stored)
+        stored = dtype if config.lora.rank else torch.float32
+        critic = model.load_critic(source, device, dtype, stored, in_shares)
         require(
             critic.vocab_size >= policy.vocab_size,
             f"critic.path: {source.path} embeds fewer ids than the policy can sample",

@@ -8,6 +8,7 @@ shard mode can resume. Nothing is pickled, which rules out torch's distributed c
 
 import errno
 import itertools
+import math
 import os
 import re
 import time
@@ -166,18 +167,24 @@ def checksum(path: Path) -> int:
 
 
 def my_tensors(learner: Learner) -> dict[str, Tensor]:
-    """What this rank writes, as ROLE/PARAMETER/KIND@FIRST_ROW."""
+    """What this rank writes, as ROLE/PARAMETER/KIND@FIRST_ROW. Every rank must call this."""
     tensors = {}
     for role, network in learner.trained().items():
         state = learner.own_state(network)
         for name, parameter in network.named_parameters():
-            is_first = parameter.requires_grad and distributed.holds_first_copy(parameter)
-            kinds: dict[str, Tensor] = {"weight": parameter} if is_first else {}
-            if is_first or learner.splits_state(network):
-                kinds |= state.get(parameter, {})
-            for kind, tensor in kinds.items():
+            kinds = {"weight": parameter} if parameter.requires_grad else {}
+            for kind, tensor in (kinds | state.get(parameter, {})).items():
                 rows, first = distributed.local_rows(tensor)
-                if len(rows):
+                is_mine = distributed.holds_first_copy(parameter)
+                is_mine |= kind != "weight" and learner.splits_state(network)
+                if rows.shape[1:] != tensor.shape[1:]:  # parallel.tensor has split its columns
+                    count, is_mine = math.ceil(len(tensor) / distributed.world_size()), True
+                    first, whole = (
+                        distributed.rank() * count,
+                        distributed.whole(tensor, network.device),
+                    )
+                    rows = whole[first : first + count].to("cpu", copy=True)
+                if is_mine and len(rows):
                     tensors[f"{role}/{name}/{kind}@{first}"] = rows.contiguous()
     return tensors
 
@@ -196,10 +203,10 @@ def save(
     if step == 0 or distributed.main_only(read_marker)(folder):
         return
     path, written, problems = folder / f"rank-{distributed.rank()}.safetensors", [], []
+    tensors = my_tensors(learner)
     try:
         folder.parent.mkdir(exist_ok=True)  # but not the run's own, if that has vanished
         folder.mkdir(exist_ok=True)
-        tensors = my_tensors(learner)
         if in_flight:
             tensors[f"{IN_FLIGHT}@0"] = torch.frombuffer(bytearray(in_flight), dtype=torch.uint8)
         if tensors:
@@ -363,11 +370,12 @@ def shape(pieces: Pieces) -> list[int]:
 
 
 def fill(tensor: Tensor, pieces: Pieces) -> None:
-    rows, mine = distributed.local_rows(tensor)
+    rows, mine, left = distributed.local_block(tensor)
+    columns = [slice(left, left + width) for width in rows.shape[1:2]]
     for first, piece in pieces:
         start, end = max(first, mine), min(first + piece.get_shape()[0], mine + len(rows))
         if start < end:
-            rows[start - mine : end - mine] = piece[start - first : end - first]
+            rows[start - mine : end - mine] = piece[start - first : end - first, *columns]
 
 
 # --- A checkpoint's policy alone, to evaluate or export -------------------------------------------

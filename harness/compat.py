@@ -370,8 +370,12 @@ def restore_config(config: Any) -> None:
 
 
 def restore_rollout(rollout: Any) -> None:
-    """A sampler's `load` is its `sync_weights`, whichever of them is defined or assigned."""
-    both = ("load", "sync_weights")
+    both = ("load", "sync_weights")  # the same method, whichever of them is defined or assigned
+
+    def use_own_copy(self: Any) -> None:
+        self.policy, self.has_copy = now("model").empty_copy(self.policy), True
+
+    rollout.ModelSampler.use_own_copy = use_own_copy
 
     class WithLoad(type(rollout.Sampler)):  # type: ignore[misc]
         def __new__(cls, name: str, bases: Any, members: Any, **options: Any) -> Any:

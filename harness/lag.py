@@ -191,7 +191,7 @@ class RemoteActor(Actor):
 def send_weights(link: Link, policy: Policy, config: Config) -> None:
     """The trained ones, rounded as the trainer's passes round them."""
     trained = {name: p for name, p in policy.lm.named_parameters() if p.requires_grad}
-    rounded = set(trained.values() if config.parallel.shard == "full" else model.matrices(policy))
+    rounded = set(trained.values() if config.parallel.splits_weights else model.matrices(policy))
     if config.lora.rank:  # for vLLM, adapters are added to the weights first
         rounded.clear()
     dtypes = {name: policy.dtype if p in rounded else p.dtype for name, p in trained.items()}

@@ -38,7 +38,7 @@ from episodes import Actor
 from harness import checkpoint, compat, lag, log, memory, preflight, records, tiny
 from model import Policy, RewardModel, Source
 from reward import Grader
-from rollout import ModelSampler, Sampler, choose_sampler
+from rollout import Sampler, choose_sampler
 from support import cli, conventions, readers, sandbox, worker
 from support.console import quoted, say
 from support.rows import Row
@@ -78,7 +78,7 @@ def forget_own_code() -> None:
 def session(config: Config, prefix: str = "") -> Iterator[tuple[torch.device, Path]]:
     """Join the other ranks, and claim the folder. `prefix` is for the name of a new one."""
     device, reason = distributed.choose_device(config.model.device)
-    is_sharded = config.parallel.shard == "full"
+    is_sharded = config.parallel.splits_weights
     if device.type == "cpu" and is_sharded:
         memory.return_freed_memory()
     ranks, apart = distributed.launched_ranks(), config.parallel.sampler_ranks
@@ -182,30 +182,27 @@ def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, 
     if link:  # the sampler ranks load their networks while the trainers load theirs
         link.tell((source, dtype, longest))
     rollout = replace(rollout, vllm_memory=memory.vllm_share(config, job))
-    policy = model.load_policy(source, device, dtype, dtype if config.lora.rank else torch.float32)
+    stored = dtype if config.lora.rank else torch.float32
+    policy = model.load_policy(source, device, dtype, stored, config.parallel.splits_weights)
     models = {} if is_tiny else {"model.path": model.fingerprint(policy.lm, tokenizer)}
     choose_attention(config, policy)
+    if config.optim.lr >= 5e-4 and policy.lm.num_parameters() > 5e7 and not config.lora.rank:
+        say("warning: this optim.lr suits the tiny model. Start from a recipe such as custom")
+    learner = load_learner(config, source, policy)
+    if config.teacher.path:
+        learner.teacher, models["teacher.path"] = model.load_teacher(config, policy, tokenizer)
     if link:
         actor: Actor = lag.RemoteActor.over(link, tokenizer, dataset, config)
     else:
         sampler = announced_sampler(config, rollout, policy, tokenizer)
-        if isinstance(sampler, ModelSampler) and config.parallel.shard == "full":
-            sampler.use_own_copy(config.lora)
         actor = make_actor(sampler, reward_model, dataset, config)
         actor = lag.LaggedActor.around(actor, policy) if config.rollout.lag else actor
-    if config.optim.lr >= 5e-4 and policy.lm.num_parameters() > 5e7 and not config.lora.rank:
-        say("warning: this optim.lr suits the tiny model. Start from a recipe such as custom")
-    teacher = None
-    if config.teacher.path:
-        teacher, models["teacher.path"] = model.load_teacher(config, policy, tokenizer)
     models |= link.answers()[0] if link else fingerprint_of(reward_model)
     if start:
         check = distributed.main_only(checkpoint.check_fingerprints)
         check(folder, start, models, "from another model")
-    dataset.fingerprints |= models
-    learner = replace(load_learner(config, source, policy), teacher=teacher)
-    if start:
         lag.unpack(actor, checkpoint.restore(folder, start, learner))
+    dataset.fingerprints |= models
     actor.sampler.sync_weights(policy)
     distributed.main_only(checkpoint.write_config)(config, folder / "config.yaml")
     machine = {

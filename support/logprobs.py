@@ -121,7 +121,8 @@ def release_holes(states: Tensor) -> None:
 
 def recipe_for(tensor: Tensor) -> Recipe:
     source = tensor if tensor._base is None else tensor._base  # a linear layer keeps a flat view
-    make = cheap_step(source) if source.dim() and source.shape[-1] >= NARROWEST else None
+    is_wide = type(source) is Tensor and source.dim() and source.shape[-1] >= NARROWEST
+    make = cheap_step(source) if is_wide else None
     if make is None:
         return tensor.detach().detach  # without its node, which may be the one that holds this
     view = tensor.shape, tensor.stride(), tensor.storage_offset()

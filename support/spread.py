@@ -1,0 +1,96 @@
+"""A network between loading and sharding, of whose layers each rank has only some rows.
+
+transformers reads just those rows from the files, and they wait in host memory. The parameter
+itself is hollow: it has its shape, dtype and device, and one NaN for storage. The ranks put a
+layer together whenever it runs, so the start-up comparisons work on a model that no device holds.
+Every rank must make the same calls here, in the same order.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.nn.modules.module import register_module_module_registration_hook
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+
+def can_read_rows(skeleton: nn.Module) -> bool:
+    """Whether a weight's rows are those in the files, and not computed from other rows there."""
+    steps = (getattr(rule, "operations", []) for rule in get_model_conversion_mapping(skeleton))
+    only_stacks_experts = all(type(own[0]).__name__ == "MergeModulelist" for own in steps if own)
+    return only_stacks_experts and not getattr(skeleton.config, "quantization_config", None)
+
+
+def reading_rows() -> AbstractContextManager[object]:
+    """Around from_pretrained, which reads only this rank's part of a placeholder DTensor."""
+    mesh = DeviceMesh.from_group(dist.new_group(backend="gloo"), "cpu")
+
+    def split(_: nn.Module, __: str, module: nn.Module | None) -> None:
+        for name, p in module.named_parameters(recurse=False) if module is not None else ():
+            is_new_matrix = p.is_meta and p.dim() > 1 and not isinstance(p, DTensor)
+            if is_new_matrix and len(p.chunk(mesh.size())) == mesh.size():  # some for every rank
+                rows = distribute_tensor(p, mesh, [Shard(0)], src_data_rank=None)
+                setattr(module, name, nn.Parameter(rows, p.requires_grad))
+
+    return register_module_module_registration_hook(split)
+
+
+def keep_rows(model: nn.Module, layers: list[nn.Module], device: torch.device) -> None:
+    """Hollow out the layers' matrices, whether they were read in part or whole."""
+    inside = {p for layer in layers for p in layer.parameters()}
+    new = {}
+    for p in model.parameters():
+        if isinstance(p, DTensor):
+            new[p] = hollow(p, p.to_local().detach(), device)
+        elif p in inside and p.dim() > 1:
+            mine = p.detach().chunk(dist.get_world_size())[dist.get_rank() :]
+            new[p] = hollow(p, mine[0].clone() if mine else torch.empty(0), device)
+    replace(model, new)
+    make_whole(own for p, own in new.items() if p not in inside)  # embeddings and output layer
+
+
+def hollow(like: Tensor, rows: Tensor, device: torch.device) -> nn.Parameter:
+    nothing = torch.full((), torch.nan, dtype=like.dtype, device=device).expand(like.shape)
+    parameter = nn.Parameter(nothing, like.requires_grad)
+    vars(parameter)["rows"] = rows
+    return parameter
+
+
+def is_hollow(tensor: Tensor) -> bool:
+    return "rows" in vars(tensor)
+
+
+def gather(parameter: Tensor) -> Tensor:
+    """By broadcasts, which unlike an all-gather need no second copy."""
+    whole = torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+    for owner, rows in enumerate(whole.chunk(dist.get_world_size())):
+        if owner == dist.get_rank():
+            rows.copy_(vars(parameter)["rows"])
+        dist.broadcast(rows, owner)
+    return whole
+
+
+def make_whole(parameters: Iterable[nn.Parameter]) -> None:
+    for parameter in filter(is_hollow, parameters):
+        parameter.data = gather(parameter)
+        del vars(parameter)["rows"]
+
+
+@contextmanager
+def gathered(layer: nn.Module) -> Iterator[None]:
+    whole = {p: nn.Parameter(gather(p), False) for p in layer.parameters() if is_hollow(p)}
+    try:
+        replace(layer, whole)
+        yield
+    finally:
+        replace(layer, {own: p for p, own in whole.items()})
+
+
+def replace(model: nn.Module, new: dict[nn.Parameter, nn.Parameter]) -> None:
+    for module in model.modules():
+        for name, p in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(module, name, new.get(p, p))
