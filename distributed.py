@@ -6,6 +6,7 @@ With one process, nothing here communicates.
 """
 
 import itertools
+import logging
 import math
 import os
 import pickle
@@ -27,6 +28,7 @@ from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from config import ParallelConfig, UserError, require
 from support import spread, tensor_parallel
@@ -46,6 +48,7 @@ LOST_PEER = re.compile(r"Connection (closed|reset) by peer")
 ANOTHER_ENDED = "another rank has ended: see its error"
 # The CPU's allocator, vLLM's and CUDA's libraries raise a plain RuntimeError.
 OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator|out of memory|_ALLOC_FAILED", re.IGNORECASE)
+SLOW_GATHER_WARNER = "torch.distributed.tensor._redistribute"  # that two axes take two steps
 DEFAULT_BUDGETS = {"cpu": 1024}  # a CPU is at its full speed well below a GPU's 4096
 RENDEZVOUS = "FLATZERO_RENDEZVOUS"  # ranks.py names a file in this variable
 JOINS = itertools.count()  # a process that trains again must not find its old addresses
@@ -137,6 +140,7 @@ def process_group(
         side = side[link.trainers :] if link.is_sampler else side[: link.trainers]
         store = dist.PrefixStore(f"from-{side.start}", store)
     dist.init_process_group(backend, None, LONGEST_WAIT, len(side), side.index(me), store)
+    _clear_sharding_prop_cache()  # or DTensor would answer with the meshes of an earlier run
     try:
         with link.watched() if link else nullcontext():
             yield
@@ -415,6 +419,7 @@ def shard(network: Any, config: ParallelConfig) -> None:
     copies = {"replicate": world_size() // across} if across < world_size() else {}
     mesh = of_layers = make_mesh(network.device, **copies, shard=across)
     if config.tensor > 1:
+        logging.getLogger(SLOW_GATHER_WARNER).setLevel(logging.ERROR)
         sizes = copies | {"shard": across // config.tensor}
         grid = make_mesh(network.device, **sizes, tensor=config.tensor)
         of_layers, network.tensor_group = grid[tuple(sizes)], grid.get_group("tensor")

@@ -1,4 +1,4 @@
-"""The entry point when installed: `flatzero ...` or `torchrun -m flatzero.launch ...`.
+"""The `flatzero` command, which is also `python launch.py` and `torchrun -m flatzero.launch`.
 
 It runs train.py, unless its first argument names another of SCRIPTS.
 
@@ -10,14 +10,15 @@ import runpy
 import sys
 from pathlib import Path
 
-SCRIPTS = ("evaluate", "compare", "export", "data", "ranks")
+SCRIPTS = {name: f"{name}.py" for name in ("evaluate", "compare", "data", "ranks")}
+SCRIPTS["export"] = "harness/export.py"
 
 
 def main() -> None:
     folder = Path(__file__).resolve().parent
     sys.path.insert(0, str(folder))
-    script = sys.argv.pop(1) if sys.argv[1:] and sys.argv[1] in SCRIPTS else "train"
-    runpy.run_path(str(folder / f"{script}.py"), run_name="__main__")
+    script = SCRIPTS[sys.argv.pop(1)] if sys.argv[1:] and sys.argv[1] in SCRIPTS else "train.py"
+    runpy.run_path(str(folder / script), run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -600,13 +600,15 @@ def merged_weights(network: Network) -> Iterator[tuple[str, Tensor]]:
         stock_name(f"{name}.{getattr(layer, 'parameter_name', 'weight')}"): layer
         for name, layer in adapted_layers(network.lm).items()
     }
-    for name, parameter in network.lm.named_parameters():
-        if ".lora_" in name:
-            continue
+    for name, parameter in stock_parameters(network.lm).items():
         weight = distributed.whole(parameter, network.device)
-        if layer := adapted.get(stock_name(name)):
+        if layer := adapted.get(name):
             weight = weight + adapter_change(layer, network.device)
-        yield stock_name(name), weight
+        yield name, weight
+
+
+def stock_parameters(lm: nn.Module) -> dict[str, nn.Parameter]:
+    return {stock_name(name): p for name, p in lm.named_parameters() if ".lora_" not in name}
 
 
 def stock_name(name: str) -> str:
@@ -653,7 +655,7 @@ def explained_failure(source: Source) -> Iterator[None]:
     path, key = source.path, source.key
     require(
         not is_checkpoint(path),
-        f"{key}: {path} is a checkpoint. Make it a model first: python export.py {path} out=DIR",
+        f"{key}: {path} is a checkpoint. Make it a model first: flatzero export {path} out=DIR",
     )
     require(
         not Path(path).is_dir() or Path(path, "config.json").is_file(),
@@ -675,6 +677,14 @@ def without_weights(source: Source, kind: Any = AutoModelForCausalLM) -> Any:
     config = from_pretrained(AutoConfig, source)
     with explained_failure(source), torch.device("meta"):
         return kind.from_config(config, trust_remote_code=source.trusted)
+
+
+def check_tensor_plans(config: Config, policy: Source) -> None:
+    """Before any weight is read."""
+    paths = {"critic.path": config.critic.path, "teacher.path": config.teacher.path}
+    for source in [policy, *(Source.of(config, key, path) for key, path in paths.items() if path)]:
+        lm = without_weights(source, kind_of(source))
+        tensor_parallel.check(lm, layers_of(lm), config.parallel.tensor, source.path)
 
 
 def context_length(source: Source) -> int | None:
@@ -875,15 +885,11 @@ def save_pretrained(
 ) -> None:
     """`weights` take the place of the model's parameters, which may be shards or have adapters."""
     if weights is not None:
-        buffers, saved = dict(policy.lm.named_buffers()), policy.lm.state_dict()
-        weights = weights | {name: buffers[name] for name in saved if name in buffers}
+        weights = weights | saved_buffers(policy.lm)
     # transformers loads generation configs that it refuses to save, such as top_k without
     # do_sample. That must not cost a run its model.
     with without_sampling_defaults(policy.lm):
         policy.lm.save_pretrained(folder, state_dict=weights)
-    if weights:  # transformers has recorded the dtype of the model's own, which may be narrower
-        policy.lm.config.dtype = next(iter(weights.values())).dtype
-        policy.lm.config.save_pretrained(folder)
     generation = copy.deepcopy(policy.lm.generation_config)
     ends = generation.eos_token_id
     ends = [ends] if isinstance(ends, int) else ends or []
@@ -891,3 +897,8 @@ def save_pretrained(
         generation.eos_token_id = ends + new  # the model has learned to stop there
     generation.to_json_file(folder / "generation_config.json")
     tokenizer.save_pretrained(folder)
+
+
+def saved_buffers(lm: Any) -> dict[str, Tensor]:
+    buffers = dict(lm.named_buffers())
+    return {name: buffers[name] for name in lm.state_dict() if name in buffers}

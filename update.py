@@ -60,23 +60,22 @@ def load_learner(config: Config, source: Source, policy: Policy) -> Learner:
     model.prepare_for_training(policy, config)
     reference = critic = None
     device, dtype, in_shares = policy.device, policy.dtype, config.parallel.splits_weights
+    if config.algo.advantage == "gae":
+        first = Source.of(config, "critic.path", path) if (path := config.critic.path) else source
+        stored = dtype if config.lora.rank else torch.float32
+        critic = model.load_critic(first, device, dtype, stored, in_shares)
+        require(
+            critic.vocab_size >= policy.vocab_size,
+            f"critic.path: {first.path} embeds fewer ids than the policy can sample",
+        )
+        say(f"critic     {first.path}; {model.choose_attention(critic, config.model.attention)}")
+        model.prepare_for_training(critic, config)
     if config.algo.kl_coef and config.lora.rank:
         reference = policy  # with its adapters off
     elif config.algo.kl_coef:  # from `source`, so that a resumed run is held to the same model
         reference = model.load_policy(source, device, dtype, dtype, in_shares)
         reference.requires_grad_(False).use(policy.kernel)
         model.prepare_for_training(reference, config)
-    if config.algo.advantage == "gae":
-        if config.critic.path:
-            source = Source.of(config, "critic.path", config.critic.path)
-        stored = dtype if config.lora.rank else torch.float32
-        critic = model.load_critic(source, device, dtype, stored, in_shares)
-        require(
-            critic.vocab_size >= policy.vocab_size,
-            f"critic.path: {source.path} embeds fewer ids than the policy can sample",
-        )
-        say(f"critic     {source.path}; {model.choose_attention(critic, config.model.attention)}")
-        model.prepare_for_training(critic, config)
     return make_learner(policy, reference, critic, config)
 
 

@@ -8,13 +8,14 @@ shard mode can resume. Nothing is pickled, which rules out torch's distributed c
 
 import errno
 import itertools
+import json
 import math
 import os
 import re
 import time
 import zlib
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -26,6 +27,8 @@ import yaml
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_utils import str_to_torch_dtype
 
 import distributed
 import model
@@ -56,6 +59,7 @@ SECONDS_FOR_LOCK = 2  # the ranks of a killed job take a moment to notice
 ENTRIES = ["config.yaml", "metrics.jsonl", "samples.jsonl", "curves.png", "eval", "checkpoints"]
 ENTRIES += [PROVENANCE, "init", "final", "tensorboard", "wandb"]
 OWN_FILE = re.compile(rf"rank-\d+\.safetensors|\.?{MARKER}(\.partial|\.damaged)?|\.tmp\w{{6}}")
+CODES = {dtype: code for code, dtype in str_to_torch_dtype.items()}  # in a safetensors file
 OPTIMISTIC = "the score that chose it is optimistic: for a fair one, evaluate it on other problems"
 
 Pieces = list[tuple[int, Any]]  # of one tensor: each one's first row, and a view of it on disk
@@ -228,20 +232,65 @@ def save(
 
 def save_final(run: Path, step: int, policy: model.Policy, tokenizer: Any, **origin: Any) -> None:
     """`origin` goes into the marker, as it does into a checkpoint's."""
-    is_main = distributed.rank() == 0
-    weights = {name: w.cpu().float() for name, w in model.merged_weights(policy) if is_main}
+    weights = model.merged_weights(policy)
 
     @distributed.main_only
     def write() -> None:
-        with replacing(run / "final") as folder:
+        with ExitStack() as after:
+            after.callback(deque, weights, 0)  # if it fails, the others are still gathering
+            folder = after.enter_context(replacing(run / "final"))
             folder.mkdir()  # transformers would make a run folder that has vanished
             try:
-                model.save_pretrained(policy, tokenizer, folder, weights)
-            except SafetensorError as error:
+                save_model(policy, tokenizer, folder, weights, torch.float32)
+            except (OSError, SafetensorError) as error:
                 raise UserError(f"cannot write {run / 'final'}: {error}") from None
             write_marker(folder, step, **origin)
 
+    if distributed.rank() > 0:
+        deque(weights, 0)  # gathering a shard takes every rank
     write()
+
+
+def save_model(
+    policy: model.Policy,
+    tokenizer: Any,
+    folder: Path,
+    weights: Iterable[tuple[str, Tensor]],
+    dtype: torch.dtype,
+) -> None:
+    """A Hugging Face folder, of which only a layer's weights are in memory at a time."""
+    lm, buffers = policy.lm, model.saved_buffers(policy.lm)
+    model.save_pretrained(policy, tokenizer, folder, {})
+    lm.config.dtype = dtype  # transformers has recorded that of the model's own weights
+    lm.config.save_pretrained(folder)
+
+    def as_stored(named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """Under the names of the model's own files, in which experts are not fused, say."""
+        for _, layer in itertools.groupby(named, lambda item: re.findall(r"\.\d+\.", item[0])[:1]):
+            yield from revert_weight_conversion(lm, {n: w.to(dtype) for n, w in layer}).items()
+        yield from revert_weight_conversion(lm, buffers).items()
+
+    stock = model.stock_parameters(lm).items()
+    shapes = as_stored((name, torch.empty(p.shape, device="meta")) for name, p in stock)
+    stream_safetensors(folder / "model.safetensors", dict(shapes), as_stored(weights))
+
+
+def stream_safetensors(
+    path: Path, shapes: dict[str, Tensor], tensors: Iterable[tuple[str, Tensor]]
+) -> None:
+    """The library writes a file only from tensors that are all in memory at once."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, like in sorted(shapes.items(), key=lambda item: -item[1].itemsize):  # so, aligned
+        offsets = [end, end := end + like.nbytes]
+        header[name] = {"dtype": CODES[like.dtype], "shape": like.shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, tensor in tensors:
+            file.seek(8 + len(text) + header[name]["data_offsets"][0])
+            file.write(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
 
 
 @distributed.main_only
@@ -339,12 +388,16 @@ def fill_weights(
     """Fill the trained parameters, and return them by their keys."""
     trained = {f"{role}/{n}": p for n, p in network.named_parameters() if p.requires_grad}
     for key, parameter in trained.items():
-        require(
-            shape(saved[f"{key}/weight"]) == (list(parameter.shape) or [1]),
-            f"{folder} does not fit {key}: the model has changed since the run began",
-        )
-        fill(parameter, saved[f"{key}/weight"])
+        fill_weight(parameter, key, saved, folder)
     return dict(trained)
+
+
+def fill_weight(weight: Tensor, key: str, saved: dict[str, Pieces], folder: Path) -> None:
+    require(
+        shape(saved[f"{key}/weight"]) == (list(weight.shape) or [1]),
+        f"{folder} does not fit {key}: the model has changed since the run began",
+    )
+    fill(weight, saved[f"{key}/weight"])
 
 
 def restore(run: Path, step: int, learner: Learner) -> list[bytes]:
@@ -414,3 +467,12 @@ class Saved(NamedTuple):
             model.add_adapters(policy, self.config.lora, seed=0)
         with opened(self.folder) as saved:
             fill_weights(policy, "policy", saved, self.folder)
+
+    def weights(self, policy: model.Policy) -> Iterator[tuple[str, Tensor]]:
+        """Of a run without LoRA, one at a time. `policy` holds the base, and stays as it is."""
+        with opened(self.folder) as saved:
+            for name, base in policy.lm.named_parameters():
+                weight = torch.empty(base.shape) if base.requires_grad else base
+                if base.requires_grad:
+                    fill_weight(weight, f"policy/lm.{name}", saved, self.folder)
+                yield name, weight

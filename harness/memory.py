@@ -16,7 +16,6 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import distributed
 import model
@@ -24,6 +23,7 @@ from attention import cache_width
 from config import Config, UserError
 from model import Source
 from rollout import CACHE_SHARE
+from support import tensor_parallel
 from support.console import say
 from support.logprobs import LOGITS_PER_SLICE
 
@@ -62,6 +62,8 @@ class Shape(NamedTuple):
     inner: int  # the MLP's width, or that of the experts which a token meets
     vocabulary: int
     cache: int  # for each token
+    in_layers: int  # parameters
+    planned: int  # those of them that parallel.tensor splits
 
 
 class Job(NamedTuple):
@@ -119,6 +121,8 @@ def shape_of(lm: Any, kept: Any, targets: list[str]) -> Shape:
         inner=max([experts, *map(max, linear.values())]),
         vocabulary=text.vocab_size,
         cache=cache_width(lm),
+        in_layers=sum(p.numel() for layer in layers for p in layer.parameters()),
+        planned=sum(tensor_parallel.planned_size(lm, layer) for layer in layers),
     )
 
 
@@ -130,8 +134,7 @@ def describe(
         first = lm
         if config.critic.path:
             own = Source.of(config, "critic.path", config.critic.path)
-            kinds = AutoModelForCausalLM, AutoModelForSequenceClassification
-            first = model.without_weights(own, kinds[model.is_classifier(own)])
+            first = model.without_weights(own, model.kind_of(own))
         critic = shape_of(first, first.base_model, config.lora.targets)
     ranks = distributed.world_size(), distributed.ranks_on_this_node()
     host = host_bytes(ranks[1]) - process_bytes()
@@ -151,25 +154,26 @@ def forecast(config: Config, job: Job) -> Forecast:
         host = 0 if job.device.type == "cpu" else held
         return Forecast({"weights": held, "cache": of_replies}, held, held + cache, host)
     parallel, rank, size = config.parallel, config.lora.rank, job.dtype.itemsize
-    is_sharded, is_offloaded = parallel.shard == "full", parallel.offload
-    is_offloaded &= job.device.type != "cpu"
-    shards = (job.ranks_a_node if parallel.within_node else job.ranks) if is_sharded else 1
+    is_split, is_offloaded = parallel.splits_weights, parallel.offload and job.device.type != "cpu"
     networks = [shape for shape in (job.policy, job.critic) if shape]
-    trained = [4 * (rank * shape.adapters or shape.parameters) for shape in networks]
     unchanged = networks if rank else [job.policy] if config.algo.kl_coef else []
     unchanged = [*unchanged, job.teacher] if job.teacher else unchanged
-    frozen = [frozen_bytes(job, shape) for shape in unchanged]
+    trained = [(4 * (rank * shape.adapters or shape.parameters), shape) for shape in networks]
+    frozen = [(frozen_bytes(job, shape), shape) for shape in unchanged]
+    mine = [total * share(config, job, shape) for total, shape in trained]
     parts: dict[str, float] = {
-        "weights": (sum(trained) + sum(frozen)) / shards,
-        "gradients": max(trained) / shards,
-        "optimizer": 2 * sum(trained) / (job.ranks if parallel.shard == "optimizer" else shards),
+        "weights": sum(mine) + sum(total * share(config, job, shape) for total, shape in frozen),
+        "gradients": max(mine),
+        "optimizer": 2 * sum(mine) / (job.ranks if parallel.shard == "optimizer" else 1),
     }
     host = sum(parts.values()) if is_offloaded else 0
     held = 0 if is_offloaded else parts["weights"] + parts["optimizer"]
 
     cache = copied = 0.0
     if not parallel.sampler_ranks:
-        copied = size * job.policy.parameters if is_sharded or (size < 4 and not rank) else 0
+        copied = size * job.policy.parameters if is_split or (size < 4 and not rank) else 0
+        if config.rollout.backend == "vllm":
+            copied = size * job.policy.parameters / config.rollout.ranks_per_engine
         parts["cache"], cache = cache_bytes(config, job, job.room - held - copied)
     if copied:
         parts["sampler's weights"] = copied
@@ -179,15 +183,27 @@ def forecast(config: Config, job: Job) -> Forecast:
     longest = job.prompt + config.rollout.max_tokens
     tokens = min(max(budget, longest), replies_a_rank(config, job) * longest)
     update = max(pass_bytes(config, job, shape, tokens) for shape in networks)
-    update += max(trained) if parallel.defer_reduce else 0 if is_offloaded else parts["gradients"]
+    if parallel.defer_reduce:
+        update += max(total for total, _ in trained) / parallel.tensor
+    elif not is_offloaded:
+        update += parts["gradients"]
 
-    # Start-up: a network is whole until it has been compared, beside autocast's copy of it.
-    loaded = max(frozen if rank else trained)
-    start = loaded * (1.5 if size < 4 and not rank else 1)
-    if job.teacher:  # it is compared too, beside the policy
-        start, loaded = start + frozen[-1], max(loaded, frozen[-1])
-    host = 0 if job.device.type == "cpu" else max(host, loaded)  # it is read on the host
+    # Start-up. A network is read on the host, and compared on the device before Adam has a state.
+    loaded, shape = max(trained + frozen)
+    start = 0.0
+    if is_split:  # only its embeddings, its output layer and a layer or two are ever whole
+        whole = loaded * (1 - shape.in_layers / shape.parameters * (1 - 2 / shape.layers))
+        start, loaded = whole + (0 if is_offloaded else parts["weights"]), loaded / job.ranks
+    host = 0 if job.device.type == "cpu" else max(host, loaded)
     return Forecast(parts, held, max(held + copied + cache, held + update, start), host)
+
+
+def share(config: Config, job: Job, shape: Shape) -> float:
+    """Of a network's weights, the part that a rank holds."""
+    parallel = config.parallel
+    across = min(job.ranks_a_node, job.ranks) if parallel.within_node else job.ranks
+    repeated = (shape.in_layers - shape.planned) * (parallel.tensor - 1) / shape.parameters
+    return (1 + repeated) / (across if parallel.shard == "full" else parallel.tensor)
 
 
 def frozen_bytes(job: Job, shape: Shape) -> float:
@@ -212,13 +228,18 @@ def cache_bytes(config: Config, job: Job, room: float) -> tuple[float, float]:
     cache: float = of_replies + (groups + copies) * job.prompt * per_token
     if job.device.type == "cuda":  # there, the batch shrinks until it fits
         cache = max(cache / batch, min(cache, CACHE_SHARE * room))
+    elif job.device.type == "cpu" and job.dtype == torch.float32 and job.policy.width >= 256:
+        cache += 4 * job.policy.matrices  # packed for oneDNN: see support/linear.py
     return of_replies, cache
 
 
 def pass_bytes(config: Config, job: Job, shape: Shape, tokens: int) -> float:
     """What one micro-batch adds, forward and backward."""
     size, parallel = job.dtype.itemsize, config.parallel
-    a_layer: float = tokens * (8 * shape.width + size * (7 * shape.width + 2 * shape.inner))
+    wide = 5 * shape.width + 2 * shape.inner  # within attention and the MLP
+    if parallel.tensor > 1:  # there, linear layers keep their inputs
+        wide = 2 * shape.width + (wide + shape.inner) // parallel.tensor
+    a_layer: float = tokens * (8 * shape.width + size * (2 * shape.width + wide))
     if config.lora.rank and size < 4:  # each adapter keeps a rounded copy of its input
         a_layer += tokens * size * (6 * shape.width + shape.inner)
     if config.lora.rank:  # peft makes a changed copy of the experts
@@ -231,10 +252,12 @@ def pass_bytes(config: Config, job: Job, shape: Shape, tokens: int) -> float:
     output_layer = shape.vocabulary * shape.width
     gradients = 0 if config.lora.rank else 2 * 4 * output_layer  # the embeddings' too
     converted = 0.0  # gathered from the shards, or rounded by autocast
-    if parallel.shard == "full" and parallel.reshard:
-        converted = 2 * output_layer + 3 * shape.parameters / shape.layers
-    elif parallel.shard == "full" or (size < 4 and not config.lora.rank):
-        converted = shape.parameters
+    gathered = shape.parameters - shape.planned * (1 - 1 / parallel.tensor)
+    if parallel.splits_weights and parallel.reshard:
+        ends = shape.parameters - shape.in_layers
+        converted = 2 * ends + 3 * (gathered - ends) / shape.layers
+    elif parallel.splits_weights or (size < 4 and not config.lora.rank):
+        converted = gathered
     return activations + logits + gradients + size * converted
 
 
@@ -250,7 +273,7 @@ def settings_that_fit(config: Config, job: Job, given: dict[str, Any]) -> str | 
             if getattr(getattr(config, section), name) != value:
                 setattr(getattr(changed, section), name, value)
                 words.append(f"{key}={value}".lower())
-        is_valid = changed.parallel.shard == "full" or config.parallel.shard != "full"
+        is_valid = not config.parallel.splits_weights or changed.parallel.shard != "optimizer"
         if is_valid and forecast(changed, job).fits(job):
             return " ".join(words)
     return None

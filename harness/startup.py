@@ -174,6 +174,8 @@ def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, 
             say(f"warning: the tiny model knows only its own {task} prompt. Set model.path")
         create_tiny(config, folder)
 
+    if config.parallel.tensor > 1:
+        model.check_tensor_plans(config, source)
     rows = first_rows(config, dataset)
     longest = max(len(ids) for _, ids in map(prompt_builder(config, tokenizer), rows))
     job = memory.describe(config, source, longest, device, dtype)

@@ -8,6 +8,7 @@ Every rank must make the same calls here, in the same order.
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,7 +28,7 @@ def can_read_rows(skeleton: nn.Module) -> bool:
 
 def reading_rows() -> AbstractContextManager[object]:
     """Around from_pretrained, which reads only this rank's part of a placeholder DTensor."""
-    mesh = DeviceMesh.from_group(dist.new_group(backend="gloo"), "cpu")
+    mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")
 
     def split(_: nn.Module, __: str, module: nn.Module | None) -> None:
         for name, p in module.named_parameters(recurse=False) if module is not None else ():
@@ -42,7 +43,7 @@ def reading_rows() -> AbstractContextManager[object]:
 def keep_rows(model: nn.Module, layers: list[nn.Module], device: torch.device) -> None:
     """Hollow out the layers' matrices, whether they were read in part or whole."""
     inside = {p for layer in layers for p in layer.parameters()}
-    new = {}
+    new: dict[Any, nn.Parameter] = {}
     for p in model.parameters():
         if isinstance(p, DTensor):
             new[p] = hollow(p, p.to_local().detach(), device)

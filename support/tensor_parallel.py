@@ -39,10 +39,15 @@ STYLES: dict[str, Any] = {
 
 def plan_for(lm: Any, layer: nn.Module) -> dict[str, str]:
     """The style of each module or parameter of the layer that the model's plan names."""
-    plan = lm.config.get_text_config().base_model_tp_plan or {}
+    plan = getattr(lm.config.get_text_config(), "base_model_tp_plan", None) or {}
     rules = {key.partition(".*.")[2]: style for key, style in plan.items() if ".*." in key}
     names = [name for name, _ in chain(layer.named_modules(), layer.named_parameters())]
     return {name: style for name in names for rule, style in rules.items() if fnmatch(name, rule)}
+
+
+def planned_size(lm: Any, layer: nn.Module) -> int:
+    planned = tuple(f"{name}." for name in plan_for(lm, layer))
+    return sum(p.numel() for name, p in layer.named_parameters() if name.startswith(planned))
 
 
 def check(lm: Any, layers: list[nn.Module], size: int, name: str) -> None:

@@ -6,6 +6,8 @@ import sys
 
 # Before torch starts: the tests run side by side, on models too small to gain from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
+if sys.platform == "linux":  # with more ranks than cores, Gloo's calls are several times faster so
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import pytest
 import torch

@@ -8,7 +8,7 @@ from helpers import ROOT, python
 
 from harness import compat
 
-COMMANDS = {"train", "evaluate", "compare", "export", "launch", "ranks"}
+COMMANDS = {"train", "evaluate", "compare", "launch", "ranks"}
 COMPONENTS = {"rollout", "model", "distributed", "reward", "attention", "objective", "episodes"}
 COMPONENTS |= {"update", "data", "config", "environment"}
 FILES = {

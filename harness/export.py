@@ -1,10 +1,11 @@
 """Write a checkpoint, a run's final/ or its newest weights as a Hugging Face folder.
 
-    python export.py runs/mine/checkpoints/step-200 out=model
-    python export.py runs/mine out=model dtype=bf16         # half the size
-    python export.py runs/mine out=adapter adapter=true     # a LoRA run's peft adapter alone
+    flatzero export runs/mine/checkpoints/step-200 out=model
+    flatzero export runs/mine out=model dtype=bf16         # half the size
+    flatzero export runs/mine out=adapter adapter=true     # a LoRA run's peft adapter alone
 
-Adapters are merged in fp32, before any rounding. It runs in one process, on the CPU.
+Adapters are merged in fp32, before any rounding. It runs in one process, on the CPU, and
+writes a layer at a time.
 """
 
 import copy
@@ -16,17 +17,17 @@ from typing import Literal
 
 import torch
 import transformers
+from safetensors import safe_open
 from safetensors.torch import save_file
 
 import model
 from config import Config, require
+from distributed import DTYPES
 from harness import records
-from harness.checkpoint import Saved
-from model import Policy, Source
+from harness.checkpoint import Saved, save_model
+from model import Policy, Source, merged_weights
 from support import cli
 from support.console import say
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 @dataclass
@@ -49,6 +50,16 @@ def weights_in(path: Path, adapter: bool) -> Path:
         say(f"This is the run's newest model. For its best, name {run / best['checkpoint']}")
     require(step, f"{run} has no checkpoint or final/ yet")
     return records.folders(run)[step] if step in steps else run / "final"
+
+
+def precision_of_files(source: Source) -> torch.dtype:
+    """In that precision, transformers maps the files and copies nothing."""
+    folder, kinds = Path(transformers.utils.cached_file(source.path, "config.json")).parent, set()
+    with model.explained_failure(source):
+        for path in folder.glob("model*.safetensors"):
+            with safe_open(path, "pt") as file:
+                kinds |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+    return torch.bfloat16 if kinds == {"BF16"} and not source.adapter else torch.float32
 
 
 def save_adapter(policy: Policy, base: str, dtype: torch.dtype, folder: Path) -> None:
@@ -74,15 +85,17 @@ def export(path: str | Path, options: Options) -> None:
     config = saved.config if saved else Config()
     if run_config and not saved:
         config = cli.load_config([str(run_config)])
-    source = Source.of(config, "export.py", saved.base if saved else str(folder))
+    source = Source.of(config, "export", saved.base if saved else str(folder))
     if options.adapter:
         require(config.lora.rank, f"adapter=true: {folder} was not trained with lora.rank")
         require(saved, f"adapter=true: {folder} has its adapters merged in. Name a checkpoint")
         require(not source.adapter, f"adapter=true: {folder} began from another adapter")
     tokenizer = model.load_tokenizer(source)
-    policy = model.load_policy(source, torch.device("cpu"), torch.float32)
-    if saved:
+    stored = precision_of_files(source)
+    policy = model.load_policy(source, torch.device("cpu"), stored, stored)
+    if saved and config.lora.rank:
         saved.load_into(policy, tokenizer)
+    weights = saved.weights(policy) if saved and not config.lora.rank else merged_weights(policy)
 
     with records.writing_to(out), records.replacing(out) as partial:
         partial.mkdir(parents=True)
@@ -90,8 +103,7 @@ def export(path: str | Path, options: Options) -> None:
             save_adapter(policy, source.path, dtype, partial)
             tokenizer.save_pretrained(partial)
         else:
-            weights = {name: weight.to(dtype) for name, weight in model.merged_weights(policy)}
-            model.save_pretrained(policy, tokenizer, partial, weights)
+            save_model(policy, tokenizer, partial, weights, dtype)
     kind = f"an adapter for {source.path}" if options.adapter else "a model"
     say(f"{folder} is now {kind}, in {options.dtype}: {out}")
 

@@ -17,9 +17,9 @@ from helpers import (
 )
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import export
 import train
 from config import UserError
+from harness import export
 
 PAIRS = uneven_pairs()
 
@@ -83,14 +83,14 @@ def test_a_sharded_runs_export_is_its_final_model(job, tmp_path):
     result = torchrun(2, "train.py", *job, "parallel.shard=full", "eval.every=0")
     assert result.returncode == 0, result.stderr
     shutil.move(tmp_path / "run/final", tmp_path / "final")
-    result = python("export.py", tmp_path / "run", f"out={tmp_path / 'model'}")
+    result = python("launch.py", "export", tmp_path / "run", f"out={tmp_path / 'model'}")
     assert result.returncode == 0, result.stderr
     assert torch.equal(weights_of(tmp_path / "model"), weights_of(tmp_path / "final"))
     vocabularies = [AutoTokenizer.from_pretrained(tmp_path / n).vocab for n in ("model", "final")]
     assert vocabularies[0] == vocabularies[1]
     with pytest.raises(UserError, match="holds something already"):
         export.main([str(tmp_path / "run"), f"out={tmp_path / 'model'}"])
-    with pytest.raises(UserError, match=r"is a checkpoint.*export\.py"):
+    with pytest.raises(UserError, match=r"is a checkpoint.*flatzero export"):
         run_training(*job, f"model.path={tmp_path}/run/checkpoints/step-3", f"out={tmp_path}/next")
 
 

@@ -1,0 +1,150 @@
+"""The memory estimate: the sizing table that it gives, and how it compares with measured peaks.
+
+    python benchmarks/sizing.py table                # computed, so it needs no GPU and no model
+    python benchmarks/sizing.py loading algo/ppo     # a rank's peak while the networks load
+    python benchmarks/sizing.py step parallel.shard=full parallel.tensor=2
+
+The last two run on the CPU, on a random model of SmolLM2-360M's size with heads that divide by 4.
+A peak is the highest resident size of any of the 4 trainers, less what it had before loading.
+"""
+
+import argparse
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import distributed
+import model
+import train
+from harness import memory, startup, tiny
+from support import cli
+from support.console import say
+
+SIZES = ["hidden_size", "intermediate_size", "num_hidden_layers"]
+SIZES += ["num_attention_heads", "num_key_value_heads", "vocab_size", "tie_word_embeddings"]
+QWEN = {  # Qwen2.5's, from its configs
+    "0.5B": (896, 4864, 24, 14, 2, 151_936, True),
+    "1.5B": (1536, 8960, 28, 12, 2, 151_936, True),
+    "3B": (2048, 11008, 36, 16, 2, 151_936, True),
+    "7B": (3584, 18944, 28, 28, 4, 152_064, False),
+    "14B": (5120, 13824, 48, 40, 8, 152_064, False),
+    "32B": (5120, 27648, 64, 40, 8, 152_064, False),
+}
+MEASURED = (960, 2560, 32, 12, 4, 49_152, True)
+USABLE = 0.9  # of a card, after CUDA's context, NCCL's buffers and the allocator's waste
+TRAINERS = 4
+JOB = ["tiny", "model.device=cpu", "steps=2", "rollout.prompts=4", "rollout.samples=4"]
+JOB += ["rollout.max_tokens=48", "algo.entropy_coef=0.01", "eval.every=0", "save.every=0"]
+
+
+def smallest_layout(path: str, card: float, given: list[str]) -> str:
+    """The fewest cards, and on those the cheapest settings, with the whole batch's cache."""
+    base = ["countdown", "algo/grpo", f"model.path={path}", *given]
+    cuda, source = torch.device("cuda"), model.Source(path)
+    job = memory.describe(cli.load_config(base), source, 150, torch.device("cpu"), torch.bfloat16)
+    engines = {"": []} | {
+        f", vLLM {size}": ["rollout.backend=vllm", f"rollout.tensor_parallel_size={size}"]
+        for size in (2, 4, 8)
+    }
+    for cards in (1, 2, 4, 8, 16, 32, 64):
+        job = job._replace(device=cuda, room=USABLE * card, host_room=math.inf, ranks=cards)
+        for engine, words in engines.items():
+            for shard in ("none", "optimizer", "full"):
+                for name, savings in SAVINGS.items():
+                    config = cli.load_config([*base, *words, f"parallel.shard={shard}", *savings])
+                    if config.rollout.ranks_per_engine <= cards and fits(config, job, card):
+                        return f"{cards}" + f" {shard}" * (shard != "none") + name + engine
+    return "over 64"
+
+
+SAVINGS = {
+    "": [],
+    ", short": ["optim.micro_batch_tokens=1024"],
+    ", recompute": ["model.recompute=true"],
+    ", short, recompute": ["optim.micro_batch_tokens=1024", "model.recompute=true"],
+}
+
+
+def fits(config: cli.Config, job: memory.Job, card: float) -> bool:
+    expected = memory.forecast(config, job)
+    sampling = expected.parts.get("sampler's weights", 0) + expected.parts["cache"]
+    if config.rollout.backend == "vllm" and sampling > config.rollout.vllm_memory * card:
+        return False
+    return expected.fits(job) and expected.held + sampling <= job.room
+
+
+def table() -> None:
+    print("| Qwen2.5 | 24 GB | 24 GB, LoRA | 80 GB | 80 GB, LoRA |\n|---|---|---|---|---|")
+    for name, sizes in QWEN.items():
+        with tempfile.TemporaryDirectory() as path:
+            AutoConfig.for_model("qwen2", **dict(zip(SIZES, sizes, strict=True))).save_pretrained(
+                path
+            )
+            ways = [(card, given) for card in (24e9, 80e9) for given in ([], ["lora.rank=32"])]
+            print(f"| {name} | {' | '.join(smallest_layout(path, *way) for way in ways)} |")
+
+
+def measure(part: str, settings: list[str]) -> None:
+    """On each rank. `whole` is `loading` with every network read whole, and then sharded."""
+    describe, load_learner, load_weights = memory.describe, startup.load_learner, model.load_weights
+    seen = {}
+
+    def before_loading(config: cli.Config, *args: object) -> memory.Job:
+        job = describe(config, *args)  # type: ignore[arg-type]
+        seen.update(bare=memory.process_bytes(), estimate=memory.forecast(config, job).peak)
+        return job
+
+    def report() -> None:
+        peak = max(distributed.gather([memory.process_bytes() - seen["bare"]]))
+        estimate = f", estimate {seen['estimate'] / 1e9:.2f} GB" * (part == "step")
+        say(f"RESULT {part}: peak {peak / 1e9:.2f} GB{estimate}")
+
+    def stop_after_loading(*args: object) -> None:
+        load_learner(*args)  # type: ignore[arg-type]
+        report()
+        sys.exit()
+
+    memory.describe = before_loading  # type: ignore[assignment]
+    if part != "step":
+        startup.load_learner = stop_after_loading  # type: ignore[assignment]
+    if part == "whole":
+        model.load_weights = lambda *args: load_weights(*args[:3])  # type: ignore[assignment]
+    with mock.patch("harness.log.Log.plot", lambda _: report()):  # after the last step
+        train.train(settings)
+
+
+def launch(part: str, settings: list[str]) -> None:
+    if sys.platform == "linux":  # with more ranks than cores, Gloo is several times faster so
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    config = cli.load_config([*JOB, *settings])
+    with tempfile.TemporaryDirectory() as folder:
+        shape = AutoConfig.for_model("llama", **dict(zip(SIZES, MEASURED, strict=True)))
+        AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16).save_pretrained(folder)
+        tiny.tokenizer_for(config).save_pretrained(folder)
+        command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+        command += [f"--nproc-per-node={TRAINERS + config.parallel.sampler_ranks}", __file__]
+        job = [*JOB, f"model.path={folder}", "parallel.shard=full", *settings]
+        for own in ["whole", "loading"] if part == "loading" else [part]:
+            subprocess.run([*command, own, *job, f"out={folder}/{own}"], check=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("part", choices=["table", "loading", "whole", "step"])
+    parser.add_argument("settings", nargs="*")
+    args = parser.parse_args()
+    if args.part == "table":
+        table()
+    else:
+        (measure if "RANK" in os.environ else launch)(args.part, args.settings)
