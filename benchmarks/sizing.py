@@ -9,11 +9,13 @@ A peak is the highest resident size of any of the 4 trainers, less what it had b
 """
 
 import argparse
+import itertools
 import math
 import os
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -25,7 +27,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import distributed
 import model
 import train
+from config import Config
 from harness import memory, startup, tiny
+from rollout import CACHE_SHARE
 from support import cli
 from support.console import say
 
@@ -40,6 +44,14 @@ QWEN = {  # Qwen2.5's, from its configs
     "32B": (5120, 27648, 64, 40, 8, 152_064, False),
 }
 MEASURED = (960, 2560, 32, 12, 4, 49_152, True)
+WAYS = [  # to need less; those of a later line are used up first
+    {"": ""} | {f"T{n}": f"parallel.tensor={n}" for n in (2, 4, 8)},
+    {"": ""}
+    | {f"V{n}": f"rollout.backend=vllm rollout.tensor_parallel_size={n}" for n in (2, 4, 8)},
+    {"": "", "O": "parallel.shard=optimizer", "F": "parallel.shard=full"},
+    {"": "", "R": "model.recompute=true"},
+    {"": "", "M": "optim.micro_batch_tokens=1024"},
+]
 USABLE = 0.9  # of a card, after CUDA's context, NCCL's buffers and the allocator's waste
 TRAINERS = 4
 JOB = ["tiny", "model.device=cpu", "steps=2", "rollout.prompts=4", "rollout.samples=4"]
@@ -47,39 +59,33 @@ JOB += ["rollout.max_tokens=48", "algo.entropy_coef=0.01", "eval.every=0", "save
 
 
 def smallest_layout(path: str, card: float, given: list[str]) -> str:
-    """The fewest cards, and on those the cheapest settings, with the whole batch's cache."""
-    base = ["countdown", "algo/grpo", f"model.path={path}", *given]
-    cuda, source = torch.device("cuda"), model.Source(path)
-    job = memory.describe(cli.load_config(base), source, 150, torch.device("cpu"), torch.bfloat16)
-    engines = {"": []} | {
-        f", vLLM {size}": ["rollout.backend=vllm", f"rollout.tensor_parallel_size={size}"]
-        for size in (2, 4, 8)
-    }
+    """The fewest cards, and on those the cheapest settings."""
+    base = ["countdown", "algo/grpo", f"model.path={path}", "rollout.max_batch=32", *given]
+    source, cpu = model.Source(path), torch.device("cpu")
+    job = memory.describe(cli.load_config(base), source, 150, cpu, torch.bfloat16)
+    job = job._replace(device=torch.device("cuda"), room=USABLE * card, host_room=math.inf)
+    ways = [dict(way) for way in itertools.product(*(own.items() for own in WAYS))]
+    configs = {}
+    for way in ways:
+        with suppress(cli.UserError):
+            configs[" ".join(filter(None, way))] = cli.load_config(
+                base + " ".join(way.values()).split()
+            )
     for cards in (1, 2, 4, 8, 16, 32, 64):
-        job = job._replace(device=cuda, room=USABLE * card, host_room=math.inf, ranks=cards)
-        for engine, words in engines.items():
-            for shard in ("none", "optimizer", "full"):
-                for name, savings in SAVINGS.items():
-                    config = cli.load_config([*base, *words, f"parallel.shard={shard}", *savings])
-                    if config.rollout.ranks_per_engine <= cards and fits(config, job, card):
-                        return f"{cards}" + f" {shard}" * (shard != "none") + name + engine
+        for name, config in configs.items():
+            if fits(config, job._replace(ranks=cards)):
+                return f"{cards}: {name}" if name else str(cards)
     return "over 64"
 
 
-SAVINGS = {
-    "": [],
-    ", short": ["optim.micro_batch_tokens=1024"],
-    ", recompute": ["model.recompute=true"],
-    ", short, recompute": ["optim.micro_batch_tokens=1024", "model.recompute=true"],
-}
-
-
-def fits(config: cli.Config, job: memory.Job, card: float) -> bool:
-    expected = memory.forecast(config, job)
-    sampling = expected.parts.get("sampler's weights", 0) + expected.parts["cache"]
-    if config.rollout.backend == "vllm" and sampling > config.rollout.vllm_memory * card:
-        return False
-    return expected.fits(job) and expected.held + sampling <= job.room
+def fits(config: Config, job: memory.Job) -> bool:
+    """With the cache of a whole batch, which a run would shrink if it had to."""
+    expected, tensor = memory.forecast(config, job), config.parallel.tensor
+    sampling = expected.parts.get("sampler's weights", 0) + expected.parts["cache"] / CACHE_SHARE
+    if config.rollout.backend == "vllm":
+        sampling = sampling / CACHE_SHARE
+    divides = job.ranks % config.rollout.ranks_per_engine == job.ranks % tensor == 0
+    return divides and expected.fits(job) and expected.held + sampling <= job.room
 
 
 def table() -> None:
@@ -96,9 +102,9 @@ def table() -> None:
 def measure(part: str, settings: list[str]) -> None:
     """On each rank. `whole` is `loading` with every network read whole, and then sharded."""
     describe, load_learner, load_weights = memory.describe, startup.load_learner, model.load_weights
-    seen = {}
+    seen: dict[str, float] = {}
 
-    def before_loading(config: cli.Config, *args: object) -> memory.Job:
+    def before_loading(config: Config, *args: object) -> memory.Job:
         job = describe(config, *args)  # type: ignore[arg-type]
         seen.update(bare=memory.process_bytes(), estimate=memory.forecast(config, job).peak)
         return job
@@ -117,7 +123,7 @@ def measure(part: str, settings: list[str]) -> None:
     if part != "step":
         startup.load_learner = stop_after_loading  # type: ignore[assignment]
     if part == "whole":
-        model.load_weights = lambda *args: load_weights(*args[:3])  # type: ignore[assignment]
+        model.load_weights = lambda *args: load_weights(*args[:3])
     with mock.patch("harness.log.Log.plot", lambda _: report()):  # after the last step
         train.train(settings)
 

@@ -28,7 +28,8 @@ def can_read_rows(skeleton: nn.Module) -> bool:
 
 def reading_rows() -> AbstractContextManager[object]:
     """Around from_pretrained, which reads only this rank's part of a placeholder DTensor."""
-    mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")
+    world: Any = dist.group.WORLD
+    mesh = DeviceMesh.from_group(world, "cpu")
 
     def split(_: nn.Module, __: str, module: nn.Module | None) -> None:
         for name, p in module.named_parameters(recurse=False) if module is not None else ():

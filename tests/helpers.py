@@ -190,7 +190,9 @@ class LiveTensors(TorchDispatchMode):
         self.storages, self.peak = {}, 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **kwargs or {})
+        return self.count(func(*args, **kwargs or {}))
+
+    def count(self, result):
         if isinstance(result, torch.Tensor):
             storage = torch.multiprocessing.reductions.StorageWeakRef(result.untyped_storage())
             self.storages[storage.cdata] = storage, result.untyped_storage().nbytes()

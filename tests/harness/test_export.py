@@ -15,6 +15,7 @@ from helpers import (
     uneven_pairs,
     weights_of,
 )
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import train
@@ -106,3 +107,24 @@ def test_adapters_are_refused_on_another_base(trained, tmp_path):
     save_lm(random_lm(initializer_range=0.1), tmp_path / "base")
     with pytest.raises(UserError, match="adapters for another model"):
         export.main([str(run), f"out={tmp_path / 'model'}"])
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt2", "gemma3_text", "glm4_moe"])
+def test_a_streamed_file_has_what_transformers_would_write(family, tmp_path):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    lm = random_lm(family, **experts if family == "glm4_moe" else {})  # which has saved buffers
+    export.main([save_lm(lm, tmp_path / "stock"), f"out={tmp_path / 'ours'}"])
+    ours, stock = (load_file(tmp_path / name / "model.safetensors") for name in ("ours", "stock"))
+    torch.testing.assert_close(ours, stock, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("files", ["bf16", "mixed"])
+def test_a_base_is_held_in_bf16_only_if_that_rounds_nothing(files, tmp_path, monkeypatch):
+    lm = random_lm().bfloat16()
+    if files == "mixed":
+        lm.lm_head.weight.data = torch.randn(lm.lm_head.weight.shape)
+    held, save = [], export.save_model
+    monkeypatch.setattr(export, "save_model", lambda p, *a: held.append(p.dtype) or save(p, *a))
+    export.main([save_lm(lm, tmp_path / "base"), f"out={tmp_path / 'model'}"])
+    assert held == [torch.bfloat16 if files == "bf16" else torch.float32]
+    assert torch.equal(weights_of(tmp_path / "model"), weights_of(tmp_path / "base").float())

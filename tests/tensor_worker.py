@@ -1,0 +1,88 @@
+"""Started by test_tensor_parallel.py: short runs with split layers, under one launch."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, SMALL_TINY, random_lm, run_training, save_lm
+
+from config import UserError
+from support import tensor_parallel
+
+# Fewer tokens a pass than a rank has, and two updates, of which the second reaches a critic's body.
+JOB = [*SMALL_TINY, f"reward.function={ROOT}/tests/cases/noise.py:grade", "eval.every=0", "steps=1"]
+JOB += ["rollout.prompts=3", "rollout.samples=3", "rollout.max_tokens=10", "algo.epochs=2"]
+JOB += ["optim.micro_batch_tokens=30", "algo.entropy_coef=0"]
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 256, "initializer_range": 0.05}
+MODELS = {
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {"intermediate_size": 50}),  # whose halves do not shard evenly
+    "wide": ("qwen3", WIDE),  # from this width on, backward makes some activations again
+    "phi3": ("phi3", {}),  # fused layers, whose outputs its plan gathers
+    "gemma": ("gemma3_text", {}),
+}
+CASES = {
+    f"{name}-{objective}": (name, f"algo/{objective}")
+    for name in ("llama", "qwen2", "qwen3")
+    for objective in ("grpo", "ppo")
+}
+DEFERRED = "parallel.shard=full parallel.reshard=false parallel.defer_reduce=true"
+OTHERS = {  # on four ranks only
+    "wide": ("wide", "algo/grpo"),
+    "gathered": ("phi3", "algo/grpo lora.rank=2"),
+    "lora": ("qwen3", "algo/ppo lora.rank=2"),
+    "recompute": ("gemma", "algo/ppo model.recompute=true algo.entropy_coef=0.02"),
+    "deferred": ("qwen3", f"algo/grpo {DEFERRED}"),
+    "offload": ("qwen3", "algo/grpo parallel.shard=full parallel.offload=true"),
+    "idle": ("qwen3", "algo/ppo rollout.prompts=1 rollout.backend=hf"),
+    "teacher": ("qwen3", "teacher.path={models}/llama rollout.lag=1"),
+    "sft": ("qwen3", "algo/sft eval.every=1 eval.size=3"),
+}
+RESUMED = ("qwen3", "algo/ppo eval.size=3 eval.every=3")
+
+
+def save_models(folder):
+    for name, (family, changes) in MODELS.items():
+        lm = random_lm(family, **changes)
+        for parameter in lm.parameters():  # biases begin as zeros, and norms as ones
+            parameter.data += 0.1 * torch.randn_like(parameter) * (parameter.dim() == 1)
+        save_lm(lm, folder / name)
+
+
+def run(folder, out, case, *args):
+    """`folder` has the models."""
+    name, settings = case
+    words = [word.format(models=folder) for word in settings.split()]
+    return run_training(*JOB, f"model.path={folder / name}", *words, *args, f"out={folder / out}")
+
+
+def main(folder, layout):
+    tensor, full = "parallel.tensor=2", "parallel.shard=full"
+    if layout == "2+1":
+        apart = "parallel.sampler_ranks=1", "rollout.lag=1"
+        run(folder, "2+1/apart", RESUMED, tensor, *apart, "steps=3")
+        return
+    own = [tensor, full] if layout == "2x2" else [tensor]
+    for name, case in (CASES | OTHERS if layout == "2x2" else CASES).items():
+        run(folder, f"{layout}/{name}", case, *own)
+    if layout == "2":
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match="once it is"):
+            patch.setattr(tensor_parallel, "split", split_off_by_one_head)
+            run(folder, "2/wrong", CASES["llama-grpo"], *own)
+        return
+    run(folder, "2x2/copies", CASES["qwen3-ppo"], tensor)  # two groups, each with all weights
+    run(folder, "2x2/bf16", CASES["qwen3-ppo"], *own, "model.dtype=bf16")
+    for out, steps in [("whole", 3), ("paused", 2), ("resumed", 2), ("resumed", 3), ("moved", 3)]:
+        run(folder, f"2x2/{out}", RESUMED, *own, f"steps={steps}", "eval.every=1")
+
+
+def split_off_by_one_head(lm, layer, mesh, split=tensor_parallel.split):
+    weight = layer.self_attn.o_proj.weight
+    weight.data = weight.data.roll(layer.self_attn.head_dim, dims=1)
+    split(lm, layer, mesh)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])
