@@ -28,7 +28,7 @@ import distributed
 import model
 import train
 from config import Config
-from harness import memory, startup, tiny
+from harness import memory, tiny
 from rollout import CACHE_SHARE
 from support import cli
 from support.console import say
@@ -101,30 +101,26 @@ def table() -> None:
 
 def measure(part: str, settings: list[str]) -> None:
     """On each rank. `whole` is `loading` with every network read whole, and then sharded."""
-    describe, load_learner, load_weights = memory.describe, startup.load_learner, model.load_weights
     seen: dict[str, float] = {}
 
-    def before_loading(config: Config, *args: object) -> memory.Job:
-        job = describe(config, *args)  # type: ignore[arg-type]
+    def before_loading(config: Config, job: memory.Job) -> None:
         seen.update(bare=memory.process_bytes(), estimate=memory.forecast(config, job).peak)
-        return job
 
-    def report() -> None:
+    def report(*_: object, **__: object) -> None:
         peak = max(distributed.gather([memory.process_bytes() - seen["bare"]]))
         estimate = f", estimate {seen['estimate'] / 1e9:.2f} GB" * (part == "step")
         say(f"RESULT {part}: peak {peak / 1e9:.2f} GB{estimate}")
+        if part != "step":
+            sys.exit()
 
-    def stop_after_loading(*args: object) -> None:
-        load_learner(*args)  # type: ignore[arg-type]
-        report()
-        sys.exit()
-
-    memory.describe = before_loading  # type: ignore[assignment]
-    if part != "step":
-        startup.load_learner = stop_after_loading  # type: ignore[assignment]
-    if part == "whole":
-        model.load_weights = lambda *args: load_weights(*args[:3])
-    with mock.patch("harness.log.Log.plot", lambda _: report()):  # after the last step
+    load = model.load_weights
+    with (
+        mock.patch("harness.memory.report", before_loading),
+        mock.patch(
+            "harness.checkpoint.save_final" if part == "step" else "update.make_learner", report
+        ),
+        mock.patch("model.load_weights", (lambda *a: load(*a[:3])) if part == "whole" else load),
+    ):
         train.train(settings)
 
 
