@@ -1,4 +1,4 @@
-"""Devices, process groups, sums, sharding, the link to sampler ranks, and stopping together.
+"""Devices, process groups, sums, sharding, and stopping together.
 
 Ranks work alone through their shares of a step and meet in sums, so they may have unequal work, or
 none. With split weights they also meet in every layer, and `in_lockstep` evens that out.
@@ -9,16 +9,13 @@ import itertools
 import logging
 import math
 import os
-import pickle
 import re
 import signal
-import sys
 import tempfile
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from datetime import timedelta
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -32,20 +29,14 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from config import ParallelConfig, UserError, require
 from support import spread, tensor_parallel
-from support.console import printable
+from support.console import Interrupted, end_now
+from support.link import ANOTHER_ENDED, LONGEST_WAIT, LOST_PEER, Link
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-LONGEST_WAIT = timedelta(hours=2)  # for the rank with the longest replies, or for a slow disk
 PATIENCE = 60  # seconds that a failed rank waits to hear that the others have failed too
-PULSE = 0.25  # seconds between two looks at whether all ranks of a Link are alive
-GRACE = 2  # seconds that a rank has to end by itself, once another has failed
-LONGEST_SILENCE = timedelta(minutes=5)  # of a node that is down, or of a call that holds the GIL
-BUSY, DONE = "busy", "done"
-LOST_PEER = re.compile(r"Connection (closed|reset) by peer")
-ANOTHER_ENDED = "another rank has ended: see its error"
 # The CPU's allocator, vLLM's and CUDA's libraries raise a plain RuntimeError.
 OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator|out of memory|_ALLOC_FAILED", re.IGNORECASE)
 SLOW_GATHER_WARNER = "torch.distributed.tensor._redistribute"  # that two axes take two steps
@@ -136,7 +127,7 @@ def process_group(
         backend = f"cpu:gloo,{device.type}:{backend}"
     side = range(ranks)
     if sampler_ranks:
-        link = Link(store, me, ranks - sampler_ranks, ranks, device)
+        link = Link(store, me, ranks - sampler_ranks, ranks, backend.endswith("nccl"))
         side = side[link.trainers :] if link.is_sampler else side[: link.trainers]
         store = dist.PrefixStore(f"from-{side.start}", store)
     dist.init_process_group(backend, None, LONGEST_WAIT, len(side), side.index(me), store)
@@ -238,104 +229,6 @@ def in_turn() -> Iterator[None]:
     finally:
         for _ in range(rank(), world_size()):
             gather([])
-
-
-# --- Between trainers and sampler ranks -----------------------------------------------------------
-class Link:
-    """The first trainer tells all samplers, and each sampler answers each trainer."""
-
-    current: "Link | None" = None  # after an error, until the next run replaces its side's world
-
-    def __init__(self, store: Any, me: int, trainers: int, ranks: int, device: torch.device):
-        def group(kind: Any, name: str, members: Sequence[int], wait: timedelta) -> Any:
-            own = dist.PrefixStore(name, store)
-            return kind(own, members.index(me), len(members), wait) if me in members else None
-
-        self.me, self.trainers, self.samplers = me, trainers, range(trainers, ranks)
-        self.is_sampler = me in self.samplers
-        self.messages = group(dist.ProcessGroupGloo, "messages", range(ranks), LONGEST_WAIT)
-        self.pulse = group(dist.ProcessGroupGloo, "pulse", range(ranks), LONGEST_SILENCE)
-        self.has_nccl = choose_backend(device) == "nccl"
-        kind = dist.ProcessGroupNCCL if self.has_nccl else dist.ProcessGroupGloo
-        self.weights = group(kind, "weights", [0, *self.samplers], LONGEST_WAIT)
-        self.has_left = threading.Event()
-        self.problem: str | None = None  # this rank's, or one that it has heard of
-
-    def send(self, message: Any, to: int) -> None:
-        body = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
-        for tensor in torch.tensor([len(body)]), body:
-            self.messages.send([tensor], to, 0).wait()
-
-    def receive(self, source: int) -> Any:
-        self.messages.recv([size := torch.tensor([0])], source, 0).wait()
-        self.messages.recv([body := torch.empty(int(size), dtype=torch.uint8)], source, 0).wait()
-        return pickle.loads(body.numpy().data)
-
-    def tell(self, message: Any) -> None:
-        for sampler in self.samplers if self.me == 0 else ():
-            self.send(message, sampler)
-
-    def hear(self) -> Any:
-        if isinstance(message := self.receive(0), Interrupted):
-            raise message
-        return message
-
-    def answer(self, message_for: Callable[[int], Any]) -> None:
-        for trainer in range(self.trainers):
-            self.send(message_for(trainer), trainer)
-
-    def answers(self) -> list[Any]:
-        return [self.receive(sampler) for sampler in self.samplers]
-
-    def broadcast(self, tensor: Tensor) -> None:
-        """From the first trainer's device to the samplers'."""
-        if self.weights is not None:
-            sent = tensor if self.has_nccl else tensor.cpu()
-            self.weights.broadcast(sent, 0).wait()
-            tensor.copy_(sent)
-
-    @contextmanager
-    def watched(self) -> Iterator[None]:
-        """End this rank soon after any other, however long the work or the NCCL call it is in."""
-        Link.current, watcher = self, threading.Thread(target=self.watch, daemon=True)
-        watcher.start()
-        try:
-            yield
-        except Interrupted:  # all ranks raise it together
-            raise
-        except BaseException as error:
-            if isinstance(error, RuntimeError) and LOST_PEER.search(str(error)):
-                watcher.join(2 * PULSE)
-                raise UserError(self.problem or ANOTHER_ENDED) from None
-            cause = error if isinstance(error, UserError) else repr(error)
-            self.problem = self.problem or f"rank {self.me}: {cause}"
-            raise
-        finally:
-            self.has_left.set()
-            watcher.join(GRACE if self.problem else None)
-            del self.messages  # which wakes the ranks that wait for one
-            if not self.problem:
-                Link.current = None
-                if self.weights is not None:
-                    self.weights.shutdown()
-
-    def watch(self) -> None:
-        """All ranks share their state, until all are done or one has failed."""
-        states = [BUSY]
-        try:
-            while set(states) - {DONE} == {BUSY}:
-                mine = (self.problem or DONE) if self.has_left.wait(PULSE) else BUSY
-                rows = torch.zeros(self.samplers.stop, 1024, dtype=torch.uint8)
-                text = list(mine.encode(errors="replace")[:1024])
-                rows[self.me, : len(text)] = torch.tensor(text)
-                self.pulse.allreduce([rows]).wait()
-                states = [bytes(row).rstrip(b"\0").decode(errors="ignore") for row in rows.numpy()]
-        except RuntimeError as error:
-            is_lost = LOST_PEER.search(str(error))
-            states = [ANOTHER_ENDED if is_lost else f"a rank has been silent for {LONGEST_SILENCE}"]
-        self.problem = next((state for state in states if state not in (BUSY, DONE)), None)
-        if self.problem and not self.has_left.wait(GRACE):
-            end_now(self.problem)
 
 
 # --- Dealing out work -----------------------------------------------------------------------------
@@ -554,12 +447,6 @@ def clip_gradients(parameters: Sequence[Tensor], max_norm: float) -> float:
 NOTICE = b"\nStopping at the next point where the run can be saved. Ctrl-C again stops at once.\n"
 
 
-def end_now(problem: str) -> None:
-    """From another thread, when the main one may be where no exception reaches it."""
-    print(printable(f"error: {problem}"), file=sys.stderr, flush=True)
-    os._exit(1)
-
-
 @contextmanager
 def unless_alone(problem: str) -> Iterator[None]:
     """For a rank that has failed while others may wait for it in a library's own collectives.
@@ -573,10 +460,6 @@ def unless_alone(problem: str) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
-
-
-class Interrupted(KeyboardInterrupt):
-    """Its one argument is the signal's number."""
 
 
 class Signals:

@@ -161,11 +161,8 @@ BUILT_IN = {"guess": Guess, "guess_blind": BlindGuess, "python": python, "calcul
 
 
 def load(key: str, spec: str) -> Any:
-    try:
-        return BUILT_IN.get(spec) or reward.load_function(spec)
-    except UserError as error:
-        problem = str(error).replace("reward.function", key, 1)
-        raise UserError(problem.replace("no function named", "nothing callable named")) from None
+    kind = "class" if key == "rollout.env" else "function"
+    return BUILT_IN.get(spec) or reward.load_function(spec, key, kind)
 
 
 def schema_of(spec: str) -> dict[str, Any]:

@@ -374,18 +374,18 @@ def load_file(path: Path) -> Any:
 
 
 @cache  # for one run: an edit takes effect in the next, and never in the middle of one
-def load_function(spec: str) -> Grader:
+def load_function(spec: str, key: str = "reward.function", kind: str = "function") -> Grader:
     file, _, name = spec.rpartition(":")
     if spec.startswith(IN_MEMORY):
         require(spec in PASSED, f"pass the grader {name} to train() again, or set reward.function")
         return PASSED[spec]
-    require((path := file_of(spec)).is_file(), f"reward.function: there is no file {file}")
+    require((path := file_of(spec)).is_file(), f"{key}: there is no file {file}")
     try:
         module = load_file(path)
     except (Exception, SystemExit) as error:
-        raise UserError(f"reward.function: {file} {describe(error, path)} on import") from error
+        raise UserError(f"{key}: {file} {describe(error, path)} on import") from error
     function: Any = getattr(module, name, None)
-    require(callable(function), f"reward.function: {file} has no function named {name}")
+    require(callable(function), f"{key}: {file} has no {kind} named {name}")
     return function
 
 

@@ -27,7 +27,7 @@ if __name__ == "__main__":
     command_line_config = cli.read_command_line(sys.argv[1:], "train.py", TASKS)
 
 from config import Config
-from distributed import Interrupted, Link
+from distributed import Interrupted
 from episodes import Actor
 from evaluate import evaluate
 from harness import checkpoint, lag, startup
@@ -36,6 +36,7 @@ from harness.metrics import summarize_step
 from harness.records import Record, read_lines
 from reward import Grader
 from support.console import say
+from support.link import Link
 from support.rows import Row
 from update import Learner, annotate, assign_advantages, update
 

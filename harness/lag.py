@@ -26,11 +26,12 @@ import distributed
 import model
 from config import Config
 from data import Data
-from distributed import Interrupted, Link, Signals
+from distributed import Interrupted, Signals
 from episodes import Actor, Batch, Episode, Group
 from model import Policy
 from reward import Score
 from rollout import Reply
+from support.link import Link
 from support.rows import Row
 from update import logprobs_under
 

@@ -33,7 +33,6 @@ from config import (
     check_ranks,
     require,
 )
-from distributed import Link
 from episodes import Actor
 from harness import checkpoint, compat, lag, log, memory, preflight, records, tiny
 from model import Policy, RewardModel, Source
@@ -41,6 +40,7 @@ from reward import Grader
 from rollout import Sampler, choose_sampler
 from support import cli, conventions, readers, sandbox, worker
 from support.console import quoted, say
+from support.link import Link
 from support.rows import Row
 from update import Learner, load_learner
 
@@ -178,12 +178,10 @@ def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, 
         model.check_tensor_plans(config, source)
     rows = first_rows(config, dataset)
     longest = max(len(ids) for _, ids in map(prompt_builder(config, tokenizer), rows))
-    job = memory.describe(config, source, longest, device, dtype)
-    memory.report(config, job)
     make_actor, rollout = choose_actor(config, tokenizer, rows + dataset.held_out)
+    rollout = planned(config, rollout, memory.describe(config, source, longest, device, dtype))
     if link:  # the sampler ranks load their networks while the trainers load theirs
         link.tell((source, dtype, longest))
-    rollout = replace(rollout, vllm_memory=memory.vllm_share(config, job))
     stored = dtype if config.lora.rank else torch.float32
     policy = model.load_policy(source, device, dtype, stored, config.parallel.splits_weights)
     models = {} if is_tiny else {"model.path": model.fingerprint(policy.lm, tokenizer)}
@@ -223,15 +221,14 @@ def sample_for_trainers(config: Config, device: torch.device, link: Link) -> Non
     if (plan := link.hear()) is None:  # the run was finished
         return
     source, dtype, longest = plan
+    config = replace(config, reward=replace(config.reward, check=False))  # they have done that
     with redirect_stdout(io.StringIO()):  # the trainers have said all this
         tokenizer = model.load_tokenizer(source)
         dataset = load_data(config, tokenizer, evaluating=config.eval.every > 0)
         rows = first_rows(config, dataset) + dataset.held_out
         make_actor, rollout = choose_actor(config, tokenizer, rows)
     reward_model = model.load_reward_model(config, device, dtype)
-    job = memory.describe(config, source, longest, device, dtype)
-    memory.report(config, job)
-    rollout = replace(rollout, vllm_memory=memory.vllm_share(config, job))
+    rollout = planned(config, rollout, memory.describe(config, source, longest, device, dtype))
     policy = model.load_policy(source, device, dtype, stored=dtype)
     model.choose_attention(policy, config.model.attention)
     sampler = announced_sampler(config, rollout, policy, tokenizer)
@@ -241,6 +238,12 @@ def sample_for_trainers(config: Config, device: torch.device, link: Link) -> Non
     with actor.signals.caught():
         link.answer(lambda _: fingerprint_of(reward_model))
         lag.serve(link, actor, policy)
+
+
+def planned(config: Config, rollout: RolloutConfig, job: memory.Job) -> RolloutConfig:
+    """Say what memory the job needs, and leave vLLM no more than the rest."""
+    memory.report(config, job)
+    return replace(rollout, vllm_memory=memory.vllm_share(config, job))
 
 
 def first_rows(config: Config, dataset: data.Data) -> list[Row]:

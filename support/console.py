@@ -1,5 +1,6 @@
 """What a run shows on the screen, and its clocks. Only the first rank of each world speaks."""
 
+import os
 import sys
 import time
 import unicodedata
@@ -31,6 +32,16 @@ def printable(text: str) -> str:
     )
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+class Interrupted(KeyboardInterrupt):
+    """Its one argument is the signal's number."""
+
+
+def end_now(problem: str) -> None:
+    """From another thread, when the main one may be where no exception reaches it."""
+    print(printable(f"error: {problem}"), file=sys.stderr, flush=True)
+    os._exit(1)
 
 
 def quoted(text: str) -> str:
