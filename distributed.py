@@ -16,7 +16,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -28,7 +28,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from config import ParallelConfig, UserError, require
-from support import spread, tensor_parallel
+from support import logprobs, spread, tensor_parallel
 from support.console import Interrupted, end_now
 from support.link import ANOTHER_ENDED, LONGEST_WAIT, LOST_PEER, Link
 
@@ -221,13 +221,15 @@ def main_only(work: Callable[P, T]) -> Callable[P, T]:
 
 @contextmanager
 def in_turn() -> Iterator[None]:
-    """One rank after another runs the block, in which none may wait for the others."""
-    for _ in range(rank()):
+    """A node's ranks run the block one after another. In it, none may wait for the others."""
+    mine = int(os.environ.get("LOCAL_RANK", 0))
+    turns = 1 + max(gather([mine]))
+    for _ in range(mine):
         gather([])
     try:
         yield
     finally:
-        for _ in range(rank(), world_size()):
+        for _ in range(mine, turns):
             gather([])
 
 
@@ -304,17 +306,16 @@ def shard(network: Any, config: ParallelConfig) -> None:
 
     A layer is first split among parallel.tensor ranks, and it is those pieces that are sharded.
     """
-    require(network.device.type != "mps", "parallel.shard=full does not work on MPS")
     across = min(ranks_on_this_node(), world_size()) if config.within_node else world_size()
     is_even = len(set(gather([across]))) == 1
     require(is_even, "parallel.within_node needs as many ranks on every node")
     across = across if config.shard == "full" else config.tensor
     copies = {"replicate": world_size() // across} if across < world_size() else {}
-    mesh = of_layers = make_mesh(network.device, **copies, shard=across)
+    mesh = of_layers = make_mesh(dist.group.WORLD, network.device, **copies, shard=across)
     if config.tensor > 1:
         logging.getLogger(SLOW_GATHER_WARNER).setLevel(logging.ERROR)
         sizes = copies | {"shard": across // config.tensor}
-        grid = make_mesh(network.device, **sizes, tensor=config.tensor)
+        grid = make_mesh(dist.group.WORLD, network.device, **sizes, tensor=config.tensor)
         of_layers, network.tensor_group = grid[tuple(sizes)], grid.get_group("tensor")
     dtypes = network.dtype, DTYPES[config.reduce_dtype]
     precision = fsdp.MixedPrecisionPolicy(*dtypes, cast_forward_inputs=False)
@@ -326,6 +327,7 @@ def shard(network: Any, config: ParallelConfig) -> None:
         if config.tensor > 1:
             tensor_parallel.split(network.lm, layer, grid["tensor"])
         fsdp.fully_shard(layer, mesh=of_layers, reshard_after_forward=config.reshard, **options)
+        logprobs.trim_heap()  # of the rows that it was made from
     fsdp.fully_shard(network, mesh=mesh, **options)
     for unit in units(network):
         unit.set_gradient_divide_factor(1.0)  # losses are already divided by the global count
@@ -336,8 +338,9 @@ def shard(network: Any, config: ParallelConfig) -> None:
         tensor_parallel.weigh_outputs(network, config.tensor)
 
 
-def make_mesh(device: torch.device, **sizes: int) -> DeviceMesh:
-    ranks = torch.arange(world_size()).view(*sizes.values())
+@lru_cache(2)  # the networks share them, since each of NCCL's groups takes memory
+def make_mesh(world: Any, device: torch.device, **sizes: int) -> DeviceMesh:
+    ranks = torch.arange(world.size()).view(*sizes.values())
     return DeviceMesh(device.type, ranks, mesh_dim_names=tuple(sizes))
 
 
@@ -372,6 +375,8 @@ def in_lockstep(network: Any, batches: list[T], config: ParallelConfig) -> Itera
         network.set_reshard_after_backward(is_last or config.reshard)
         yield turns[number] if number < len(turns) else None
     reshard(network)
+    if size > 1 and torch.is_grad_enabled():
+        tensor_parallel.align_copies(network)
 
 
 @contextmanager

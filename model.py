@@ -483,7 +483,10 @@ def compare_with_stock(
                 noise, is_gradient = distance(noisy, stock[name]), name == "gradients"
                 bound = GRADIENT_SLACK * noise if is_gradient else min(BF16_SLACK * noise, CEILING)
                 bounds[name] = max(bounds[name], bound)
-    compare(found, stock, bounds)
+    if not distributed.is_in_pieces(network):
+        compare(found, stock, bounds)
+    elif problem := problem_on_any_rank(compare, found, stock, bounds):
+        raise Unsupported(problem)
 
 
 def distance(found: Tensor, expected: Tensor) -> float:
@@ -725,14 +728,17 @@ def load_weights(
     """
     if share_on is None:
         return read_weights(kind, source, stored)
-    by_rows = not source.adapter and spread.can_read_rows(without_weights(source, kind))
-    with spread.reading_rows() if by_rows else distributed.in_turn():
+    with spread.reading_rows() if can_read_rows(source, kind) else distributed.in_turn():
         lm = read_weights(kind, source, stored)
         spread.keep_rows(lm, layers_of(lm), share_on)
     for layer in layers_of(lm):
         layer.forward = spread.gathered(layer)(layer.forward)
     recompute(layers_of(lm))  # or backward would keep them all
     return lm
+
+
+def can_read_rows(source: Source, kind: Any = AutoModelForCausalLM) -> bool:
+    return not source.adapter and spread.can_read_rows(without_weights(source, kind))
 
 
 def read_weights(kind: Any, source: Source, stored: torch.dtype) -> Any:

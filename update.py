@@ -24,6 +24,7 @@ from episodes import Episode, Group, by_episode, flatten, is_tied, joined, lengt
 from model import Critic, Network, Pair, Policy, Source
 from objective import Counts
 from support.console import say
+from support.tensor_parallel import FILLER
 
 Metrics = dict[str, float]
 # A micro-batch to its share of the loss, and to values to log: see `accumulate_gradient`.
@@ -501,7 +502,7 @@ def micro_batches(network: Network, groups: list[Group], config: Config) -> Iter
     for batch in distributed.in_lockstep(network, batches, config.parallel):
         if batch is not None:
             yield flatten(batch)
-        elif (nothing := 0 * network([([0], [0])])[0].sum()).requires_grad:
+        elif (nothing := 0 * network(FILLER)[0].sum()).requires_grad:
             nothing.backward()
 
 

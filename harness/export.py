@@ -4,8 +4,8 @@
     flatzero export runs/mine out=model dtype=bf16         # half the size
     flatzero export runs/mine out=adapter adapter=true     # a LoRA run's peft adapter alone
 
-Adapters are merged in fp32, before any rounding. It runs in one process, on the CPU, and
-writes a layer at a time.
+Adapters are added to their weights in fp32. It runs in one process, on the CPU, and writes a layer
+at a time.
 """
 
 import copy

@@ -80,6 +80,7 @@ class Job(NamedTuple):
     host_room: float  # and in host memory
     teacher: Shape | None = None
     only_samples: bool = False  # as one of parallel.sampler_ranks
+    reads_whole: bool = False  # even if it is to keep only a share
 
 
 class Forecast(NamedTuple):
@@ -144,7 +145,9 @@ def describe(
         lm = model.without_weights(Source.of(config, "teacher.path", config.teacher.path))
         teacher = shape_of(lm, lm, [])
     only_samples = distributed.is_sampler_rank()
-    return Job(policy, critic, prompt, device, dtype, *ranks, room, host, teacher, only_samples)
+    reads_whole = config.parallel.splits_weights and not model.can_read_rows(source)
+    job = Job(policy, critic, prompt, device, dtype, *ranks, room, host, teacher)
+    return job._replace(only_samples=only_samples, reads_whole=reads_whole)
 
 
 def forecast(config: Config, job: Job) -> Forecast:
@@ -193,7 +196,8 @@ def forecast(config: Config, job: Job) -> Forecast:
     start = 0.0
     if is_split:  # only its embeddings, its output layer and a layer or two are ever whole
         whole = loaded * (1 - shape.in_layers / shape.parameters * (1 - 2 / shape.layers))
-        start, loaded = whole + (0 if is_offloaded else parts["weights"]), loaded / job.ranks
+        start = whole + (0 if is_offloaded else parts["weights"])
+        loaded = loaded / job.ranks + job.reads_whole * loaded / job.ranks_a_node
     host = 0 if job.device.type == "cpu" else max(host, loaded)
     return Forecast(parts, held, max(held + copied + cache, held + update, start), host)
 

@@ -79,6 +79,7 @@ def session(config: Config, prefix: str = "") -> Iterator[tuple[torch.device, Pa
     """Join the other ranks, and claim the folder. `prefix` is for the name of a new one."""
     device, reason = distributed.choose_device(config.model.device)
     is_sharded = config.parallel.splits_weights
+    require(not is_sharded or device.type != "mps", "parallel.shard=full does not work on MPS")
     if device.type == "cpu" and is_sharded:
         memory.return_freed_memory()
     ranks, apart = distributed.launched_ranks(), config.parallel.sampler_ranks

@@ -114,8 +114,12 @@ def without_products() -> saved_tensors_hooks:
 
 def release_holes(states: Tensor) -> None:
     """What that drops leaves holes in glibc's heap, nearly as large as all that is kept."""
-    is_large = states.requires_grad and states.shape[-1] >= NARROWEST
-    if is_large and states.is_cpu and platform.libc_ver()[0] == "glibc":
+    if states.requires_grad and states.shape[-1] >= NARROWEST and states.is_cpu:
+        trim_heap()
+
+
+def trim_heap() -> None:
+    if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 

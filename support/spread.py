@@ -20,10 +20,17 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 
 def can_read_rows(skeleton: nn.Module) -> bool:
-    """Whether a weight's rows are those in the files, and not computed from other rows there."""
+    """Not if a weight is computed from other rows in the files, or a rank would get no expert."""
     steps = (getattr(rule, "operations", []) for rule in get_model_conversion_mapping(skeleton))
     only_stacks_experts = all(type(own[0]).__name__ == "MergeModulelist" for own in steps if own)
-    return only_stacks_experts and not getattr(skeleton.config, "quantization_config", None)
+    enough_experts = all(has_rows_for_all(p) for p in skeleton.parameters() if p.dim() > 2)
+    is_quantized = getattr(skeleton.config, "quantization_config", None)
+    return only_stacks_experts and enough_experts and not is_quantized
+
+
+def has_rows_for_all(weight: Tensor) -> bool:
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    return len(weight.chunk(ranks)) == ranks
 
 
 def reading_rows() -> AbstractContextManager[object]:
@@ -34,7 +41,7 @@ def reading_rows() -> AbstractContextManager[object]:
     def split(_: nn.Module, __: str, module: nn.Module | None) -> None:
         for name, p in module.named_parameters(recurse=False) if module is not None else ():
             is_new_matrix = p.is_meta and p.dim() > 1 and not isinstance(p, DTensor)
-            if is_new_matrix and len(p.chunk(mesh.size())) == mesh.size():  # some for every rank
+            if is_new_matrix and has_rows_for_all(p):
                 rows = distribute_tensor(p, mesh, [Shard(0)], src_data_rank=None)
                 setattr(module, name, nn.Parameter(rows, p.requires_grad))
 

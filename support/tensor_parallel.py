@@ -24,6 +24,7 @@ from torch.distributed.tensor.parallel import (
 
 from config import require
 
+FILLER = [([0], [0])]  # the pass of a rank that has no batch, whose result counts for nothing
 # transformers' names. The last is a norm over one head, such as Qwen3's on queries and keys: each
 # rank runs it on other rows, so that its gradient is a sum over the ranks.
 STYLES: dict[str, Any] = {
@@ -106,10 +107,13 @@ def pooled(body: Callable[[list[Any]], Tensor], pairs: list[Any], group: Any) ->
     """Of the states that `body` gives for all the group's reply tokens, this rank's."""
     parts: list[Any] = [None] * group.size()
     dist.all_gather_object(parts, pairs, group)
+    if any(part != FILLER for part in parts):  # as a padded row, one would cost as much as a reply
+        parts = [[] if part == FILLER else part for part in parts]
     states = body(list(chain(*parts)))
     if states.requires_grad:
         states.register_hook(partial(mean_over, group))
-    return states.split([sum(len(reply) for _, reply in part) for part in parts])[group.rank()]
+    mine = states.split([sum(len(reply) for _, reply in part) for part in parts])[group.rank()]
+    return mine if len(mine) else states[:1]
 
 
 def mean_over(group: Any, gradient: Tensor) -> Tensor:
@@ -132,3 +136,10 @@ def weigh_outputs(network: Any, size: int) -> None:
 
     network.register_forward_hook(scale)
     network.set_gradient_divide_factor(size)
+
+
+def align_copies(network: Any) -> None:
+    """Each rank has the gradients of what is not split. A GPU may round them differently."""
+    for parameter in network.parameters():
+        if parameter.grad is not None and parameter.device_mesh.size() < dist.get_world_size():
+            dist.broadcast(parameter.grad.to_local(), group=network.tensor_group, group_src=0)

@@ -67,6 +67,8 @@ if __name__ == "__main__":
     with distributed.process_group(CPU):
         for path in sorted(folder.glob("models/*")):
             check_loading(path, torch.float32)
+        sources = [model.Source(f"{folder}/models/{name}") for name in ("experts", "few-experts")]
+        assert [*map(model.can_read_rows, sources)] == [True, False]
         check_loading(folder / "models/adapter", torch.bfloat16)
         check_loading(folder / "models/tied", torch.bfloat16)
         check_nothing_is_whole(folder / "deep", folder)

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, SMALL_TINY, random_lm, run_training, save_lm
+from helpers import CPU, ROOT, SMALL_TINY, random_lm, run_training, save_lm
 
-from config import UserError
+import distributed
+import model
+from config import Config, UserError
 from support import tensor_parallel
 
 # Fewer tokens a pass than a rank has, and two updates, of which the second reaches a critic's body.
@@ -22,6 +24,7 @@ MODELS = {
     "wide": ("qwen3", WIDE),  # from this width on, backward makes some activations again
     "phi3": ("phi3", {}),  # fused layers, whose outputs its plan gathers
     "gemma": ("gemma3_text", {}),
+    "padded": ("gemma2", {}),
 }
 CASES = {
     f"{name}-{objective}": (name, f"algo/{objective}")
@@ -32,6 +35,7 @@ DEFERRED = "parallel.shard=full parallel.reshard=false parallel.defer_reduce=tru
 OTHERS = {  # on four ranks only
     "wide": ("wide", "algo/grpo"),
     "gathered": ("phi3", "algo/grpo lora.rank=2"),
+    "padded": ("padded", "algo/ppo"),
     "lora": ("qwen3", "algo/ppo lora.rank=2"),
     "recompute": ("gemma", "algo/ppo model.recompute=true algo.entropy_coef=0.02"),
     "deferred": ("qwen3", f"algo/grpo {DEFERRED}"),
@@ -71,11 +75,32 @@ def main(folder, layout):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match="once it is"):
             patch.setattr(tensor_parallel, "split", split_off_by_one_head)
             run(folder, "2/wrong", CASES["llama-grpo"], *own)
+        check_copies_stay_equal_and_no_filler_is_padded(folder)
         return
     run(folder, "2x2/copies", CASES["qwen3-ppo"], tensor)  # two groups, each with all weights
     run(folder, "2x2/bf16", CASES["qwen3-ppo"], *own, "model.dtype=bf16")
     for out, steps in [("whole", 3), ("paused", 2), ("resumed", 2), ("resumed", 3), ("moved", 3)]:
         run(folder, f"2x2/{out}", RESUMED, *own, f"steps={steps}", "eval.every=1")
+
+
+def check_copies_stay_equal_and_no_filler_is_padded(folder):
+    config = Config()
+    config.parallel.tensor = 2
+    with distributed.process_group(CPU):
+        policy = model.load_policy(model.Source(str(folder / "padded")), CPU, torch.float32)
+        model.prepare_for_training(policy, config)
+        norm, shapes = policy.layers()[0].input_layernorm, []
+
+        def round_differently(_, __, output):
+            shapes.append(output.shape[:2])
+            output.register_hook(lambda gradient: gradient * (1 + distributed.rank()))
+
+        norm.register_forward_hook(round_differently)
+        mine = [[([3, 4, 5], [6, 7])]] * distributed.rank()
+        for batch in distributed.in_lockstep(policy, mine, config.parallel):
+            (bool(batch) * policy(batch or tensor_parallel.FILLER)[0].sum()).backward()
+        first, second = distributed.gather([norm.weight.grad.to_local()])
+    assert shapes == [(1, 4)] and first.norm() > 0 and torch.equal(first, second)
 
 
 def split_off_by_one_head(lm, layer, mesh, split=tensor_parallel.split):
