@@ -50,7 +50,11 @@ class Packed:
     """
 
     def __init__(
-        self, sequences: Sequence[list[int]], device: torch.device, flash: bool | str
+        self,
+        sequences: Sequence[list[int]],
+        device: torch.device,
+        flash: bool | str,
+        multiple: int = 1,
     ) -> None:
         """`flash` is a key of PLANS; or True for flash-attn, and False for SDPA."""
         self.device = device
@@ -70,6 +74,9 @@ class Packed:
             self.paths[index], previous = path, sequence
             if new:
                 self.segments.append(Segment(path, new))
+        if spare := -len(ids) % multiple:  # a text that nothing reads makes T a multiple of that
+            self.segments.append(Segment(np.arange(len(ids), len(ids) + spare), spare))
+            ids, positions = ids + [0] * spare, positions + list(range(spare))
         self.ids = self.tensor(ids)[None]  # (1, T)
         self.positions = self.tensor(positions)[None]  # (1, T)
         self.recorded: list[Any] | None = None  # a list here collects each layer's K and V

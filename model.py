@@ -75,6 +75,7 @@ class Network(nn.Module, ABC):
         self.stock_attention = lm.config._attn_implementation
         self.vocab_size = lm.config.get_text_config().vocab_size
         self.tensor_group: Any = None  # the ranks that share its layers, under parallel.tensor
+        self.row_multiple = 1  # of a packed row's length
         extend_autocast(lm)
 
     def layers(self) -> list[Any]:
@@ -120,7 +121,7 @@ class Network(nn.Module, ABC):
 
     def packed(self, sequences: list[list[int]]) -> tuple[Tensor, dict[int, np.ndarray]]:
         """Final states, (1, T, width), and where each sequence's tokens lie among them."""
-        layout = attention.Packed(sequences, self.device, self.kernel or "sdpa")
+        layout = attention.Packed(sequences, self.device, self.kernel or "sdpa", self.row_multiple)
         with logprobs.without_products():  # here, so that the start-up comparison covers it
             states = self.states(layout.ids, position_ids=layout.positions, layout=layout)
         logprobs.release_holes(states)
@@ -504,8 +505,10 @@ def compare(found: dict[str, Tensor], exact: dict[str, Tensor], bounds: dict[str
 # --- LoRA, recomputation and sharding -------------------------------------------------------------
 def prepare_for_training(network: Network, config: Config) -> None:
     """Only after `choose_attention`: FSDP cannot recover from a kernel that fails."""
-    parallel = config.parallel
-    unsplit = last_layer_states(network) if parallel.tensor > 1 else None
+    parallel, unsplit = config.parallel, None
+    if parallel.tensor > 1:
+        network.row_multiple = tensor_parallel.ROW_MULTIPLE
+        unsplit = last_layer_states(network)
     for layer in network.layers():
         if any(map(spread.is_hollow, layer.parameters())):
             del layer.forward  # which gathered it

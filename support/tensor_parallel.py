@@ -24,6 +24,7 @@ from torch.distributed.tensor.parallel import (
 
 from config import require
 
+ROW_MULTIPLE = 64  # for each new shape, DTensor makes a plan, and keeps its 0.4 MB for good
 FILLER = [([0], [0])]  # the pass of a rank that has no batch, whose result counts for nothing
 # transformers' names. The last is a norm over one head, such as Qwen3's on queries and keys: each
 # rank runs it on other rows, so that its gradient is a sum over the ranks.

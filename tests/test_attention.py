@@ -111,3 +111,14 @@ def test_a_gpus_mask_is_laid_out_so_that_sdpa_need_not_copy_it(keys):
     mask = attention.aligned(torch.empty(3, 1, 2, keys, device="meta"), torch.bfloat16)
     assert (mask.shape, mask.dtype) == ((3, 1, 2, keys), torch.bfloat16)
     assert [stride % 8 for stride in mask.stride()] == [0, 0, 0, 1]
+
+
+def test_a_row_that_is_filled_up_to_a_multiple_gives_the_same_results():
+    policy, pairs, lengths = shared_policy(), uneven_pairs(), []
+    policy.layers()[0].register_forward_hook(lambda _, x, __: lengths.append(x[0].shape[1]))
+    plain = policy(pairs)[0]
+    policy.row_multiple = 64
+    filled = policy(pairs)[0]
+    assert lengths[0] % 64 and lengths[1] == lengths[0] + -lengths[0] % 64
+    torch.testing.assert_close(filled, plain)
+    assert_close_in_norm(flat_gradient(filled.sum(), policy), flat_gradient(plain.sum(), policy))
