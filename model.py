@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import transformers
+from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.checkpoint import checkpoint
@@ -732,12 +733,25 @@ def load_weights(
     if share_on is None:
         return read_weights(kind, source, stored)
     with spread.reading_rows() if can_read_rows(source, kind) else distributed.in_turn():
-        lm = read_weights(kind, source, stored)
-        spread.keep_rows(lm, layers_of(lm), share_on)
+        narrower = precision_of_files(source) if stored == torch.float32 else stored
+        lm = read_weights(kind, source, narrower)
+        spread.keep_rows(lm, layers_of(lm), share_on, stored)
+    spread.make_ends_whole(lm, layers_of(lm))
     for layer in layers_of(lm):
         layer.forward = spread.gathered(layer)(layer.forward)
     recompute(layers_of(lm))  # or backward would keep them all
     return lm
+
+
+def precision_of_files(source: Source) -> torch.dtype:
+    """bf16 if that rounds no weight. transformers then maps the files, and copies nothing."""
+    kinds = set()
+    with explained_failure(source):
+        folder = Path(transformers.utils.cached_file(source.path, "config.json")).parent
+        for path in folder.glob("model*.safetensors"):
+            with safe_open(path, "pt") as file:
+                kinds |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+    return torch.bfloat16 if kinds == {"BF16"} and not source.adapter else torch.float32
 
 
 def can_read_rows(source: Source, kind: Any = AutoModelForCausalLM) -> bool:

@@ -17,7 +17,6 @@ from typing import Literal
 
 import torch
 import transformers
-from safetensors import safe_open
 from safetensors.torch import save_file
 
 import model
@@ -52,16 +51,6 @@ def weights_in(path: Path, adapter: bool) -> Path:
     return records.folders(run)[step] if step in steps else run / "final"
 
 
-def precision_of_files(source: Source) -> torch.dtype:
-    """In that precision, transformers maps the files and copies nothing."""
-    folder, kinds = Path(transformers.utils.cached_file(source.path, "config.json")).parent, set()
-    with model.explained_failure(source):
-        for path in folder.glob("model*.safetensors"):
-            with safe_open(path, "pt") as file:
-                kinds |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
-    return torch.bfloat16 if kinds == {"BF16"} and not source.adapter else torch.float32
-
-
 def save_adapter(policy: Policy, base: str, dtype: torch.dtype, folder: Path) -> None:
     import peft
 
@@ -91,7 +80,7 @@ def export(path: str | Path, options: Options) -> None:
         require(saved, f"adapter=true: {folder} has its adapters merged in. Name a checkpoint")
         require(not source.adapter, f"adapter=true: {folder} began from another adapter")
     tokenizer = model.load_tokenizer(source)
-    stored = precision_of_files(source)
+    stored = model.precision_of_files(source)
     policy = model.load_policy(source, torch.device("cpu"), stored, stored)
     if saved and config.lora.rank:
         saved.load_into(policy, tokenizer)

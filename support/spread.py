@@ -48,24 +48,31 @@ def reading_rows() -> AbstractContextManager[object]:
     return register_module_module_registration_hook(split)
 
 
-def keep_rows(model: nn.Module, layers: list[nn.Module], device: torch.device) -> None:
-    """Hollow out the layers' matrices, whether they were read in part or whole."""
+def keep_rows(
+    model: nn.Module, layers: list[nn.Module], device: torch.device, least: torch.dtype
+) -> None:
+    """Hollow out the layers' matrices, whether they were read in part or whole.
+
+    Parameters are widened to the precision `least`. Rows stay as narrow as they were read.
+    """
     inside = {p for layer in layers for p in layer.parameters()}
     new: dict[Any, nn.Parameter] = {}
     for p in model.parameters():
+        dtype = torch.promote_types(p.dtype, least) if p.is_floating_point() else p.dtype
         if isinstance(p, DTensor):
-            new[p] = hollow(p, p.to_local().detach(), device)
+            new[p] = hollow(p, p.to_local(), device, dtype)
         elif p in inside and p.dim() > 1:
-            mine = p.detach().chunk(dist.get_world_size())[dist.get_rank() :]
-            new[p] = hollow(p, mine[0].clone() if mine else torch.empty(0), device)
+            mine = p.chunk(dist.get_world_size())[dist.get_rank() :]
+            new[p] = hollow(p, mine[0] if mine else p[:0], device, dtype)
+        else:  # a copy too, since one view would keep a whole file mapped
+            new[p] = nn.Parameter(p.detach().to(dtype, copy=True), p.requires_grad)
     replace(model, new)
-    make_whole(own for p, own in new.items() if p not in inside)  # embeddings and output layer
 
 
-def hollow(like: Tensor, rows: Tensor, device: torch.device) -> nn.Parameter:
-    nothing = torch.full((), torch.nan, dtype=like.dtype, device=device).expand(like.shape)
+def hollow(like: Tensor, rows: Tensor, device: torch.device, dtype: torch.dtype) -> nn.Parameter:
+    nothing = torch.full((), torch.nan, dtype=dtype, device=device).expand(like.shape)
     parameter = nn.Parameter(nothing, like.requires_grad)
-    vars(parameter)["rows"] = rows
+    vars(parameter)["rows"] = rows.detach().clone()
     return parameter
 
 
@@ -81,6 +88,12 @@ def gather(parameter: Tensor) -> Tensor:
             rows.copy_(vars(parameter)["rows"])
         dist.broadcast(rows, owner)
     return whole
+
+
+def make_ends_whole(model: nn.Module, layers: list[nn.Module]) -> None:
+    """The embeddings, the output layer and whatever else lies outside the layers."""
+    inside = {p for layer in layers for p in layer.parameters()}
+    make_whole(p for p in model.parameters() if p not in inside)
 
 
 def make_whole(parameters: Iterable[nn.Parameter]) -> None:
