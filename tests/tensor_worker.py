@@ -15,7 +15,7 @@ from support import tensor_parallel
 # Fewer tokens a pass than a rank has, and two updates, of which the second reaches a critic's body.
 JOB = [*SMALL_TINY, f"reward.function={ROOT}/tests/cases/noise.py:grade", "eval.every=0", "steps=1"]
 JOB += ["rollout.prompts=3", "rollout.samples=3", "rollout.max_tokens=10", "algo.epochs=2"]
-JOB += ["optim.micro_batch_tokens=30", "algo.entropy_coef=0"]
+JOB += ["optim.micro_batch_tokens=30", "algo.entropy_coef=0", "algo.minibatches=1"]
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 256, "initializer_range": 0.05}
 MODELS = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -68,14 +68,15 @@ def main(folder, layout):
         apart = "parallel.sampler_ranks=1", "rollout.lag=1"
         run(folder, "2+1/apart", RESUMED, tensor, *apart, "steps=3")
         return
-    own = [tensor, full] if layout == "2x2" else [tensor]
-    for name, case in (CASES | OTHERS if layout == "2x2" else CASES).items():
+    own = [tensor] if layout == "2" else [tensor, full]
+    for name, case in (OTHERS if layout == "2x2-others" else CASES).items():
         run(folder, f"{layout}/{name}", case, *own)
     if layout == "2":
         with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match="once it is"):
             patch.setattr(tensor_parallel, "split", split_off_by_one_head)
             run(folder, "2/wrong", CASES["llama-grpo"], *own)
         check_copies_stay_equal_and_no_filler_is_padded(folder)
+    if layout != "2x2":
         return
     run(folder, "2x2/copies", CASES["qwen3-ppo"], tensor)  # two groups, each with all weights
     run(folder, "2x2/bf16", CASES["qwen3-ppo"], *own, "model.dtype=bf16")

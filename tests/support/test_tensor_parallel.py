@@ -34,14 +34,18 @@ def folder(tmp_path_factory):
     return folder
 
 
-@functools.cache
 def launched(folder, layout):
-    if layout == "2x2":
-        run(folder, "2x2/moved", RESUMED, "steps=2", EVERY_STEP)  # for the ranks to go on with
-    ranks = {"2": 2, "2+1": 3, "2x2": 4}[layout]
-    result = torchrun(ranks, "tests/tensor_worker.py", folder, layout)
+    result = launch(folder, layout)
     assert result.returncode == 0, result.stderr
     return folder / layout
+
+
+@functools.cache
+def launch(folder, layout):
+    if layout == "2x2":
+        run(folder, "2x2/moved", RESUMED, "steps=2", EVERY_STEP)  # for the ranks to go on with
+    ranks = {"2": 2, "2+1": 3}.get(layout, 4)
+    return torchrun(ranks, "tests/tensor_worker.py", folder, layout)
 
 
 def assert_same_step(found, folder, name):
@@ -63,7 +67,7 @@ def test_split_layers_give_one_process_s_gradients_and_weights(name, layout, fol
 @slow
 @pytest.mark.parametrize("name", OTHERS)
 def test_so_they_do_with_the_other_features(name, folder):
-    assert_same_step(launched(folder, "2x2") / name, folder, name)
+    assert_same_step(launched(folder, "2x2-others") / name, folder, name)
 
 
 @slow
