@@ -29,7 +29,7 @@ from support import cli
 CASES = ROOT / "tests/cases"
 GRADER = f"{CASES}/noise.py:grade"
 BASE = "tiny model.device=cpu tiny.width=32 tiny.heads=4 tiny.warmup_steps=100 data.max_number=9 "
-BASE += "data.max_target=27 rollout.prompts=3 rollout.samples=3 rollout.max_tokens=16 eval.size=3"
+BASE += "data.max_target=27 rollout.prompts=4 rollout.samples=4 rollout.max_tokens=16 eval.size=3"
 # Each line is drawn from with its chance.
 CHOICES = [
     (0.8, [name for name in cli.recipes() if name.startswith("algo/")]),

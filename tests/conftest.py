@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 import shutil
@@ -6,7 +7,8 @@ import sys
 
 # Before torch starts: the tests run side by side, on models too small to gain from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
-if sys.platform == "linux":  # with more ranks than cores, Gloo's calls are several times faster so
+# With more ranks than cores, this makes Gloo's calls several times faster. Only Linux has it.
+with contextlib.suppress(AttributeError, OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import pytest

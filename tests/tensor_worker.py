@@ -12,9 +12,9 @@ import model
 from config import Config, UserError
 from support import tensor_parallel
 
-# Fewer tokens a pass than a rank has, and two updates, of which the second reaches a critic's body.
+PPO = "algo/ppo algo.epochs=2"  # only a second update reaches a new critic's body
 JOB = [*SMALL_TINY, f"reward.function={ROOT}/tests/cases/noise.py:grade", "eval.every=0", "steps=1"]
-JOB += ["rollout.prompts=3", "rollout.samples=3", "rollout.max_tokens=10", "algo.epochs=2"]
+JOB += ["rollout.prompts=3", "rollout.samples=3", "rollout.max_tokens=10"]
 JOB += ["optim.micro_batch_tokens=30", "algo.entropy_coef=0", "algo.minibatches=1"]
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 256, "initializer_range": 0.05}
 MODELS = {
@@ -27,20 +27,20 @@ MODELS = {
     "padded": ("gemma2", {}),
 }
 CASES = {
-    f"{name}-{objective}": (name, f"algo/{objective}")
+    f"{name}-{objective}": (name, settings)
     for name in ("llama", "qwen2", "qwen3")
-    for objective in ("grpo", "ppo")
+    for objective, settings in [("grpo", "algo/grpo"), ("ppo", PPO)]
 }
 DEFERRED = "parallel.shard=full parallel.reshard=false parallel.defer_reduce=true"
 OTHERS = {  # on four ranks only
     "wide": ("wide", "algo/grpo"),
-    "gathered": ("phi3", "algo/grpo lora.rank=2"),
-    "padded": ("padded", "algo/ppo"),
-    "lora": ("qwen3", "algo/ppo lora.rank=2"),
-    "recompute": ("gemma", "algo/ppo model.recompute=true algo.entropy_coef=0.02"),
+    "gathered": ("phi3", "algo/grpo lora.rank=2 algo.epochs=2"),
+    "padded": ("padded", PPO),
+    "lora": ("qwen3", f"{PPO} lora.rank=2"),
+    "recompute": ("gemma", f"{PPO} model.recompute=true algo.entropy_coef=0.02"),
     "deferred": ("qwen3", f"algo/grpo {DEFERRED}"),
     "offload": ("qwen3", "algo/grpo parallel.shard=full parallel.offload=true"),
-    "idle": ("qwen3", "algo/ppo rollout.prompts=1 rollout.backend=hf"),
+    "idle": ("qwen3", f"{PPO} rollout.prompts=1 rollout.backend=hf"),
     "teacher": ("qwen3", "teacher.path={models}/llama rollout.lag=1"),
     "sft": ("qwen3", "algo/sft eval.every=1 eval.size=3"),
 }
