@@ -13,6 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import (
@@ -102,6 +103,14 @@ def split(lm: Any, layer: nn.Module, mesh: DeviceMesh) -> None:
     parallelize_module(layer, mesh, styles, src_data_rank=None)
     for name, parameter in layer.named_parameters():  # some versions of torch forget that
         parameter.requires_grad_(name not in frozen)
+    for module in layer.modules():
+        module.register_forward_hook(await_sum)
+
+
+def await_sum(_: nn.Module, __: Any, output: Any) -> None:
+    """Recomputation may stop before it reads a result, which torch would then keep for good."""
+    if isinstance(output, AsyncCollectiveTensor):
+        output.trigger_wait()
 
 
 def pooled(body: Callable[[list[Any]], Tensor], pairs: list[Any], group: Any) -> Tensor:

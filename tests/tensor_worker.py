@@ -36,7 +36,7 @@ OTHERS = {  # on four ranks only
     "wide": ("wide", "algo/grpo"),
     "gathered": ("phi3", "algo/grpo lora.rank=2 algo.epochs=2"),
     "padded": ("padded", PPO),
-    "lora": ("qwen3", f"{PPO} lora.rank=2"),
+    "lora": ("qwen3", f"{PPO} lora.rank=2 model.recompute=true"),
     "recompute": ("gemma", f"{PPO} model.recompute=true algo.entropy_coef=0.02"),
     "deferred": ("qwen3", f"algo/grpo {DEFERRED}"),
     "offload": ("qwen3", "algo/grpo parallel.shard=full parallel.offload=true"),

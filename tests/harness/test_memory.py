@@ -148,9 +148,10 @@ def test_the_advice_knows_of_bf16_of_costly_flags_and_of_loading_on_the_host(qwe
     )
     flags = ["parallel.reshard=false", "parallel.defer_reduce=true"]
     assert "offload" not in advice_for([*sharded, *flags], capsys, *cards)
-    assert not advice_for(sharded, capsys, *cards, host_room=256e9 / 8)
-    expected = "in host memory. It should with lora.rank=32"
-    assert advice_for(sharded, capsys, *cards, host_room=128e9 / 8) == expected
+    assert not advice_for(sharded, capsys, *cards, host_room=32e9 / 8)  # one copy among them
+    assert advice_for(sharded, capsys, *cards, host_room=24e9 / 8).startswith("in host memory")
+    read_whole = advice_for(qwen_7b, capsys, 200e9, *cards[1:], host_room=128e9 / 8)
+    assert read_whole.startswith("in host memory. It should with parallel.shard=full")
 
 
 def test_the_advice_comes_before_any_weight_is_loaded(job, monkeypatch, capsys):

@@ -36,7 +36,7 @@ def folder(tmp_path_factory):
 
 def launched(folder, layout):
     result = launch(folder, layout)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0 and "unwaited" not in result.stderr, result.stderr
     return folder / layout
 
 
