@@ -550,6 +550,21 @@ def test_a_split_engine_plays_turns_though_its_ranks_finish_apart(wide_model, tm
     assert min(step["reply/turns"] for step in steps) > 1.5
 
 
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs")
+@pytest.mark.vllm
+def test_a_split_engine_follows_a_trainer_with_split_layers(tmp_path):
+    shape = {"hidden_size": 128, "num_attention_heads": 2, "head_dim": 64}
+    path = save_lm(random_lm("qwen3", **shape, initializer_range=0.08), tmp_path / "model")
+    job = [
+        "parallel.tensor=2",
+        "rollout.tensor_parallel_size=2",
+        "rollout.prompts=3",
+        "eval.size=1",
+    ]
+    steps = trained(path, tmp_path / "run", 2, *job, "optim.lr=3e-3")
+    assert min(step["grad_norm"] for step in steps) > 0
+
+
 @pytest.mark.skipif(torch.cuda.device_count() in (1, 2), reason="three ranks need three GPUs")
 @pytest.mark.vllm
 @pytest.mark.parametrize(
