@@ -23,6 +23,7 @@ OBJECTIVES = {name: [*VARIANTS[name], SMALL_PASSES] for name in ("plain", "ppo",
 OBJECTIVES["lora"] = [*OBJECTIVES["ppo"], "lora.rank=2"]
 LAYOUTS = {"none": [], "zero1": MODES["zero1"], "zero3": [FULL]}
 LAYOUTS |= {"2+1": [FULL, "parallel.sampler_ranks=1"], "1+2": ["parallel.sampler_ranks=2"]}
+LAYOUTS["tensor"] = ["parallel.tensor=2", "parallel.sampler_ranks=1"]
 
 
 def one_step(job, folder, *args):
