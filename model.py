@@ -375,6 +375,7 @@ def choose_attention(network: Network, requested: str) -> str:
     check_choice("model.attention", requested, ("auto", "flash", "sdpa"))
     rejected: list[str] = []
     for kernel in {"auto": KERNELS, "flash": FLASH_KERNELS, "sdpa": ["sdpa"]}[requested]:
+        # First by itself: this can fail on one rank, and a comparison may need them all.
         problem = problem_on_any_rank(
             attention.check_can_run, kernel, network.device, network.dtype
         )

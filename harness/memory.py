@@ -25,6 +25,7 @@ from model import Source
 from rollout import CACHE_SHARE
 from support import tensor_parallel
 from support.console import say
+from support.linear import SMALLEST_PACKED
 from support.logprobs import LOGITS_PER_SLICE
 
 M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
@@ -146,8 +147,8 @@ def describe(
         teacher = shape_of(lm, lm, [])
     only_samples = distributed.is_sampler_rank()
     reads_whole = config.parallel.splits_weights and not model.can_read_rows(source)
-    job = Job(policy, critic, prompt, device, dtype, *ranks, room, host, teacher)
-    return job._replace(only_samples=only_samples, reads_whole=reads_whole)
+    machine = device, dtype, *ranks, room, host
+    return Job(policy, critic, prompt, *machine, teacher, only_samples, reads_whole)
 
 
 def forecast(config: Config, job: Job) -> Forecast:
@@ -232,8 +233,9 @@ def cache_bytes(config: Config, job: Job, room: float) -> tuple[float, float]:
     cache: float = of_replies + (groups + copies) * job.prompt * per_token
     if job.device.type == "cuda":  # there, the batch shrinks until it fits
         cache = max(cache / batch, min(cache, CACHE_SHARE * room))
-    elif job.device.type == "cpu" and job.dtype == torch.float32 and job.policy.width >= 256:
-        cache += 4 * job.policy.matrices  # packed for oneDNN: see support/linear.py
+    is_packed = job.dtype == torch.float32 and job.policy.width**2 >= SMALLEST_PACKED
+    if is_packed and job.device.type == "cpu":  # a copy of the matrices, for oneDNN
+        cache += 4 * job.policy.matrices
     return of_replies, cache
 
 
