@@ -64,7 +64,7 @@ def stages(on_gpu: bool, folder: Path) -> list[list[Part]]:
         benchmark = [*benchmark[:2], "rollout.static=on", *benchmark[2:], *TINY_BENCHMARK]
     elif torch.cuda.get_device_properties(0).total_memory > 39e9:
         against.insert(0, "large-batches")
-    benchmark += ["--against", *against, *([] if "vllm" in against else ["generate"])]
+    benchmark += ["--against", *(against or ["generate"])]
     return [
         [Part("GPU tests", tests, 190), Part("Default job", job, 190)],
         [Part("Benchmark", benchmark, 270)],

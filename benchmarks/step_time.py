@@ -8,8 +8,9 @@ reply has all its tokens. Each contender runs its own training loop in a process
 first step is not counted. With --repeats, they take turns. Keep the machine otherwise idle.
 key=value changes flatzero's settings.
 
-On a GPU the model is a random one of Qwen2.5-0.5B's shape, the job is 64 x 8 x 512, and nothing is
-downloaded. Where TRL is absent, the baseline is flatzero's own `hf` sampler with padded training.
+On a GPU the model is a random one of Qwen2.5-1.5B's shape, and nothing is downloaded. The job is
+32 x 8 x 1024 with --stop-every 400: one id in 400 ends a reply, so lengths are uneven, as in a real
+run. Where TRL is absent, the baseline is flatzero's own `hf` sampler with padded training.
 """
 
 import argparse
@@ -52,13 +53,17 @@ PROMPT = (
     "commits itself to one of them as its answer.\n\n"
     f"User: {data.TASKS['countdown'].wording}\n\nAssistant: Let me try some combinations in turn."
 )
-QWEN_SHAPE = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24}
-QWEN_SHAPE |= {"num_attention_heads": 14, "num_key_value_heads": 2, "vocab_size": 151_936}
-TINY_SHAPE = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
-TINY_SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 1024}
-RANDOM_MODELS = {"random": QWEN_SHAPE, "random-tiny": TINY_SHAPE}
-SIZES = {"prompts": 4, "samples": 8, "tokens": 64, "steps": 3, "trl-batch": 8, "repeats": 1}
-GPU_SIZES = {"prompts": 64, "tokens": 512}  # the CPU's job would time launches and nothing else
+SHAPE = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
+SHAPE += ["num_key_value_heads", "vocab_size"]
+RANDOM_MODELS = {  # those with a size have Qwen2.5's shapes
+    "random-tiny": (128, 256, 2, 2, 1, 1024),
+    "random-0.5B": (896, 4864, 24, 14, 2, 151_936),
+    "random-1.5B": (1536, 8960, 28, 12, 2, 151_936),
+    "random-3B": (2048, 11008, 36, 16, 2, 151_936),
+}
+SIZES = {"prompts": 4, "samples": 8, "tokens": 64, "stop-every": 0}
+SIZES |= {"steps": 3, "trl-batch": 8, "repeats": 1}
+GPU_SIZES = {"prompts": 32, "tokens": 1024, "stop-every": 400}  # the `countdown` recipe's batch
 # flatzero with other settings.
 VARIANTS = {
     "large-batches": ["optim.micro_batch_tokens=16384", "rollout.max_batch=512"],
@@ -75,7 +80,7 @@ WITHOUT: dict[str, tuple[str, Any]] = {
     "no-slices": ("support.logprobs.LOGITS_PER_SLICE", {"cpu": 2**60, "accelerator": 2**60}),
 }
 
-Times = list[dict[str, float]]  # for each step, the seconds of each phase
+Times = list[dict[str, float]]  # for each step, the seconds of each phase and a reply's mean length
 
 
 def random_reward(reply: str, row: Any) -> float:
@@ -97,6 +102,12 @@ def questions(config: Config, step: int) -> list[str]:
     return [data.question(config.data, row) for row in rows]
 
 
+def stop_ids(args: argparse.Namespace) -> list[int]:
+    """A random model draws all ids about equally often."""
+    vocabulary = AutoConfig.from_pretrained(args.model).vocab_size
+    return list(range(args.stop_every, vocabulary, args.stop_every)) if args.stop_every else []
+
+
 def run_flatzero(args: argparse.Namespace, folder: Path, *settings: str) -> Times:
     def collect(actor: Actor, step: int, work: Any = Actor.collect) -> Any:
         actor.config.rollout.prompts = args.prompts if step > 1 else min(args.prompts, 4)
@@ -109,14 +120,18 @@ def run_flatzero(args: argparse.Namespace, folder: Path, *settings: str) -> Time
 
     with (
         mock.patch.object(VllmSampler, "sampling", sampling),
-        mock.patch("rollout.stop_ids", return_value=set()),
+        mock.patch("rollout.stop_ids", return_value=set(stop_ids(args))),
+        mock.patch("harness.checkpoint.save_final"),
         mock.patch.object(Actor, "collect", collect),
     ):
         train.train(job(args, *args.settings, *settings, f"out={folder}"))
     lines = read_lines(folder / "metrics.jsonl")
-    assert all(line["reply/length"] == args.tokens and line["grad_norm"] for line in lines)
+    assert all(line["grad_norm"] for line in lines)
     assert (gap := max(line["logprob_gap"] for line in lines)) < 0.05, f"logprob_gap is {gap}"
-    return [{phase: line[f"time/{phase}"] for phase in PHASES} for line in lines]
+    return [
+        {phase: line[f"time/{phase}"] for phase in PHASES} | {"length": line["reply/length"]}
+        for line in lines
+    ]
 
 
 def run_trl(args: argparse.Namespace, folder: Path) -> Times:
@@ -127,7 +142,7 @@ def run_trl(args: argparse.Namespace, folder: Path) -> Times:
     texts = [text for step in range(config.steps) for text in questions(config, step + 1)]
     if args.samples == 1:  # TRL insists on two replies a prompt, but it shares nothing between them
         texts = texts[::2]
-    batch = min(args.trl_batch, replies)
+    batch, stops = min(args.trl_batch, replies), stop_ids(args)
     settings = GRPOConfig(
         output_dir=str(folder),
         max_steps=config.steps,
@@ -135,7 +150,7 @@ def run_trl(args: argparse.Namespace, folder: Path) -> Times:
         per_device_train_batch_size=batch,
         gradient_accumulation_steps=replies // batch,
         max_completion_length=args.tokens,
-        generation_kwargs={"min_new_tokens": args.tokens},
+        generation_kwargs={"eos_token_id": stops} if stops else {"min_new_tokens": args.tokens},
         beta=0.0,
         gradient_checkpointing=False,
         bf16=on_gpu,
@@ -146,9 +161,15 @@ def run_trl(args: argparse.Namespace, folder: Path) -> Times:
     )
     tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
+    lengths = []
+
+    def random_rewards(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        lengths.append(statistics.mean(map(len, completion_ids)))
+        return [random.random() for _ in completion_ids]
+
     trainer = GRPOTrainer(
         AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32),
-        lambda completions, **_: [random.random() for _ in completions],
+        random_rewards,
         settings,
         Dataset.from_dict({"prompt": texts}),
         processing_class=tokenizer,
@@ -172,8 +193,8 @@ def run_trl(args: argparse.Namespace, folder: Path) -> Times:
     ends = timed(trainer.callback_handler, "on_step_end")
     trainer.train()
     return [
-        {"step": end - a, "sample": b - a, "grade": d - c, "update": end - d}
-        for (a, b), (c, d), (end, _) in zip(sampling, grading, ends, strict=True)
+        {"step": end - a, "sample": b - a, "grade": d - c, "update": end - d, "length": length}
+        for (a, b), (c, d), (end, _), length in zip(sampling, grading, ends, lengths, strict=True)
     ]
 
 
@@ -185,15 +206,18 @@ def measure(args: argparse.Namespace) -> None:
     else:
         with mock.patch(*WITHOUT[name]) if name in WITHOUT else contextlib.nullcontext():
             times = run_flatzero(args, folder, *VARIANTS.get(name, []))
-    result = {phase: statistics.median(step[phase] for step in times[1:]) for phase in PHASES}
+    assert args.stop_every or all(step["length"] == args.tokens for step in times)
+    result = {key: statistics.median(step[key] for step in times[1:]) for key in times[0]}
     result["peak"] = (memory.peak_bytes() or math.nan) / 1e9
     folder.with_suffix(".json").write_text(json.dumps(result), "utf-8")
 
 
-def save_random_model(folder: Path, sizes: dict[str, int] = QWEN_SHAPE) -> str:
+def save_random_model(folder: Path, name: str) -> str:
+    sizes = dict(zip(SHAPE, RANDOM_MODELS[name], strict=True))
     # Qwen2's shape in Llama's class, beside which the tokenizer is loaded as it was saved.
     shape = AutoConfig.for_model("llama", **sizes, tie_word_embeddings=True, eos_token_id=None)
-    AutoModelForCausalLM.from_config(shape).save_pretrained(folder)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16).save_pretrained(folder)
     tiny.build_tokenizer(
         cli.load_config(["countdown", f"data.prompt={PROMPT}"]).data
     ).save_pretrained(folder)
@@ -209,7 +233,9 @@ def floor_seconds(args: argparse.Namespace) -> float:
         lm.base_model.num_parameters(False, True),
     )
     encoded = AutoTokenizer.from_pretrained(args.model)(questions(job(args), 1))["input_ids"]
-    asked, replied = sum(map(len, encoded)), args.prompts * args.samples * args.tokens
+    goes_on = 1 - 1 / args.stop_every if args.stop_every else 1
+    length = sum(goes_on**position for position in range(args.tokens))  # on average
+    asked, replied = sum(map(len, encoded)), args.prompts * args.samples * length
     flops = (2 + 6) * (body * (asked + replied) + head * replied)  # sampling, then training
     on_gpu = torch.cuda.is_available()
     x = torch.randn(8192, 8192).cuda().bfloat16() if on_gpu else torch.randn(2048, 2048)
@@ -222,7 +248,7 @@ def floor_seconds(args: argparse.Namespace) -> float:
     torch.cuda.empty_cache()  # the contenders need the card
     print(
         f"{args.prompts} prompts of {asked / args.prompts:.0f} tokens x {args.samples} replies x "
-        f"{args.tokens} tokens: {flops / 1e12:.2f} TFLOP, or {flops / rate:.1f} s at "
+        f"{length:.0f} tokens: {flops / 1e12:.2f} TFLOP, or {flops / rate:.1f} s at "
         f"{rate / 1e9:.0f} GFLOP/s on {torch.cuda.get_device_name() if on_gpu else 'the CPU'}\n"
     )
     return flops / rate
@@ -230,19 +256,18 @@ def floor_seconds(args: argparse.Namespace) -> float:
 
 def compare(args: argparse.Namespace, folder: Path) -> None:
     if args.model is None:
-        args.model = "random" if torch.cuda.is_available() else "HuggingFaceTB/SmolLM2-135M"
+        args.model = "random-1.5B" if torch.cuda.is_available() else "HuggingFaceTB/SmolLM2-135M"
     if args.model in RANDOM_MODELS:
-        args.model = save_random_model(folder / "model", RANDOM_MODELS[args.model])
+        args.model = save_random_model(folder / "model", args.model)
     usual = ["TRL" if importlib.util.find_spec("trl") else "no-sharing"]
     others = usual if args.against is None else args.against
     floor = floor_seconds(args)
-    columns = "Step", "Sampling", "Grading", "Update", "Peak memory", "Floor's share", "Tokens/s"
+    columns = "Step", "Sampling", "Grading", "Update", "Peak memory", "Floor's share", "Length"
     print(f"| | {' | '.join(columns)} |\n" + "|---" * 8 + "|")
 
     def show(name: str, result: dict[str, float]) -> None:
-        times = " | ".join(f"{result[phase]:.1f} s" for phase in PHASES)
-        rate = args.prompts * args.samples * args.tokens / result["sample"]
-        rest = f"{result['peak']:.2f} GB | {floor / result['step']:.0%} | {rate:,.0f}"
+        times = " | ".join(f"{result[phase]:.2f} s" for phase in PHASES)
+        rest = f"{result['peak']:.2f} GB | {floor / result['step']:.0%} | {result['length']:.0f}"
         print(f"| {name} | {times} | {rest} |", flush=True)
 
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in ["flatzero", *others]}
@@ -279,7 +304,7 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", help="key=value, for flatzero")
     for name, default in (SIZES | GPU_SIZES if torch.cuda.is_available() else SIZES).items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--model", help="a hub name, a folder, `random` or `random-tiny`")
+    parser.add_argument("--model", help=f"a hub name, a folder, or {', '.join(RANDOM_MODELS)}")
     parser.add_argument("--against", nargs="*", choices=["TRL", *VARIANTS, *WITHOUT])
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
