@@ -127,7 +127,7 @@ def pad_indices(rows: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def take(x: Tensor, index: Tensor) -> Tensor:
-    """(T, H, D) at indices (B, L), as (B, H, L, D). Unlike x[index], backward is deterministic."""
+    """(T, H, D) at indices (B, L), as (B, H, L, D). On a CPU, backward is deterministic."""
     return x.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
 
 
@@ -524,6 +524,7 @@ def patch(lm: Any) -> None:
     lm.set_attn_implementation(NAME)
 
 
+@torch.compiler.disable  # layouts differ from pass to pass, so a layer is compiled around this
 def shared_attention(
     module: torch.nn.Module,
     query: Tensor,

@@ -55,6 +55,11 @@ class ModelConfig:
         "Precision of compute; trained weights and Adam state are always fp32. auto takes bf16 on "
         "GPUs that have it in hardware",
     )
+    compile: Literal["auto", "on", "off"] = adjustable(
+        "auto",
+        "torch.compile for training and decoding. auto: where it pays, which is in bf16 on a CUDA "
+        "GPU, from 100M parameters on",
+    )
     recompute: bool = adjustable(False, "Activation checkpointing: run layers again in backward")
     trust_remote_code: bool = adjustable(False, "Run the Python code that comes with a model")
 

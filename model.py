@@ -34,7 +34,7 @@ import attention
 import distributed
 from attention import FLASH_KERNELS, Unsupported
 from config import Config, LoraConfig, UserError, check_choice, derive_seed, require
-from support import linear, logprobs, spread, tensor_parallel
+from support import fusion, linear, logprobs, spread, tensor_parallel
 from support.cli import is_checkpoint
 from support.console import say
 
@@ -47,6 +47,7 @@ KERNELS = {"flash": "flash", "varlen": "torch's flash", "sdpa": "sdpa"}  # in or
 LINEAR = (nn.Linear, Conv1D)  # the second is GPT-2's
 ADAPTER = "default"
 REWARD_BATCH_TOKENS = 4096
+WORTH_COMPILING = 1e8  # parameters. A smaller model's passes wait for Python, compiled or not
 
 Pair = tuple[list[int], list[int]]  # the ids of a prompt and of one reply to it
 
@@ -77,6 +78,7 @@ class Network(nn.Module, ABC):
         self.vocab_size = lm.config.get_text_config().vocab_size
         self.tensor_group: Any = None  # the ranks that share its layers, under parallel.tensor
         self.row_multiple = 1  # of a packed row's length
+        self.is_compiled = False  # see `compiles_this_pass`
         extend_autocast(lm)
 
     def layers(self) -> list[Any]:
@@ -102,6 +104,10 @@ class Network(nn.Module, ABC):
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
+
+    def compiles_this_pass(self) -> bool:
+        """Only training's. Each other kind of pass would need a compilation and a check too."""
+        return self.is_compiled and self.kernel is not None and torch.is_grad_enabled()
 
     def trainable(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
@@ -167,7 +173,9 @@ class Policy(Network):
                 output = finish_logits(linear.fp32_linear(*inputs), head)
             return output if temperature == 1 else output / temperature
 
-        return logprobs.from_states(logits, targets, with_entropy, states, *layer.parameters())
+        inputs = states.to(self.dtype), *layer.parameters()  # rounded once, and not for each slice
+        fuse = self.compiles_this_pass()
+        return logprobs.from_states(logits, targets, with_entropy, *inputs, fuse=fuse)
 
     def states(self, ids: Tensor, **inputs: Any) -> Tensor:
         """What the model feeds to its output layer, which is given nothing to compute instead."""
@@ -413,11 +421,14 @@ def check_kernel(network: Network, kernel: str) -> None:
     attention.check_architecture(network.lm.config)
     if not network.lm._can_set_attn_implementation():
         raise Unsupported("the model has attention code of its own")
-    for dtype in precisions(network):
-        found = probe(network, kernel_in(dtype, kernel), dtype)
-        if network.lm._supports_sdpa:  # as loaded by default; eager rounds its scores to bf16
-            network.stock_attention = "sdpa"
-        compare_with_stock(network, dtype, found, partial(probe, network, None, dtype))
+    with ExitStack() as after:
+        for parameter in network.trainable():  # their own gradients would take memory
+            after.callback(parameter.requires_grad_(False).requires_grad_)
+        for dtype in precisions(network):
+            found = probe(network, kernel_in(dtype, kernel), dtype)
+            if network.lm._supports_sdpa:  # as loaded by default; eager rounds its scores to bf16
+                network.stock_attention = "sdpa"
+            compare_with_stock(network, dtype, found, partial(probe, network, None, dtype))
 
 
 def kernel_in(dtype: torch.dtype, kernel: str | None) -> str | None:
@@ -433,20 +444,23 @@ def probe_pairs(network: Network) -> list[Pair]:
     return [(prompt, rng.choices(ids, k=length)) for prompt in prompts for length in (5, 2)]
 
 
-def probe(network: Network, kernel: str | None, dtype: torch.dtype) -> dict[str, Tensor]:
+def probe(
+    network: Network, kernel: str | None, dtype: torch.dtype, pairs: list[Pair] | None = None
+) -> dict[str, Tensor]:
     """The output for a small batch, and a gradient that has come back through every layer."""
-    pairs, embeddings = probe_pairs(network), network.lm.get_input_embeddings()
+    pairs, embeddings = pairs or probe_pairs(network), network.lm.get_input_embeddings()
+    learning = [p for p in network.layers()[0].parameters() if p.requires_grad]
     offset = torch.zeros(embeddings.weight.shape[1], device=network.device, requires_grad=True)
-    with network.using(kernel, dtype), ExitStack() as after:
-        after.enter_context(embeddings.register_forward_hook(lambda _, __, x: (x + offset).to(x)))
-        for parameter in network.trainable():  # their own gradients would take memory
-            after.callback(parameter.requires_grad_(False).requires_grad_)
+    with (
+        network.using(kernel, dtype),
+        embeddings.register_forward_hook(lambda _, __, x: (x + offset).to(x)),
+    ):
         if isinstance(network, Policy):
             name, output = "log-probs", network(pairs, temperature=1.0)[0]
         else:  # not its values: a new critic's are all 0
             name, output = "states", network.reply_states(pairs)[:, :8].float()
-        (gradient,) = torch.autograd.grad(output.sum(), offset)
-    return {name: output.detach(), "gradients": gradient}
+        gradients = torch.autograd.grad(output.sum(), [offset, *learning], materialize_grads=True)
+    return {name: output.detach(), "gradients": torch.cat([g.flatten() for g in gradients])}
 
 
 def compare_with_stock(
@@ -504,6 +518,43 @@ def compare(found: dict[str, Tensor], exact: dict[str, Tensor], bounds: dict[str
             raise Unsupported(f"{name} differ from stock attention's by {error:.1g}")
 
 
+# --- torch.compile --------------------------------------------------------------------------------
+def compile_setting(network: Network, requested: str) -> str:
+    """model.compile, with `auto` turned `off` where it would not pay."""
+    is_worth_it = network.kernel in FLASH_KERNELS and network.lm.num_parameters() >= WORTH_COMPILING
+    return "off" if requested == "auto" and not is_worth_it else requested
+
+
+def run_layer(network: Network, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if network.compiles_this_pass():
+        return fusion.compiled_layer(layer, *args, **kwargs)
+    return type(layer).forward(layer, *args, **kwargs)
+
+
+def choose_compiled(network: Network, config: Config) -> None:
+    """Compile training's passes if they then agree with stock attention's, and say which."""
+    budget = distributed.token_budget(config.optim.micro_batch_tokens, network.device)
+    problem = problem_on_any_rank(check_compiled, network, budget)
+    network.is_compiled = problem is None
+    if problem is None:
+        say("training   compiled (agrees with stock attention)")
+    else:
+        require(config.model.compile == "auto", f"model.compile=on cannot be used: {problem}")
+        say(f"training   not compiled: {problem}")
+
+
+def check_compiled(network: Network, tokens: int) -> None:
+    if network.kernel is None:
+        raise Unsupported("it needs shared-prompt attention")
+    network.is_compiled, kernel, dtype = True, network.kernel, network.dtype
+    # Kernels are tuned for the first size that they meet, so that is a whole micro-batch.
+    rng, ids = random.Random(0), range(min(network.vocab_size, 1000))
+    many = [(rng.choices(ids, k=2), rng.choices(ids, k=15)) for _ in range(1 + tokens // 16)]
+    probe(network, kernel, dtype, many)
+    found = probe(network, kernel, dtype)
+    compare_with_stock(network, dtype, found, partial(probe, network, None, dtype))
+
+
 # --- LoRA, recomputation and sharding -------------------------------------------------------------
 def prepare_for_training(network: Network, config: Config) -> None:
     """Only after `choose_attention`: FSDP cannot recover from a kernel that fails."""
@@ -518,6 +569,10 @@ def prepare_for_training(network: Network, config: Config) -> None:
         add_adapters(network, config.lora, derive_seed("lora", config.seed))
     if parallel.splits_weights and isinstance(network, Policy):
         vars(network)["for_sampling"] = empty_copy(network)  # in this way, it is no submodule
+    compiles = compile_setting(network, config.model.compile) != "off" and network.trainable()
+    if compiles and not parallel.splits_weights:
+        for layer in network.layers():
+            layer.forward = partial(run_layer, network, layer)
     if config.model.recompute:
         recompute(network.layers())
     narrow_frozen_weights(network)
@@ -525,6 +580,10 @@ def prepare_for_training(network: Network, config: Config) -> None:
         linear.use_onednn(network)
     if parallel.splits_weights:
         distributed.shard(network, parallel)
+    if compiles and parallel.splits_weights:
+        say("training   not compiled: split layers could not fall back if that failed")
+    elif compiles:
+        choose_compiled(network, config)
     if unsplit:
         split = partial(last_layer_states, network)
         problem = problem_on_any_rank(

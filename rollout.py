@@ -33,7 +33,8 @@ from attention import FLASH_KERNELS, Decoding, History, Packed, Slots, Unsupport
 from config import RolloutConfig, check_choice, derive_seed, require
 from model import Policy, merged_weights, problem_on_any_rank, without_sampling_defaults
 from support.console import say
-from support.linear import packed_weights
+from support.fusion import compiled_layer
+from support.linear import packed_weights, replaced
 
 CPU_CACHE_BYTES = 2**30  # left to itself, vLLM takes most of the machine's memory
 STOP_CHECK = 16  # tokens between two waits for the device, in fixed-shape decoding
@@ -66,7 +67,11 @@ def is_news(record: logging.LogRecord) -> bool:
 
 
 def choose_sampler(
-    policy: Policy, tokenizer: Any, config: RolloutConfig, budget: int | None = None
+    policy: Policy,
+    tokenizer: Any,
+    config: RolloutConfig,
+    budget: int | None = None,
+    compile: str = "off",
 ) -> "tuple[Sampler, str]":
     """The first that agrees with stock transformers, and the reasons. It has no weights yet."""
     check_choice("rollout.backend", config.backend, ("auto", "vllm", "shared", "hf"))
@@ -85,10 +90,12 @@ def choose_sampler(
             problem = problem_on_any_rank(check_static, shared, policy)
             if problem is None:
                 how = "without graphs" if shared.graphs.problem else "as CUDA graphs"
-                return shared, f"shared, in fixed shapes {how} (agrees with stock attention)"
+                choice = f"shared, in fixed shapes {how} (agrees with stock attention)"
+                return shared, choice + compile_steps(shared, policy, compile)
             require(config.static == "auto", f"rollout.static=on cannot be used: {problem}")
             shared, reason = shared.with_settings(static="off"), f"; not static: {problem}"
         if (problem := problem_on_any_rank(check_sampler, shared, policy)) is None:
+            reason += compile_steps(shared, policy, compile)
             return shared, f"shared (agrees with stock attention){reason}"
         require(config.backend == "auto", f"rollout.backend=shared cannot be used: {problem}")
         reason = f"not shared: {problem}"
@@ -347,6 +354,7 @@ class SharedSampler(ModelSampler):
     ) -> None:
         super().__init__(policy, tokenizer, config, budget)
         self.graphs = Graphs(policy.device)
+        self.is_compiled = False  # its decoding steps; prefill never is
         self.history: History | None = None  # only within `converse`
 
     def converse(self, groups: list[list[Request]], temperature: float, respond: Respond) -> None:
@@ -425,7 +433,9 @@ class SharedSampler(ModelSampler):
         ids = tokens[:, None]  # (N, 1)
         # Without a mask, transformers would read the positions back, to look for packed texts.
         inputs = {"position_ids": layout.advance(), "attention_mask": torch.ones_like(ids)}
-        states = self.policy.states(ids, **inputs, layout=layout)
+        layers = self.policy.layers() if self.is_compiled else []
+        with replaced({layer: partial(compiled_layer, layer) for layer in layers}):
+            states = self.policy.states(ids, **inputs, layout=layout)
         return self.draw(self.policy.logits(states[:, 0]), uniform, temperature)
 
     def prefill(self, groups: list[list[Request]]) -> tuple[Decoding, Tensor]:
@@ -708,6 +718,17 @@ def check_static(sampler: SharedSampler, policy: Policy) -> None:
         raise Unsupported(f"the capture failed: {sampler.graphs.problem}")
 
 
+def compile_steps(sampler: SharedSampler, policy: Policy, setting: str) -> str:
+    """Of a sampler that has passed, if it then passes again. Returns what to say of that."""
+    if model.compile_setting(policy, setting) == "off":
+        return ""
+    sampler.is_compiled = True
+    problem = problem_on_any_rank(check_sampler, sampler, policy)
+    sampler.is_compiled = problem is None
+    require(problem is None or setting == "auto", f"model.compile=on cannot be used: {problem}")
+    return "; compiled" if problem is None else f"; not compiled: {problem}"
+
+
 @torch.no_grad()
 def check_sampler(sampler: Sampler, policy: Policy) -> None:
     """Sample a few tokens, for stock attention to score in the same precision. It ends asleep."""
@@ -736,7 +757,8 @@ def check_sampler(sampler: Sampler, policy: Policy) -> None:
         distributed.reshard(policy)
         return {"log-probs": logprobs[mask]}
 
-    for dtype in model.precisions(policy) if is_ours else [policy.dtype]:
+    is_compiled = isinstance(sampler, SharedSampler) and sampler.is_compiled  # for one precision
+    for dtype in model.precisions(policy) if is_ours and not is_compiled else [policy.dtype]:
         sampler.sleep()  # as before every step
         sampler.sync_weights(policy)
         tried = short

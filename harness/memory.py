@@ -26,7 +26,7 @@ from rollout import CACHE_SHARE
 from support import tensor_parallel
 from support.console import say
 from support.linear import SMALLEST_PACKED
-from support.logprobs import LOGITS_PER_SLICE
+from support.logprobs import slice_width
 
 M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 SPARE = 0.1  # of a GPU, left to neither vLLM nor training: weights pass through it
@@ -253,8 +253,7 @@ def pass_bytes(config: Config, job: Job, shape: Shape, tokens: int) -> float:
     activations = (shape.layers + 2) * a_layer  # backward has about two more under way
     if config.model.recompute:
         activations = shape.layers * tokens * 4 * shape.width + 3 * a_layer
-    per_slice = LOGITS_PER_SLICE["cpu" if job.device.type == "cpu" else "accelerator"]
-    logits = 4 * 4 * min(per_slice, tokens * shape.vocabulary)
+    logits = 4 * 4 * tokens * min(slice_width(tokens, job.device), shape.vocabulary)
     output_layer = shape.vocabulary * shape.width
     gradients = 0 if config.lora.rank else 2 * 4 * output_layer  # the embeddings' too
     converted = 0.0  # gathered from the shards, or rounded by autocast

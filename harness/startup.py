@@ -259,7 +259,9 @@ def prepare_evaluation(config: Config, device: torch.device) -> Actor:
     dtype = choose_precision(config, device)
     saved = checkpoint.Saved.at(str(config.model.path))
     path = saved.base if saved else str(config.model.path)
-    config = replace(config, model=replace(config.model, path=path), teacher=TeacherConfig())
+    compile: Any = "on" if config.model.compile == "on" else "off"  # it seldom pays in one pass
+    evaluated = replace(config.model, path=path, compile=compile)
+    config = replace(config, model=evaluated, teacher=TeacherConfig())
     source = Source.of(config, "model.path", path)
     tokenizer = model.load_tokenizer(source)
     dataset = data.Data(config, None, [], set(), set(), {})
@@ -339,7 +341,8 @@ def choose_attention(config: Config, policy: Policy) -> None:
 def announced_sampler(
     config: Config, rollout: RolloutConfig, policy: Policy, tokenizer: Any
 ) -> Sampler:
-    sampler, choice = choose_sampler(policy, tokenizer, rollout, config.optim.micro_batch_tokens)
+    budget = config.optim.micro_batch_tokens
+    sampler, choice = choose_sampler(policy, tokenizer, rollout, budget, config.model.compile)
     say(f"sampler    {choice}")
     return sampler
 

@@ -128,7 +128,7 @@ def packed_weights(model: nn.Module, rows: int) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def replaced(forwards: dict[nn.Linear, Forward]) -> Iterator[None]:
+def replaced(forwards: dict[Any, Forward]) -> Iterator[None]:
     before = {layer: vars(layer).get("forward") for layer in forwards}
     try:
         for layer, forward in forwards.items():

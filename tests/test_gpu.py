@@ -2,7 +2,15 @@
 
 import pytest
 import torch
-from helpers import TOKENIZER, large_bias_lm, logprob_gap, random_ids, random_lm
+from helpers import (
+    TOKENIZER,
+    assert_close_in_norm,
+    large_bias_lm,
+    logprob_gap,
+    random_ids,
+    random_lm,
+    uneven_pairs,
+)
 
 import distributed
 import model
@@ -10,7 +18,7 @@ import rollout
 from config import LoraConfig, RolloutConfig
 from harness import startup
 from model import Policy
-from support import linear
+from support import cli, linear, logprobs
 
 pytestmark = pytest.mark.gpu
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -95,3 +103,34 @@ def test_the_output_layer_keeps_its_fp32_sums():
     torch.testing.assert_close(found, x @ weight.T, atol=1e-3, rtol=0)
     has_bf16 = distributed.choose_dtype("auto", DEVICE)[0] == torch.bfloat16
     assert linear.can_widen(DEVICE) or not has_bf16
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("large biases", []), ("windows", ["lora.rank=4", "model.recompute=true"])],
+)
+def test_compiled_passes_and_steps_agree_with_eager_ones_at_any_length(name, settings, monkeypatch):
+    monkeypatch.setitem(logprobs.COLUMNS, "accelerator", 64)
+    monkeypatch.setattr(logprobs, "LOGITS_PER_SLICE", {"cpu": 2**10, "accelerator": 1})
+    policy = Policy(MODELS[name]().to(DEVICE), torch.bfloat16)
+    model.choose_attention(policy, "auto")
+    model.prepare_for_training(policy, cli.load_config(["model.compile=on", *settings]))
+    config = RolloutConfig(backend="shared", static="on", max_batch=20, max_tokens=40)
+    sampler, choice = rollout.choose_sampler(policy, TOKENIZER, config, compile="on")
+    assert policy.is_compiled and choice.endswith("; compiled")
+    for parameter in policy.trainable():
+        parameter.data += 0.01 * torch.randn_like(parameter)
+
+    def gradient(pairs):
+        found = torch.autograd.grad(policy(pairs)[0].sum(), policy.trainable())
+        return torch.cat([part.flatten() for part in found])
+
+    batches = uneven_pairs(), [(random_ids(0, 300), random_ids(1, 77))]
+    found = [gradient(batches[0])]  # under LoRA the first layer's input has no gradient
+    with torch.compiler.set_stance("fail_on_recompile"):
+        found.append(gradient(batches[1]))
+        assert logprob_gap(sampler, prompt_length=600) < 0.05
+    assert DEVICE.type == "cpu" or sampler.graphs.problem is None
+    policy.is_compiled = False
+    for ours, pairs in zip(found, batches, strict=True):
+        assert_close_in_norm(ours, gradient(pairs), 0.05)
