@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+import distributed
 import train
 from config import DataConfig
 from harness import startup, tiny
@@ -210,6 +212,16 @@ def run_training(*args):
     """Without the plot, which takes longer than a short run. The command's own test has it."""
     with mock.patch("harness.log.Log.plot"):
         return train.train(args).folder
+
+
+def steady_adam():
+    """For runs whose weights are compared to rounding.
+
+    Adam's first step is lr * g / (|g| + eps). At the usual eps of 1e-8, a gradient that happens to
+    be as small as its own rounding error decides a whole step, and which one does varies with the
+    processor. A larger eps keeps the step linear there, and leaves out no weight.
+    """
+    return mock.patch("distributed.make_adamw", partial(distributed.make_adamw, eps=1e-5))
 
 
 def prepared(config):

@@ -4,7 +4,7 @@ import math
 import sys
 from pathlib import Path
 
-from helpers import CPU, ROOT, run_training, write_jsonl
+from helpers import CPU, ROOT, run_training, steady_adam, write_jsonl
 
 import distributed
 import train
@@ -80,4 +80,5 @@ def main(folder, *job):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with steady_adam():
+        main(*sys.argv[1:])

@@ -4,7 +4,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from helpers import CPU, run_training
+from helpers import CPU, run_training, steady_adam
 from rank_worker import VARIANTS
 from torch import nn
 
@@ -78,4 +78,5 @@ def main(part, folder, *job):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with steady_adam():
+        main(*sys.argv[1:])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import CPU, ROOT, SMALL_TINY, random_lm, run_training, save_lm
+from helpers import CPU, ROOT, SMALL_TINY, random_lm, run_training, save_lm, steady_adam
 
 import distributed
 import model
@@ -59,7 +59,9 @@ def run(folder, out, case, *args):
     """`folder` has the models."""
     name, settings = case
     words = [word.format(models=folder) for word in settings.split()]
-    return run_training(*JOB, f"model.path={folder / name}", *words, *args, f"out={folder / out}")
+    words += [f"model.path={folder / name}", *args, f"out={folder / out}"]
+    with steady_adam():
+        return run_training(*JOB, *words)
 
 
 def main(folder, layout):

@@ -16,6 +16,7 @@ from helpers import (
     outputs_of,
     read_jsonl,
     run_training,
+    steady_adam,
     torchrun,
     weights_of,
 )
@@ -28,6 +29,12 @@ import distributed
 import model
 from config import UserError
 from distributed import pack
+
+
+@pytest.fixture(scope="module", autouse=True)
+def with_the_workers_adam():
+    with steady_adam():
+        yield
 
 
 def cost(group):
