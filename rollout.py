@@ -62,6 +62,10 @@ def import_vllm() -> Any:
     return LLM, SamplingParams
 
 
+def any_rank_has_vllm() -> bool:
+    return any(distributed.gather([importlib.util.find_spec("vllm") is not None]))
+
+
 def is_news(record: logging.LogRecord) -> bool:
     return ROUTINE_WARNINGS[record.name] not in record.getMessage()
 
@@ -75,7 +79,8 @@ def choose_sampler(
 ) -> "tuple[Sampler, str]":
     """The first that agrees with stock transformers, and the reasons. It has no weights yet."""
     check_choice("rollout.backend", config.backend, ("auto", "vllm", "shared", "hf"))
-    if config.backend in ("auto", "vllm") and config.static != "on":
+    wants_vllm = config.backend == "vllm" or (config.backend == "auto" and any_rank_has_vllm())
+    if wants_vllm and config.static != "on":
         vllm, problem = start_vllm(policy, tokenizer, config)
         if vllm is not None:
             share = "" if policy.device.type == "cpu" else f", in {config.vllm_memory:.0%} of a GPU"

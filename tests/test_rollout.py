@@ -322,8 +322,8 @@ def test_a_vllm_that_cannot_start_is_one_warning_or_an_error(
         monkeypatch.setitem(sys.modules, "vllm", None)  # so that the stand-in is gone afterwards
         del sys.modules["vllm"]
     assert type(choose(Policy(random_lm()))[0]) is SharedSampler
-    (warning,) = capsys.readouterr().out.splitlines()
-    assert re.fullmatch(f"warning: .*not vLLM: .*{reason}", warning)
+    expected = f"warning: .*not vLLM: .*{reason}\n" if source else ""  # it is optional
+    assert re.fullmatch(expected, capsys.readouterr().out)
     with pytest.raises(UserError, match=rf"rollout\.backend=vllm cannot be used: .*{reason}"):
         choose(Policy(random_lm()), backend="vllm")
 
