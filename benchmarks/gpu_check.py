@@ -55,8 +55,8 @@ def stages(on_gpu: bool, folder: Path) -> list[list[Part]]:
     files = [
         path for path in sorted(ROOT.glob("tests/test_*.py")) if b"mark.gpu" in path.read_bytes()
     ]
-    tests = ["-m", "pytest", "-m", "gpu", "-q", "-rfEs", "--tb=short"]
-    tests += ["--continue-on-collection-errors"]
+    tests = ["-m", "pytest", "-m", "gpu", "-q", "-rfEs", "--tb=short", "--durations=5"]
+    tests += ["--continue-on-collection-errors", "--numprocesses=auto", "--maxprocesses=4"]
     tests += [str(path.relative_to(ROOT)) for path in files]
     job = ["train.py", f"out={folder / 'default'}", "tiny", "rollout.backend=shared"]
     against = [name for name in ("TRL", "vllm") if importlib.util.find_spec(name.lower())]
@@ -68,7 +68,7 @@ def stages(on_gpu: bool, folder: Path) -> list[list[Part]]:
         against.insert(0, "large-batches")
     benchmark += ["--against", *(against or ["generate"])]
     return [
-        [Part("GPU tests", tests, 190), Part("Default job", job, 190)],
+        [Part("GPU tests", tests, 190 if on_gpu else 900), Part("Default job", job, 190)],
         [Part("Benchmark", benchmark, 270)],
     ]
 

@@ -64,10 +64,13 @@ def test_slices_in_bf16_and_under_a_frozen_output_layer(monkeypatch):
     assert_close_in_norm(flat_gradient(policy(PAIRS)[0].sum(), policy.lm.model), whole, 2e-2)
 
 
-@pytest.mark.parametrize(("columns", "widths"), [(70, [64, 64, 22]), (60, [60, 60, 30])])
-def test_a_gpus_slices_are_aligned_unless_they_are_too_narrow(columns, widths, monkeypatch):
-    states, weight, found = torch.empty(5, 8, device="meta"), torch.empty(150, 8, device="meta"), []
-    monkeypatch.setitem(LOGITS_PER_SLICE, "accelerator", columns * len(states))
+@pytest.mark.parametrize(
+    ("tokens", "widths"),
+    [(800, [16384, 3616]), (4096, [8192, 8192, 3616]), (16384, [8192, 8192, 3616])],
+)
+def test_a_gpus_slices_are_aligned_and_stop_narrowing_as_tokens_grow(tokens, widths):
+    states, weight = (torch.empty(rows, 8, device="meta") for rows in (tokens, 20_000))
+    found = []
 
     def logits(states, rows):
         found.append(len(rows))
