@@ -18,7 +18,7 @@ with contextlib.suppress(cli.UserError):  # train.py reports it
 endef
 export EXTRAS
 
-.PHONY: run test test-released gpu-check lint
+.PHONY: run test gpu-check lint
 
 run: .venv/runnable
 	@$(MAKE) --silent .venv/runnable $$($(BIN)/python -c "$$EXTRAS" $(ARGS))
@@ -26,9 +26,6 @@ run: .venv/runnable
 
 test: .venv/installed
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
-
-test-released: .venv/installed
-	bash tests/released/run.sh $(abspath $(BIN))/python $(ARGS)
 
 # It installs nothing, so that it works offline: in .venv if there is one, else in $(PYTHON).
 gpu-check:

@@ -5,4 +5,3 @@ from importlib import import_module
 
 if __name__ == "flatzero":  # pytest imports this file too, under the name of the checkout
     sys.meta_path.insert(0, import_module("flatzero.support.imports").Package)
-    import_module("flatzero.harness.compat").install()

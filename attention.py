@@ -50,15 +50,9 @@ class Packed:
     """
 
     def __init__(
-        self,
-        sequences: Sequence[list[int]],
-        device: torch.device,
-        flash: bool | str,
-        multiple: int = 1,
+        self, sequences: Sequence[list[int]], device: torch.device, kernel: str, multiple: int = 1
     ) -> None:
-        """`flash` is a key of PLANS; or True for flash-attn, and False for SDPA."""
-        self.device = device
-        self.kernel = flash if isinstance(flash, str) else "flash" if flash else "sdpa"
+        self.device, self.kernel = device, kernel  # a key of PLANS
         self.segments: list[Segment] = []
         self.paths: dict[int, np.ndarray] = {}  # by sequence: its tokens' indices in the row
         ids: list[int] = []

@@ -34,7 +34,7 @@ from config import (
     require,
 )
 from episodes import Actor
-from harness import checkpoint, compat, lag, log, memory, preflight, records, tiny
+from harness import checkpoint, lag, log, memory, preflight, records, tiny
 from model import Policy, RewardModel, Source
 from reward import Grader
 from rollout import Sampler, choose_sampler
@@ -350,7 +350,6 @@ def announced_sampler(
 def load_data(config: Config, tokenizer: Any, evaluating: bool) -> data.Data:
     functions = config.reward.functions
     if config.own_code:  # before a long read, and as it is on disk now
-        compat.install()  # for their imports, where flatzero was never installed
         forget_own_code()
         for spec in functions:
             reward.load_function(spec)

@@ -149,12 +149,12 @@ def plain_errors() -> Iterator[None]:
         sys.exit(128 + next(iter(interrupt.args), 2))
 
 
-def load_config(args: Sequence[str], fit_overlay: bool = True) -> Config:
+def load_config(args: Sequence[str]) -> Config:
     """Apply CONFIG names and files in order, then the key=value pairs."""
     names, overrides = split_arguments(args)
     config, paths = Config(), list(map(find_config, names))
     overlays = [path for path in paths if path.resolve().parent == (RECIPES / "algo").resolve()]
-    overlay = f"algo/{overlays[-1].stem}" if overlays and fit_overlay else None
+    overlay = f"algo/{overlays[-1].stem}" if overlays else None
     fits: list[dict[str, Any]] = []
     for path in paths:
         try:
@@ -190,17 +190,6 @@ def fits_for(overlay: str | None, under: Any, is_recipe: bool) -> Iterator[dict[
         yield from sections.values() if overlay in names.split() else ()
 
 
-def as_begun(config: Config, words: Sequence[str]) -> Config:
-    """A run that began before its recipe had an `under` goes on without that."""
-    saved = Path(os.path.expanduser(config.out or ""), "config.yaml")
-    if not (config.out and is_run_config(saved)):
-        return config
-    plain, before = load_config(words, fit_overlay=False), load_config([str(saved)])
-    sides = zip(settings(config), settings(plain), settings(before), strict=True)
-    changed = [(own, old) for (*_, fitted), (*_, own), (*_, old) in sides if fitted != own]
-    return plain if all(own == old for own, old in changed) else config
-
-
 def checked_config(given: Config | Sequence[str], tasks: Collection[str] = ()) -> Config:
     """From command-line words; or a copy of a Config, which is read as a file of it would be."""
     if is_dataclass(given):
@@ -214,7 +203,7 @@ def checked_config(given: Config | Sequence[str], tasks: Collection[str] = ()) -
             f'config must be a Config, or a list of words like ["tiny", "steps=2"], not {given!r}',
         )
         words = [str(word) for word in given]
-        config = as_begun(load_config(words), words)
+        config = load_config(words)
         names, overrides = split_arguments(words)
         if is_run_config(find_config(names[-1])):
             for key in PATH_KEYS.difference(word.partition("=")[0] for word in overrides):

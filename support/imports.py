@@ -60,8 +60,7 @@ class Package(SourceFileLoader):
         return spec
 
     def exec_module(self, module: ModuleType) -> None:
-        is_early = self.is_package(self.name) or self.name.endswith("compat")  # as Python starts
-        if is_early or any(folder_of(name) != ROOT for name in OWN_NAMES):
+        if self.is_package(self.name) or any(folder_of(name) != ROOT for name in OWN_NAMES):
             qualified = builtins_with(lambda name: PREFIX + name if name in OWN_NAMES else name)
             vars(module)["__builtins__"] = qualified
             super().exec_module(module)

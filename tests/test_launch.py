@@ -78,7 +78,8 @@ second = train([*job, "reward.function=reward.py:grade"])
 assert [run.metrics[-1]["reward/mean"] for run in (first, second)] == [0.25, 0.5]
 """
 USERS_GRADER = """
-import answers, config, support
+import config, support
+from flatzero.support import answers
 from flatzero.reward import NO_ANSWER
 from reward import Score
 def grade(reply, row):
@@ -107,6 +108,7 @@ def test_an_install_runs_beside_a_users_own_modules(how, tmp_path):
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
     succeeds("python", "-m", "pip", "install", *offline, *["-e"] * (how == "editable"), source)
     assert not [p for p in os.listdir(own) if not re.search("flatzero|borrowed|__pycache__", p)]
+    assert how == "editable" or [path.name for path in own.glob("*.pth")] == ["borrowed.pth"]
     for name in ("config", "model", "data", "distributed", "support"):
         (home / f"{name}.py").write_text("MINE = 1", "utf-8")
     (home / "reward.py").write_text(USERS_GRADER, "utf-8")
@@ -117,5 +119,3 @@ def test_an_install_runs_beside_a_users_own_modules(how, tmp_path):
     ranks = ["-m", "torch.distributed.run", *two] if sys.platform != "win32" else two[-2:]
     succeeds("python", *ranks, *job, "model.device=cpu", "out=two")
     assert [metrics_of(home / run)[-1]["reward/mean"] for run in ("one", "two")] == [0.5, 0.5]
-    first = f"import sys; sys.path.insert(0, {str(source)!r}); import grading, flatzero.answers"
-    succeeds("python", "-c", first)

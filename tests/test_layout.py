@@ -6,8 +6,6 @@ import graphlib
 import pytest
 from helpers import ROOT, python
 
-from harness import compat
-
 COMMANDS = {"train", "evaluate", "compare", "launch", "ranks"}
 COMPONENTS = {"rollout", "model", "distributed", "reward", "attention", "objective", "episodes"}
 COMPONENTS |= {"update", "data", "config", "environment"}
@@ -46,13 +44,6 @@ def test_imports_go_from_commands_to_harness_to_components_to_support_to_config(
     assert not upward
     assert "support.logprobs" in IMPORTS["model"]  # the graph is read at all
     graphlib.TopologicalSorter(IMPORTS).prepare()  # raises on a cycle
-
-
-def test_nothing_of_ours_relies_on_a_retired_module():
-    retired = {name for name, homes in compat.MODULES.items() if homes}
-    paths = [*FILES.values(), *ROOT.glob("benchmarks/*.py"), *ROOT.glob("tests/**/*.py")]
-    found = {path.name: names for path in paths if (names := imported(path) & retired)}
-    assert found == {"math_worker.py": {"worker"}}  # as a script, that is the file beside it
 
 
 def test_graders_data_and_comparisons_need_no_torch():

@@ -5,7 +5,7 @@ import yaml
 from helpers import ROOT, python
 
 from config import Config, UserError, settings
-from harness.checkpoint import write_config
+from harness.checkpoint import check_folder, write_config
 from support import cli
 
 
@@ -176,10 +176,10 @@ def test_a_fitted_section_yields_as_a_whole(word, expected):
     assert (config.rollout.prompts, config.rollout.samples, config.optim.lr) == expected
 
 
-def test_a_run_from_before_its_recipe_was_fitted_resumes_with_its_command(tmp_path):
+def test_a_run_with_another_learning_rate_than_its_recipe_has_resumes_from_its_config(tmp_path):
     words = ["tiny", "algo/dr_grpo", f"out={tmp_path}"]
-    old, new = cli.load_config(words, fit_overlay=False), cli.load_config(words)
-    assert old.optim.lr > new.optim.lr
-    for begun in (old, new):
-        write_config(begun, tmp_path / "config.yaml")
-        assert cli.checked_config(words) == begun
+    begun = cli.load_config([*words, "optim.lr=1e-3", "rollout.samples=8"])
+    write_config(begun, tmp_path / "config.yaml")
+    with pytest.raises(UserError, match=r"optim\.lr was 0\.001, is now 0\.0003.* as CONFIG"):
+        check_folder(cli.checked_config(words), tmp_path)
+    assert cli.checked_config([str(tmp_path / "config.yaml"), f"out={tmp_path}"]) == begun
