@@ -6,7 +6,8 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 # Prints a target for each optional library that a run's settings call for.
 define EXTRAS
 import contextlib, os, sys
-from support import cli, readers
+from reading import readers
+from support import cli
 with contextlib.suppress(cli.UserError):  # train.py reports it
     config = cli.load_config(sys.argv[1:])
     sources = config.data.train + config.data.eval
@@ -34,7 +35,7 @@ gpu-check:
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy *.py harness support benchmarks/*.py
+	$(BIN)/mypy *.py grading harness parallel reading support benchmarks/*.py
 
 .venv/runnable: pyproject.toml constraints.txt
 	@$(PYTHON) -B support/__init__.py  # refuses an old Python

@@ -31,7 +31,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
-import data
+import tasks
 from config import Config, UserError, require, settings
 from harness import records
 from harness.records import Record
@@ -209,7 +209,7 @@ def read_scores(run: Run, options: Options) -> Scores:
 
 def identity(row: Any) -> Any:
     with suppress(UserError, KeyError, TypeError, AttributeError):  # a task of another fork
-        return data.identity(row)
+        return tasks.identity(row)
     return json.dumps(row, sort_keys=True)
 
 

@@ -84,7 +84,7 @@ class TinyConfig:
 
 @dataclass
 class DataConfig:
-    task: str | None = setting(  # one of data.TASKS
+    task: str | None = setting(  # one of tasks.TASKS
         None, "Unset: what a file's rows show themselves to be, and without files, countdown"
     )
     train: list[str] = adjustable(  # the files may move: a resumed run compares their contents

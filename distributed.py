@@ -28,9 +28,10 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from config import ParallelConfig, UserError, require
-from support import logprobs, spread, tensor_parallel
+from parallel import spread, tensor_parallel
+from parallel.link import ANOTHER_ENDED, LONGEST_WAIT, LOST_PEER, Link
+from support import logprobs
 from support.console import Interrupted, end_now
-from support.link import ANOTHER_ENDED, LONGEST_WAIT, LOST_PEER, Link
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -10,15 +10,17 @@ from torch import Tensor
 
 import data
 import distributed
+import tasks
 from config import Config, derive_seed
 from data import Data
 from distributed import Signals
-from model import RewardModel, end_of_turn
+from grading.conventions import Context
+from grading.reward_model import RewardModel
+from reading.chat import end_of_turn
+from reading.rows import Row
 from reward import DOES_NOT_APPLY, NO_ANSWER, Score, wants_context
 from rollout import Reply, Sampler
 from support.console import Clock
-from support.conventions import Context
-from support.rows import Row
 
 
 @dataclass
@@ -123,7 +125,7 @@ class Actor:
     def grade(self, episodes: list[Episode], step: int = 0) -> None:
         replies, graders = [(e.text, e.row) for e in episodes], self.config.reward
         context = [self.context(episodes, step)] if wants_context(graders) else []
-        scores = data.grade_all(replies, graders, *context)
+        scores = tasks.grade_all(replies, graders, *context)
         if self.reward_model is not None:  # accuracy and format stay the grader's
             exchanges = [(data.question(self.config.data, e.row), e.text) for e in episodes]
             values = self.reward_model.score(exchanges)

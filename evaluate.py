@@ -14,7 +14,7 @@ from support import cli
 if __name__ == "__main__":
     # Ahead of the other imports, so that --help and a mistyped key do not wait for torch.
     import ranks
-    from data import TASKS
+    from tasks import TASKS
 
     ranks.follow_launcher()
     words = cli.evaluation_arguments(sys.argv[1:])
@@ -31,15 +31,16 @@ from typing import NamedTuple
 
 import data
 import distributed
+import tasks
 from config import IN_MEMORY, Config, ParallelConfig, require
 from episodes import Actor, Episode, Group, flatten, joined
 from harness import checkpoint, metrics, records, startup
 from harness.records import Record
 from model import Policy
+from reading.rows import Row
 from reward import equivalent, grade_countdown
 from support import answers
 from support.console import quoted, say, transcript
-from support.rows import Row
 from support.worker import WorkerError
 from update import logprobs_under, mean_over_ranks
 
@@ -114,7 +115,7 @@ def evaluate(actor: Actor, run: Path, step: int, policy: Policy | None = None) -
         found |= {f"{source}/{name}".removeprefix("/"): mean for name, mean in means.items()}
         lines[source] = [f"{name} {mean:.1%}" for name, mean in means.items()]
     lines[""] += [f"format {found['format']:.1%}"] if results else []
-    if policy is not None and any(data.OWN_REPLY in row for row in actor.data.held_out):
+    if policy is not None and any(tasks.OWN_REPLY in row for row in actor.data.held_out):
         found["loss"] = loss_on_own_replies(actor, policy)
         lines[""].append(f"loss {found['loss']:.3f}")
     say(f"step {step} held-out: {', '.join(lines.pop(''))}, on {len(actor.data.held_out)} problems")
@@ -124,7 +125,7 @@ def evaluate(actor: Actor, run: Path, step: int, policy: Policy | None = None) -
 
 
 def loss_on_own_replies(actor: Actor, policy: Policy) -> float:
-    rows = [data.as_taught(row) for row in actor.data.held_out if data.OWN_REPLY in row]
+    rows = [data.as_taught(row) for row in actor.data.held_out if tasks.OWN_REPLY in row]
     groups = actor.demonstrate({index: rows[index] for index in distributed.my_share(len(rows))})
     return -mean_over_ranks(joined(own for _, own in logprobs_under(policy, groups, actor.config)))
 
@@ -156,7 +157,7 @@ def majority(group: Group, timeout: float) -> float:
 def stated_answer(episode: Episode) -> str:
     """A reply that marks none, for a user's grader, is its own answer."""
     text, task = answers.after_thinking(episode.text), episode.row["task"]
-    if data.task_named(task).runs_programs:
+    if tasks.task_named(task).runs_programs:
         return answers.last_code(text) or text.strip()
     answer = answers.final_answer(text) or text.strip()
     return "".join(answer.split()) if task == "countdown" else answer
@@ -200,7 +201,7 @@ def figures_of(outcomes: list[Outcome], samples: int) -> Figures:
 
 def report(actor: Actor, config: Config, folder: Path) -> None:
     rows, sources = actor.data.held_out, actor.data.sources
-    graded = [index for index, row in enumerate(rows) if row["task"] != data.UNGRADED]
+    graded = [index for index, row in enumerate(rows) if row["task"] != tasks.UNGRADED]
     require(graded, "no held-out row has an answer to grade by: set data.eval or reward.function")
     header = "# Pass this file to evaluate.py."
     distributed.main_only(checkpoint.write_config)(config, folder / "evaluation.yaml", header)
@@ -244,7 +245,7 @@ def was_chosen_on(rows: list[Row], folder: Path) -> bool:
     if not best or folder != run / best["checkpoint"]:
         return False
     lines = records.read_lines(run / "eval" / f"step-{best['step']}.jsonl")
-    return not {data.identity(line["row"]) for line in lines}.isdisjoint(map(data.identity, rows))
+    return not {tasks.identity(line["row"]) for line in lines}.isdisjoint(map(tasks.identity, rows))
 
 
 def typed_row(text: str, config: Config) -> Row:

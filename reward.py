@@ -24,15 +24,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 from config import IN_MEMORY, PASSED, RewardConfig, UserError, derive_seed, require
-from support import answers, conventions, imports, notation, sandbox, worker
-from support.conventions import Context, Replies
-from support.rows import Row
+from grading import conventions, notation, sandbox
+from grading.conventions import Context, Replies
+from reading.rows import Row
+from support import answers, imports, worker
 from support.worker import Worker, WorkerError
 
 SYMBOLS = str.maketrans("×÷−", "*/-")
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 MAX_NESTING = 50
-MATH_WORKER = Path(__file__).parent / "support/math_worker.py"
+MATH_WORKER = Path(__file__).parent / "grading/math_worker.py"
 NO_DEADLINE = 10**6  # seconds
 MAX_STATE = 10**6  # characters of a grader's global data, which a worker hashes after each call
 TIMED_OUT: set[int] = set()  # hashes of programs with their tests: a group's replies often agree

@@ -12,12 +12,10 @@ import importlib.util
 import logging
 import os
 import sys
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from itertools import compress
 from typing import Any, Self
 
@@ -28,24 +26,22 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 import attention
 import distributed
+import lora
 import model
-from attention import FLASH_KERNELS, Decoding, History, Packed, Slots, Unsupported
-from config import RolloutConfig, check_choice, derive_seed, require
-from model import Policy, merged_weights, problem_on_any_rank, without_sampling_defaults
-from support.console import say
-from support.fusion import compiled_layer
-from support.linear import packed_weights, replaced
+from attention import Unsupported
+from config import RolloutConfig, derive_seed, require
+from lora import merged_weights
+from model import Policy, without_sampling_defaults
+from reading import chat
+from support.linear import packed_weights
 
 CPU_CACHE_BYTES = 2**30  # left to itself, vLLM takes most of the machine's memory
-STOP_CHECK = 16  # tokens between two waits for the device, in fixed-shape decoding
 CACHE_SHARE = 0.8  # of a GPU's free memory; the rest is for a pass's activations
 # vLLM would warn at every step that it rounds our fp32 weights, and keeps its rotary tables.
 ROUTINE_WARNINGS = {
     "vllm.model_executor.models.utils": "with dtype torch.float32 into",
     "vllm.model_executor.model_loader.reload.layerwise": "RotaryEmbedding: Failed to load",
 }
-
-Step = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # see SharedSampler.next_tokens
 
 
 def import_vllm() -> Any:
@@ -62,54 +58,8 @@ def import_vllm() -> Any:
     return LLM, SamplingParams
 
 
-def any_rank_has_vllm() -> bool:
-    return any(distributed.gather([importlib.util.find_spec("vllm") is not None]))
-
-
 def is_news(record: logging.LogRecord) -> bool:
     return ROUTINE_WARNINGS[record.name] not in record.getMessage()
-
-
-def choose_sampler(
-    policy: Policy,
-    tokenizer: Any,
-    config: RolloutConfig,
-    budget: int | None = None,
-    compile: str = "off",
-) -> "tuple[Sampler, str]":
-    """The first that agrees with stock transformers, and the reasons. It has no weights yet."""
-    check_choice("rollout.backend", config.backend, ("auto", "vllm", "shared", "hf"))
-    wants_vllm = config.backend == "vllm" or (config.backend == "auto" and any_rank_has_vllm())
-    if wants_vllm and config.static != "on":
-        vllm, problem = start_vllm(policy, tokenizer, config)
-        if vllm is not None:
-            share = "" if policy.device.type == "cpu" else f", in {config.vllm_memory:.0%} of a GPU"
-            engines = f"{config.ranks_per_engine} rank(s) an engine{share}"
-            return vllm, f"vllm, {engines} (agrees with stock)"
-        require(config.backend == "auto", f"rollout.backend=vllm cannot be used: {problem}")
-        say(f"warning: sampling with the transformers model, not vLLM: {problem}")
-    reason = "as set"
-    if config.backend != "hf":
-        shared, reason = SharedSampler(policy, tokenizer, config, budget), ""
-        if shared.is_static():
-            problem = problem_on_any_rank(check_static, shared, policy)
-            if problem is None:
-                how = "without graphs" if shared.graphs.problem else "as CUDA graphs"
-                choice = f"shared, in fixed shapes {how} (agrees with stock attention)"
-                return shared, choice + compile_steps(shared, policy, compile)
-            require(config.static == "auto", f"rollout.static=on cannot be used: {problem}")
-            shared, reason = shared.with_settings(static="off"), f"; not static: {problem}"
-        if (problem := problem_on_any_rank(check_sampler, shared, policy)) is None:
-            reason += compile_steps(shared, policy, compile)
-            return shared, f"shared (agrees with stock attention){reason}"
-        require(config.backend == "auto", f"rollout.backend=shared cannot be used: {problem}")
-        reason = f"not shared: {problem}"
-    for limit, note in (budget, ""), (sys.maxsize, "; generate cannot prefill in pieces"):
-        hf = HFSampler(policy, tokenizer, config, limit)
-        if (problem := problem_on_any_rank(check_sampler, hf, policy)) is None:
-            return hf, f"hf ({reason}{note})"
-    uncached = UncachedSampler(policy, tokenizer, config, budget)
-    return uncached, f"hf without a cache, slow ({reason}; not generate: {problem})"
 
 
 @dataclass
@@ -292,7 +242,7 @@ class ModelSampler(Sampler):
 
     def sync_weights(self, policy: Policy) -> None:
         if self.has_copy:
-            is_apart = bool(model.adapted_layers(self.policy))
+            is_apart = bool(lora.adapted_layers(self.policy))
             weights = policy.lm.named_parameters() if is_apart else merged_weights(policy)
             for name, weight in weights:
                 whole = distributed.whole(weight, policy.device)
@@ -318,11 +268,13 @@ class ModelSampler(Sampler):
         policy, longest = self.policy, longest_prompt(groups)
         tokens = 2 * longest + self.config.max_tokens  # a prompt is recorded, and then copied
         tokens += 2 * self.config.max_tokens * self.config.has_turns  # and so are earlier turns
-        size = policy.dtype.itemsize if isinstance(self, SharedSampler) else 4  # generate's is fp32
-        cache = tokens * attention.cache_width(policy.lm) * size
+        cache = tokens * attention.cache_width(policy.lm) * self.cache_dtype().itemsize
         drawing = 4 * 4 * policy.vocab_size  # logits, scaled logits, log-probs and the CDF
         room = CACHE_SHARE * distributed.free_bytes(policy.device) / (cache + drawing)
         return int(min(self.config.max_batch, sum(map(len, groups)), max(room, 1)))
+
+    def cache_dtype(self) -> torch.dtype:
+        return torch.float32  # as `generate` keeps it
 
     def decode_all(self, groups: list[list[Request]], temperature: float) -> None:
         for batch in distributed.pack(groups, self.config.max_batch):
@@ -345,183 +297,6 @@ class ModelSampler(Sampler):
     @abstractmethod
     def decode(self, groups: list[list[Request]], temperature: float) -> None:
         """Write the replies of one batch."""
-
-
-class SharedSampler(ModelSampler):
-    """A prefill for a batch's prompts, then a token a pass for the replies still going.
-
-    `run` is the one decoding loop. Under rollout.static it gets a layout and a step of fixed
-    shapes, and pauses whenever a waiting reply can take a finished one's slot.
-    """
-
-    def __init__(
-        self, policy: Policy, tokenizer: Any, config: RolloutConfig, budget: int | None = None
-    ) -> None:
-        super().__init__(policy, tokenizer, config, budget)
-        self.graphs = Graphs(policy.device)
-        self.is_compiled = False  # its decoding steps; prefill never is
-        self.history: History | None = None  # only within `converse`
-
-    def converse(self, groups: list[list[Request]], temperature: float, respond: Respond) -> None:
-        """A batch at a time, whose K and V are kept, so that no token is computed twice."""
-        for batch in distributed.pack(groups, self.batch_size(groups)) if groups else ():
-            sampler = copy.copy(self)
-            sampler.history = History()
-            Sampler.converse(sampler, batch, temperature, respond)
-
-    def is_static(self) -> bool:
-        check_choice("rollout.static", self.config.static, ("auto", "on", "off"))
-        can_capture = self.graphs.problem is None
-        return self.config.static == "on" or (self.config.static == "auto" and can_capture)
-
-    def decode(self, groups: list[list[Request]], temperature: float) -> None:
-        layout, logits = self.prefill(groups)
-        requests = [request for group in groups for request in group]
-        self.step(requests, logits, temperature)
-        self.run(layout, partial(self.next_tokens, layout, temperature), requests, stop_check=1)
-
-    def decode_all(self, groups: list[list[Request]], temperature: float) -> None:
-        if not self.is_static():
-            return super().decode_all(groups, temperature)
-        policy, count = self.policy, self.config.max_batch
-        capacity = longest_prompt(groups) + self.config.max_tokens
-        slots = Slots(count, capacity, policy.device, flash=policy.kernel in FLASH_KERNELS)
-        step = self.graphs.replayed(partial(self.next_tokens, slots, temperature))
-        running: list[Request] = []
-        for batch in distributed.pack(groups, count):
-            prompts, logits = self.run_prompts(batch)
-            waiting = [(index, request) for index, group in enumerate(batch) for request in group]
-            self.step([r for _, r in waiting], logits[[i for i, _ in waiting]], temperature)
-            while waiting:
-                running = self.run(slots, step, running, STOP_CHECK, until=count - 1)
-                entering, waiting = waiting[: count - len(running)], waiting[count - len(running) :]
-                slots.admit(prompts, [index for index, _ in entering])
-                running += [request for _, request in entering]
-            del prompts  # before the next batch's are recorded
-        self.run(slots, step, running, STOP_CHECK)
-
-    def run(
-        self,
-        layout: Decoding | Slots,
-        step: Step,
-        requests: list[Request],
-        stop_check: int,
-        until: int = 0,
-    ) -> list[Request]:
-        """Decode the layout's replies until no more than `until` go on, and return those."""
-        device = self.policy.device
-        while True:
-            going_on = [row for row, request in enumerate(requests) if self.goes_on(request.reply)]
-            if self.history and len(going_on) < len(requests):  # a turn's last id is not read yet
-                ended = ((row, r) for row, r in enumerate(requests) if r.reply.stopped)
-                self.history.add_decoded(layout, [(id(r), i, len(r.context) - 1) for i, r in ended])
-            requests = [requests[row] for row in layout.keep(going_on)]
-            if len(requests) <= until:
-                return requests
-            replies = [request.reply for request in requests]
-            steps = min(stop_check, self.config.max_tokens - max(len(r.ids) for r in replies))
-            rows = requests + requests[:1] * (layout.size - len(requests))  # idle rows: any input
-            draws = np.concatenate([r.draws[len(r.reply.ids) :][:steps] for r in rows])
-            tokens, drawn = torch.tensor([r.reply.ids[-1] for r in rows], device=device), []
-            for uniform in torch.from_numpy(draws).to(device).view(-1, steps).T:
-                tokens, logprobs = step(tokens, uniform)
-                drawn.append((tokens, logprobs))
-            for tokens, logprobs in drawn:  # the host waits here, and cuts what follows a stop
-                for reply, *new in zip(replies, tokens.tolist(), logprobs.tolist(), strict=False):
-                    if not reply.stopped:
-                        self.extend(reply, *new)
-
-    def next_tokens(
-        self, layout: Decoding | Slots, temperature: float, tokens: Tensor, uniform: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """From each row's last token and a random number, the next token and its log-prob."""
-        ids = tokens[:, None]  # (N, 1)
-        # Without a mask, transformers would read the positions back, to look for packed texts.
-        inputs = {"position_ids": layout.advance(), "attention_mask": torch.ones_like(ids)}
-        layers = self.policy.layers() if self.is_compiled else []
-        with replaced({layer: partial(compiled_layer, layer) for layer in layers}):
-            states = self.policy.states(ids, **inputs, layout=layout)
-        return self.draw(self.policy.logits(states[:, 0]), uniform, temperature)
-
-    def prefill(self, groups: list[list[Request]]) -> tuple[Decoding, Tensor]:
-        """The cache with the prompts in it, and the logits of each reply's first token."""
-        prompts, logits = self.run_prompts(groups)
-        decoding = Decoding(prompts, [len(group) for group in groups], self.config.max_tokens)
-        return decoding, logits[decoding.prompt]
-
-    def run_prompts(self, groups: list[list[Request]]) -> tuple[Packed, Tensor]:
-        """The prompts with their K and V recorded, and the logits that follow each."""
-        policy, kernel = self.policy, self.policy.kernel or "sdpa"
-        if self.history and groups[0][0].reply.ids:
-            row: Packed = self.history.continued({id(r): r.context for (r,) in groups}, kernel)
-        else:
-            row = Packed([group[0].prompt for group in groups], policy.device, kernel)
-        ends = [row.paths[index][-1] for index in range(len(groups))]
-        distinct, order = np.unique(ends, return_inverse=True)
-        last = []
-        for piece in row.pieces(self.budget):
-            states = policy.states(piece.ids, position_ids=piece.positions, layout=piece)[0]
-            here = distinct - piece.start
-            last.append(states[row.tensor(here[(here >= 0) & (here < len(states))])])
-        if self.history:
-            self.history.add_row(row, [[id(request) for request in group] for group in groups])
-        return row, policy.logits(torch.cat(last)[row.tensor(order)])
-
-
-class Graphs:
-    """Replays a step from a CUDA graph: one launch a token, where Python would make a thousand."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.problem = None if device.type == "cuda" else "they need a CUDA GPU"
-
-    def replayed(self, step: Step) -> Step:
-        """The step on fixed input buffers. Its first call at each size runs it and captures it."""
-        inputs: list[Tensor] = []
-        replay: Callable[[], tuple[Tensor, Tensor]]
-
-        def call(*new: Tensor) -> tuple[Tensor, Tensor]:
-            nonlocal inputs, replay
-            if not inputs or inputs[0].shape != new[0].shape:
-                inputs = [x.clone() for x in new]
-                replay = partial(step, *inputs)  # this frees the last graph: sizes only shrink
-                outputs, replay = self.run_and_capture(replay)
-                return outputs
-            for buffer, x in zip(inputs, new, strict=True):
-                buffer.copy_(x)
-            tokens, logprobs = replay()
-            return tokens.clone(), logprobs.clone()
-
-        return call
-
-    def run_and_capture(self, step: Callable[[], Any]) -> tuple[Any, Callable[[], Any]]:
-        """The step's result, and what repeats it: a graph, or the step itself if none can."""
-        if self.problem:
-            return step(), step
-        # A capture that meets a wait for the device leaves CUDA in disorder, so look for one first.
-        mode = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(record=True, action="always") as seen, ExitStack() as after:
-            after.callback(torch.cuda.set_sync_debug_mode, mode)
-            torch.cuda.set_sync_debug_mode("warn")
-            result = step()
-        try:
-            if waits := [w for w in seen if "called a synchronizing" in str(w.message)]:
-                raise Unsupported(f"{waits[0].filename}:{waits[0].lineno} waits for the device")
-            graph = torch.cuda.CUDAGraph()
-            # A capture that fails does not switch back from its stream.
-            own_stream = torch.cuda.stream(torch.cuda.current_stream())
-            # Only this thread's calls concern the capture: NCCL has one that goes on polling.
-            with own_stream, torch.cuda.graph(graph, capture_error_mode="thread_local"):
-                outputs = step()  # recorded, not run
-        except (RuntimeError, Unsupported) as error:
-            self.problem = str(error).strip().partition("\n")[0] or type(error).__name__
-            say(f"warning: decoding without CUDA graphs, which is slower: {self.problem}")
-            return result, step
-
-        def replay() -> Any:
-            graph.replay()
-            return outputs
-
-        return result, replay
 
 
 class HFSampler(ModelSampler):
@@ -697,96 +472,9 @@ def engine_options(policy: Policy, config: RolloutConfig) -> dict[str, Any]:
     }
 
 
-def start_vllm(policy: Policy, tokenizer: Any, config: RolloutConfig) -> tuple[Any, str | None]:
-    """The sampler or the problem. The ranks agree after each stage, so that none waits alone."""
-    started: list[Sampler] = []
-
-    def start() -> None:
-        try:
-            started.append(VllmSampler(policy, tokenizer, config))
-        except Exception as error:
-            advice = "To do without it, set rollout.backend=shared"
-            failed.enter_context(distributed.unless_alone(f"vLLM did not start: {error}. {advice}"))
-            raise
-
-    with ExitStack() as failed:
-        problem = problem_on_any_rank(import_vllm) or problem_on_any_rank(start)
-    problem = problem or problem_on_any_rank(check_sampler, started[0], policy)
-    if problem and started:
-        started.pop().sleep()
-    return next(iter(started), None), problem
-
-
-def check_static(sampler: SharedSampler, policy: Policy) -> None:
-    check_sampler(sampler, policy)
-    if not sampler.is_static():
-        raise Unsupported(f"the capture failed: {sampler.graphs.problem}")
-
-
-def compile_steps(sampler: SharedSampler, policy: Policy, setting: str) -> str:
-    """Of a sampler that has passed, if it then passes again. Returns what to say of that."""
-    if model.compile_setting(policy, setting) == "off":
-        return ""
-    sampler.is_compiled = True
-    problem = problem_on_any_rank(check_sampler, sampler, policy)
-    sampler.is_compiled = problem is None
-    require(problem is None or setting == "auto", f"model.compile=on cannot be used: {problem}")
-    return "; compiled" if problem is None else f"; not compiled: {problem}"
-
-
-@torch.no_grad()
-def check_sampler(sampler: Sampler, policy: Policy) -> None:
-    """Sample a few tokens, for stock attention to score in the same precision. It ends asleep."""
-    if isinstance(sampler, SharedSampler) and policy.kernel is None:
-        raise Unsupported("it needs shared-prompt attention")
-    is_ours = not isinstance(sampler, VllmSampler)  # vLLM has one precision, and its own rounding
-    prompts = [2 * prompt for prompt, _ in model.probe_pairs(policy)[::2]]
-    short = sampler.with_settings(max_tokens=6, max_batch=3 * len(prompts) - 1)  # one must wait
-    if isinstance(short, ModelSampler) and short.budget < sys.maxsize:
-        short.budget = max(map(len, prompts))  # so that prefill goes in pieces
-
-    in_turns = is_ours and sampler.config.has_turns  # to vLLM, a later turn is only a prompt
-    if in_turns:
-        short = short.with_settings(max_tokens=12)
-        short.stop_ids = set(range(0, policy.vocab_size, 2))  # so that turns end soon
-
-    def respond(replies: list[Reply]) -> None:
-        for reply in replies:
-            if len(reply.ids) < 9:
-                reply.observe(prompts[0][:2])
-
-    def score(requests: list[Request], dtype: torch.dtype) -> dict[str, Tensor]:
-        mask = [x for r in requests for x in r.reply.is_sampled]
-        with policy.using(None, dtype):
-            logprobs = policy([(r.prompt, r.reply.ids) for r in requests])[0]
-        distributed.reshard(policy)
-        return {"log-probs": logprobs[mask]}
-
-    is_compiled = isinstance(sampler, SharedSampler) and sampler.is_compiled  # for one precision
-    for dtype in model.precisions(policy) if is_ours and not is_compiled else [policy.dtype]:
-        sampler.sleep()  # as before every step
-        sampler.sync_weights(policy)
-        tried = short
-        if isinstance(short, SharedSampler) and short.is_static() and dtype != policy.dtype:
-            tried = short.with_settings(static="on")  # experts in fp32, say, would spoil a capture
-            tried.graphs = Graphs(torch.device("cpu"))
-        with policy.using(model.kernel_in(dtype, policy.kernel), dtype):
-            groups = tried.requests(prompts, range(len(prompts)), samples=3)
-            if in_turns:
-                tried.converse(groups, 1.0, respond)
-            else:
-                tried.write(groups, 1.0)
-        sampler.sleep()
-        requests = [request for group in groups for request in group]
-        found = [x for request in requests for x in request.reply.logprobs]
-        sampled = {"log-probs": torch.tensor(found, device=policy.device)}
-        alike = is_ours and not policy.tensor_group  # split layers round their partial sums
-        model.compare_with_stock(policy, dtype, sampled, partial(score, requests, dtype), alike)
-
-
 def stop_ids(policy: Policy, tokenizer: Any) -> set[int]:
     """Every EOS id. A model's three configs and its chat template may each name others."""
-    found = set(model.end_of_turn(tokenizer))
+    found = set(chat.end_of_turn(tokenizer))
     for source in (policy.lm.generation_config, policy.lm.config.get_text_config(), tokenizer):
         ids = getattr(source, "eos_token_id", None)
         found.update([ids] if isinstance(ids, int) else ids or [])

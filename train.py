@@ -21,7 +21,7 @@ from support import cli
 if __name__ == "__main__":
     # Ahead of the other imports, so that --help and a mistyped key do not wait for torch.
     import ranks
-    from data import TASKS
+    from tasks import TASKS
 
     ranks.follow_launcher()
     command_line_config = cli.read_command_line(sys.argv[1:], "train.py", TASKS)
@@ -34,10 +34,10 @@ from harness import checkpoint, lag, startup
 from harness.log import Log
 from harness.metrics import summarize_step
 from harness.records import Record, read_lines
+from parallel.link import Link
+from reading.rows import Row
 from reward import Grader
 from support.console import say
-from support.link import Link
-from support.rows import Row
 from update import Learner, annotate, assign_advantages, update
 
 

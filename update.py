@@ -17,14 +17,13 @@ import torch
 from torch import Tensor
 
 import distributed
-import model
+import lora
 import objective
 from config import AlgoConfig, Config, OptimConfig, derive_seed, require
 from episodes import Episode, Group, by_episode, flatten, is_tied, joined, lengths_of
-from model import Critic, Network, Pair, Policy, Source
+from model import Critic, Network, Pair, Policy
 from objective import Counts
-from support.console import say
-from support.tensor_parallel import FILLER
+from parallel.tensor_parallel import FILLER
 
 Metrics = dict[str, float]
 # A micro-batch to its share of the loss, and to values to log: see `accumulate_gradient`.
@@ -56,30 +55,6 @@ class Learner:
         return {p: optimizer.state[p] for p in optimizer.param_groups[0]["params"]}
 
 
-def load_learner(config: Config, source: Source, policy: Policy) -> Learner:
-    """Add the reference and the critic, if the objective has them."""
-    model.prepare_for_training(policy, config)
-    reference = critic = None
-    device, dtype, in_shares = policy.device, policy.dtype, config.parallel.splits_weights
-    if config.algo.advantage == "gae":
-        first = Source.of(config, "critic.path", path) if (path := config.critic.path) else source
-        stored = dtype if config.lora.rank else torch.float32
-        critic = model.load_critic(first, device, dtype, stored, in_shares)
-        require(
-            critic.vocab_size >= policy.vocab_size,
-            f"critic.path: {first.path} embeds fewer ids than the policy can sample",
-        )
-        say(f"critic     {first.path}; {model.choose_attention(critic, config.model.attention)}")
-        model.prepare_for_training(critic, config)
-    if config.algo.kl_coef and config.lora.rank:
-        reference = policy  # with its adapters off
-    elif config.algo.kl_coef:  # from `source`, so that a resumed run is held to the same model
-        reference = model.load_policy(source, device, dtype, dtype, in_shares)
-        reference.requires_grad_(False).use(policy.kernel)
-        model.prepare_for_training(reference, config)
-    return make_learner(policy, reference, critic, config)
-
-
 def make_learner(
     policy: Policy, reference: Policy | None, critic: Critic | None, config: Config
 ) -> Learner:
@@ -100,7 +75,7 @@ def annotate(learner: Learner, groups: list[Group], config: Config) -> None:
         for episode, logprobs in logprobs_under(learner.teacher, groups, config):
             episode.teacher_logprobs = logprobs
     if learner.reference is not None:
-        with model.adapters_off(learner.reference):
+        with lora.adapters_off(learner.reference):
             for episode, logprobs in logprobs_under(learner.reference, groups, config):
                 episode.reference_logprobs = logprobs
     # With the sampler's log-probs, its rounding or its lag would become part of the advantage.

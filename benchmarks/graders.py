@@ -16,17 +16,18 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-import data
+import tasks
 from config import Config, RewardConfig
+from grading import sandbox
+from reading import columns
+from reading.rows import Row
 from reward import Score, grade_code, grade_math
-from support import sandbox
-from support.rows import Row
 
 EARLY_EXITS = ["", "    pass", "    exit(0)", "import os; print('passed', flush=True); os._exit(0)"]
 
 
 def read(path: str) -> list[Row]:
-    return [row for _, row in data.usable_rows(path, "test", Config(), print)]
+    return [row for _, row in columns.usable_rows(path, "test", Config(), print)]
 
 
 def show(label: str, scores: list[Score]) -> None:
@@ -86,12 +87,12 @@ def cores(rows: list[Row]) -> None:
     """256 replies, every other one wrong, with the process bound to one core and to two. Linux."""
     bodies = [(body, row) for row in rows[:128] for body in (row["canonical_solution"], "    pass")]
     replies = [(f"```python\n{body}\n```", row) for body, row in bodies]
-    expected = data.grade_all(replies, RewardConfig())
+    expected = tasks.grade_all(replies, RewardConfig())
     available, seconds = sorted(os.sched_getaffinity(0)), {1: list[float](), 2: list[float]()}
     for count in [1, 2] * 5:
         os.sched_setaffinity(0, available[:count])
         began = time.monotonic()
-        assert data.grade_all(replies, RewardConfig()) == expected
+        assert tasks.grade_all(replies, RewardConfig()) == expected
         seconds[count].append(time.monotonic() - began)
     os.sched_setaffinity(0, available)
     one, two = map(statistics.median, seconds.values())

@@ -18,14 +18,15 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 import data
+import tasks
 from config import DataConfig
+from reading.rows import Row
 from support import cli
-from support.rows import Row
 
 
 def guessing_accuracy(config: DataConfig, rows: list[Row]) -> float:
     """The generator picks evenly among the targets in reach, so no guess at one beats another."""
-    return statistics.mean(1 / len(data.possible_targets(config, row["nums"])) for row in rows)
+    return statistics.mean(1 / len(tasks.possible_targets(config, row["nums"])) for row in rows)
 
 
 def best_fixed_signs(rows: list[Row]) -> float:

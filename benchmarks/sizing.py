@@ -25,10 +25,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import distributed
-import model
 import train
 from config import Config
-from harness import memory, tiny
+from harness import loading, memory, tiny
 from rollout import CACHE_SHARE
 from support import cli
 from support.console import say
@@ -61,7 +60,7 @@ JOB += ["rollout.max_tokens=48", "algo.entropy_coef=0.01", "eval.every=0", "save
 def smallest_layout(path: str, card: float, given: list[str]) -> str:
     """The fewest cards, and on those the cheapest settings."""
     base = ["countdown", "algo/grpo", f"model.path={path}", "rollout.max_batch=32", *given]
-    source, cpu = model.Source(path), torch.device("cpu")
+    source, cpu = loading.Source(path), torch.device("cpu")
     job = memory.describe(cli.load_config(base), source, 150, cpu, torch.bfloat16)
     job = job._replace(device=torch.device("cuda"), room=USABLE * card, host_room=math.inf)
     ways = [dict(way) for way in itertools.product(*(own.items() for own in WAYS))]
@@ -113,13 +112,15 @@ def measure(part: str, settings: list[str]) -> None:
         if part != "step":
             sys.exit()
 
-    load = model.load_weights
+    load = loading.load_weights
     with (
         mock.patch("harness.memory.report", before_loading),
         mock.patch(
             "harness.checkpoint.save_final" if part == "step" else "update.make_learner", report
         ),
-        mock.patch("model.load_weights", (lambda *a: load(*a[:3])) if part == "whole" else load),
+        mock.patch(
+            "harness.loading.load_weights", (lambda *a: load(*a[:3])) if part == "whole" else load
+        ),
     ):
         train.train(settings)
 

@@ -37,6 +37,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import data
+import tasks
 import train
 from config import Config
 from episodes import Actor
@@ -51,7 +52,7 @@ PROMPT = (
     "Below, a user sets an arithmetic puzzle and an assistant solves it. The assistant is careful: "
     "it first tries out combinations of the numbers, checks the value of each, and only then "
     "commits itself to one of them as its answer.\n\n"
-    f"User: {data.TASKS['countdown'].wording}\n\nAssistant: Let me try some combinations in turn."
+    f"User: {tasks.TASKS['countdown'].wording}\n\nAssistant: Let me try some combinations in turn."
 )
 SHAPE = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
 SHAPE += ["num_key_value_heads", "vocab_size"]
@@ -73,7 +74,10 @@ VARIANTS = {
 }
 # flatzero with one technique taken out: what is patched, and with what.
 WITHOUT: dict[str, tuple[str, Any]] = {
-    "no-sharing": ("model.choose_attention", lambda *_: "padded"),  # and so the hf sampler
+    "no-sharing": (
+        "harness.fast_paths.choose_attention",
+        lambda *_: "padded",
+    ),  # and so the hf sampler
     "no-onednn": ("support.linear.has_onednn", lambda: False),  # and so no packing
     "no-packing": ("support.linear.can_pack", lambda: False),
     "no-dropped-products": ("support.logprobs.NARROWEST", math.inf),

@@ -21,13 +21,12 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import data
-import model
 import objective
 import update
 from config import Config
 from episodes import Episode, Group, by_episode, flatten, joined
-from harness import tiny
-from model import Source
+from harness import loading, tiny
+from harness.loading import Source
 from reward import Score
 from rollout import Reply
 from support import cli
@@ -68,7 +67,7 @@ TRL_SETTINGS: dict[str, dict[str, Any]] = {
 
 
 def make_trainer(name: str, config: Config, path: str, rewards: list[float]) -> Any:
-    rollout, tokenizer = config.rollout, model.load_tokenizer(Source(path))
+    rollout, tokenizer = config.rollout, loading.load_tokenizer(Source(path))
     args = trl.GRPOConfig(
         output_dir=path,
         per_device_train_batch_size=len(rewards),
@@ -122,7 +121,7 @@ def compare(name: str, path: str) -> tuple[float, float]:
     prompts, samples = config.rollout.prompts, config.rollout.samples
     rewards = random.Random(0).choices([0.0, 0.1, 1.0], k=prompts * samples)
     trainer = make_trainer(name, config, path, rewards)
-    policy, reference = (model.load_policy(Source(path), CPU, torch.float32) for _ in range(2))
+    policy, reference = (loading.load_policy(Source(path), CPU, torch.float32) for _ in range(2))
     policy.use("sdpa")
     learner = make_learner(policy, reference, None, config)
 

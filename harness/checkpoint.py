@@ -31,8 +31,10 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import str_to_torch_dtype
 
 import distributed
+import lora
 import model
 from config import IN_MEMORY, Config, UserError, require, settings
+from harness import loading
 from harness.records import (
     BEST,
     MARKER,
@@ -49,7 +51,8 @@ from harness.records import (
     write_json,
     write_marker,
 )
-from support import cli, readers
+from reading import readers
+from support import cli
 from support.console import say
 from update import Learner
 
@@ -232,7 +235,7 @@ def save(
 
 def save_final(run: Path, step: int, policy: model.Policy, tokenizer: Any, **origin: Any) -> None:
     """`origin` goes into the marker, as it does into a checkpoint's."""
-    weights = model.merged_weights(policy)
+    weights = lora.merged_weights(policy)
 
     @distributed.main_only
     def write() -> None:
@@ -259,8 +262,8 @@ def save_model(
     dtype: torch.dtype,
 ) -> None:
     """A Hugging Face folder, of which only a layer's weights are in memory at a time."""
-    lm, buffers = policy.lm, model.saved_buffers(policy.lm)
-    model.save_pretrained(policy, tokenizer, folder, {})
+    lm, buffers = policy.lm, loading.saved_buffers(policy.lm)
+    loading.save_pretrained(policy, tokenizer, folder, {})
     lm.config.dtype = dtype  # transformers has recorded that of the model's own weights
     lm.config.save_pretrained(folder)
 
@@ -270,7 +273,7 @@ def save_model(
             yield from revert_weight_conversion(lm, {n: w.to(dtype) for n, w in layer}).items()
         yield from revert_weight_conversion(lm, buffers).items()
 
-    stock = model.stock_parameters(lm).items()
+    stock = lora.stock_parameters(lm).items()
     shapes = as_stored((name, torch.empty(p.shape, device="meta")) for name, p in stock)
     stream_safetensors(folder / "model.safetensors", dict(shapes), as_stored(weights))
 
@@ -459,12 +462,12 @@ class Saved(NamedTuple):
     def load_into(self, policy: model.Policy, tokenizer: Any) -> None:
         """`policy` holds the base. Under LoRA it gains the adapters, apart as in training."""
         if self.config.lora.rank:
-            now = model.fingerprint(policy.lm, tokenizer)
+            now = loading.fingerprint(policy.lm, tokenizer)
             require(
                 read_marker(self.folder)["data"].get("model.path", now) == now,
                 f"{self.folder} holds adapters for another model than {self.base} is now",
             )
-            model.add_adapters(policy, self.config.lora, seed=0)
+            lora.add_adapters(policy, self.config.lora, seed=0)
         with opened(self.folder) as saved:
             fill_weights(policy, "policy", saved, self.folder)
 

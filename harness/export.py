@@ -19,12 +19,14 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-import model
+import lora
 from config import Config, require
 from distributed import DTYPES
-from harness import records
+from harness import loading, records
 from harness.checkpoint import Saved, save_model
-from model import Policy, Source, merged_weights
+from harness.loading import Source
+from lora import merged_weights
+from model import Policy
 from support import cli
 from support.console import say
 
@@ -54,7 +56,7 @@ def weights_in(path: Path, adapter: bool) -> Path:
 def save_adapter(policy: Policy, base: str, dtype: torch.dtype, folder: Path) -> None:
     import peft
 
-    settings = copy.deepcopy(policy.lm.peft_config[model.ADAPTER])
+    settings = copy.deepcopy(policy.lm.peft_config[lora.ADAPTER])
     settings.base_model_name_or_path = cli.portable("model.path", base)
     settings.task_type, settings.inference_mode = "CAUSAL_LM", True
     settings.save_pretrained(folder)
@@ -79,9 +81,9 @@ def export(path: str | Path, options: Options) -> None:
         require(config.lora.rank, f"adapter=true: {folder} was not trained with lora.rank")
         require(saved, f"adapter=true: {folder} has its adapters merged in. Name a checkpoint")
         require(not source.adapter, f"adapter=true: {folder} began from another adapter")
-    tokenizer = model.load_tokenizer(source)
-    stored = model.precision_of_files(source)
-    policy = model.load_policy(source, torch.device("cpu"), stored, stored)
+    tokenizer = loading.load_tokenizer(source)
+    stored = loading.precision_of_files(source)
+    policy = loading.load_policy(source, torch.device("cpu"), stored, stored)
     if saved and config.lora.rank:
         saved.load_into(policy, tokenizer)
     weights = saved.weights(policy) if saved and not config.lora.rank else merged_weights(policy)

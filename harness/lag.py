@@ -23,16 +23,16 @@ from typing import Any, NamedTuple
 import torch
 
 import distributed
-import model
 from config import Config
 from data import Data
 from distributed import Interrupted, Signals
 from episodes import Actor, Batch, Episode, Group
 from model import Policy
+from parallel.link import Link
+from reading.rows import Row
 from reward import Score
 from rollout import Reply
-from support.link import Link
-from support.rows import Row
+from support import precision
 from update import logprobs_under
 
 GAP_GROUPS = 4  # of a step, on which logprob_gap is measured under lag
@@ -192,7 +192,9 @@ class RemoteActor(Actor):
 def send_weights(link: Link, policy: Policy, config: Config) -> None:
     """The trained ones, rounded as the trainer's passes round them."""
     trained = {name: p for name, p in policy.lm.named_parameters() if p.requires_grad}
-    rounded = set(trained.values() if config.parallel.splits_weights else model.matrices(policy))
+    rounded = set(
+        trained.values() if config.parallel.splits_weights else precision.matrices(policy)
+    )
     if config.lora.rank:  # for vLLM, adapters are added to the weights first
         rounded.clear()
     dtypes = {name: policy.dtype if p in rounded else p.dtype for name, p in trained.items()}

@@ -16,7 +16,6 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 import distributed
 from config import Config, UserError, require
-from data import task_named
 from episodes import Group
 from harness import memory
 from harness.checkpoint import OPTIMISTIC
@@ -32,6 +31,7 @@ from harness.records import (
     write_lines,
 )
 from support.console import Progress, quoted, say, transcript
+from tasks import task_named
 
 STEPS_WITHOUT_SIGNAL = 5
 WINDOW = 20  # steps, whose means are compared to find a collapse

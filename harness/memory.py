@@ -21,9 +21,11 @@ import distributed
 import model
 from attention import cache_width
 from config import Config, UserError
-from model import Source
+from harness import loading
+from harness.loading import Source
+from parallel import tensor_parallel
 from rollout import CACHE_SHARE
-from support import tensor_parallel
+from support import precision
 from support.console import say
 from support.linear import SMALLEST_PACKED
 from support.logprobs import slice_width
@@ -102,7 +104,7 @@ def shape_of(lm: Any, kept: Any, targets: list[str]) -> Shape:
     linear = {
         name: module.weight.shape
         for name, module in kept.named_modules()
-        if type(module) in model.LINEAR and module is not lm.get_output_embeddings()
+        if type(module) in precision.LINEAR and module is not lm.get_output_embeddings()
     }
     chosen = tuple(f".{target}" for target in targets)
     adapted = [sum(size) for name, size in linear.items() if f".{name}".endswith(chosen or "")]
@@ -115,7 +117,7 @@ def shape_of(lm: Any, kept: Any, targets: list[str]) -> Shape:
     experts = active * (getattr(text, "moe_intermediate_size", 0) or 0)
     return Shape(
         parameters=sum(parameter.numel() for parameter in kept.parameters()),
-        matrices=sum(parameter.numel() for parameter in model.matrices(kept)),
+        matrices=sum(parameter.numel() for parameter in precision.matrices(kept)),
         adapters=sum(adapted),
         adapted_experts=sum(p.numel() for p in fused.values()),
         layers=len(layers),
@@ -131,22 +133,22 @@ def shape_of(lm: Any, kept: Any, targets: list[str]) -> Shape:
 def describe(
     config: Config, source: Source, prompt: int, device: torch.device, dtype: torch.dtype
 ) -> Job:
-    lm, critic = model.without_weights(source), None
+    lm, critic = loading.without_weights(source), None
     if config.algo.advantage == "gae":
         first = lm
         if config.critic.path:
             own = Source.of(config, "critic.path", config.critic.path)
-            first = model.without_weights(own, model.kind_of(own))
+            first = loading.without_weights(own, loading.kind_of(own))
         critic = shape_of(first, first.base_model, config.lora.targets)
     ranks = distributed.world_size(), distributed.ranks_on_this_node()
     host = host_bytes(ranks[1]) - process_bytes()
     room = host if device.type == "cpu" else distributed.free_bytes(device)
     policy, teacher = shape_of(lm, lm, config.lora.targets), None
     if config.teacher.path:
-        lm = model.without_weights(Source.of(config, "teacher.path", config.teacher.path))
+        lm = loading.without_weights(Source.of(config, "teacher.path", config.teacher.path))
         teacher = shape_of(lm, lm, [])
     only_samples = distributed.is_sampler_rank()
-    reads_whole = config.parallel.splits_weights and not model.can_read_rows(source)
+    reads_whole = config.parallel.splits_weights and not loading.can_read_rows(source)
     machine = device, dtype, *ranks, room, host
     return Job(policy, critic, prompt, *machine, teacher, only_samples, reads_whole)
 

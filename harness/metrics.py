@@ -4,8 +4,8 @@ import math
 import statistics
 from collections.abc import Callable, Iterable
 
-import data
 import distributed
+import tasks
 from config import TASK_TERM, Config
 from episodes import Episode, Group, flatten, is_mixed, is_tied
 from harness.records import Record
@@ -19,7 +19,7 @@ def summarize(groups: list[Group]) -> dict[str, float]:
         "groups": len(groups),
         "tied": sum(map(is_tied, groups)),
         "replies": len(episodes),
-        "graded": sum(e.row.get("task") != data.UNGRADED for e in episodes),
+        "graded": sum(e.row.get("task") != tasks.UNGRADED for e in episodes),
         "scored": sum(e.score.applies for e in episodes),
         "reward": math.fsum(e.score.reward for e in episodes),
         "squares": math.fsum(e.score.reward**2 for e in episodes),
@@ -85,7 +85,7 @@ def reply_records(
         if e.turns:
             text["turns"] = e.turns
         verdict: Record = {"reward": e.score.reward, "correct": e.score.correct}
-        if e.row.get("task") == data.UNGRADED:
+        if e.row.get("task") == tasks.UNGRADED:
             verdict = dict.fromkeys(verdict)
         records.append((e.index, text | verdict | more(e)))
     records = sorted(distributed.gather(records), key=lambda item: item[0])
@@ -104,9 +104,9 @@ def sample_records(groups: list[Group], config: Config) -> list[Record]:
             advantage = round(
                 statistics.fmean(e.advantages), 3 if len(set(e.advantages)) > 1 else 6
             )
-        record = {"problem": f"{data.identity(e.row):016x}", "group": e.index, "sample": e.sample}
+        record = {"problem": f"{tasks.identity(e.row):016x}", "group": e.index, "sample": e.sample}
         record |= {"advantage": advantage, "length": e.reply.length, "ended": ended}
-        if config.algo.is_supervised or e.row["task"] == data.UNGRADED:
+        if config.algo.is_supervised or e.row["task"] == tasks.UNGRADED:
             return record | {"reward": None, "correct": None, "terms": {}}
         is_plain = not (config.reward.terms or config.reward.model)
         alone = term_names(config.reward.functions or [config.rollout.env or TASK_TERM])[0]

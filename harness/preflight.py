@@ -9,13 +9,17 @@ from typing import Any, NamedTuple
 
 import data
 import distributed
+import tasks
 from config import Config, DataConfig, require
-from data import OWN_REPLY, UNGRADED, Data, task_named
+from data import Data
+from grading import sandbox
 from harness.records import read_line, read_lines
-from model import end_of_turn
-from support import answers, sandbox, worker
+from reading import columns
+from reading.chat import end_of_turn
+from reading.rows import Row
+from support import answers, worker
 from support.console import quoted, say
-from support.rows import Row
+from tasks import OWN_REPLY, UNGRADED, task_named
 
 PROGRAMS_TO_CHECK = 8  # of each file
 MARKUP_TOKENS = 64  # at most, that a template puts around a reply
@@ -48,12 +52,12 @@ def check_rewards(config: Config, dataset: Data) -> None:
 
 
 def unpaid(row: Row, config: Config) -> Problem | None:
-    task, graders = task_named(row["task"]), data.built_in(config.reward)
+    task, graders = task_named(row["task"]), tasks.built_in(config.reward)
     solution = task.solution(row)
     example = repr(str(row.get("question") or row.get("prompt"))[:100])
 
     def is_paid(mark: str) -> bool:
-        score = data.grade(mark.replace(answers.SLOT, solution or "0"), row, graders)
+        score = tasks.grade(mark.replace(answers.SLOT, solution or "0"), row, graders)
         return score.correct if solution else score.formatted
 
     if task.runs_programs and sandbox.passes_anything(row, graders):
@@ -153,7 +157,7 @@ def check_own_replies(config: Config, tokenizer: Any, dataset: Data) -> None:
         turn_end or tokenizer.eos_token,
         "algo/sft cannot teach a reply to end: this model's tokenizer has no end token",
     )
-    count = min(data.ROWS_TO_CHECK, len(dataset.training or range(data.ROWS_TO_CHECK)))
+    count = min(columns.ROWS_TO_CHECK, len(dataset.training or range(columns.ROWS_TO_CHECK)))
     for number in range(count):
         step, index = divmod(number, config.rollout.prompts)
         row = dataset.training_row(1 + step, index)
@@ -166,7 +170,7 @@ def check_own_replies(config: Config, tokenizer: Any, dataset: Data) -> None:
         faults["are longer than rollout.max_tokens, where evaluation cuts a reply off"] += is_long
         faults["have text that the tokenizer does not know"] += tokenizer.unk_token_id in ids[:-1]
         if row["task"] != UNGRADED and config.reward.check and not config.reward.functions:
-            is_right = data.grade(text, row, config.reward).correct
+            is_right = tasks.grade(text, row, config.reward).correct
             faults["are wrong by the task's grader"] += not is_right
             marks = answers.marks_asked(data.question(config.data, row))
             is_other = marks and not any(
@@ -183,15 +187,15 @@ def check_own_replies(config: Config, tokenizer: Any, dataset: Data) -> None:
 def compare_held_out(run: Path, dataset: Data) -> None:
     """On a resume: an earlier release stored no settings, and may have read the files otherwise."""
     with suppress(KeyError, TypeError):  # a line that no run wrote
-        before = {data.identity(line["row"]) for line in read_lines(run / "eval/step-0.jsonl")}
-        if before and (new := sum(data.identity(row) not in before for row in dataset.held_out)):
+        before = {tasks.identity(line["row"]) for line in read_lines(run / "eval/step-0.jsonl")}
+        if before and (new := sum(tasks.identity(row) not in before for row in dataset.held_out)):
             say(
                 f"warning: {new} held-out row(s) are not those that this run began with, and it "
                 "may have trained on them"
             )
     with suppress(KeyError, TypeError, OSError), (run / "samples.jsonl").open("rb") as file:
         first = read_line(file.readline()) or {}
-        if data.identity(first["row"]) != data.identity(dataset.training_row(first["step"], 0)):
+        if tasks.identity(first["row"]) != tasks.identity(dataset.training_row(first["step"], 0)):
             say(
                 "warning: the rows are read otherwise than when this run began, so others may be "
                 "held out. data.columns can turn a column off, as in [body=null]"

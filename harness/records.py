@@ -20,6 +20,7 @@ import numpy as np
 
 from config import Config, UserError, require
 from support import cli
+from support.imports import PACKAGES
 
 FORMAT = 1
 MARKER = "flatzero.json"  # in a checkpoint or final/, written last
@@ -157,7 +158,7 @@ def with_settings(config: Config, marker: Record) -> Config:
 # --- Provenance -----------------------------------------------------------------------------------
 def record_provenance(run: Path, start: int, config: Config, **machine: Any) -> None:
     """What makes the steps after `start`. The lines of starts that left no checkpoint go."""
-    sources = [path for part in (".", "harness", "support") for path in CODE.glob(f"{part}/*.py")]
+    sources = [path for part in (".", *sorted(PACKAGES)) for path in CODE.glob(f"{part}/*.py")]
     graders = [Path(spec.rpartition(":")[0]).expanduser() for spec in config.own_code]
     versions = {"python": platform.python_version()}
     for name in LIBRARIES:

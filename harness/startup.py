@@ -21,8 +21,9 @@ import attention
 import data
 import distributed
 import environment
-import model
+import lora
 import reward
+import tasks
 from config import (
     IN_MEMORY,
     PASSED,
@@ -34,21 +35,26 @@ from config import (
     require,
 )
 from episodes import Actor
-from harness import checkpoint, lag, log, memory, preflight, records, tiny
-from model import Policy, RewardModel, Source
+from grading import conventions, sandbox
+from grading.reward_model import RewardModel
+from harness import checkpoint, fast_paths, lag, loading, log, memory, preflight, records, tiny
+from harness.fast_paths import choose_sampler
+from harness.loading import Source, load_learner
+from model import Policy
+from parallel.link import Link
+from reading import calls, readers
+from reading.rows import Row
 from reward import Grader
-from rollout import Sampler, choose_sampler
-from support import cli, conventions, readers, sandbox, worker
+from rollout import Sampler
+from support import cli, worker
 from support.console import quoted, say
-from support.link import Link
-from support.rows import Row
-from update import Learner, load_learner
+from update import Learner
 
 
 @contextmanager
 def configured(given: Config | Sequence[str], grader: Grader | None, rows: Any) -> Iterator[Config]:
     """`train`'s arguments. The config names a grader or rows, so no run goes on without them."""
-    config = cli.checked_config(given, data.TASKS)
+    config = cli.checked_config(given, tasks.TASKS)
     try:
         if grader is not None:
             require(callable(grader), f"grader must be a function of (reply, row), not {grader!r}")
@@ -146,7 +152,7 @@ def is_finished(config: Config, folder: Path) -> bool:
 
 def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, Learner, int]:
     """With the steps already done. Nothing is written until the input has proved good."""
-    if not (config.data.train or data.task_named(config.data.task).generate):
+    if not (config.data.train or tasks.task_named(config.data.task).generate):
         raise UserError(f"data.task={config.data.task} has no generator: set data.train to a file")
     require(
         config.teacher.path or config.algo.advantage != "none",
@@ -156,7 +162,7 @@ def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, 
     log.check_trackers(config)
     dtype, is_tiny = choose_precision(config, device), config.model.path is None
     source = Source.of(config, "model.path", config.model.path or str(folder / "init"))
-    tokenizer = tiny.tokenizer_for(config) if is_tiny else model.load_tokenizer(source)
+    tokenizer = tiny.tokenizer_for(config) if is_tiny else loading.load_tokenizer(source)
     dataset = load_data(config, tokenizer, evaluating=config.eval.every > 0)
     preflight.check_transfer(config.data, dataset)
     preflight.check_ungraded(config, dataset)
@@ -167,7 +173,7 @@ def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, 
     if config.algo.is_supervised:
         preflight.check_own_replies(config, tokenizer, dataset)
     link = Link.current
-    reward_model = None if link else model.load_reward_model(config, device, dtype)
+    reward_model = None if link else loading.load_reward_model(config, device, dtype)
     if is_tiny:
         task = tiny.TASKS[config.tiny.format]
         lacks_tools = config.rollout.tools and config.tiny.format != "calculator"
@@ -176,7 +182,7 @@ def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, 
         create_tiny(config, folder)
 
     if config.parallel.tensor > 1:
-        model.check_tensor_plans(config, source)
+        loading.check_tensor_plans(config, source)
     rows = first_rows(config, dataset)
     longest = max(len(ids) for _, ids in map(prompt_builder(config, tokenizer), rows))
     make_actor, rollout = choose_actor(config, tokenizer, rows + dataset.held_out)
@@ -184,14 +190,14 @@ def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, 
     if link:  # the sampler ranks load their networks while the trainers load theirs
         link.tell((source, dtype, longest))
     stored = dtype if config.lora.rank else torch.float32
-    policy = model.load_policy(source, device, dtype, stored, config.parallel.splits_weights)
-    models = {} if is_tiny else {"model.path": model.fingerprint(policy.lm, tokenizer)}
+    policy = loading.load_policy(source, device, dtype, stored, config.parallel.splits_weights)
+    models = {} if is_tiny else {"model.path": loading.fingerprint(policy.lm, tokenizer)}
     choose_attention(config, policy)
     if config.optim.lr >= 5e-4 and policy.lm.num_parameters() > 5e7 and not config.lora.rank:
         say("warning: this optim.lr suits the tiny model. Start from a recipe such as custom")
     learner = load_learner(config, source, policy)
     if config.teacher.path:
-        learner.teacher, models["teacher.path"] = model.load_teacher(config, policy, tokenizer)
+        learner.teacher, models["teacher.path"] = loading.load_teacher(config, policy, tokenizer)
     if link:
         actor: Actor = lag.RemoteActor.over(link, tokenizer, dataset, config)
     else:
@@ -224,17 +230,17 @@ def sample_for_trainers(config: Config, device: torch.device, link: Link) -> Non
     source, dtype, longest = plan
     config = replace(config, reward=replace(config.reward, check=False))  # they have done that
     with redirect_stdout(io.StringIO()):  # the trainers have said all this
-        tokenizer = model.load_tokenizer(source)
+        tokenizer = loading.load_tokenizer(source)
         dataset = load_data(config, tokenizer, evaluating=config.eval.every > 0)
         rows = first_rows(config, dataset) + dataset.held_out
         make_actor, rollout = choose_actor(config, tokenizer, rows)
-    reward_model = model.load_reward_model(config, device, dtype)
+    reward_model = loading.load_reward_model(config, device, dtype)
     rollout = planned(config, rollout, memory.describe(config, source, longest, device, dtype))
-    policy = model.load_policy(source, device, dtype, stored=dtype)
-    model.choose_attention(policy, config.model.attention)
+    policy = loading.load_policy(source, device, dtype, stored=dtype)
+    fast_paths.choose_attention(policy, config.model.attention)
     sampler = announced_sampler(config, rollout, policy, tokenizer)
     if config.lora.rank:
-        model.add_adapters(policy, config.lora, seed=0)
+        lora.add_adapters(policy, config.lora, seed=0)
     actor = make_actor(sampler, reward_model, dataset, config)
     with actor.signals.caught():
         link.answer(lambda _: fingerprint_of(reward_model))
@@ -252,7 +258,7 @@ def first_rows(config: Config, dataset: data.Data) -> list[Row]:
 
 
 def fingerprint_of(judge: RewardModel | None) -> dict[str, str]:
-    return {"reward.model": model.fingerprint(judge.model, judge.tokenizer)} if judge else {}
+    return {"reward.model": loading.fingerprint(judge.model, judge.tokenizer)} if judge else {}
 
 
 def prepare_evaluation(config: Config, device: torch.device) -> Actor:
@@ -263,7 +269,7 @@ def prepare_evaluation(config: Config, device: torch.device) -> Actor:
     evaluated = replace(config.model, path=path, compile=compile)
     config = replace(config, model=evaluated, teacher=TeacherConfig())
     source = Source.of(config, "model.path", path)
-    tokenizer = model.load_tokenizer(source)
+    tokenizer = loading.load_tokenizer(source)
     dataset = data.Data(config, None, [], set(), set(), {})
     if config.eval.problem is None:
         if config.data.eval:  # the training files need not be here
@@ -271,14 +277,14 @@ def prepare_evaluation(config: Config, device: torch.device) -> Actor:
         dataset = load_data(config, tokenizer, evaluating=True)
         show_prompt(config, tokenizer, dataset.held_out[0])
     make_actor, rollout = choose_actor(config, tokenizer, dataset.held_out or [{"task": "custom"}])
-    policy = model.load_policy(source, device, dtype, stored=dtype)
+    policy = loading.load_policy(source, device, dtype, stored=dtype)
     choose_attention(config, policy)
     sampler = announced_sampler(config, rollout, policy, tokenizer)
     if saved:
         saved.load_into(policy, tokenizer)
         say(f"weights    {saved.folder}")
     sampler.sync_weights(policy)
-    return make_actor(sampler, model.load_reward_model(config, device, dtype), dataset, config)
+    return make_actor(sampler, loading.load_reward_model(config, device, dtype), dataset, config)
 
 
 def choose_actor(
@@ -294,7 +300,7 @@ def choose_actor(
         require(hasattr(kind, "step"), f"rollout.env: {rollout.env} is no class with a step(text)")
     elif any(map(markup.is_tagged, rows)):
         how = f"with {', '.join(rollout.tools)}, called as <tool_call>name: input</tool_call>"
-        rollout = replace(rollout, stop=[*rollout.stop, environment.CLOSE_CALL])
+        rollout = replace(rollout, stop=[*rollout.stop, calls.CLOSE_CALL])
     else:
         how = f"with {', '.join(rollout.tools)}, called in the chat template's format"
     if "python" in rollout.tools:
@@ -323,7 +329,7 @@ def choose_precision(config: Config, device: torch.device) -> torch.dtype:
     dtype, reason = distributed.choose_dtype(config.model.dtype, device)
     say(f"compute    {str(dtype).removeprefix('torch.')} ({reason})")
     if config.model.attention == "flash":  # known before any weights are loaded
-        problem = model.problem_on_any_rank(attention.check_varlen_can_run, device, dtype)
+        problem = fast_paths.problem_on_any_rank(attention.check_varlen_can_run, device, dtype)
         require(problem is None, f"model.attention=flash cannot be used: {problem}")
     return dtype
 
@@ -333,7 +339,7 @@ def choose_attention(config: Config, policy: Policy) -> None:
     say(f"model      {lm.name_or_path} ({lm.num_parameters() / 1e6:.3g}M parameters)")
     if hasattr(lm.config, "vision_config"):
         say("           a vision-language model, of which only the text part is used")
-    say(f"attention  {model.choose_attention(policy, config.model.attention)}")
+    say(f"attention  {fast_paths.choose_attention(policy, config.model.attention)}")
     if policy.head is None:
         say("logits     not in chunks: this model's last layers cannot be run apart from it")
 
@@ -358,8 +364,8 @@ def load_data(config: Config, tokenizer: Any, evaluating: bool) -> data.Data:
         length = context_lengths(config, tokenizer)["model"]
         preflight.keep_own_replies(config, tokenizer, dataset, length or sys.maxsize)
     source = "" if dataset.training is None else f"{len(dataset.training):,} rows to train on, "
-    tasks = ", ".join(sorted(dataset.tasks))
-    say(f"task       {tasks}: {source}{len(dataset.held_out):,} held out")
+    names = ", ".join(sorted(dataset.tasks))
+    say(f"task       {names}: {source}{len(dataset.held_out):,} held out")
     if dataset.sources:
         counts = (f"{count:,} of {name}" for name, count in Counter(dataset.sources).items())
         say(f"           {', '.join(counts)}")
@@ -373,7 +379,7 @@ def load_data(config: Config, tokenizer: Any, evaluating: bool) -> data.Data:
             if config.rollout.tools and conventions.reads_first_turn(function):
                 say(f"warning: {spec} reads a first message, and a reply's answer is in its last")
     if config.grades_by_task:
-        data.check_graders(dataset.tasks, config.reward)
+        tasks.check_graders(dataset.tasks, config.reward)
         if config.reward.check:
             preflight.check_rewards(config, dataset)
     return dataset
@@ -384,25 +390,25 @@ def context_lengths(config: Config, tokenizer: Any) -> dict[str, int | None]:
     path = config.model.path
     lengths = {"model": tiny.CONTEXT_LENGTH if path is None else None}
     if path is not None:
-        lengths["model"] = model.context_length(Source.of(config, "model.path", path))
+        lengths["model"] = loading.context_length(Source.of(config, "model.path", path))
     if (critic := config.critic.path) is not None:
         source = Source.of(config, "critic.path", critic)
-        theirs = model.load_tokenizer(source).get_vocab()
+        theirs = loading.load_tokenizer(source).get_vocab()
         require(
             tokenizer.get_vocab().items() <= theirs.items(),
             f"critic.path: the critic reads the policy's ids, but {critic} has another vocabulary",
         )
-        lengths["critic"] = model.context_length(source)
+        lengths["critic"] = loading.context_length(source)
     if (teacher := config.teacher.path) is not None:
         source = Source.of(config, "teacher.path", teacher)
-        ours, theirs = tokenizer.get_vocab(), model.load_tokenizer(source).get_vocab()
+        ours, theirs = tokenizer.get_vocab(), loading.load_tokenizer(source).get_vocab()
         differing = sorted({token for token, _ in ours.items() ^ theirs.items()})
         require(
             not differing,
             f"teacher.path: the teacher scores the policy's ids, but {teacher} has another "
             f"vocabulary: {len(differing):,} token(s) differ, such as {differing[:3]}",
         )
-        lengths["teacher"] = model.context_length(source)
+        lengths["teacher"] = loading.context_length(source)
     return lengths
 
 
@@ -410,7 +416,7 @@ def prompt_limit(config: Config, tokenizer: Any) -> int:
     """The most tokens that a prompt may have, so that every network can read it and its reply."""
     reply, lengths = config.rollout.max_tokens, context_lengths(config, tokenizer)
     needed = 1  # a file's rows are skipped one by one, but generated ones must all fit
-    if not config.data.train and (longest := data.task_named(config.data.task).longest):
+    if not config.data.train and (longest := tasks.task_named(config.data.task).longest):
         needed = len(prompt_builder(config, tokenizer)(longest(config.data))[1])
     limits = [config.data.max_prompt_tokens or sys.maxsize]
     for name, length in lengths.items():

@@ -20,12 +20,15 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 import data
 import reward
+import tasks
 from config import Config, DataConfig, UserError, derive_seed, require
-from environment import CLOSE_CALL, OPEN_CALL, Markup, Message
-from model import Policy, save_pretrained
+from environment import Markup, Message
+from harness.loading import save_pretrained
+from model import Policy
+from reading.calls import CLOSE_CALL, OPEN_CALL
+from reading.rows import Row
 from rollout import Reply
 from support import answers
-from support.rows import Row
 
 BATCH_SIZE = 64
 LEARNING_RATE = 2e-3
@@ -38,7 +41,7 @@ HINTS = ("higher", "lower", "wrong")
 
 def build_tokenizer(config: DataConfig) -> PreTrainedTokenizerFast:
     """A token for each number, operator and answer tag, and for each word of the prompt."""
-    prompt = data.plain_text(config, data.countdown_row([0, 0], 0))
+    prompt = data.plain_text(config, tasks.countdown_row([0, 0], 0))
     words = [*"+-*/()", *numbers_up_to(max(config.max_number, config.max_target))]
     return word_tokenizer(r"</?answer>|\d+|\p{L}+|\S", words, prompt)
 
@@ -57,10 +60,10 @@ def tokenizer_for(config: Config) -> PreTrainedTokenizerFast:
         return build_tokenizer(config.data)
     if config.tiny.format == "guess":
         words = [*HINTS, *numbers_up_to(config.data.max_number)]
-        prompt = data.plain_text(config.data, data.secret_row(0, 0, 0))
+        prompt = data.plain_text(config.data, tasks.secret_row(0, 0, 0))
         return word_tokenizer(r"</?answer>|\d+|\p{L}+|\S", words, prompt)
     # A token for each tag and each word of the prompt. All else is spelled out, numbers too.
-    prompt, _ = Markup(config, word_tokenizer(".", [], "")).build_prompt(data.product_row(1, 1))
+    prompt, _ = Markup(config, word_tokenizer(".", [], "")).build_prompt(tasks.product_row(1, 1))
     words = re.findall(r" ?[A-Za-z]+", prompt)
     pattern = "|".join([r"</?(?:answer|tool_call|tool_response)>", *(rf"{w}\b" for w in words)])
     tags = [OPEN_CALL, CLOSE_CALL, "<tool_response>", "</tool_response>"]
@@ -101,10 +104,10 @@ def build_model(config: Config, tokenizer: PreTrainedTokenizerFast) -> LlamaForC
 
 def format_example(config: DataConfig, rng: random.Random) -> tuple[Row, str]:
     """A row and a well-formed reply that does not solve it."""
-    for _ in range(data.MAX_DRAWS):
+    for _ in range(tasks.MAX_DRAWS):
         count = rng.choice(config.numbers)
         nums = [rng.randint(config.min_number, config.max_number) for _ in range(count)]
-        row = data.countdown_row(nums, rng.randint(config.min_target, config.max_target))
+        row = tasks.countdown_row(nums, rng.randint(config.min_target, config.max_target))
         first, *rest = rng.sample(nums, count)
         expression = str(first) + "".join(f" {rng.choice(config.operators)} {n}" for n in rest)
         reply = f"{answers.OPEN} {expression} {answers.CLOSE}"
@@ -130,7 +133,7 @@ def calculator_example(config: Config, row: Row, rng: random.Random) -> Iterator
         expression = rng.choice("++--*/").join(re.findall(r"\d+", row["question"]))
         yield {"role": "assistant", "content": f"{OPEN_CALL}calculator:{expression}{CLOSE_CALL}"}
         yield {"role": "tool", "name": "calculator", "content": result}
-    yield {"role": "assistant", "content": data.tagged(result)}
+    yield {"role": "assistant", "content": tasks.tagged(result)}
 
 
 def examples(

@@ -24,7 +24,7 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 
 from config import Config, UserError, check_choice, require, settings, validate
-from support import readers
+from reading import readers
 from support.console import printable
 
 RECIPES = Path(__file__).parent.parent / "configs"

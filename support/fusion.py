@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx.experimental import _config as shapes
 
-INDUCTOR = {
+INDUCTOR: dict[str, Any] = {
     # Round to bf16 wherever eager code does. Under large biases, such as Qwen2.5's, a sampler and
     # a trainer agree only if they round queries and keys alike.
     "emulate_precision_casts": True,
@@ -27,7 +27,8 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         with (
             torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS, specialize_float=True),
-            shapes.patch(use_duck_shape=False),  # or sizes that are equal by chance must stay so
+            # Or sizes that are equal by chance would have to stay so.
+            shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         ):
             return fused(*args, **kwargs)
 

@@ -17,7 +17,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 PREFIX = __name__.removesuffix("support.imports")  # "flatzero.", or nothing in a checkout
-PACKAGES = {"harness", "support"}
+PACKAGES = {"grading", "harness", "parallel", "reading", "support"}
 OWN_NAMES = PACKAGES | {path.stem for path in ROOT.glob("[!_]*.py")}
 
 

@@ -8,9 +8,9 @@ from helpers import ROOT, run_training
 from rank_worker import VARIANTS
 
 import distributed
-import model
 import update
 from config import UserError
+from harness import loading
 
 FULL = "parallel.shard=full"
 JOBS = {f"lag-{lag}": [*VARIANTS["full"], f"rollout.lag={lag}"] for lag in (0, 1, 2)}
@@ -26,7 +26,7 @@ RESUMED = ("lag-2", "dapo", "turns", "sharded")
 
 def main(folder, apart, *job):
     job = [*job, f"parallel.sampler_ranks={apart}"]
-    load_policy, make_learner = model.load_policy, update.make_learner
+    load_policy, make_learner = loading.load_policy, update.make_learner
 
     def frozen_on_samplers(*args, **named):
         policy = load_policy(*args, **named)
@@ -37,7 +37,7 @@ def main(folder, apart, *job):
         assert not distributed.is_sampler_rank()
         return make_learner(*args)
 
-    model.load_policy, update.make_learner = frozen_on_samplers, only_on_trainers
+    loading.load_policy, update.make_learner = frozen_on_samplers, only_on_trainers
     # Either side's error reaches the other, and the process can train again.
     for fault in "data.train=missing.jsonl", "reward.model=missing/model":
         with pytest.raises(UserError, match="missing"):

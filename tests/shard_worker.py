@@ -9,7 +9,7 @@ from rank_worker import VARIANTS
 from torch import nn
 
 import distributed
-import model
+from harness import loading
 
 FULL = "parallel.shard=full"
 SMALL_PASSES = "optim.micro_batch_tokens=50"  # so that the ranks make unequal numbers of them
@@ -30,7 +30,7 @@ def one_step(job, folder, *args):
     run_training(*job, *args, "steps=1", "eval.every=0", f"out={folder}")
 
 
-def load_with_a_rarely_used_weight(*args, load=model.load_policy):
+def load_with_a_rarely_used_weight(*args, load=loading.load_policy):
     """Like an expert's: it gets no gradient from a pass over few tokens."""
     policy = load(*args)
     layer = policy.layers()[0].mlp
@@ -58,7 +58,7 @@ def all_modes(folder, job):
             distributed.main_only(shutil.copytree)(folder.parent / f"2/{saved}-paused", moved)
             run_training(*job, *OBJECTIVES["ppo"], *MODES[mode], "eval.every=1", f"out={moved}")
 
-    model.load_policy = load_with_a_rarely_used_weight
+    loading.load_policy = load_with_a_rarely_used_weight
     one_step(job, folder / "rare", *OBJECTIVES["idle-ppo"], FULL)
 
 

@@ -8,43 +8,46 @@ import torch
 from helpers import CPU, TOKENIZER, LiveTensors
 
 import distributed
+import lora
 import model
 from config import Config, UserError
-from harness import checkpoint
-from support import spread
+from harness import checkpoint, fast_paths, loading
+from parallel import spread
 
 
 def check_loading(path, dtype):
-    source = model.Source.of(Config(), "model.path", str(path))
-    whole, shared = (model.load_policy(source, CPU, dtype, dtype, split) for split in (False, True))
+    source = loading.Source.of(Config(), "model.path", str(path))
+    whole, shared = (
+        loading.load_policy(source, CPU, dtype, dtype, split) for split in (False, True)
+    )
     for (name, found), expected in zip(
-        model.merged_weights(shared), whole.parameters(), strict=True
+        lora.merged_weights(shared), whole.parameters(), strict=True
     ):
         assert found.dtype == expected.dtype and torch.equal(found, expected), name
     matrices = [p for layer in shared.layers() for p in layer.parameters() if p.dim() > 1]
     assert all(spread.is_hollow(p) and len(p.rows) <= -(-len(p) // 3) for p in matrices)
-    assert model.fingerprint(shared.lm, TOKENIZER) == model.fingerprint(whole.lm, TOKENIZER)
-    assert model.choose_attention(shared, "auto") == model.choose_attention(whole, "auto")
-    found, expected = (model.probe(policy, policy.kernel, dtype) for policy in (shared, whole))
+    assert loading.fingerprint(shared.lm, TOKENIZER) == loading.fingerprint(whole.lm, TOKENIZER)
+    assert fast_paths.choose_attention(shared, "auto") == fast_paths.choose_attention(whole, "auto")
+    found, expected = (fast_paths.probe(policy, policy.kernel, dtype) for policy in (shared, whole))
     torch.testing.assert_close(found, expected)
 
 
 def check_nothing_is_whole(path, run):
-    config, source = Config(), model.Source(str(path))
+    config, source = Config(), loading.Source(str(path))
     config.parallel.shard = "full"
-    size = 4 * model.without_weights(source).num_parameters()
+    size = 4 * loading.without_weights(source).num_parameters()
     with pytest.MonkeyPatch.context() as patch:
         read = []
         patch.setattr(spread, "keep_rows", lambda lm, *_: read.extend(lm.parameters()))
-        model.load_weights(model.AutoModelForCausalLM, source, torch.float32, CPU)
+        loading.load_weights(model.AutoModelForCausalLM, source, torch.float32, CPU)
     assert sum(distributed.local_rows(p)[0].nbytes for p in read) < 0.36 * size
 
-    policy = model.load_policy(source, CPU, torch.float32, torch.float32, in_shares=True)
+    policy = loading.load_policy(source, CPU, torch.float32, torch.float32, in_shares=True)
     with LiveTensors() as live:
-        model.fingerprint(policy.lm, TOKENIZER)
-        assert model.choose_attention(policy, "sdpa")
+        loading.fingerprint(policy.lm, TOKENIZER)
+        assert fast_paths.choose_attention(policy, "sdpa")
     assert live.peak < 0.3 * size
-    model.prepare_for_training(policy, config)
+    loading.prepare_for_training(policy, config)
 
     live = LiveTensors()
     with pytest.MonkeyPatch.context() as patch:
@@ -67,8 +70,8 @@ if __name__ == "__main__":
     with distributed.process_group(CPU):
         for path in sorted(folder.glob("models/*")):
             check_loading(path, torch.float32)
-        sources = [model.Source(f"{folder}/models/{name}") for name in ("experts", "few-experts")]
-        assert [*map(model.can_read_rows, sources)] == [True, False]
+        sources = [loading.Source(f"{folder}/models/{name}") for name in ("experts", "few-experts")]
+        assert [*map(loading.can_read_rows, sources)] == [True, False]
         check_loading(folder / "models/adapter", torch.bfloat16)
         check_loading(folder / "models/tied", torch.bfloat16)
         check_nothing_is_whole(folder / "deep", folder)

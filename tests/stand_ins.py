@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rollout import Graphs, SharedSampler
+from decode import Graphs, SharedSampler
 
 
 def sequences(q, k, cu_q, cu_k, max_q, max_k, causal, scale, window, used=None):

@@ -8,9 +8,9 @@ import torch
 from helpers import CPU, ROOT, SMALL_TINY, random_lm, run_training, save_lm, steady_adam
 
 import distributed
-import model
 from config import Config, UserError
-from support import tensor_parallel
+from harness import loading
+from parallel import tensor_parallel
 
 PPO = "algo/ppo algo.epochs=2"  # only a second update reaches a new critic's body
 JOB = [*SMALL_TINY, f"reward.function={ROOT}/tests/cases/noise.py:grade", "eval.every=0", "steps=1"]
@@ -90,8 +90,8 @@ def check_copies_stay_equal_and_no_filler_is_padded(folder):
     config = Config()
     config.parallel.tensor = 2
     with distributed.process_group(CPU):
-        policy = model.load_policy(model.Source(str(folder / "padded")), CPU, torch.float32)
-        model.prepare_for_training(policy, config)
+        policy = loading.load_policy(loading.Source(str(folder / "padded")), CPU, torch.float32)
+        loading.prepare_for_training(policy, config)
         norm, shapes = policy.layers()[0].input_layernorm, []
 
         def round_differently(_, __, output):

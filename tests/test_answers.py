@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import reward
+from grading import notation
 from reward import Score, grade_countdown, grade_math, grade_multiply
-from support import answers, notation
+from support import answers
 
 CASES = [c for c in read_jsonl(ROOT / "tests/cases/graders.jsonl") if c["grader"] == "math"]
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)

@@ -20,7 +20,8 @@ from helpers import (
 import attention
 from attention import Packed
 from config import UserError
-from model import Policy, choose_attention
+from harness.fast_paths import choose_attention
+from model import Policy
 
 
 def assert_equals_stock(policy, lm):

@@ -21,7 +21,7 @@ import data
 import model
 import rollout
 from config import DataConfig, UserError
-from harness import preflight
+from harness import loading, preflight
 
 ROW = {"task": "math", "prompt": "Box it in \\boxed{}."}
 # As Qwen3's does, this gives a last assistant turn a thought, if an empty one.
@@ -96,7 +96,7 @@ def test_the_templates_end_of_turn_stops_a_reply_here_and_in_the_saved_model(tmp
     ends = tokenizer.convert_tokens_to_ids(["<end>", "<turn>"])
     policy = model.Policy(random_lm(eos_token_id=ends[0]))
     assert rollout.stop_ids(policy, tokenizer) == set(ends)
-    model.save_pretrained(policy, tokenizer, tmp_path)
+    loading.save_pretrained(policy, tokenizer, tmp_path)
     assert json.loads((tmp_path / "generation_config.json").read_bytes())["eos_token_id"] == ends
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
     assert rollout.stop_ids(policy, tokenizer) == {ends[0]}

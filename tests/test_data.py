@@ -11,10 +11,14 @@ from helpers import ROOT, TOKENIZER, byte_tokenizer, python, read_jsonl, write_j
 from tokenizers import processors
 
 import data
+import tasks
 from config import DataConfig, RewardConfig, UserError
-from data import countdown_row, is_held_out
+from data import is_held_out
+from reading import readers
 from reward import OPERATIONS, grade_countdown
-from support import cli, readers
+from support import cli
+from support.imports import PACKAGES
+from tasks import countdown_row
 
 
 def questions(numbers):
@@ -66,7 +70,9 @@ def test_an_evaluation_file_is_used_whole_and_overlap_is_reported(tmp_path):
 
 def test_the_generator_avoids_an_evaluation_files_puzzles(tmp_path):
     row = load()[0].training_row(1, 0)
-    path = write_jsonl(tmp_path / "a.jsonl", [data.countdown_row(row["nums"][::-1], row["target"])])
+    path = write_jsonl(
+        tmp_path / "a.jsonl", [tasks.countdown_row(row["nums"][::-1], row["target"])]
+    )
     assert load(f"data.eval={path}")[0].training_row(1, 0) != row
 
 
@@ -197,7 +203,7 @@ def test_a_base_model_gets_a_dialogue_and_a_chat_model_its_template():
     chat = copy.deepcopy(TOKENIZER)
     chat.chat_template = TEMPLATE
     assert data.build_prompt(DataConfig(), chat, ROW)[0] == (
-        f"<eos>[{data.fill_in(data.TASKS['countdown'].wording, ROW)}] 99"
+        f"<eos>[{data.fill_in(tasks.TASKS['countdown'].wording, ROW)}] 99"
     )
 
 
@@ -303,9 +309,9 @@ def test_the_length_check_is_exact(template, question):
 def test_an_unknown_task_is_never_graded_worded_or_generated_as_another():
     row = {"task": "chess", "question": "Q", "tests": "assert True"}
     for attempt in (
-        lambda: data.grade("```python\npass\n```", row, RewardConfig(unsafe_code=True)),
+        lambda: tasks.grade("```python\npass\n```", row, RewardConfig(unsafe_code=True)),
         lambda: data.question(DataConfig(), row),
-        lambda: data.identity(row),
+        lambda: tasks.identity(row),
         lambda: data.training_puzzle(DataConfig(task="chess"), 0, 1, 0),
     ):
         with pytest.raises(UserError, match=r"must be one of countdown, .*'chess'"):
@@ -335,7 +341,7 @@ def test_questions_that_lose_the_instruction_to_box_are_announced(
 
 def test_the_built_in_task_in_the_docs_needs_one_entry_in_one_file(warm_model, tmp_path):
     entry = re.findall(r"```python\n(.*?)```", (ROOT / "docs/step.md").read_text("utf-8"), re.S)[-1]
-    for name in ("configs", "harness", "support"):
+    for name in ("configs", *PACKAGES):
         shutil.copytree(ROOT / name, tmp_path / name)
     for path in ROOT.glob("*.py"):
         source = path.read_text("utf-8").replace("\nTASKS = {\n", "\nTASKS = {\n" + entry)

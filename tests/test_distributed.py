@@ -26,9 +26,9 @@ from rank_worker import VARIANTS
 from shard_worker import FULL, LAYOUTS, MODES, OBJECTIVES, load_with_a_rarely_used_weight, one_step
 
 import distributed
-import model
 from config import UserError
 from distributed import pack
+from harness import loading
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -213,7 +213,7 @@ def test_bf16_communication_and_compute_differ_by_their_rounding(ranks, runs):
 
 
 def test_a_weight_that_only_some_ranks_use_causes_no_hang(ranks, runs, base, tmp_path, monkeypatch):
-    monkeypatch.setattr(model, "load_policy", load_with_a_rarely_used_weight)
+    monkeypatch.setattr(loading, "load_policy", load_with_a_rarely_used_weight)
     one_step(base, tmp_path, *OBJECTIVES["idle-ppo"])
     assert_same_gradients(runs / ranks / "rare", tmp_path)
 

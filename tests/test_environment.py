@@ -34,16 +34,19 @@ from transformers.utils import get_json_schema
 import data
 import environment
 import evaluate
+import tasks
 from config import UserError
-from environment import Call, Markup
+from environment import Markup
 from harness import startup, tiny
 from harness.metrics import sample_records, summarize
 from model import Policy
+from reading import calls, columns
+from reading.calls import Call
+from reading.readers import Record
 from reward import Score
 from rollout import Sampler
 from support import cli, worker
 from support.console import transcript
-from support.readers import Record
 
 OWN = f"{ROOT}/tests/cases/turns.py"
 ROW = {"task": "multiply", "question": "What is 2 + 3?", "answer": "5"}
@@ -450,7 +453,7 @@ def test_a_hint_that_json_lacks_is_refused():
 
 def read(text):
     schemas = {name: environment.schema_of(f"{OWN}:{name}") for name in ("add", "echo", "later")}
-    return [c for f in environment.CALL_FORMATS for c in environment.read_calls(text, f, schemas)]
+    return [c for f in calls.CALL_FORMATS for c in calls.read_calls(text, f, schemas)]
 
 
 @pytest.mark.parametrize(
@@ -626,13 +629,13 @@ def test_published_templates(name):
     if name not in PUBLISHED:
         assert markup.is_tagged(ROW) and "<tool_response>5</tool_response>" in between
         return
-    assert markup.own_format == environment.CALL_FORMATS[PUBLISHED[name]]
+    assert markup.own_format == calls.CALL_FORMATS[PUBLISHED[name]]
     function = {"name": "add", "arguments": {"a": 2, "b": 3}}
     called = {"role": "assistant", "content": "", "tool_calls": [{"function": function}]}
     chat = [{"role": "user", "content": ROW["question"]}, called, result]
-    whole = data.templated(tokenizer, chat, markup.with_tools.template_args)
+    whole = chat.templated(tokenizer, chat, markup.with_tools.template_args)
     assert whole.endswith(between)
-    turn = whole.removesuffix(between).removeprefix(data.OPEN_THOUGHT.sub("", prompt))
+    turn = whole.removesuffix(between).removeprefix(chat.OPEN_THOUGHT.sub("", prompt))
     turn = "</think>" * prompt.rstrip().endswith("<think>") + turn
     assert markup.calls(turn, ROW, prompt) == [Call("add", {"a": 2, "b": 3})]
 
@@ -694,7 +697,7 @@ def test_rows_that_differ_only_in_a_secret_are_different_problems(job, tmp_path)
 def test_a_row_is_the_same_problem_however_its_file_was_saved():
     records = [{"question": "Go on", "secret": 7}, {"Secret ": " 7", "": "", "Question": "Go  on"}]
     config, records = config_of("rollout.env=guess"), [*records, records[0] | {"secret": 8}]
-    first, same, other = (data.identity(data.parse_row(Record("", r), config)) for r in records)
+    first, same, other = (tasks.identity(columns.parse_row(Record("", r), config)) for r in records)
     assert first == same != other
 
 

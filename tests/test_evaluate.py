@@ -17,6 +17,7 @@ from helpers import (
 
 import data
 import evaluate
+import tasks
 from config import RewardConfig, UserError
 from episodes import Episode
 from rollout import Reply, truncate
@@ -124,7 +125,7 @@ def test_a_typed_problem_is_answered(job, tmp_path, capsys):
 def test_majority_vote(gold, replies, expected):
     row = {"task": "math", "question": "?", "answer": gold}
     texts = [f"So \\boxed{{{reply}}}" if reply else "Hm." for reply in replies]
-    scores = [data.grade(text, row, RewardConfig()) for text in texts]
+    scores = [tasks.grade(text, row, RewardConfig()) for text in texts]
     group = [Episode(0, 0, row, "", [], Reply([]), *own) for own in zip(texts, scores, strict=True)]
     assert evaluate.majority(group, timeout=20) == expected
 
@@ -132,7 +133,7 @@ def test_majority_vote(gold, replies, expected):
 def test_a_choices_letter_and_text_are_one_vote():
     row = {"task": "math", "question": "?", "answer": "B", "right_choice": "dog"}
     texts = [f"\\boxed{{{reply}}}" for reply in ("B", "dog", "(B)", "A", "A")]
-    scores = [data.grade(text, row, RewardConfig()) for text in texts]
+    scores = [tasks.grade(text, row, RewardConfig()) for text in texts]
     group = [Episode(0, 0, row, "", [], Reply([]), *own) for own in zip(texts, scores, strict=True)]
     assert evaluate.majority(group, timeout=20) == 1
 

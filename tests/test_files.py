@@ -8,8 +8,10 @@ from datasets import Dataset, DatasetDict
 from helpers import ROOT, run_training, write_jsonl
 
 import data
+import tasks
 from config import UserError
 from harness import preflight
+from reading import columns
 from support import cli
 
 FILES = ROOT / "tests/cases/files"
@@ -75,7 +77,7 @@ DAPO = "The last line of your response should be of the form Answer: $Answer (wi
 
 def loaded(source, *args):
     config, notices = cli.load_config(["custom", f"data.train={source}", *args]), []
-    rows = [row for _, row in data.usable_rows(str(source), "train", config, notices.append)]
+    rows = [row for _, row in columns.usable_rows(str(source), "train", config, notices.append)]
     return rows, config, notices
 
 
@@ -84,7 +86,7 @@ def assert_posed_and_paid(path, parts, right, wrong):
     prompt = data.question(config.data, row)
     assert [part for part in parts if prompt.count(part) != 1] == []
     mark = "```python\n%s\n```" if row["task"] == "code" else "\\boxed{%s}"
-    assert [data.grade(mark % x, row, config.reward).correct for x in (right, wrong)] == [1, 0]
+    assert [tasks.grade(mark % x, row, config.reward).correct for x in (right, wrong)] == [1, 0]
     assert preflight.unpaid(row, config) is None
 
 
@@ -224,6 +226,7 @@ def test_choices_in_unknown_columns_are_missed_aloud(tmp_path):
     assert "no choices are shown" in preflight.unpaid(row, config).text
 
 
+@pytest.mark.sandbox
 def test_code_rows_are_tried_with_their_reference(tmp_path):
     def rows(solution, tests="assert triple(2) == 6"):
         return [{"question": f"Q{n}", "tests": tests, "code": solution} for n in range(2)]

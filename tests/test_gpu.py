@@ -13,10 +13,9 @@ from helpers import (
 )
 
 import distributed
-import model
-import rollout
+import lora
 from config import LoraConfig, RolloutConfig
-from harness import startup
+from harness import fast_paths, loading, startup
 from model import Policy
 from support import cli, linear, logprobs
 
@@ -37,12 +36,12 @@ def with_the_kernels_of_a_run():
 
 def static_sampler(policy, **settings):
     config = RolloutConfig(backend="shared", static="on", max_batch=20, **settings)
-    sampler, choice = rollout.choose_sampler(policy, TOKENIZER, config)
+    sampler, choice = fast_paths.choose_sampler(policy, TOKENIZER, config)
     assert ("as CUDA graphs" in choice) == (DEVICE.type == "cuda"), sampler.graphs.problem
     return sampler
 
 
-@pytest.mark.parametrize("kernel", model.KERNELS)
+@pytest.mark.parametrize("kernel", fast_paths.KERNELS)
 @pytest.mark.parametrize("name", MODELS)
 def test_each_kernel_passes_in_bf16_and_decodes_from_graphs(name, kernel):
     if kernel != "sdpa" and (DEVICE.type == "cpu" or torch.cuda.get_device_capability() < (8, 0)):
@@ -50,12 +49,12 @@ def test_each_kernel_passes_in_bf16_and_decodes_from_graphs(name, kernel):
     if kernel == "flash":
         pytest.importorskip("flash_attn")
     policy = Policy(MODELS[name]().to(DEVICE), torch.bfloat16)
-    model.check_kernel(policy, kernel)
+    fast_paths.check_kernel(policy, kernel)
     policy.use(kernel)
     sampler = static_sampler(policy, max_tokens=40)
     assert logprob_gap(sampler, prompt_length=600) < 0.05  # long enough to split the keys
     assert logprob_gap(sampler.with_settings(static="off")) < 0.05
-    model.add_adapters(policy, LoraConfig(rank=4), seed=0)
+    lora.add_adapters(policy, LoraConfig(rank=4), seed=0)
     for parameter in policy.trainable():
         parameter.data += 0.01 * torch.randn_like(parameter)
     assert logprob_gap(sampler) < 0.05
@@ -65,14 +64,14 @@ def test_each_kernel_passes_in_bf16_and_decodes_from_graphs(name, kernel):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_later_turns_pass_the_comparison_and_decode_from_graphs(dtype):
     policy = Policy(random_lm("qwen2").to(DEVICE), dtype)
-    model.choose_attention(policy, "auto")
+    fast_paths.choose_attention(policy, "auto")
     sampler = static_sampler(policy, env="guess")  # which makes the comparison play turns
     assert DEVICE.type == "cpu" or sampler.graphs.problem is None
 
 
 def test_graphs_give_the_replies_of_plain_decoding_and_free_their_memory():
     policy = Policy(random_lm("qwen2", eos_token_id=[2, 3]).to(DEVICE))
-    model.choose_attention(policy, "auto")
+    fast_paths.choose_attention(policy, "auto")
     sampler, prompts = static_sampler(policy, max_tokens=60), [random_ids(0, 9), random_ids(1, 4)]
 
     def ids(**settings):
@@ -90,7 +89,7 @@ def test_a_step_that_waits_for_the_device_is_not_captured():
     policy = Policy(random_lm().to(DEVICE))
     policy.use("sdpa")
     policy.layers()[0].register_forward_pre_hook(lambda _, args: args[0].sum().item() and None)
-    sampler, _ = rollout.choose_sampler(policy, TOKENIZER, RolloutConfig("shared", max_tokens=9))
+    sampler, _ = fast_paths.choose_sampler(policy, TOKENIZER, RolloutConfig("shared", max_tokens=9))
     assert ("waits" if DEVICE.type == "cuda" else "need a CUDA GPU") in sampler.graphs.problem
     assert not sampler.is_static()
     assert logprob_gap(sampler) < 1e-4
@@ -113,10 +112,10 @@ def test_compiled_passes_and_steps_agree_with_eager_ones_at_any_length(name, set
     monkeypatch.setitem(logprobs.COLUMNS, "accelerator", 64)
     monkeypatch.setattr(logprobs, "LOGITS_PER_SLICE", {"cpu": 2**10, "accelerator": 1})
     policy = Policy(MODELS[name]().to(DEVICE), torch.bfloat16)
-    model.choose_attention(policy, "auto")
-    model.prepare_for_training(policy, cli.load_config(["model.compile=on", *settings]))
+    fast_paths.choose_attention(policy, "auto")
+    loading.prepare_for_training(policy, cli.load_config(["model.compile=on", *settings]))
     config = RolloutConfig(backend="shared", static="on", max_batch=20, max_tokens=40)
-    sampler, choice = rollout.choose_sampler(policy, TOKENIZER, config, compile="on")
+    sampler, choice = fast_paths.choose_sampler(policy, TOKENIZER, config, compile="on")
     assert policy.is_compiled and choice.endswith("; compiled")
     for parameter in policy.trainable():
         parameter.data += 0.01 * torch.randn_like(parameter)

@@ -32,15 +32,16 @@ from helpers import (
 )
 from lag_worker import JOBS, RESUMED
 
-import data
 import distributed
-import model
+import lora
 import rollout
+import tasks
 import train
 from config import Config, LoraConfig, UserError
 from episodes import flatten
-from harness import checkpoint, lag
+from harness import checkpoint, fast_paths, lag, loading
 from harness.records import read_lines
+from support import precision
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs signals and /proc")
 APART = "parallel.sampler_ranks=1"
@@ -126,7 +127,7 @@ def test_lag_changes_no_prompt_and_evaluation_takes_the_current_weights(job, tmp
 
 def test_under_lag_the_gap_still_shows_a_sampler_that_is_off(job, monkeypatch):
     extend, check = rollout.Sampler.extend, mock.Mock()
-    monkeypatch.setattr(rollout, "check_sampler", check)
+    monkeypatch.setattr(fast_paths, "check_sampler", check)
     monkeypatch.setattr(rollout.Sampler, "extend", lambda s, r, t, p: extend(s, r, t, p - 0.25))
     steps = metrics_of(run_training(*job, "rollout.lag=1", "eval.every=0"))
     assert [step["logprob_gap"] for step in steps] == pytest.approx([0.25] * 3, abs=1e-5)
@@ -149,7 +150,7 @@ def test_resumed_equals_uninterrupted(name, stop, job, tmp_path):
 
 def test_ctrl_c_in_sampling_keeps_the_batches_in_flight(job, tmp_path, monkeypatch):
     job, run = [*job, "rollout.lag=2", "save.every=0", "steps=5"], tmp_path / "run"
-    grade = data.grade
+    grade = tasks.grade
 
     def interrupt_step_three(*args):
         if len(read_lines(run / "metrics.jsonl")) == 3:
@@ -157,7 +158,7 @@ def test_ctrl_c_in_sampling_keeps_the_batches_in_flight(job, tmp_path, monkeypat
         return grade(*args)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(data, "grade", interrupt_step_three)
+        patch.setattr(tasks, "grade", interrupt_step_three)
         run_training(*job)
     assert checkpoint.complete_steps(run) == [2]
     assert_identical(run_training(*job), run_training(*job, f"out={tmp_path / 'whole'}"))
@@ -265,21 +266,21 @@ class Loopback:
 
 @pytest.mark.parametrize("rank", [0, 2])
 def test_weights_go_in_buckets_in_the_sampler_s_precision(rank, tmp_path):
-    source, cpu = model.Source(save_lm(random_lm(), tmp_path)), torch.device("cpu")
+    source, cpu = loading.Source(save_lm(random_lm(), tmp_path)), torch.device("cpu")
     config = Config(lora=LoraConfig(rank))
     config.parallel.bucket_mb = 0.005
-    trainer = model.load_policy(source, cpu, torch.bfloat16)
-    sampler = model.load_policy(source, cpu, torch.bfloat16, stored=torch.bfloat16)
+    trainer = loading.load_policy(source, cpu, torch.bfloat16)
+    sampler = loading.load_policy(source, cpu, torch.bfloat16, stored=torch.bfloat16)
     for policy in (trainer, sampler) if rank else ():
-        model.add_adapters(policy, config.lora, seed=0)
+        lora.add_adapters(policy, config.lora, seed=0)
     for parameter in trainer.trainable():
         parameter.data += 0.1 * torch.randn_like(parameter)
-    pairs = model.probe_pairs(trainer)
+    pairs = fast_paths.probe_pairs(trainer)
     assert not torch.equal(trainer(pairs)[0], sampler(pairs)[0])
     lag.send_weights(link := Loopback(sampler), trainer, config)
     assert torch.equal(trainer(pairs)[0], sampler(pairs)[0])
     total = sum(p.numel() for p in trainer.trainable())
-    norms = total - sum(p.numel() for p in model.matrices(trainer))
+    norms = total - sum(p.numel() for p in precision.matrices(trainer))
     assert sum(link.sent) == (4 * total if rank else 2 * total + 2 * norms)
     assert len(link.sent) > 1 and link.load.is_last
 

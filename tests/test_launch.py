@@ -13,6 +13,7 @@ import pytest
 from helpers import ROOT, command, metrics_of, read_jsonl
 
 from support import cli
+from support.imports import PACKAGES
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +35,7 @@ def script(request, tmp_path):
     if shell[0] is None or (request.param == "sh" and sys.platform == "win32"):
         pytest.skip("this shell is not here")
     home = tmp_path / "my code"
-    for folder in ("configs", "harness", "scripts", "support"):
+    for folder in ("configs", "scripts", *PACKAGES):
         shutil.copytree(ROOT / folder, home / folder)
     for path in ROOT.glob("*.py"):
         shutil.copy(path, home)
@@ -90,7 +91,7 @@ def grade(reply, row):
 @pytest.mark.parametrize("how", ["wheel", "editable"])
 def test_an_install_runs_beside_a_users_own_modules(how, tmp_path):
     source, home = tmp_path / "source", tmp_path / "home"
-    for name in ("configs", "harness", "support"):
+    for name in ("configs", *PACKAGES):
         shutil.copytree(ROOT / name, source / name)
     for path in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / "LICENSE"]:
         shutil.copy(path, source)
@@ -109,7 +110,7 @@ def test_an_install_runs_beside_a_users_own_modules(how, tmp_path):
     succeeds("python", "-m", "pip", "install", *offline, *["-e"] * (how == "editable"), source)
     assert not [p for p in os.listdir(own) if not re.search("flatzero|borrowed|__pycache__", p)]
     assert how == "editable" or [path.name for path in own.glob("*.pth")] == ["borrowed.pth"]
-    for name in ("config", "model", "data", "distributed", "support"):
+    for name in ("config", "model", "data", "distributed", "tasks", *PACKAGES):
         (home / f"{name}.py").write_text("MINE = 1", "utf-8")
     (home / "reward.py").write_text(USERS_GRADER, "utf-8")
     succeeds("python", "-c", USERS_SCRIPT)

@@ -6,13 +6,15 @@ import graphlib
 import pytest
 from helpers import ROOT, python
 
+from support.imports import PACKAGES
+
 COMMANDS = {"train", "evaluate", "compare", "launch", "ranks"}
 COMPONENTS = {"rollout", "model", "distributed", "reward", "attention", "objective", "episodes"}
-COMPONENTS |= {"update", "data", "config", "environment"}
+COMPONENTS |= {"update", "data", "tasks", "config", "environment", "decode", "lora"}
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path
-    for pattern in ("[!_]*.py", "harness/[!_]*.py", "support/[!_]*.py")
-    for path in ROOT.glob(pattern)
+    for folder in (".", *PACKAGES)
+    for path in (ROOT / folder).glob("[!_]*.py")
 }
 
 
@@ -30,18 +32,21 @@ IMPORTS = {name: imported(path) & FILES.keys() for name, path in FILES.items()}
 
 
 def layer(name):
+    """The folders by subject stand beside the components that they serve."""
     if name == "config":
         return 0
-    return 1 if name.startswith("support.") else 2 if name in COMPONENTS else 3 + (name in COMMANDS)
+    return 3 if name in COMMANDS else 2 if name.startswith("harness.") else 1
 
 
 def test_the_top_level_has_a_file_for_each_component_and_command():
     assert {name for name in FILES if "." not in name} == COMMANDS | COMPONENTS
 
 
-def test_imports_go_from_commands_to_harness_to_components_to_support_to_config():
+def test_imports_go_from_commands_to_harness_to_components_to_config():
     upward = [(a, b) for a, names in IMPORTS.items() for b in names if layer(b) > layer(a)]
     assert not upward
+    outside = {b for a in IMPORTS if a.startswith("support.") for b in IMPORTS[a]}
+    assert {name for name in outside if "support." not in name} == {"config", "reading.readers"}
     assert "support.logprobs" in IMPORTS["model"]  # the graph is read at all
     graphlib.TopologicalSorter(IMPORTS).prepare()  # raises on a cycle
 

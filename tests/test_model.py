@@ -25,8 +25,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import model
 from config import DataConfig, UserError
-from harness import tiny
-from model import Policy, RewardModel, Source, adapters_off, load_critic
+from harness import fast_paths, loading, tiny
+from harness.loading import Source, load_critic
+from lora import adapters_off
+from model import Policy
 from reward import grade_countdown
 from support import cli
 
@@ -55,7 +57,7 @@ def test_a_head_that_is_not_understood_is_left_to_the_model():
 
 
 def test_a_bf16_checkpoint_gets_fp32_weights_and_bf16_compute(tmp_path):
-    policy = model.load_policy(
+    policy = loading.load_policy(
         Source(save_lm(random_lm().bfloat16(), tmp_path)), CPU, torch.bfloat16
     )
     assert {parameter.dtype for parameter in policy.parameters()} == {torch.float32}
@@ -69,14 +71,14 @@ def test_a_bf16_checkpoint_gets_fp32_weights_and_bf16_compute(tmp_path):
 
 def test_a_soft_cap_on_attention_survives_loading(tmp_path):
     lm = random_lm("gemma2")
-    policy = model.load_policy(Source(save_lm(lm, tmp_path)), CPU, torch.float32)
+    policy = loading.load_policy(Source(save_lm(lm, tmp_path)), CPU, torch.float32)
     torch.testing.assert_close(policy(PAIRS, 1.0)[0], stock_logprobs(lm, PAIRS))
 
 
 def test_a_saved_model_loads_in_stock_transformers_with_its_own_defaults(tmp_path):
     policy = shared_policy()
     policy.lm.generation_config.top_k = 1  # without do_sample, save_pretrained would refuse this
-    model.save_pretrained(policy, TOKENIZER, tmp_path)
+    loading.save_pretrained(policy, TOKENIZER, tmp_path)
     lm = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert lm.generation_config.top_k == 1
     assert "flatzero" not in (tmp_path / "config.json").read_text("utf-8")
@@ -110,8 +112,8 @@ def test_a_damaged_model_is_explained(damage, message, tmp_path):
     path = save_lm(random_lm(), tmp_path)
     damage(tmp_path)
     with pytest.raises(UserError, match=f"^model.path: .*{message}"):
-        model.load_tokenizer(Source(path))
-        model.load_policy(Source(path), CPU, torch.float32)
+        loading.load_tokenizer(Source(path))
+        loading.load_policy(Source(path), CPU, torch.float32)
 
 
 OWN_CODE = """
@@ -160,20 +162,24 @@ def test_scores_are_the_classifiers_on_each_text_alone(family, labels, tmp_path)
     classifier = save_classifier(tmp_path, family, labels=labels)
     logits = [stock_logits(classifier, f"{question}\n{reply}") for question, reply in EXCHANGES]
     expected = [(x[0] if labels == 1 else x[1] - x[0]).item() for x in logits]
-    found = RewardModel(Source(str(tmp_path)), CPU, torch.float32).score(EXCHANGES)
+    found = loading.read_reward_model(Source(str(tmp_path)), CPU, torch.float32).score(EXCHANGES)
     assert found == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_chat_reward_model_gets_its_own_template(tmp_path):
     classifier = save_classifier(tmp_path)
     (tmp_path / "chat_template.jinja").write_text(TEMPLATE, "utf-8")
-    (found,) = RewardModel(Source(str(tmp_path)), CPU, torch.float32).score([("1 2", "3")])
+    (found,) = loading.read_reward_model(Source(str(tmp_path)), CPU, torch.float32).score(
+        [("1 2", "3")]
+    )
     assert found == pytest.approx(stock_logits(classifier, "( 1 2 )( 3 )").item(), abs=1e-5)
 
 
 def test_a_text_that_is_too_long_keeps_its_end_with_a_warning(tmp_path, capsys):
     classifier = save_classifier(tmp_path, "gpt2", max_position_embeddings=4)
-    (found,) = RewardModel(Source(str(tmp_path)), CPU, torch.float32).score([("1 2 3", "4 5 6")])
+    (found,) = loading.read_reward_model(Source(str(tmp_path)), CPU, torch.float32).score(
+        [("1 2 3", "4 5 6")]
+    )
     assert found == pytest.approx(stock_logits(classifier, "3 4 5 6").item(), abs=1e-5)
     assert "only the last 4 tokens" in capsys.readouterr().out
 
@@ -182,7 +188,7 @@ def test_a_text_that_is_too_long_keeps_its_end_with_a_warning(tmp_path, capsys):
 def test_a_critic_from_a_reward_model_starts_at_its_scores(family, tmp_path):
     classifier = save_classifier(tmp_path, family)
     critic = load_critic(Source(str(tmp_path)), CPU, torch.float32)
-    assert model.choose_attention(critic, "auto").startswith("sdpa")
+    assert fast_paths.choose_attention(critic, "auto").startswith("sdpa")
     values = critic([(TOKENIZER.encode("1 2"), TOKENIZER.encode("3 + 4"))])
     expected = torch.cat([stock_logits(classifier, text) for text in ("1 2", "1 2 3", "1 2 3 +")])
     torch.testing.assert_close(values, expected, atol=1e-5, rtol=0)

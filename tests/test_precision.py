@@ -24,12 +24,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForSequenceClassification
 
 import attention
+import decode
+import lora
 import model
 import rollout
 from config import LoraConfig, RolloutConfig, UserError
-from model import Policy, Source
-from rollout import HFSampler, SharedSampler, UncachedSampler
-from support import cli
+from decode import SharedSampler
+from harness import fast_paths, loading
+from harness.loading import Source
+from model import Policy
+from rollout import HFSampler, UncachedSampler
+from support import cli, precision
 
 BF16 = torch.bfloat16
 BIASES = [(20, 100), (60, 300), (100, 1000)]
@@ -37,9 +42,9 @@ PAIRS = uneven_pairs()
 
 
 def choose(policy, static="off"):
-    reasons = model.choose_attention(policy, "auto")
+    reasons = fast_paths.choose_attention(policy, "auto")
     config = RolloutConfig(max_tokens=24, static=static)
-    sampler, more = rollout.choose_sampler(policy, TOKENIZER, config)
+    sampler, more = fast_paths.choose_sampler(policy, TOKENIZER, config)
     return sampler, f"{reasons} {more}"
 
 
@@ -50,7 +55,7 @@ def test_large_biases_keep_the_fast_paths_and_a_small_gap(biases, static):
     sampler, _ = choose(policy, static)
     assert (policy.kernel, type(sampler)) == ("sdpa", SharedSampler)
     assert logprob_gap(sampler) < 0.01
-    model.add_adapters(policy, LoraConfig(rank=8), seed=0)
+    lora.add_adapters(policy, LoraConfig(rank=8), seed=0)
     for parameter in policy.trainable():
         parameter.data += 0.01 * torch.randn_like(parameter)
     assert logprob_gap(sampler) < 0.01
@@ -86,11 +91,11 @@ def round_the_scores_of(kind, monkeypatch):
 
 @pytest.mark.parametrize("biases", BIASES[:2])
 def test_the_comparison_catches_scores_that_are_rounded_to_bf16(biases, monkeypatch):
-    round_the_scores_of(attention.Decoding, monkeypatch)
+    round_the_scores_of(decode.Decoding, monkeypatch)
     assert type(choose(Policy(large_bias_lm(*biases)))[0]) is SharedSampler  # fp32 cannot see it
     sampler, reasons = choose(Policy(large_bias_lm(*biases), BF16))
     assert type(sampler) is HFSampler and "not shared: log-probs differ" in reasons
-    round_the_scores_of(attention.Slots, monkeypatch)
+    round_the_scores_of(decode.Slots, monkeypatch)
     with pytest.raises(UserError, match="log-probs differ"):
         choose(Policy(large_bias_lm(*biases), BF16), "on")
     round_the_scores_of(attention.SdpaPlan, monkeypatch)
@@ -101,7 +106,7 @@ def test_the_comparison_catches_scores_that_are_rounded_to_bf16(biases, monkeypa
 def test_the_noise_of_large_biases_hides_no_wrong_mask(biases, monkeypatch):
     monkeypatch.setattr(attention, "causal_mask", lambda distance, window: distance * 0.0)
     policy = Policy(large_bias_lm(*biases), BF16).requires_grad_(False)
-    model.narrow_frozen_weights(policy)  # so that only bf16 is compared
+    loading.narrow_frozen_weights(policy)  # so that only bf16 is compared
     assert "not sdpa: log-probs differ" in choose(policy.requires_grad_(True))[1]
 
 
@@ -125,13 +130,13 @@ class Engine(rollout.VllmSampler):
 @pytest.mark.parametrize("biases", BIASES)
 def test_the_noise_of_large_biases_hides_no_engine_with_other_weights(biases):
     policy = Policy(large_bias_lm(*biases), BF16)
-    model.choose_attention(policy, "auto")
-    rollout.check_sampler(Engine(large_bias_lm(*biases)), policy)
+    fast_paths.choose_attention(policy, "auto")
+    fast_paths.check_sampler(Engine(large_bias_lm(*biases)), policy)
     other = large_bias_lm(*biases)
     for parameter in other.model.layers[1].parameters():
         parameter.data.zero_()
     with pytest.raises(attention.Unsupported, match="log-probs differ"):
-        rollout.check_sampler(Engine(other), policy)
+        fast_paths.check_sampler(Engine(other), policy)
 
 
 @pytest.mark.parametrize("kind", [SharedSampler, HFSampler, UncachedSampler])
@@ -140,7 +145,7 @@ def test_logits_are_not_rounded_in_trainer_or_sampler(kind, is_understood):
     lm = random_lm()
     lm.lm_head.bias = torch.nn.Parameter(torch.full((lm.config.vocab_size,), 256.0))
     policy = Policy(lm, BF16)  # at 256, bf16 has steps of 2; a softmax ignores the shift
-    model.choose_attention(policy, "sdpa")
+    fast_paths.choose_attention(policy, "sdpa")
     policy.head = policy.head if is_understood else None
     shifted = policy(PAIRS)[0]
     assert logprob_gap(kind(policy, TOKENIZER, RolloutConfig(max_tokens=8))) < 0.02
@@ -155,12 +160,12 @@ def test_a_frozen_network_has_narrow_matrices_and_the_same_results(family, tmp_p
         parameter.data += 0.01 * torch.randn_like(parameter)
     source = Source(save_lm(lm, tmp_path))
     policy, frozen = (
-        model.load_policy(source, CPU, BF16, stored) for stored in (torch.float32, BF16)
+        loading.load_policy(source, CPU, BF16, stored) for stored in (torch.float32, BF16)
     )
     for network in (policy, frozen):
-        assert model.choose_attention(network, "auto").startswith("sdpa") == (family in SERVED)
+        assert fast_paths.choose_attention(network, "auto").startswith("sdpa") == (family in SERVED)
     assert {parameter.dtype for parameter in policy.parameters()} == {torch.float32}
-    assert {parameter.dtype for parameter in model.matrices(frozen)} == {BF16}
+    assert {parameter.dtype for parameter in precision.matrices(frozen)} == {BF16}
     size = sum(p.nbytes for p in frozen.parameters()) / sum(p.nbytes for p in policy.parameters())
     assert size < (0.8 if "gemma" in family or family == "mamba" else 0.53)
     assert torch.equal(frozen(PAIRS)[0], policy(PAIRS)[0])
@@ -182,7 +187,7 @@ def test_a_frozen_network_is_never_whole_in_fp32(tmp_path, monkeypatch):
                 return result
 
         with Watch():
-            model.load_weights(model.AutoModelForCausalLM, source, stored)
+            loading.load_weights(model.AutoModelForCausalLM, source, stored)
         return sum(sizes) / lm.num_parameters()
 
     assert widened(BF16) < 0.1 < 1 <= widened(torch.float32)
@@ -191,7 +196,9 @@ def test_a_frozen_network_is_never_whole_in_fp32(tmp_path, monkeypatch):
 def test_a_reward_model_is_narrow_too(tmp_path):
     config = random_lm(num_labels=1).config
     save_lm(AutoModelForSequenceClassification.from_config(config), tmp_path)
-    wide, narrow = (model.RewardModel(Source(str(tmp_path)), CPU, d) for d in (torch.float32, BF16))
+    wide, narrow = (
+        loading.read_reward_model(Source(str(tmp_path)), CPU, d) for d in (torch.float32, BF16)
+    )
     assert {p.dtype for p in narrow.model.parameters() if p.dim() == 2} == {BF16}
     wide.dtype, exchanges = BF16, [("1, 2 3", "1 + 2"), ("4", "4")]
     assert narrow.score(exchanges) == wide.score(exchanges)
@@ -199,7 +206,7 @@ def test_a_reward_model_is_narrow_too(tmp_path):
 
 def test_experts_are_multiplied_in_bf16(tmp_path):
     policy, dtypes = (
-        model.load_policy(Source(save_lm(random_lm("qwen3_moe"), tmp_path)), CPU, BF16),
+        loading.load_policy(Source(save_lm(random_lm("qwen3_moe"), tmp_path)), CPU, BF16),
         [],
     )
 
@@ -253,4 +260,4 @@ def test_lora_in_bf16_trains_fp32_adapters_and_saves_an_fp32_model(job, warm_mod
     torch.testing.assert_close(weights_of(run / "final"), weights_of(warm_model), atol=0.03, rtol=0)
     for network in prepared(cli.load_config(args))[1].trained().values():
         assert {parameter.dtype for parameter in network.trainable()} == {torch.float32}
-        assert {p.dtype for p in model.matrices(network.lm) if not p.requires_grad} == {BF16}
+        assert {p.dtype for p in precision.matrices(network.lm) if not p.requires_grad} == {BF16}

@@ -10,11 +10,13 @@ import pytest
 from helpers import ROOT, read_jsonl
 
 import data
+import tasks
 from config import Config, RewardConfig
+from grading import sandbox
+from reading import programs
+from reading.readers import Record
+from reading.rows import Unusable
 from reward import Score, grade_code
-from support import programs, sandbox
-from support.readers import Record
-from support.rows import Unusable
 
 pytestmark = pytest.mark.sandbox
 CASES = [c for c in read_jsonl(ROOT / "tests/cases/graders.jsonl") if c["grader"] == "code"]
@@ -51,7 +53,7 @@ STYLES = {
 
 
 def parsed(**columns):
-    return data.parse_row(Record("row 1", {"question": "Halve it.", **columns}), Config())
+    return columns.parse_row(Record("row 1", {"question": "Halve it.", **columns}), Config())
 
 
 def graded(code, row, **settings):
@@ -163,7 +165,7 @@ def test_programs_run_side_by_side_and_their_scores_keep_the_order(monkeypatch):
     replies = [
         (f"```\nimport time\ntime.sleep({(6 - n) / 50})\nx = {n}\n```", row) for n in range(6)
     ]
-    scores = data.grade_all(replies, RewardConfig(workers=3))
+    scores = tasks.grade_all(replies, RewardConfig(workers=3))
     assert [score.correct for score in scores] == [True, False, False] * 2
 
 

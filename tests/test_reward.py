@@ -7,8 +7,8 @@ from helpers import ROOT, metrics_of, python, read_jsonl, run_training, write_js
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import data
 import reward
+import tasks
 from config import RewardConfig, UserError
 from reward import Score, calculate, grade_countdown, grade_math, grade_multiply
 
@@ -221,7 +221,7 @@ def test_a_product_must_be_worked_out():
 CUSTOM_ROW = {"task": "custom", "question": "Why?", "tags": [1]}
 
 
-KNOWN = {name: data.TASKS[name].check for name in ("countdown", "multiply", "math", "code")}
+KNOWN = {name: tasks.TASKS[name].check for name in ("countdown", "multiply", "math", "code")}
 
 
 def users(tmp_path, body):
@@ -240,7 +240,7 @@ def users(tmp_path, body):
     ],
 )
 def test_what_a_users_grader_may_return(body, score, tmp_path):
-    assert data.grade_all([("So.", CUSTOM_ROW)] * 2, users(tmp_path, body)) == [score] * 2
+    assert tasks.grade_all([("So.", CUSTOM_ROW)] * 2, users(tmp_path, body)) == [score] * 2
 
 
 @pytest.mark.parametrize(
@@ -257,7 +257,7 @@ def test_what_a_users_grader_may_return(body, score, tmp_path):
 )
 def test_a_failing_grader_is_named_with_its_row_and_reply(body, cause, tmp_path):
     with pytest.raises(UserError, match=rf"reward\.py:grade {re.escape(cause)}.*Why\?.*'So\.'"):
-        data.grade("So.", CUSTOM_ROW, users(tmp_path, body))
+        tasks.grade("So.", CUSTOM_ROW, users(tmp_path, body))
 
 
 def test_a_grader_that_cannot_be_loaded(tmp_path):
@@ -271,16 +271,16 @@ def test_a_grader_that_cannot_be_loaded(tmp_path):
 
 @pytest.mark.parametrize("verdict", [True, False])
 def test_a_broken_grader_is_found_at_start_up(verdict, monkeypatch):
-    data.check_graders(KNOWN, RewardConfig(unsafe_code=True))
+    tasks.check_graders(KNOWN, RewardConfig(unsafe_code=True))
     monkeypatch.setattr(reward, "equivalent", lambda *_: verdict)
     with pytest.raises(UserError, match="the math grader is broken"):
-        data.check_graders(["math"], RewardConfig())
+        tasks.check_graders(["math"], RewardConfig())
 
 
 def test_each_row_gets_its_own_grader_and_format_reward():
     replies = [(wrong, row | {"task": task}) for task, (row, _, wrong) in KNOWN.items()]
     for value, expected in [(None, [0.1, 0.1, 0, 0]), (0.2, [0.2] * 4)]:
-        scores = data.grade_all(replies, RewardConfig(format=value, unsafe_code=True))
+        scores = tasks.grade_all(replies, RewardConfig(format=value, unsafe_code=True))
         assert [score.reward for score in scores] == expected
 
 
@@ -318,5 +318,5 @@ def test_the_new_task_in_the_docs_trains(warm_model, tmp_path, monkeypatch):
     sample = read_jsonl(run / "samples.jsonl")[0]
     row, config = sample["row"], RewardConfig(function=train[-1].partition("=")[2])
     assert sample["prompt"].count(row["question"]) == 1
-    assert data.grade(f"<answer>{row['answer']}</answer>", row, config).correct
-    assert not data.grade(f"<answer>{row['answer']} 0</answer>", row, config).correct
+    assert tasks.grade(f"<answer>{row['answer']}</answer>", row, config).correct
+    assert not tasks.grade(f"<answer>{row['answer']} 0</answer>", row, config).correct

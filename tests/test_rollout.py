@@ -34,14 +34,16 @@ from helpers import (
 )
 
 import attention
+import decode
 import distributed
-import model
 import rollout
 from config import RolloutConfig, UserError
-from harness import tiny
-from model import Policy, Source, load_policy
+from decode import SharedSampler
+from harness import fast_paths, tiny
+from harness.loading import Source, load_policy
+from model import Policy
 from reward import grade_countdown
-from rollout import HFSampler, Reply, SharedSampler, UncachedSampler, draw
+from rollout import HFSampler, Reply, UncachedSampler, draw
 from support import cli
 
 PROMPTS = [random_ids(0, 3) + random_ids(1, 8), random_ids(0, 3), random_ids(2, 1)]
@@ -197,9 +199,9 @@ def test_shared_computes_each_prompt_once_and_only_unfinished_replies():
 
 
 def choose(policy, kernel="auto", backend="auto"):
-    reasons = model.choose_attention(policy, kernel)
+    reasons = fast_paths.choose_attention(policy, kernel)
     config = RolloutConfig(backend=backend, max_tokens=6)
-    sampler, more = rollout.choose_sampler(policy, TOKENIZER, config)
+    sampler, more = fast_paths.choose_sampler(policy, TOKENIZER, config)
     return sampler, f"{reasons} {more}"
 
 
@@ -266,8 +268,8 @@ def test_the_comparison_catches_a_wrong_gradient_behind_right_logprobs(monkeypat
 
 
 def test_the_comparison_catches_wrong_decoding(monkeypatch):
-    advance = attention.Decoding.advance
-    monkeypatch.setattr(attention.Decoding, "advance", lambda self: advance(self) + 1)
+    advance = decode.Decoding.advance
+    monkeypatch.setattr(decode.Decoding, "advance", lambda self: advance(self) + 1)
     sampler, reasons = choose(Policy(random_lm()))
     assert (sampler.policy.kernel, type(sampler)) == ("sdpa", HFSampler)
     assert "not shared: log-probs differ" in reasons
@@ -328,7 +330,7 @@ def test_a_vllm_that_cannot_start_is_one_warning_or_an_error(
         choose(Policy(random_lm()), backend="vllm")
 
 
-@pytest.mark.parametrize("layout", [attention.Packed, attention.Decoding])
+@pytest.mark.parametrize("layout", [attention.Packed, decode.Decoding])
 @pytest.mark.parametrize(
     "error",
     [torch.OutOfMemoryError("CUDA"), RuntimeError("CUDA Error: out of memory at cumem_allocator")],
@@ -400,7 +402,7 @@ def backend(request, tmp_path_factory):
     policy = load_policy(source, distributed.choose_device("auto")[0], torch.float32)
     policy.use("sdpa")
     config = RolloutConfig(backend=request.param, max_tokens=12, stop=[STOP])
-    sampler, choice = rollout.choose_sampler(policy, TOKENIZER, config)
+    sampler, choice = fast_paths.choose_sampler(policy, TOKENIZER, config)
     assert choice.startswith(request.param)
     sampler.sync_weights(policy)
     return sampler, policy

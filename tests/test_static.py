@@ -21,13 +21,14 @@ from helpers import (
 )
 from stand_ins import Graph, Transfers, torch_flash, use_cuda_graphs
 
-import attention
+import decode
 import distributed
-import model
-import rollout
+import lora
 from config import LoraConfig, RolloutConfig, UserError
+from decode import STOP_CHECK, SharedSampler
+from harness import fast_paths
 from model import Policy
-from rollout import STOP_CHECK, HFSampler, SharedSampler, UncachedSampler
+from rollout import HFSampler, UncachedSampler
 from support import cli
 
 PROMPTS = [random_ids(0, 3) + random_ids(1, 8), random_ids(0, 3), random_ids(2, 1)]
@@ -78,7 +79,7 @@ def test_graphs_follow_each_calls_settings_and_the_newest_adapters(
     temperature, limits, monkeypatch
 ):
     policy = shared_policy("qwen2", eos_token_id=STOP_IDS)
-    model.add_adapters(policy, LoraConfig(rank=4), seed=0)
+    lora.add_adapters(policy, LoraConfig(rank=4), seed=0)
     use_cuda_graphs(monkeypatch)
     on, off = sampler_for(policy), sampler_for(policy, "off")
     before = replies_of(on)
@@ -155,8 +156,10 @@ def test_steps_repeat_their_operations_and_buffers_and_read_nothing_back(
 
 
 def choose(policy, static="auto"):
-    model.choose_attention(policy, "auto")
-    return rollout.choose_sampler(policy, TOKENIZER, RolloutConfig(backend="shared", static=static))
+    fast_paths.choose_attention(policy, "auto")
+    return fast_paths.choose_sampler(
+        policy, TOKENIZER, RolloutConfig(backend="shared", static=static)
+    )
 
 
 def test_auto_is_on_only_where_graphs_can_be_captured(monkeypatch):
@@ -197,14 +200,14 @@ def test_a_failed_capture_falls_back_and_says_why(spoil, monkeypatch, capsys):
 
 
 def test_the_comparison_catches_state_that_a_graph_does_not_repeat(monkeypatch):
-    advance, calls = attention.Slots.advance, itertools.count()
+    advance, calls = decode.Slots.advance, itertools.count()
 
     def counted_on_the_host(slots):  # in a graph, it stays as it was when captured
         count = next(calls)
         slots.steps = getattr(slots, "steps", torch.tensor(count)).add_(0)
         return advance(slots) + slots.steps.add_(1) - 1 - count
 
-    monkeypatch.setattr(attention.Slots, "advance", counted_on_the_host)
+    monkeypatch.setattr(decode.Slots, "advance", counted_on_the_host)
     assert choose(Policy(random_lm()), "on")[0].is_static()
     use_cuda_graphs(monkeypatch)
     monkeypatch.setattr("stand_ins.Transfers.READS", ())
@@ -302,11 +305,11 @@ from support import cli
 
 config = cli.load_config(["tiny", "tiny.warmup_steps=0", "rollout.static=" + sys.argv[1]])
 tiny.create(config, pathlib.Path(sys.argv[2]))
-source = model.Source(sys.argv[2])
-policy = model.load_policy(source, torch.device("cpu"), torch.float32)
+source = loading.Source(sys.argv[2])
+policy = loading.load_policy(source, torch.device("cpu"), torch.float32)
 policy.use("sdpa")
 budget = config.optim.micro_batch_tokens
-sampler = rollout.SharedSampler(policy, model.load_tokenizer(source), config.rollout, budget)
+sampler = decode.SharedSampler(policy, loading.load_tokenizer(source), config.rollout, budget)
 prompts = [random.choices(range(policy.vocab_size), k=2000) for _ in range(256)]
 print(len(sampler.sample(prompts, range(256), 1, 1.0)))
 """

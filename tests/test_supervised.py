@@ -25,10 +25,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import data
 import reward
+import tasks
 import train
 from config import DataConfig, UserError
 from harness import memory
-from model import Source, end_of_turn
+from harness.loading import Source
+from reading import columns
+from reading.chat import end_of_turn
 from support import cli
 
 CHAT = (
@@ -111,7 +114,7 @@ def test_supervised_steps_resume_exactly(lora, chat_job, tmp_path):
 def parsed(tmp_path, record, *args, notify=print):
     path = write_jsonl(tmp_path / "rows.jsonl", [record])
     config = cli.load_config(["custom", *args])
-    ((_, row),) = data.usable_rows(str(path), "train", config, notify)
+    ((_, row),) = columns.usable_rows(str(path), "train", config, notify)
     return row, config
 
 
@@ -282,7 +285,7 @@ def test_generated_rows_come_with_right_replies(args):
     config = cli.load_config([*args, "algo/sft"])
     dataset = data.load_rows(config, lambda row: True, print, evaluating=False)
     for row in (dataset.training_row(1, index) for index in range(200)):
-        assert data.grade(row["own_reply"], row, config.reward).correct
+        assert tasks.grade(row["own_reply"], row, config.reward).correct
 
 
 def test_rl_goes_on_from_a_cold_start_that_has_not_seen_its_held_out_rows(job, tmp_path):

@@ -38,6 +38,7 @@ import data
 import evaluate
 import reward
 import rollout
+import tasks
 import train
 import update
 from config import Config, UserError
@@ -110,7 +111,7 @@ def test_reward_rises(job):
 
 
 def test_reward_falls_when_negated(job, monkeypatch):
-    grade = data.grade
+    grade = tasks.grade
     monkeypatch.setattr(
         data, "grade", lambda *args: replace(grade(*args), reward=-grade(*args).reward)
     )
@@ -155,7 +156,7 @@ def test_a_model_that_shared_cannot_serve_trains_through_hf(job, tmp_path, capsy
 
 def test_replies_differ_by_seed_step_prompt_and_sample(job):
     config = cli.load_config([*job, "rollout.stop=[]"])
-    (actor, learner), row = prepared(config), data.countdown_row([1, 2, 3], 6)
+    (actor, learner), row = prepared(config), tasks.countdown_row([1, 2, 3], 6)
     assert (learner.reference, learner.critic) == (None, None)
     replies = [
         tuple(episode.reply.ids)
@@ -280,7 +281,7 @@ def steps_logged(run):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "saved"), [(data, "grade", 1), (update, "split_minibatches", 2)]
+    ("owner", "name", "saved"), [(tasks, "grade", 1), (update, "split_minibatches", 2)]
 )
 def test_ctrl_c_breaks_off_sampling_and_lets_an_update_finish(
     owner, name, saved, job, tmp_path, monkeypatch, capsys

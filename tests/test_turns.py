@@ -5,10 +5,11 @@ import torch
 from helpers import SERVED, TOKENIZER, random_ids, random_lm, shared_policy, stock_logprobs
 from stand_ins import torch_flash, use_cuda_graphs
 
-import attention
-import rollout
+import decode
 from config import RolloutConfig
-from rollout import HFSampler, Reply, SharedSampler, UncachedSampler
+from decode import SharedSampler
+from harness import fast_paths
+from rollout import HFSampler, Reply, UncachedSampler
 
 PROMPTS = [random_ids(0, 3) + random_ids(1, 8), random_ids(0, 3), random_ids(2, 1)]
 STOP_IDS = list(range(2, 22))
@@ -98,10 +99,12 @@ def test_the_start_up_comparison_covers_later_turns(monkeypatch):
         return [[x[rows, :, 0] for x in layer] for layer in self.reply_cache]
 
     policy = shared_policy()
-    assert rollout.choose_sampler(policy, TOKENIZER, RolloutConfig(env="guess"))[1][:6] == "shared"
-    monkeypatch.setattr(attention.Decoding, "read", read)
-    assert rollout.choose_sampler(policy, TOKENIZER, RolloutConfig())[1].startswith("shared")
-    _, reason = rollout.choose_sampler(policy, TOKENIZER, RolloutConfig(env="guess"))
+    assert (
+        fast_paths.choose_sampler(policy, TOKENIZER, RolloutConfig(env="guess"))[1][:6] == "shared"
+    )
+    monkeypatch.setattr(decode.Decoding, "read", read)
+    assert fast_paths.choose_sampler(policy, TOKENIZER, RolloutConfig())[1].startswith("shared")
+    _, reason = fast_paths.choose_sampler(policy, TOKENIZER, RolloutConfig(env="guess"))
     assert reason.startswith("hf (not shared: log-probs differ")
 
 

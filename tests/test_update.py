@@ -21,15 +21,16 @@ from helpers import (
 
 import update
 from config import AlgoConfig
-from data import countdown_row
+from decode import SharedSampler
 from environment import Markup, TurnActor
 from episodes import Episode, flatten
 from harness.metrics import summarize
 from model import Critic
 from objective import distillation_advantages, policy_loss
 from reward import Score
-from rollout import Reply, SharedSampler
+from rollout import Reply
 from support import cli
+from tasks import countdown_row
 from update import annotate, assign_advantages, lr_factor, make_learner
 
 BASE = ["countdown", "rollout.prompts=4", "rollout.samples=3", "rollout.max_tokens=9"]

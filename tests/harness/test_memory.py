@@ -22,11 +22,10 @@ from helpers import (
 from transformers import AutoConfig
 
 import train
-from attention import Decoding
 from config import UserError
+from decode import Decoding, SharedSampler
 from harness import memory
-from model import Source
-from rollout import SharedSampler
+from harness.loading import Source
 from support import cli
 
 
@@ -156,7 +155,7 @@ def test_the_advice_knows_of_bf16_of_costly_flags_and_of_loading_on_the_host(qwe
 
 def test_the_advice_comes_before_any_weight_is_loaded(job, monkeypatch, capsys):
     monkeypatch.setattr(memory, "host_bytes", lambda _: memory.process_bytes() + 10**9)
-    monkeypatch.setattr("model.load_weights", lambda *_: sys.exit())
+    monkeypatch.setattr("harness.loading.load_weights", lambda *_: sys.exit())
     with pytest.raises(SystemExit):
         run_training(
             *job, "rollout.prompts=9999", "rollout.max_batch=99999", "rollout.max_tokens=99"

@@ -8,7 +8,7 @@ from helpers import CPU, SMALL_TINY, weights_of
 import data
 from config import UserError
 from harness import tiny
-from model import Source, load_policy, load_tokenizer
+from harness.loading import Source, load_policy, load_tokenizer
 from reward import calculate, grade_countdown
 from support import cli
 from support.answers import final_answer

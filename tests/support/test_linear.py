@@ -11,7 +11,8 @@ from helpers import (
 
 import model
 from config import RolloutConfig
-from rollout import HFSampler, SharedSampler
+from decode import SharedSampler
+from rollout import HFSampler
 from support import linear, logprobs
 
 with_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")

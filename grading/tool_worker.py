@@ -12,7 +12,8 @@ from typing import Any, get_args
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parent.parent)
 
-from support import conventions, imports, worker
+from grading import conventions
+from support import imports, worker
 
 load = cache(imports.import_file)
 

@@ -16,8 +16,8 @@ import zlib
 from functools import lru_cache
 from typing import Any
 
+from reading.rows import Row, Unusable, from_json, listed, problem_parts, text_of
 from support import answers
-from support.rows import Row, Unusable, from_json, listed, problem_parts, text_of
 
 PYTEST = {"approx", "raises", "fail", "main", "mark.parametrize"}  # what the sandbox has of it
 IMPORTABLE = sys.stdlib_module_names | {"solution", "pytest"}

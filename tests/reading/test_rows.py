@@ -3,10 +3,11 @@ import json
 import pytest
 
 from config import UserError
-from data import identity, parse_row
+from reading.columns import parse_row
+from reading.readers import Record
+from reading.rows import Unusable
 from support import cli
-from support.readers import Record
-from support.rows import Unusable
+from tasks import identity
 
 USER = [{"role": "user", "content": "Text"}]
 GRADER = "reward.function=mine.py:grade"

@@ -5,7 +5,7 @@ from helpers import random_lm, save_lm, torchrun, weights_of
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import Concatenate, WeightConverter
 
-from support import spread
+from parallel import spread
 
 
 @pytest.mark.slow

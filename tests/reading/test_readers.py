@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from config import UserError
-from support import readers
+from reading import readers
 
 ROWS = [
     {"question": 'Größe; "x", or\ny?', "answer": "007"},

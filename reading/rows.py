@@ -14,8 +14,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from config import Config, require
+from reading.readers import column_key
 from support import answers
-from support.readers import column_key
 
 Row = dict[str, Any]
 Messages = list[dict[str, str]]

@@ -15,8 +15,8 @@ from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 from config import require
+from reading.rows import Messages, Row, listed
 from support import answers
-from support.rows import Messages, Row, listed
 
 Function = Callable[..., Any]
 Replies = Sequence[tuple[str, Row]]

@@ -20,7 +20,7 @@ from threading import Timer
 from typing import Any, NamedTuple
 
 from config import RewardConfig, UserError, derive_seed
-from support import programs
+from reading import programs
 from support.worker import OWN_GROUP, end_with_children
 
 MAX_OUTPUT = 2**24  # bytes, of the output and of any one file

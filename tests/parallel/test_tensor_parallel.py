@@ -19,8 +19,8 @@ from helpers import (
 )
 from tensor_worker import CASES, OTHERS, RESUMED, run, save_models
 
-import model
 from config import UserError, check_ranks
+from harness import loading
 from support import cli
 
 slow = pytest.mark.slow
@@ -122,7 +122,7 @@ def test_what_cannot_be_split_is_refused_before_loading(
     key, family, changes, message, folder, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("harness.startup.check_ranks", lambda *_: None)
-    monkeypatch.setattr(model, "load_weights", lambda *_: pytest.fail("it began to load"))
+    monkeypatch.setattr(loading, "load_weights", lambda *_: pytest.fail("it began to load"))
     path = save_lm(random_lm(family, **changes), tmp_path / "model")
     job = [*SMALL_TINY, "algo/ppo", f"model.path={folder / 'llama'}", f"{key}.path={path}"]
     with pytest.raises(UserError, match=message):

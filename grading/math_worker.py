@@ -10,6 +10,7 @@ import importlib
 import re
 import sys
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import sympy
@@ -76,7 +77,8 @@ def prepare() -> None:
 
 
 if __name__ == "__main__":
-    import worker  # type: ignore[import-not-found]  # as a script, it has only its own folder
+    sys.path[0] = str(Path(__file__).parent.parent)  # a script has only its own folder
+    from support import worker
 
     prepare()
     if sys.platform == "linux":

@@ -7,8 +7,9 @@ import pytest
 from helpers import is_running, wait_until
 
 from config import RewardConfig, UserError
+from grading import sandbox
 from reward import NO_ANSWER, Score, grade_code
-from support import answers, sandbox
+from support import answers
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap and these limits need Linux")
 ASSERTS = {"tests": "assert add(2, 3) == 5\nassert [add(1, 1)] == [2]"}

@@ -7,10 +7,11 @@ import time
 import pytest
 from helpers import metrics_of, random_lm, read_jsonl, run_training, word_tokenizer, write_jsonl
 
-import data
 import reward
+import tasks
 import train
 from config import RewardConfig, UserError
+from reading import columns
 from support import cli, worker
 
 WORDS = ["<think>", "</think>", r"\boxed{1}", r"\boxed{2}"]
@@ -58,7 +59,7 @@ def step(tmp_path, monkeypatch):
 
 
 def graded(replies, row=MATH, **settings):
-    return data.grade_all([(reply, row) for reply in replies], RewardConfig(**settings))
+    return tasks.grade_all([(reply, row) for reply in replies], RewardConfig(**settings))
 
 
 def test_trls_own_rewards_in_a_step_equal_direct_calls(graders, step):
@@ -209,8 +210,8 @@ def test_a_function_gets_the_columns_as_the_file_has_them(graders, tmp_path):
     source = "def f(completions, answer, **_): return [a == 'So. #### 2' for a in answer]"
     path = write_jsonl(tmp_path / "a.jsonl", [{"question": "Q?", "answer": "So. #### 2"}])
     config = cli.load_config(["custom", f"reward.terms=[task,{graders(source)}f]"])
-    ((_, row),) = data.usable_rows(str(path), "train", config, print)
-    assert data.grade(r"\boxed{2}", row, config.reward).terms == {"task": 1, "f": 1}
+    ((_, row),) = columns.usable_rows(str(path), "train", config, print)
+    assert tasks.grade(r"\boxed{2}", row, config.reward).terms == {"task": 1, "f": 1}
 
 
 def test_the_form_of_completions_can_be_set(graders):

@@ -1,0 +1,364 @@
+"""Choose the attention kernel, the sampler and what is compiled, by comparing each with stock.
+
+`auto` takes the first that agrees with stock transformers on every rank, and says why the others
+did not. An explicit choice that does not agree is an error.
+"""
+
+import importlib.util
+import random
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import attention
+import distributed
+from attention import FLASH_KERNELS, Unsupported
+from config import Config, RolloutConfig, check_choice, require
+from decode import Graphs, SharedSampler
+from model import Network, Pair, Policy
+from rollout import (
+    HFSampler,
+    ModelSampler,
+    Reply,
+    Request,
+    Sampler,
+    UncachedSampler,
+    VllmSampler,
+    import_vllm,
+)
+from support.console import say
+from support.precision import LINEAR
+
+TOLERANCE = 1e-3  # a fast path may always differ by this; a wrong mask or position lands far above
+BF16_SLACK = 4  # or, in either precision, by this many times the stock path's own noise
+GRADIENT_SLACK = 12  # a gradient's noise comes from a few near ties, and so varies more
+CEILING = 0.25  # but its results by no more than this: those of unrelated weights differ by about 1
+NUDGE = {torch.float32: 2**-21, torch.bfloat16: 2**-8}  # relative: a rounding error or a few
+KERNELS = {"flash": "flash", "varlen": "torch's flash", "sdpa": "sdpa"}  # in order of preference
+WORTH_COMPILING = 1e8  # parameters. A smaller model's passes wait for Python, compiled or not
+
+
+def precisions(network: Network) -> list[torch.dtype]:
+    """To compare in: the run's own, and fp32 if the weights allow, where any fault shows best."""
+    is_wide = all(parameter.dtype == torch.float32 for parameter in network.parameters())
+    is_wide &= not distributed.units(network)  # FSDP gathers them in the run's precision
+    return list(dict.fromkeys([torch.float32] * is_wide + [network.dtype]))
+
+
+def choose_attention(network: Network, requested: str) -> str:
+    """Take the first kernel that agrees with stock attention on every rank, and say why."""
+    check_choice("model.attention", requested, ("auto", "flash", "sdpa"))
+    rejected: list[str] = []
+    for kernel in {"auto": KERNELS, "flash": FLASH_KERNELS, "sdpa": ["sdpa"]}[requested]:
+        # First by itself: this can fail on one rank, and a comparison may need them all.
+        problem = problem_on_any_rank(
+            attention.check_can_run, kernel, network.device, network.dtype
+        )
+        problem = problem or problem_on_any_rank(check_kernel, network, kernel)
+        if problem is None:
+            network.use(kernel)
+            choice = f"{KERNELS[kernel]}, prompts shared (agrees with stock attention)"
+            return "; ".join([choice, *rejected])
+        if kernel != "varlen" or problem not in rejected[-1]:  # or "not flash" has said it
+            rejected.append(f"not {KERNELS[kernel]}: {problem}")
+    reasons = "; ".join(rejected)
+    require(requested == "auto", f"model.attention={requested} cannot be used: {reasons}")
+    return f"stock, on padded rows; {reasons}"
+
+
+def problem_on_any_rank(check: Callable[..., object], *args: Any) -> str | None:
+    problems = []
+    try:
+        check(*args)
+    except Unsupported as error:
+        problems.append(str(error))
+    except Exception as error:  # a model or library that does not fit can fail in any way
+        if distributed.is_out_of_memory(error):
+            raise  # a slower path would need more
+        problems.append(f"{type(error).__name__}: {error}".splitlines()[0])
+    is_awaited = problems and any(
+        isinstance(x, Network) and distributed.is_in_pieces(x) for x in args
+    )
+    with distributed.unless_alone(problems[0]) if is_awaited else nullcontext():
+        return next(iter(distributed.gather(problems)), None)
+
+
+def check_kernel(network: Network, kernel: str) -> None:
+    attention.check_can_run(kernel, network.device, network.dtype)
+    attention.check_architecture(network.lm.config)
+    if not network.lm._can_set_attn_implementation():
+        raise Unsupported("the model has attention code of its own")
+    with ExitStack() as after:
+        for parameter in network.trainable():  # their own gradients would take memory
+            after.callback(parameter.requires_grad_(False).requires_grad_)
+        for dtype in precisions(network):
+            found = probe(network, kernel_in(dtype, kernel), dtype)
+            if network.lm._supports_sdpa:  # as loaded by default; eager rounds its scores to bf16
+                network.stock_attention = "sdpa"
+            compare_with_stock(network, dtype, found, partial(probe, network, None, dtype))
+
+
+def kernel_in(dtype: torch.dtype, kernel: str | None) -> str | None:
+    return "sdpa" if kernel and dtype == torch.float32 else kernel  # flash has no fp32
+
+
+def probe_pairs(network: Network) -> list[Pair]:
+    """Three prompts of different lengths, two that begin alike, with two uneven replies each."""
+    rng = random.Random(0)
+    ids = range(min(network.vocab_size, 1000))
+    opening = rng.choices(ids, k=3)
+    prompts = [opening + rng.choices(ids, k=6), opening + rng.choices(ids, k=2), [ids[-1]] * 2]
+    return [(prompt, rng.choices(ids, k=length)) for prompt in prompts for length in (5, 2)]
+
+
+def probe(
+    network: Network, kernel: str | None, dtype: torch.dtype, pairs: list[Pair] | None = None
+) -> dict[str, Tensor]:
+    """The output for a small batch, and a gradient that has come back through every layer."""
+    pairs, embeddings = pairs or probe_pairs(network), network.lm.get_input_embeddings()
+    learning = [p for p in network.layers()[0].parameters() if p.requires_grad]
+    offset = torch.zeros(embeddings.weight.shape[1], device=network.device, requires_grad=True)
+    with (
+        network.using(kernel, dtype),
+        embeddings.register_forward_hook(lambda _, __, x: (x + offset).to(x)),
+    ):
+        if isinstance(network, Policy):
+            name, output = "log-probs", network(pairs, temperature=1.0)[0]
+        else:  # not its values: a new critic's are all 0
+            name, output = "states", network.reply_states(pairs)[:, :8].float()
+        gradients = torch.autograd.grad(output.sum(), [offset, *learning], materialize_grads=True)
+    return {name: output.detach(), "gradients": torch.cat([g.flatten() for g in gradients])}
+
+
+def compare_with_stock(
+    network: Network,
+    dtype: torch.dtype,
+    found: dict[str, Tensor],
+    run_stock: Callable[[], dict[str, Tensor]],
+    rounds_alike: bool = True,
+) -> None:
+    """Within a few times the stock path's noise: how far it moves if nudged by a rounding error.
+
+    Its distance from fp32 would be no measure of that. Large biases put bf16 far from fp32, by
+    rounding the first layer's queries and keys. Paths that round those alike must still agree, so
+    for them the nudges begin after that layer. In fp32, the rounding of scores is what differs.
+    """
+    nudged, by_layer = network.layers(), rounds_alike and dtype != torch.float32
+    if not by_layer:
+        nudged = [m for layer in nudged for m in layer.modules() if type(m) in LINEAR]
+    generator = torch.Generator().manual_seed(0)
+
+    def nudge(_: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> Any:
+        x = output[0] if isinstance(output, tuple) else output
+        computed = x - inputs[0] if by_layer else x  # a layer only adds to the residual stream
+        x = x + computed * (NUDGE[dtype] * torch.randn(x.shape, generator=generator)).to(x)
+        return (x, *output[1:]) if isinstance(output, tuple) else x
+
+    stock = run_stock()
+    bounds = dict.fromkeys(stock, TOLERANCE)
+    for _ in range(3):  # one sample of the noise can be small by chance
+        agree = [distance(found[name], stock[name]) <= bounds[name] for name in stock]
+        if all(distributed.gather(agree) if distributed.is_in_pieces(network) else agree):
+            return
+        with ExitStack() as hooks:
+            for module in nudged:
+                hooks.enter_context(module.register_forward_hook(nudge))
+            for name, noisy in run_stock().items():
+                noise, is_gradient = distance(noisy, stock[name]), name == "gradients"
+                bound = GRADIENT_SLACK * noise if is_gradient else min(BF16_SLACK * noise, CEILING)
+                bounds[name] = max(bounds[name], bound)
+    if not distributed.is_in_pieces(network):
+        compare(found, stock, bounds)
+    elif problem := problem_on_any_rank(compare, found, stock, bounds):
+        raise Unsupported(problem)
+
+
+def distance(found: Tensor, expected: Tensor) -> float:
+    """The root mean square of the differences, relative to the spread of the values."""
+    return ((found - expected).square().mean().sqrt() / expected.std().clamp(min=1e-6)).item()
+
+
+def compare(found: dict[str, Tensor], exact: dict[str, Tensor], bounds: dict[str, float]) -> None:
+    for name, bound in bounds.items():
+        error = distance(found[name], exact[name])
+        if not error <= bound:  # NaN fails too
+            raise Unsupported(f"{name} differ from stock attention's by {error:.1g}")
+
+
+def compile_setting(network: Network, requested: str) -> str:
+    """model.compile, with `auto` turned `off` where it would not pay."""
+    is_worth_it = network.kernel in FLASH_KERNELS and network.lm.num_parameters() >= WORTH_COMPILING
+    return "off" if requested == "auto" and not is_worth_it else requested
+
+
+def choose_compiled(network: Network, config: Config) -> None:
+    """Compile training's passes if they then agree with stock attention's, and say which."""
+    budget = distributed.token_budget(config.optim.micro_batch_tokens, network.device)
+    problem = problem_on_any_rank(check_compiled, network, budget)
+    network.is_compiled = problem is None
+    if problem is None:
+        say("training   compiled (agrees with stock attention)")
+    else:
+        require(config.model.compile == "auto", f"model.compile=on cannot be used: {problem}")
+        say(f"training   not compiled: {problem}")
+
+
+def check_compiled(network: Network, tokens: int) -> None:
+    if network.kernel is None:
+        raise Unsupported("it needs shared-prompt attention")
+    network.is_compiled, kernel, dtype = True, network.kernel, network.dtype
+    # Kernels are tuned for the first size that they meet, so that is a whole micro-batch.
+    rng, ids = random.Random(0), range(min(network.vocab_size, 1000))
+    many = [(rng.choices(ids, k=2), rng.choices(ids, k=15)) for _ in range(1 + tokens // 16)]
+    probe(network, kernel, dtype, many)
+    found = probe(network, kernel, dtype)
+    compare_with_stock(network, dtype, found, partial(probe, network, None, dtype))
+
+
+@torch.no_grad()
+def last_layer_states(network: Network) -> dict[str, Tensor]:
+    """For a small batch. Unlike its values, they tell something of a new critic too."""
+    pairs, seen = probe_pairs(network), []
+    with network.layers()[-1].register_forward_hook(lambda _, __, output: seen.append(output)):
+        network(pairs)
+    distributed.reshard(network)
+    states = seen[0][0] if isinstance(seen[0], tuple) else seen[0]  # (rows, L, width)
+    return {"states": nn.functional.normalize(states[: len(pairs)].float(), dim=-1)}
+
+
+def any_rank_has_vllm() -> bool:
+    return any(distributed.gather([importlib.util.find_spec("vllm") is not None]))
+
+
+def choose_sampler(
+    policy: Policy,
+    tokenizer: Any,
+    config: RolloutConfig,
+    budget: int | None = None,
+    compile: str = "off",
+) -> "tuple[Sampler, str]":
+    """The first that agrees with stock transformers, and the reasons. It has no weights yet."""
+    check_choice("rollout.backend", config.backend, ("auto", "vllm", "shared", "hf"))
+    wants_vllm = config.backend == "vllm" or (config.backend == "auto" and any_rank_has_vllm())
+    if wants_vllm and config.static != "on":
+        vllm, problem = start_vllm(policy, tokenizer, config)
+        if vllm is not None:
+            share = "" if policy.device.type == "cpu" else f", in {config.vllm_memory:.0%} of a GPU"
+            engines = f"{config.ranks_per_engine} rank(s) an engine{share}"
+            return vllm, f"vllm, {engines} (agrees with stock)"
+        require(config.backend == "auto", f"rollout.backend=vllm cannot be used: {problem}")
+        say(f"warning: sampling with the transformers model, not vLLM: {problem}")
+    reason = "as set"
+    if config.backend != "hf":
+        shared, reason = SharedSampler(policy, tokenizer, config, budget), ""
+        if shared.is_static():
+            problem = problem_on_any_rank(check_static, shared, policy)
+            if problem is None:
+                how = "without graphs" if shared.graphs.problem else "as CUDA graphs"
+                choice = f"shared, in fixed shapes {how} (agrees with stock attention)"
+                return shared, choice + compile_steps(shared, policy, compile)
+            require(config.static == "auto", f"rollout.static=on cannot be used: {problem}")
+            shared, reason = shared.with_settings(static="off"), f"; not static: {problem}"
+        if (problem := problem_on_any_rank(check_sampler, shared, policy)) is None:
+            reason += compile_steps(shared, policy, compile)
+            return shared, f"shared (agrees with stock attention){reason}"
+        require(config.backend == "auto", f"rollout.backend=shared cannot be used: {problem}")
+        reason = f"not shared: {problem}"
+    for limit, note in (budget, ""), (sys.maxsize, "; generate cannot prefill in pieces"):
+        hf = HFSampler(policy, tokenizer, config, limit)
+        if (problem := problem_on_any_rank(check_sampler, hf, policy)) is None:
+            return hf, f"hf ({reason}{note})"
+    uncached = UncachedSampler(policy, tokenizer, config, budget)
+    return uncached, f"hf without a cache, slow ({reason}; not generate: {problem})"
+
+
+def start_vllm(policy: Policy, tokenizer: Any, config: RolloutConfig) -> tuple[Any, str | None]:
+    """The sampler or the problem. The ranks agree after each stage, so that none waits alone."""
+    started: list[Sampler] = []
+
+    def start() -> None:
+        try:
+            started.append(VllmSampler(policy, tokenizer, config))
+        except Exception as error:
+            advice = "To do without it, set rollout.backend=shared"
+            failed.enter_context(distributed.unless_alone(f"vLLM did not start: {error}. {advice}"))
+            raise
+
+    with ExitStack() as failed:
+        problem = problem_on_any_rank(import_vllm) or problem_on_any_rank(start)
+    problem = problem or problem_on_any_rank(check_sampler, started[0], policy)
+    if problem and started:
+        started.pop().sleep()
+    return next(iter(started), None), problem
+
+
+def check_static(sampler: SharedSampler, policy: Policy) -> None:
+    check_sampler(sampler, policy)
+    if not sampler.is_static():
+        raise Unsupported(f"the capture failed: {sampler.graphs.problem}")
+
+
+def compile_steps(sampler: SharedSampler, policy: Policy, setting: str) -> str:
+    """Of a sampler that has passed, if it then passes again. Returns what to say of that."""
+    if compile_setting(policy, setting) == "off":
+        return ""
+    sampler.is_compiled = True
+    problem = problem_on_any_rank(check_sampler, sampler, policy)
+    sampler.is_compiled = problem is None
+    require(problem is None or setting == "auto", f"model.compile=on cannot be used: {problem}")
+    return "; compiled" if problem is None else f"; not compiled: {problem}"
+
+
+@torch.no_grad()
+def check_sampler(sampler: Sampler, policy: Policy) -> None:
+    """Sample a few tokens, for stock attention to score in the same precision. It ends asleep."""
+    if isinstance(sampler, SharedSampler) and policy.kernel is None:
+        raise Unsupported("it needs shared-prompt attention")
+    is_ours = not isinstance(sampler, VllmSampler)  # vLLM has one precision, and its own rounding
+    prompts = [2 * prompt for prompt, _ in probe_pairs(policy)[::2]]
+    short = sampler.with_settings(max_tokens=6, max_batch=3 * len(prompts) - 1)  # one must wait
+    if isinstance(short, ModelSampler) and short.budget < sys.maxsize:
+        short.budget = max(map(len, prompts))  # so that prefill goes in pieces
+
+    in_turns = is_ours and sampler.config.has_turns  # to vLLM, a later turn is only a prompt
+    if in_turns:
+        short = short.with_settings(max_tokens=12)
+        short.stop_ids = set(range(0, policy.vocab_size, 2))  # so that turns end soon
+
+    def respond(replies: list[Reply]) -> None:
+        for reply in replies:
+            if len(reply.ids) < 9:
+                reply.observe(prompts[0][:2])
+
+    def score(requests: list[Request], dtype: torch.dtype) -> dict[str, Tensor]:
+        mask = [x for r in requests for x in r.reply.is_sampled]
+        with policy.using(None, dtype):
+            logprobs = policy([(r.prompt, r.reply.ids) for r in requests])[0]
+        distributed.reshard(policy)
+        return {"log-probs": logprobs[mask]}
+
+    is_compiled = isinstance(sampler, SharedSampler) and sampler.is_compiled  # for one precision
+    for dtype in precisions(policy) if is_ours and not is_compiled else [policy.dtype]:
+        sampler.sleep()  # as before every step
+        sampler.sync_weights(policy)
+        tried = short
+        if isinstance(short, SharedSampler) and short.is_static() and dtype != policy.dtype:
+            tried = short.with_settings(static="on")  # experts in fp32, say, would spoil a capture
+            tried.graphs = Graphs(torch.device("cpu"))
+        with policy.using(kernel_in(dtype, policy.kernel), dtype):
+            groups = tried.requests(prompts, range(len(prompts)), samples=3)
+            if in_turns:
+                tried.converse(groups, 1.0, respond)
+            else:
+                tried.write(groups, 1.0)
+        sampler.sleep()
+        requests = [request for group in groups for request in group]
+        found = [x for request in requests for x in request.reply.logprobs]
+        sampled = {"log-probs": torch.tensor(found, device=policy.device)}
+        alike = is_ours and not policy.tensor_group  # split layers round their partial sums
+        compare_with_stock(policy, dtype, sampled, partial(score, requests, dtype), alike)

@@ -1,0 +1,1 @@
+"""What distributed.py stands on: split layers, loading in shares, the link to sampler ranks."""

@@ -1,0 +1,1 @@
+"""From files and chats to rows: formats, columns, chat templates and tool calls."""
