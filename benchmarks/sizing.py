@@ -10,7 +10,6 @@ A peak is the highest resident size of any of the 4 trainers, less what it had b
 
 import argparse
 import itertools
-import math
 import os
 import subprocess
 import sys
@@ -43,7 +42,9 @@ QWEN = {  # Qwen2.5's, from its configs
     "32B": (5120, 27648, 64, 40, 8, 152_064, False),
 }
 MEASURED = (960, 2560, 32, 12, 4, 49_152, True)
-WAYS = [  # to need less; those of a later line are used up first
+# Ways to need less memory, by their letters in the table. A layout takes one entry of each dict.
+# The later dicts cost less time, so they are tried first.
+WAYS = [
     {"": ""} | {f"T{n}": f"parallel.tensor={n}" for n in (2, 4, 8)},
     {"": ""}
     | {f"V{n}": f"rollout.backend=vllm rollout.tensor_parallel_size={n}" for n in (2, 4, 8)},
@@ -62,7 +63,7 @@ def smallest_layout(path: str, card: float, given: list[str]) -> str:
     base = ["countdown", "algo/grpo", f"model.path={path}", "rollout.max_batch=32", *given]
     source, cpu = loading.Source(path), torch.device("cpu")
     job = memory.describe(cli.load_config(base), source, 150, cpu, torch.bfloat16)
-    job = job._replace(device=torch.device("cuda"), room=USABLE * card, host_room=math.inf)
+    job = job._replace(device=torch.device("cuda"), room=USABLE * card)
     ways = [dict(way) for way in itertools.product(*(own.items() for own in WAYS))]
     configs = {}
     for way in ways:
@@ -84,7 +85,7 @@ def fits(config: Config, job: memory.Job) -> bool:
     if config.rollout.backend == "vllm":
         sampling = sampling / CACHE_SHARE
     divides = job.ranks % config.rollout.ranks_per_engine == job.ranks % tensor == 0
-    return divides and expected.fits(job) and expected.held + sampling <= job.room
+    return divides and max(expected.peak, expected.held + sampling) <= job.room
 
 
 def table() -> None:
@@ -107,7 +108,7 @@ def measure(part: str, settings: list[str]) -> None:
 
     def report(*_: object, **__: object) -> None:
         peak = max(distributed.gather([memory.process_bytes() - seen["bare"]]))
-        estimate = f", estimate {seen['estimate'] / 1e9:.2f} GB" * (part == "step")
+        estimate = f", estimate {seen['estimate'] / 1e9:.2f} GB" if part == "step" else ""
         say(f"RESULT {part}: peak {peak / 1e9:.2f} GB{estimate}")
         if part != "step":
             sys.exit()

@@ -1,12 +1,10 @@
-"""The memory that a run will need, and what to change when there is too little.
+"""An estimate of the memory that a run will need, and a measure of what it has used.
 
-The forecast comes from the models' shapes alone, so it is there before a weight is loaded, and
-other settings can be tried on it.
+The estimate comes from the models' shapes alone, so it is there before a weight is loaded.
+In its arithmetic, a bare 4 is usually the bytes of an fp32 number.
 """
 
-import copy
 import ctypes
-import itertools
 import math
 import os
 import platform
@@ -31,42 +29,31 @@ from support.linear import SMALLEST_PACKED
 from support.logprobs import slice_width
 
 M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
-SPARE = 0.1  # of a GPU, left to neither vLLM nor training: weights pass through it
+SPARE = 0.1  # the share of a GPU that is kept free for copying new weights to vLLM
 ADVICE = (
-    "out of memory. For activations, lower optim.micro_batch_tokens or set model.recompute=true. "
+    "For activations, lower optim.micro_batch_tokens or set model.recompute=true. "
     "For the cache, lower rollout.max_batch, rollout.max_tokens or rollout.vllm_memory. For "
     "weights and Adam's state, set parallel.shard=full, parallel.offload=true or lora.rank=32"
 )
-OFFLOAD = {"parallel.shard": "full", "parallel.offload": True}
-# Ways to need less. Those of a later line cost less time, and are used up first.
-SAVINGS: list[list[dict[str, Any]]] = [
-    [
-        {"parallel.shard": "optimizer"},
-        {"parallel.shard": "full"},
-        OFFLOAD | {"parallel.defer_reduce": True},
-        OFFLOAD,
-    ],
-    [{"parallel.reshard": True, "parallel.defer_reduce": False}],
-    [{"optim.micro_batch_tokens": tokens} for tokens in (2048, 1024, 256)],
-    [{"model.recompute": True}],
-    [{"rollout.max_batch": replies} for replies in (128, 64, 32, 16, 4, 1)],
-]
 
 
 class Shape(NamedTuple):
-    """Of one network, in numbers and not bytes."""
+    """The sizes of one network, as counts of numbers rather than bytes."""
 
     parameters: int
     matrices: int  # the parameters that bf16 compute rounds
-    adapters: int  # for each unit of lora.rank
+    adapters: int  # the parameters that LoRA adds for each unit of lora.rank
     adapted_experts: int  # the parameters of fused experts that LoRA would change
     layers: int
     width: int
-    inner: int  # the MLP's width, or that of the experts which a token meets
+    inner: int  # the MLP's width, or the summed width of the experts that one token uses
     vocabulary: int
-    cache: int  # for each token
-    in_layers: int  # parameters
-    planned: int  # those of them that parallel.tensor splits
+    cache: int  # one token's keys and values, in all layers
+    in_layers: int  # the parameters inside the layers, so not embeddings or the output layer
+    splittable: int  # the parameters that parallel.tensor splits among ranks
+
+
+Weights = list[tuple[float, Shape]]  # for each network, the bytes of its weights and its shape
 
 
 class Job(NamedTuple):
@@ -74,147 +61,211 @@ class Job(NamedTuple):
 
     policy: Shape
     critic: Shape | None
-    prompt: int  # tokens in the first step's longest
+    teacher: Shape | None
+    prompt: int  # tokens in the first step's longest prompt
     device: torch.device
     dtype: torch.dtype
     ranks: int
     ranks_a_node: int
     room: float  # bytes that a rank has left on its device
-    host_room: float  # and in host memory
-    teacher: Shape | None = None
-    only_samples: bool = False  # as one of parallel.sampler_ranks
-    reads_whole: bool = False  # even if it is to keep only a share
+    host_room: float  # bytes that it has left in host memory
+    only_samples: bool  # it is one of parallel.sampler_ranks
+    reads_whole: bool  # the weights are to be split, but their files cannot be read in parts
 
 
 class Forecast(NamedTuple):
-    """Bytes of one rank."""
+    """The bytes that one rank needs."""
 
-    parts: dict[str, float]
+    parts: dict[str, float]  # the items that are printed, by name
     held: float  # on the device from step to step
     peak: float  # on the device
-    host: float  # what a GPU's rank needs of host memory
-
-    def fits(self, job: Job) -> bool:
-        return self.peak <= job.room and self.host <= job.host_room
+    host: float  # in host memory; 0 if the device is the CPU, since `peak` then counts it
 
 
 def shape_of(lm: Any, kept: Any, targets: list[str]) -> Shape:
-    """`kept` is the model, or its body. Sizes are read off the layers: configs differ too much."""
+    """`kept` is the part of `lm` that the run keeps: all of it, or for a critic its body.
+
+    Most sizes are read off the layers, because each family's config names them differently.
+    """
     text, layers = lm.config.get_text_config(), model.layers_of(lm)
-    linear = {
-        name: module.weight.shape
-        for name, module in kept.named_modules()
-        if type(module) in precision.LINEAR and module is not lm.get_output_embeddings()
-    }
-    chosen = tuple(f".{target}" for target in targets)
-    adapted = [sum(size) for name, size in linear.items() if f".{name}".endswith(chosen or "")]
-    fused = {name: p for name, p in kept.named_parameters() if "experts" in name and p.dim() == 3}
-    if targets and not {"gate_proj", "up_proj", "down_proj"} & set(targets):
-        fused = {}
-    for name, p in fused.items():  # peft gives each expert its own, and two to a fused pair
-        adapted.append(len(p) * sum(p.shape[1:]) * (2 if "gate_up" in name else 1))
-    active = getattr(text, "num_experts_per_tok", 0) or 0
-    experts = active * (getattr(text, "moe_intermediate_size", 0) or 0)
+    linear = {}
+    for name, module in kept.named_modules():
+        if type(module) in precision.LINEAR and module is not lm.get_output_embeddings():
+            linear[name] = module.weight.shape
+
+    # LoRA adapts the layers in `targets`, or every linear layer if there are none.
+    adapters = adapted_experts = 0
+    for name, size in linear.items():
+        if not targets or any(f".{name}".endswith(f".{target}") for target in targets):
+            adapters += sum(size)
+    if not targets or {"gate_proj", "up_proj", "down_proj"} & set(targets):
+        for name, parameter in kept.named_parameters():
+            if "experts" in name and parameter.dim() == 3:  # all experts' matrices in one tensor
+                count, rows, columns = parameter.shape
+                adapters_an_expert = 2 if "gate_up" in name else 1  # as peft makes them
+                adapters += count * adapters_an_expert * (rows + columns)
+                adapted_experts += parameter.numel()
+
+    active_experts = getattr(text, "num_experts_per_tok", 0) or 0
+    expert_width = getattr(text, "moe_intermediate_size", 0) or 0
+    widest_linear = max((max(size) for size in linear.values()), default=0)
     return Shape(
         parameters=sum(parameter.numel() for parameter in kept.parameters()),
         matrices=sum(parameter.numel() for parameter in precision.matrices(kept)),
-        adapters=sum(adapted),
-        adapted_experts=sum(p.numel() for p in fused.values()),
+        adapters=adapters,
+        adapted_experts=adapted_experts,
         layers=len(layers),
         width=lm.get_input_embeddings().weight.shape[1],
-        inner=max([experts, *map(max, linear.values())]),
+        inner=max(widest_linear, active_experts * expert_width),
         vocabulary=text.vocab_size,
         cache=cache_width(lm),
         in_layers=sum(p.numel() for layer in layers for p in layer.parameters()),
-        planned=sum(tensor_parallel.planned_size(lm, layer) for layer in layers),
+        splittable=sum(tensor_parallel.planned_size(lm, layer) for layer in layers),
     )
 
 
 def describe(
     config: Config, source: Source, prompt: int, device: torch.device, dtype: torch.dtype
 ) -> Job:
-    lm, critic = loading.without_weights(source), None
+    lm = loading.without_weights(source)
+    critic = teacher = None
     if config.algo.advantage == "gae":
-        first = lm
+        critic_lm = lm
         if config.critic.path:
-            own = Source.of(config, "critic.path", config.critic.path)
-            first = loading.without_weights(own, loading.kind_of(own))
-        critic = shape_of(first, first.base_model, config.lora.targets)
-    ranks = distributed.world_size(), distributed.ranks_on_this_node()
-    host = host_bytes(ranks[1]) - process_bytes()
-    room = host if device.type == "cpu" else distributed.free_bytes(device)
-    policy, teacher = shape_of(lm, lm, config.lora.targets), None
+            critic_source = Source.of(config, "critic.path", config.critic.path)
+            critic_lm = loading.without_weights(critic_source, loading.kind_of(critic_source))
+        critic = shape_of(critic_lm, critic_lm.base_model, config.lora.targets)
     if config.teacher.path:
-        lm = loading.without_weights(Source.of(config, "teacher.path", config.teacher.path))
-        teacher = shape_of(lm, lm, [])
-    only_samples = distributed.is_sampler_rank()
-    reads_whole = config.parallel.splits_weights and not loading.can_read_rows(source)
-    machine = device, dtype, *ranks, room, host
-    return Job(policy, critic, prompt, *machine, teacher, only_samples, reads_whole)
+        teacher_lm = loading.without_weights(Source.of(config, "teacher.path", config.teacher.path))
+        teacher = shape_of(teacher_lm, teacher_lm, [])
+    ranks_a_node = distributed.ranks_on_this_node()
+    host_room = host_bytes(ranks_a_node) - process_bytes()
+    return Job(
+        policy=shape_of(lm, lm, config.lora.targets),
+        critic=critic,
+        teacher=teacher,
+        prompt=prompt,
+        device=device,
+        dtype=dtype,
+        ranks=distributed.world_size(),
+        ranks_a_node=ranks_a_node,
+        room=host_room if device.type == "cpu" else distributed.free_bytes(device),
+        host_room=host_room,
+        only_samples=distributed.is_sampler_rank(),
+        reads_whole=config.parallel.splits_weights and not loading.can_read_rows(source),
+    )
 
 
 def forecast(config: Config, job: Job) -> Forecast:
+    """The peak is the highest of three phases: sampling, the update, and loading."""
     if job.only_samples:
-        held = frozen_bytes(job, job.policy) + 4 * config.lora.rank * job.policy.adapters
-        of_replies, cache = cache_bytes(config, job, job.room - held)
-        host = 0 if job.device.type == "cpu" else held
-        return Forecast({"weights": held, "cache": of_replies}, held, held + cache, host)
-    parallel, rank, size = config.parallel, config.lora.rank, job.dtype.itemsize
-    is_split, is_offloaded = parallel.splits_weights, parallel.offload and job.device.type != "cpu"
-    networks = [shape for shape in (job.policy, job.critic) if shape]
-    unchanged = networks if rank else [job.policy] if config.algo.kl_coef else []
-    unchanged = [*unchanged, job.teacher] if job.teacher else unchanged
-    trained = [(4 * (rank * shape.adapters or shape.parameters), shape) for shape in networks]
-    frozen = [(frozen_bytes(job, shape), shape) for shape in unchanged]
-    mine = [total * share(config, job, shape) for total, shape in trained]
-    parts: dict[str, float] = {
-        "weights": sum(mine) + sum(total * share(config, job, shape) for total, shape in frozen),
-        "gradients": max(mine),
-        "optimizer": 2 * sum(mine) / (job.ranks if parallel.shard == "optimizer" else 1),
-    }
-    host = sum(parts.values()) if is_offloaded else 0
-    held = 0 if is_offloaded else parts["weights"] + parts["optimizer"]
+        return sampler_rank_forecast(config, job)
+    parallel, on_cpu = config.parallel, job.device.type == "cpu"
+    is_offloaded = parallel.offload and not on_cpu
 
-    cache = copied = 0.0
+    # Weights, gradients and Adam's state. Only one network at a time has gradients.
+    trained, frozen = weight_bytes(config, job)
+    my_trained = [total * share(config, job, shape) for total, shape in trained]
+    my_frozen = [total * share(config, job, shape) for total, shape in frozen]
+    weights = sum(my_trained) + sum(my_frozen)
+    gradients = max(my_trained)
+    optimizer = 2 * sum(my_trained)
+    if parallel.shard == "optimizer":
+        optimizer /= job.ranks
+    parts = {"weights": weights, "gradients": gradients, "optimizer": optimizer}
+    held = 0 if is_offloaded else weights + optimizer
+
+    # Sampling, unless other ranks do it.
+    sampling = held
     if not parallel.sampler_ranks:
-        copied = size * job.policy.parameters if is_split or (size < 4 and not rank) else 0
-        if config.rollout.backend == "vllm":
-            copied = size * job.policy.parameters / config.rollout.ranks_per_engine
-        parts["cache"], cache = cache_bytes(config, job, job.room - held - copied)
-    if copied:
-        parts["sampler's weights"] = copied
+        copied = sampler_copy_bytes(config, job)
+        parts["cache"], decoding = cache_bytes(config, job, job.room - held - copied)
+        if copied:
+            parts["sampler's weights"] = copied
+        sampling += copied + decoding
 
-    # The update. One reply always runs, whatever the budget.
+    # The update. One reply always runs, even if it is longer than the token budget.
     budget = distributed.token_budget(config.optim.micro_batch_tokens, job.device)
     longest = job.prompt + config.rollout.max_tokens
     tokens = min(max(budget, longest), replies_a_rank(config, job) * longest)
-    update = max(pass_bytes(config, job, shape, tokens) for shape in networks)
-    if parallel.defer_reduce:
+    update = held + max(pass_bytes(config, job, shape, tokens) for _, shape in trained)
+    if parallel.defer_reduce:  # gradients stay unsharded until the last micro-batch
         update += max(total for total, _ in trained) / parallel.tensor
     elif not is_offloaded:
-        update += parts["gradients"]
+        update += gradients
 
-    # Start-up. A network is read on the host, and compared on the device before Adam has a state.
-    loaded, shape = max(trained + frozen)
-    start = 0.0
-    if is_split:  # only its embeddings, its output layer and a layer or two are ever whole
-        whole = loaded * (1 - shape.in_layers / shape.parameters * (1 - 2 / shape.layers))
-        start = whole + (0 if is_offloaded else parts["weights"])
-        loaded = loaded / job.ranks + job.reads_whole * loaded / job.ranks_a_node
-    host = 0 if job.device.type == "cpu" else max(host, loaded)
-    return Forecast(parts, held, max(held + copied + cache, held + update, start), host)
+    # Loading. Each network is read into host memory, so the largest one counts. A split network
+    # is checked on the device, where its embeddings, output layer and two layers are whole.
+    largest, shape = max(trained + frozen)
+    start_up, host = 0.0, largest
+    if parallel.splits_weights:
+        in_other_layers = shape.in_layers / shape.parameters * (1 - 2 / shape.layers)
+        start_up = largest * (1 - in_other_layers)
+        if not is_offloaded:
+            start_up += weights
+        host = largest / job.ranks
+        if job.reads_whole:
+            host += largest / job.ranks_a_node
+    if is_offloaded:
+        host = max(host, weights + gradients + optimizer)
+    return Forecast(parts, held, peak=max(sampling, update, start_up), host=0 if on_cpu else host)
+
+
+def sampler_rank_forecast(config: Config, job: Job) -> Forecast:
+    weights = frozen_bytes(job, job.policy) + 4 * config.lora.rank * job.policy.adapters
+    of_replies, decoding = cache_bytes(config, job, job.room - weights)
+    parts = {"weights": weights, "cache": of_replies}
+    host = 0 if job.device.type == "cpu" else weights
+    return Forecast(parts, held=weights, peak=weights + decoding, host=host)
+
+
+def weight_bytes(config: Config, job: Job) -> tuple[Weights, Weights]:
+    """The trained weights and the frozen ones, before they are split among ranks."""
+    trained: Weights = []
+    frozen: Weights = []
+    networks = [job.policy, job.critic] if job.critic else [job.policy]
+    for shape in networks:
+        adapters = config.lora.rank * shape.adapters
+        trained.append((4 * (adapters or shape.parameters), shape))
+        if config.lora.rank:
+            frozen.append((frozen_bytes(job, shape), shape))
+    if config.algo.kl_coef and not config.lora.rank:  # under LoRA, the base is the reference
+        frozen.append((frozen_bytes(job, job.policy), job.policy))
+    if job.teacher:
+        frozen.append((frozen_bytes(job, job.teacher), job.teacher))
+    return trained, frozen
 
 
 def share(config: Config, job: Job, shape: Shape) -> float:
-    """Of a network's weights, the part that a rank holds."""
+    """The fraction of a network's weights that one rank holds."""
     parallel = config.parallel
-    across = min(job.ranks_a_node, job.ranks) if parallel.within_node else job.ranks
-    repeated = (shape.in_layers - shape.planned) * (parallel.tensor - 1) / shape.parameters
-    return (1 + repeated) / (across if parallel.shard == "full" else parallel.tensor)
+    if parallel.shard != "full":
+        holders = parallel.tensor
+    elif parallel.within_node:
+        holders = min(job.ranks_a_node, job.ranks)
+    else:
+        holders = job.ranks
+    # What parallel.tensor cannot split of a layer is repeated on each of its ranks.
+    repeated = (shape.in_layers - shape.splittable) * (parallel.tensor - 1) / shape.parameters
+    return (1 + repeated) / holders
 
 
 def frozen_bytes(job: Job, shape: Shape) -> float:
-    return 4 * shape.parameters - (4 - job.dtype.itemsize) * shape.matrices
+    """A frozen network keeps its matrices in the precision of compute, and the rest in fp32."""
+    return job.dtype.itemsize * shape.matrices + 4 * (shape.parameters - shape.matrices)
+
+
+def sampler_copy_bytes(config: Config, job: Job) -> float:
+    """The sampler's own copy of the policy, or 0 if it uses the weights that are trained."""
+    whole = job.dtype.itemsize * job.policy.parameters
+    if config.rollout.backend == "vllm":
+        return whole / config.rollout.ranks_per_engine
+    return whole if converts_weights(config, job) else 0
+
+
+def converts_weights(config: Config, job: Job) -> bool:
+    """Whether a forward pass needs a copy of the weights: gathered from ranks, or in bf16."""
+    return config.parallel.splits_weights or (job.dtype.itemsize < 4 and not config.lora.rank)
 
 
 def replies_a_rank(config: Config, job: Job) -> int:
@@ -222,7 +273,7 @@ def replies_a_rank(config: Config, job: Job) -> int:
 
 
 def cache_bytes(config: Config, job: Job, room: float) -> tuple[float, float]:
-    """For a batch's replies, and for all that decoding adds to the weights."""
+    """The keys and values of a batch's replies; and all that decoding needs, with those in it."""
     rollout, per_token = config.rollout, job.dtype.itemsize * job.policy.cache
     batch = min(replies_a_rank(config, job), rollout.max_batch)
     of_replies = batch * rollout.max_tokens * per_token
@@ -231,63 +282,52 @@ def cache_bytes(config: Config, job: Job, room: float) -> tuple[float, float]:
     groups = math.ceil(batch / rollout.samples)
     copies = batch if is_static or rollout.backend == "hf" else groups
     if rollout.has_turns:  # earlier turns are kept, and copied for each reply with its prompt
-        of_replies, copies = 3 * of_replies, batch
-    cache: float = of_replies + (groups + copies) * job.prompt * per_token
-    if job.device.type == "cuda":  # there, the batch shrinks until it fits
-        cache = max(cache / batch, min(cache, CACHE_SHARE * room))
+        of_replies *= 3
+        copies = batch
+    total: float = of_replies + (groups + copies) * job.prompt * per_token
+    if job.device.type == "cuda":  # the sampler shrinks its batch to fit, down to one reply
+        total = max(total / batch, min(total, CACHE_SHARE * room))
     is_packed = job.dtype == torch.float32 and job.policy.width**2 >= SMALLEST_PACKED
-    if is_packed and job.device.type == "cpu":  # a copy of the matrices, for oneDNN
-        cache += 4 * job.policy.matrices
-    return of_replies, cache
+    if is_packed and job.device.type == "cpu":  # oneDNN copies the matrices into its own layout
+        total += 4 * job.policy.matrices
+    return of_replies, total
 
 
 def pass_bytes(config: Config, job: Job, shape: Shape, tokens: int) -> float:
     """What one micro-batch adds, forward and backward."""
     size, parallel = job.dtype.itemsize, config.parallel
-    wide = 5 * shape.width + 2 * shape.inner  # within attention and the MLP
-    if parallel.tensor > 1:  # there, linear layers keep their inputs
-        wide = 2 * shape.width + (wide + shape.inner) // parallel.tensor
-    a_layer: float = tokens * (8 * shape.width + size * (2 * shape.width + wide))
+
+    # The activations that one layer keeps for the backward pass.
+    inside = 5 * shape.width + 2 * shape.inner  # a token's numbers within attention and the MLP
+    if parallel.tensor > 1:  # these are split, but linear layers also keep their inputs
+        inside = 2 * shape.width + (inside + shape.inner) // parallel.tensor
+    a_layer: float = tokens * (8 * shape.width + size * (2 * shape.width + inside))
     if config.lora.rank and size < 4:  # each adapter keeps a rounded copy of its input
         a_layer += tokens * size * (6 * shape.width + shape.inner)
-    if config.lora.rank:  # peft makes a changed copy of the experts
+    if config.lora.rank:  # peft makes a copy of the experts with the adapters added
         a_layer += size * shape.adapted_experts / shape.layers
-    activations = (shape.layers + 2) * a_layer  # backward has about two more under way
-    if config.model.recompute:
+
+    # The backward pass itself works in about two more layers' worth.
+    if config.model.recompute:  # each layer keeps only its input, and one is computed again
         activations = shape.layers * tokens * 4 * shape.width + 3 * a_layer
+    else:
+        activations = (shape.layers + 2) * a_layer
+
     logits = 4 * 4 * tokens * min(slice_width(tokens, job.device), shape.vocabulary)
-    output_layer = shape.vocabulary * shape.width
-    gradients = 0 if config.lora.rank else 2 * 4 * output_layer  # the embeddings' too
-    converted = 0.0  # gathered from the shards, or rounded by autocast
-    gathered = shape.parameters - shape.planned * (1 - 1 / parallel.tensor)
-    if parallel.splits_weights and parallel.reshard:
-        ends = shape.parameters - shape.in_layers
-        converted = 2 * ends + 3 * (gathered - ends) / shape.layers
-    elif parallel.splits_weights or (size < 4 and not config.lora.rank):
-        converted = gathered
+    # A whole fp32 gradient of the output layer, and one of the embeddings.
+    gradients = 0 if config.lora.rank else 2 * 4 * shape.vocabulary * shape.width
+
+    converted = 0.0  # parameters that are gathered from their shards, or rounded by autocast
+    if converts_weights(config, job):
+        converted = shape.parameters - shape.splittable * (1 - 1 / parallel.tensor)
+    if parallel.splits_weights and parallel.reshard:  # only three layers are gathered at a time
+        outside_layers = shape.parameters - shape.in_layers
+        converted = 2 * outside_layers + 3 * (converted - outside_layers) / shape.layers
     return activations + logits + gradients + size * converted
 
 
-def settings_that_fit(config: Config, job: Job, given: dict[str, Any]) -> str | None:
-    """The cheapest of SAVINGS that are enough, on top of `given`."""
-    if "model.dtype" in given:
-        job = job._replace(dtype=torch.bfloat16)
-    for choice in itertools.product(*([{}, *ways] for ways in SAVINGS)):
-        changes = given | {key: value for way in choice for key, value in way.items()}
-        changed, words = copy.deepcopy(config), []
-        for key, value in changes.items():
-            section, name = key.split(".")
-            if getattr(getattr(config, section), name) != value:
-                setattr(getattr(changed, section), name, value)
-                words.append(f"{key}={value}".lower())
-        is_valid = not config.parallel.splits_weights or changed.parallel.shard != "optimizer"
-        if is_valid and forecast(changed, job).fits(job):
-            return " ".join(words)
-    return None
-
-
 def report(config: Config, job: Job) -> None:
-    """Say what a rank will need, and if that is too much, what would fit."""
+    """Say what a rank will need, and warn if that is more than it has."""
     expected = forecast(config, job)
     parts = ", ".join(f"{name} {readable(size)}" for name, size in expected.parts.items())
     place = " (the first three in host memory)" if config.parallel.offload else ""
@@ -296,21 +336,21 @@ def report(config: Config, job: Job) -> None:
     say(f"memory     {parts} {whose}")
     peak = f"a peak of about {expected.peak / 1e9:.2f} GB{of_room}"
     say(f"           with prompts and activations, {peak}")
-    if not expected.fits(job):
-        lora = {"lora.rank": config.lora.rank or 32}
-        ways = [settings_that_fit(config, job, given) for given in ({}, lora)]
-        if not any(ways):
-            ways = [settings_that_fit(config, job, lora | {"model.dtype": "bf16"})]
-        found = [way for way in dict.fromkeys(ways) if way]
-        advice = "It should with " + ", or with ".join(found)
-        if not found:
-            advice = "It needs a smaller model, a lower rollout.max_tokens or more memory"
-        where = "" if expected.peak > job.room else " in host memory"
-        say(f"warning: this run is not expected to fit{where}. {advice}")
+
+    shortages = []
+    for needed, left, where in [
+        (expected.peak, job.room, f"on its device ({job.device.type})"),
+        (expected.host, job.host_room, "in host memory"),
+    ]:
+        if needed > left:
+            shortages.append(f"{needed / 1e9:.2f} GB {where}, where {left / 1e9:.2f} GB is left")
+    if shortages:
+        needs = ", and ".join(shortages)
+        say(f"warning: this run is not expected to fit: a rank needs about {needs}. {ADVICE}")
 
 
 def vllm_share(config: Config, job: Job) -> float:
-    """vLLM takes its share before the critic and Adam's state exist, so count them in now."""
+    """vLLM reserves its share before the critic and Adam's state exist, so leave them room."""
     if job.device.type != "cuda":
         return config.rollout.vllm_memory
     total = torch.cuda.get_device_properties(job.device).total_memory
@@ -324,18 +364,21 @@ def explained_shortage() -> Iterator[None]:
         yield
     except (RuntimeError, MemoryError) as error:
         if distributed.is_out_of_memory(error):
-            raise UserError(f"{ADVICE}. The cause: {str(error)[:300]}") from error
+            raise UserError(f"out of memory. {ADVICE}. The cause: {str(error)[:300]}") from error
         raise
 
 
 def return_freed_memory() -> None:
-    """Gathering and freeing layers leaves holes in the heap that outweigh what sharding saves."""
+    """Make glibc give freed blocks of 1 MiB or more back to the system.
+
+    Sharding gathers and frees layers all the time, and the heap would keep more than it saves.
+    """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**20)
 
 
 def host_bytes(ranks: int) -> float:
-    """One rank's share of this machine, or its ulimit. Windows does not say."""
+    """One rank's share of this machine's memory, or its ulimit. Unknown on Windows."""
     if sys.platform == "win32":
         return math.inf
     import resource
@@ -356,10 +399,11 @@ def process_bytes() -> int:
 
 
 def peak_bytes() -> int | None:
-    """Of this process so far: on the accelerator, if it has used one."""
+    """The most that this process has had of its accelerator, or if it used none, of the host."""
     device = torch.accelerator.current_accelerator(check_available=True)
-    most = getattr(torch.get_device_module(device or "cpu"), "max_memory_allocated", None)
-    return (most and most()) or process_bytes() or None
+    module = torch.get_device_module(device or "cpu")
+    on_device = module.max_memory_allocated() if hasattr(module, "max_memory_allocated") else 0
+    return on_device or process_bytes() or None
 
 
 def readable(size: float) -> str:

@@ -118,49 +118,50 @@ def qwen_7b(tmp_path):
     return ["countdown", f"model.path={tmp_path}"]
 
 
-@pytest.mark.parametrize(
-    ("card", "ranks", "named"),
-    [(24e9, 1, "lora.rank=32"), (80e9, 8, "parallel.shard="), (80e9, 1, "parallel.offload=true")],
-)
-def test_what_cannot_fit_gets_settings_that_do(card, ranks, named, qwen_7b, capsys):
-    config = cli.load_config(qwen_7b)
-    job = job_for(config, card, torch.device("cuda"), torch.bfloat16, ranks)
-    memory.report(config, job)
-    advice = capsys.readouterr().out.partition("not expected to fit. It should with ")[2]
-    assert named in advice
-    for way in advice.split(", or with "):
-        memory.report(cli.load_config([*qwen_7b, *way.split()]), job)
-        assert "warning" not in capsys.readouterr().out
-
-
-def advice_for(args, capsys, *machine, host_room=math.inf):
+def warning_for(args, capsys, *machine, host_room=math.inf):
     config = cli.load_config(args)
     memory.report(config, job_for(config, *machine)._replace(host_room=host_room))
-    return capsys.readouterr().out.partition("not expected to fit")[2].strip()
+    return capsys.readouterr().out.partition("warning: this run is not expected to fit: ")[2]
 
 
-def test_the_advice_knows_of_bf16_of_costly_flags_and_of_loading_on_the_host(qwen_7b, capsys):
-    assert "lora.rank=32 model.dtype=bf16" in advice_for(qwen_7b, capsys, 24e9)
-    sharded, cards = (
-        [*qwen_7b, "parallel.shard=full"],
-        (60e9, torch.device("cuda"), torch.bfloat16, 8),
+@pytest.mark.parametrize(
+    ("card", "ranks", "remedy"),
+    [
+        (24e9, 1, "lora.rank=32 model.recompute=true"),
+        (80e9, 8, "parallel.shard=full"),
+        (80e9, 1, "parallel.shard=full parallel.offload=true"),
+    ],
+)
+def test_what_cannot_fit_is_told_what_it_needs_and_has(card, ranks, remedy, qwen_7b, capsys):
+    config, machine = cli.load_config(qwen_7b), (card, torch.device("cuda"), torch.bfloat16, ranks)
+    peak = memory.forecast(config, job_for(config, *machine)).peak
+    assert warning_for(qwen_7b, capsys, *machine) == (
+        f"a rank needs about {peak / 1e9:.2f} GB on its device (cuda), "
+        f"where {card / 1e9:.2f} GB is left. {memory.ADVICE}\n"
     )
-    flags = ["parallel.reshard=false", "parallel.defer_reduce=true"]
-    assert "offload" not in advice_for([*sharded, *flags], capsys, *cards)
-    assert not advice_for(sharded, capsys, *cards, host_room=32e9 / 8)  # one copy among them
-    assert advice_for(sharded, capsys, *cards, host_room=24e9 / 8).startswith("in host memory")
-    read_whole = advice_for(qwen_7b, capsys, 200e9, *cards[1:], host_room=128e9 / 8)
-    assert read_whole.startswith("in host memory. It should with parallel.shard=full")
+    assert all(setting in memory.ADVICE for setting in remedy.split())
+    assert not warning_for([*qwen_7b, *remedy.split()], capsys, *machine)
 
 
-def test_the_advice_comes_before_any_weight_is_loaded(job, monkeypatch, capsys):
+def test_the_warning_knows_of_loading_on_the_host(qwen_7b, capsys):
+    sharded, cards = [*qwen_7b, "parallel.shard=full"], (torch.device("cuda"), torch.bfloat16, 8)
+    assert not warning_for(sharded, capsys, 60e9, *cards, host_room=32e9 / 8)  # one copy among them
+    in_shares = warning_for(sharded, capsys, 60e9, *cards, host_room=24e9 / 8)
+    assert in_shares.startswith("a rank needs about 3.81 GB in host memory, where 3.00 GB is left.")
+    whole = "30.46 GB in host memory, where 16.00 GB is left."
+    assert f"about {whole}" in warning_for(qwen_7b, capsys, 200e9, *cards, host_room=128e9 / 8)
+    both = warning_for(qwen_7b, capsys, 60e9, *cards, host_room=128e9 / 8)
+    assert f"on its device (cuda), where 60.00 GB is left, and {whole}" in both
+
+
+def test_the_warning_comes_before_any_weight_is_loaded(job, monkeypatch, capsys):
     monkeypatch.setattr(memory, "host_bytes", lambda _: memory.process_bytes() + 10**9)
     monkeypatch.setattr("harness.loading.load_weights", lambda *_: sys.exit())
     with pytest.raises(SystemExit):
         run_training(
             *job, "rollout.prompts=9999", "rollout.max_batch=99999", "rollout.max_tokens=99"
         )
-    assert "It should with rollout.max_batch=128" in capsys.readouterr().out
+    assert f"(cpu), where 1.00 GB is left. {memory.ADVICE}" in capsys.readouterr().out
 
 
 def test_vllm_gets_no_more_than_the_critic_and_adam_will_leave(qwen_7b, monkeypatch):
