@@ -39,7 +39,8 @@ from support import cli
 from support.console import say
 
 Z_95 = statistics.NormalDist().inv_cdf(0.975)
-# On what a run learns, but for rounding. They set runs apart only where nothing else does.
+# Settings that change a run's results by rounding at most. They split runs into groups only
+# where the runs would otherwise look like repeats.
 WITHOUT_EFFECT = ["log.", "save.", "eval.every", "parallel.", "optim.micro_batch_tokens"]
 WITHOUT_EFFECT += ["model.recompute", "rollout.max_batch", "rollout.vllm_memory", "reward.workers"]
 WITHOUT_EFFECT += ["reward.check", "code"]
@@ -86,7 +87,7 @@ def t_95(freedom: int) -> float:
 
 
 def squared_margin(means: np.ndarray) -> float:
-    """Of the t interval for their mean."""
+    """The square of half the 95% t interval for the mean of `means`."""
     return t_95(len(means) - 1) ** 2 * means.var(ddof=1) / len(means) if len(means) > 1 else 0.0
 
 
@@ -108,13 +109,13 @@ def paired_margin(differences: np.ndarray) -> float:
 
 
 def unpaired_margin(first: np.ndarray, second: np.ndarray) -> float:
-    """For other seeds on the same problems. With a t for each part, it errs on the wide side."""
+    """As `paired_margin`, for groups with different seeds. Adding three margins errs wide."""
     parts = first.mean(axis=1), second.mean(axis=1), second.mean(axis=0) - first.mean(axis=0)
     return math.sqrt(sum(map(squared_margin, parts)))
 
 
 def difference(first: dict[int, Scores], second: dict[int, Scores]) -> Record | None:
-    """Second less first, each by seed, on the problems that all have. None if there are none."""
+    """Second minus first (scores by seed), on the problems that all runs share. None if none."""
     everyone = [*first.values(), *second.values()]
     problems = [problem for problem in everyone[0] if all(problem in own for own in everyone)]
     if not problems:
@@ -135,7 +136,7 @@ def difference(first: dict[int, Scores], second: dict[int, Scores]) -> Record | 
 
 # --- Reading runs ---------------------------------------------------------------------------------
 def run_folders(paths: list[str], warnings: list[str]) -> list[Path]:
-    """A folder of runs stands for them all. A shell's * may bring other things along."""
+    """Each path is a run or a folder of runs. Whatever else a shell's * matched is skipped."""
     found: dict[Path, Path] = {}
     for given in paths:
         # PowerShell and cmd leave a * as it is.
@@ -172,14 +173,16 @@ def read_run(folder: Path, options: Options) -> Run:
     require(options.replies == "greedy" or config.eval.samples, f"{folder} has no eval.samples")
     has = ", ".join(sorted(k for k in known if k.startswith("eval/") and k.endswith(name)))
     require(curve, f"{folder} has no {key} to compare. Of that kind, it has {has or 'none'}")
-    left_out = {"seed", "out", *options.ignore, *OF_SAMPLED_REPLIES * (options.replies == "greedy")}
+    left_out = {"seed", "out", *options.ignore}
+    if options.replies == "greedy":
+        left_out.update(OF_SAMPLED_REPLIES)
     config.eval.temperature = config.eval.temperature or config.rollout.temperature
     own = {key: value for key, _, value in settings(config) if key not in left_out}
     return Run(folder, config, own, curve, records.read_lines(folder / records.PROVENANCE))
 
 
 def choose_steps(runs: list[Run], wanted: int | None, warnings: list[str]) -> None:
-    """Runs that were to be equally long are compared at one step, and others each at their end."""
+    """Set `run.step`: `wanted`, or else the last evaluation that runs of equal `steps` share."""
     for run in runs:
         peers = [peer for peer in runs if peer.settings.get("steps") == run.settings.get("steps")]
         shared = set(run.curve).intersection(*(peer.curve for peer in peers))
@@ -219,17 +222,20 @@ def distinct(values: Iterable[Any]) -> list[Any]:
 
 
 def unify_seeded_paths(runs: list[Run]) -> None:
-    """As where each seed goes on from a cold start of its own: sft-0/final, sft-1/final."""
+    """Paths that differ only by the run's seed (sft-0/final, sft-1/final) count as one setting."""
     for key in sorted(cli.PATH_KEYS):
+        with_path = [run for run in runs if isinstance(run.settings.get(key), str)]
         seeds: dict[str, set[int]] = defaultdict(set)
-        for run in (run for run in runs if isinstance(run.settings.get(key), str)):
+        for run in with_path:
             seeds[run.settings[key]].add(run.config.seed)
         paths = defaultdict(list)  # by pattern
         for path, (seed, *others) in seeds.items():
-            for found in [] if others else re.finditer(rf"(?<![\d.]){seed}(?![^\W_]|\.\d)", path):
+            if others:  # several seeds share this path
+                continue
+            for found in re.finditer(rf"(?<![\d.]){seed}(?![^\W_]|\.\d)", path):
                 paths[f"{path[: found.start()]}SEED{path[found.end() :]}"].append(path)
         patterns = {path: pattern for pattern, own in paths.items() if own[1:] for path in own}
-        for run in (run for run in runs if isinstance(run.settings.get(key), str)):
+        for run in with_path:
             run.settings[key] = patterns.get(run.settings[key], run.settings[key])
 
 
@@ -240,19 +246,21 @@ def group_runs(runs: list[Run], warnings: list[str]) -> list[Group]:
             distinct(str(line.get("source")) for line in run.provenance)
         )
 
-    def identities(keys: list[str]) -> int:
+    def count_distinct(keys: list[str]) -> int:
         return len(distinct([run.config.seed, *map(run.settings.get, keys)] for run in runs))
 
     differing = [key for key in runs[0].settings if distinct(r.settings[key] for r in runs)[1:]]
     keys = [key for key in differing if not key.startswith(tuple(WITHOUT_EFFECT))]
     for key in reversed(differing):
-        keys += [key] * (identities([*keys, key]) > identities(keys))
+        if count_distinct([*keys, key]) > count_distinct(keys):
+            keys.append(key)
     apart = distinct({key: run.settings[key] for key in keys} for run in runs)
     groups = []
     for own in apart:
         members: dict[int, Run] = {}
         for run in (run for run in runs if all(run.settings[key] == own[key] for key in keys)):
-            if (first := members.setdefault(run.config.seed, run)) is not run:
+            first = members.setdefault(run.config.seed, run)
+            if first is not run:
                 warnings.append(
                     f"{run.folder} is left out: it repeats {first.folder}, seed and all"
                 )
@@ -262,9 +270,10 @@ def group_runs(runs: list[Run], warnings: list[str]) -> list[Group]:
 
 
 def name_of(own: dict[str, Any], everyone: list[dict[str, Any]], config: Config) -> str:
-    """Its settings as a command would give them. Many of algo's go by their overlay's name."""
+    """A group's settings as key=value words. An overlay's name replaces three or more of algo's."""
     words, shown = [], dict(own)
-    if len(algo := [key for key in own if key.startswith("algo.")]) > 2:
+    algo = [key for key in own if key.startswith("algo.")]
+    if len(algo) > 2:
         overlays = (name for name in cli.recipes() if name.startswith("algo/"))
         words = [name for name in overlays if cli.load_config([name]).algo == config.algo][:1]
         defaults = {key: value for key, _, value in settings(Config())}
@@ -293,15 +302,16 @@ def mismatches(runs: list[Run]) -> list[str]:
         return "; ".join(sorted(listed)) if len(listed) > 1 else ""
 
     def code(line: Record) -> str:
-        commit = f"{line.get('commit') or 'unknown'!s:.7}{', edited' * bool(line.get('edited'))}"
+        commit = str(line.get("commit") or "unknown")[:7]
+        if line.get("edited"):
+            commit += ", edited"
         return f"{line.get('source')!s:.6} (commit {commit})"
 
     found = []
     if described(lambda line: line.get("source")):
         found.append(f"the runs differ in code: {described(code)}")
-    if len(distinct(line.get("graders") for _, line in lines)) > len(
-        distinct(run.config.own_code for run, _ in lines)
-    ):
+    grader_hashes = distinct(line.get("graders") for _, line in lines)
+    if len(grader_hashes) > len(distinct(run.config.own_code for run, _ in lines)):
         found.append("the runs differ in the code of their reward functions or tools")
     for name in ["python", *records.LIBRARIES]:
         if text := described(partial(version_of, name)):
@@ -313,8 +323,9 @@ def mismatches(runs: list[Run]) -> list[str]:
         paths = {key: str(value) for key, _, value in settings(run.config)}
         for key, fingerprint in records.newest_marker(run.folder).get("data", {}).items():
             contents[key, paths[key]].add(fingerprint[-16:])
-    for key, path in (place for place, hashes in contents.items() if len(hashes) > 1):
-        found.append(f"{key} is {path} in several runs, but what it holds changed between them")
+    for (key, path), hashes in contents.items():
+        if len(hashes) > 1:
+            found.append(f"{key} is {path} in several runs, but what it holds changed between them")
     if unknown := [run.folder for run in runs if not run.provenance]:
         found.append(f"{len(unknown)} run(s), such as {unknown[0]}, do not record their code")
     return found
@@ -380,9 +391,8 @@ def summarize(group: Group, baseline: Group, warnings: list[str]) -> Record:
     scores = [[run.curve[step]["accuracy"] for run in runs] for step in steps]
     curve = {key: list(map(statistics.fmean, own)) for key, own in points.items()}
     curve |= {"accuracy": list(map(statistics.fmean, scores))}
-    return entry | {
-        "curve": curve | {"low": list(map(min, scores)), "high": list(map(max, scores))}
-    }
+    curve |= {"low": list(map(min, scores)), "high": list(map(max, scores))}
+    return entry | {"curve": curve}
 
 
 def table(result: Record) -> str:
@@ -427,7 +437,8 @@ def plot(result: Record, path: Path) -> None:
 
 
 def main(args: list[str]) -> None:
-    paths = cli.read_options(args, __doc__, options := Options())
+    options = Options()
+    paths = cli.read_options(args, __doc__, options)
     require(paths, "name the runs to compare, as in: python compare.py runs/a runs/b out=study")
     result = compare(paths, options)
     say(f"Held-out {result['measure']}. Std is over seeds, and differences are in points.\n")

@@ -1,8 +1,8 @@
 """Compare two LaTeX answers with math-verify. reward.py runs this file as a killable worker.
 
 The library's own timeouts are off: they use SIGALRM, which Windows and threads lack, and which
-cannot stop a power tower. So is its dropping of units, which notation.py does with more care. The
-functions below change three more of its habits.
+cannot stop a power tower. Its dropping of units is off too, since notation.py does that with more
+care. `number_only`, `numeric_eq` and `is_false_equation` each correct one more of its behaviours.
 """
 
 import contextlib
@@ -47,7 +47,7 @@ def numeric_eq(a: Any, b: Any, *precision: int) -> bool:
 
 
 def is_false_equation(parsed: Any) -> bool:
-    """Of 3 = 5, the library reads the 5 alone. A decimal may have been rounded."""
+    """The library reads 3 = 5 as the answer 5. Sides with decimals may differ by rounding."""
     links = parsed.args if isinstance(parsed, sympy.And) else [parsed]
     sides = [side for link in links if isinstance(link, sympy.Eq) for side in link.args]
     values = [side.doit() for side in sides if isinstance(side, sympy.Expr) and side.is_number]

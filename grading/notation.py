@@ -56,7 +56,7 @@ CHOICE = re.compile(
 )
 WORDS = re.compile(r"(?![xyz]+$)(?=.*[^\W\d_]{3}|[A-Z]{2}$|[Nn]o$).*")
 
-# Units are an open class of words. Those that change or hedge a value are few, and are listed.
+# Almost any word can be a unit. Listed are the few that cannot, as they change or hedge a value.
 HEDGES = {"or", "not", "no", "maybe", "perhaps", "possibly", "probably", "either", "but", "wait"}
 HEDGES |= {"actually", "alternatively", "unless", "except", "least", "most", "otherwise", "if"}
 NOT_UNITS = HEDGES | {"plus", "minus", "half", "halve", "quarter", "squared", "cubed", "factorial"}
@@ -72,7 +72,7 @@ mg milligram, g gram, kg kilogram, lb pound, oz ounce, ml milliliter, l liter, d
 s sec second, min minute, h hr hour, day, week, month, yr year, am, pm, deg degree circ, rad radian,
 mph, kph kmph, kwh, kw, hz, kj, mol, gb, mb, sq, th st nd rd, north, south, east, west,
 increase profit gain, decrease loss los
-"""  # of one measure after another, without a plural's s
+"""  # between commas, the spellings of one unit, each without a final s
 MEASURES = {word: words.split()[0] for words in SPELLINGS.split(",") for word in words.split()}
 RATES = {"mph": {"mi", "h"}, "kph": {"km", "h"}}
 POWER = r"(?:\^\d|\^\{-?\d\}|\{\^\d\})?"
@@ -135,7 +135,7 @@ def words_in(text: str) -> list[str]:
 
 
 def first_sentence(text: str) -> str:
-    """Unless what follows takes it back."""
+    """The first sentence, or the whole text if what follows has a hedge such as "but"."""
     first, *rest = re.split(r"(?<=[\d})%a-z])[.!]\s+(?=[A-Z][a-z ])", text, maxsplit=1)
     return first if rest and not HEDGES.intersection(words_in(rest[0])) else text
 
@@ -174,7 +174,9 @@ def scaled(quantity: Quantity, asked: set[str]) -> str:
     for word in sorted(stems(quantity.unit).difference(asked).intersection(SCALES)):
         value = number(text)
         text = rf"({text}) \cdot {SCALES[word]}" if value is None else str(value * SCALES[word])
-    return text + r"\%" * bool({"percent", "pct", "percentage"} & set(quantity.unit))
+    if {"percent", "pct", "percentage"} & set(quantity.unit):
+        text += r"\%"
+    return text
 
 
 def number(text: str) -> Fraction | None:
@@ -205,22 +207,27 @@ def same_number(gold: str, answer: str) -> bool | None:
 def same_time(gold: re.Match[str], answer: re.Match[str] | None) -> bool:
     if answer is None or gold[2] != answer[2]:
         return False
-    hours = []  # those of the day that each may mean
-    for hour, half in ((int(time[1]), (time[3] or "").lower()) for time in (gold, answer)):
-        hours.append(hour % 12 + 12 * (half == "p") if half else hour)
+    hours = []  # on a 24-hour clock
+    for time in (gold, answer):
+        hour, half = int(time[1]), (time[3] or "").lower()
+        if half:
+            hour = hour % 12 + (12 if half == "p" else 0)
+        hours.append(hour)
+    # 3:00 without am or pm matches both 3:00 am and 3:00 pm.
     is_open = any(not time[3] and 0 < int(time[1]) <= 12 for time in (gold, answer))
     return (hours[0] - hours[1]) % (12 if is_open and (gold[3] or answer[3]) else 24) == 0
 
 
 def same_ratio(gold: str, answer: str) -> bool:
-    """Of three parts or more, which math-verify would divide in turn."""
+    """For ratios of three parts or more: math-verify would read 1:2:3 as two divisions."""
     parts = [list(map(number, map(str.strip, text.split(":")))) for text in (gold, answer)]
     factors = {a / b if a and b else None for a, b in zip(*parts, strict=False)}
     return len(parts[0]) == len(parts[1]) and len(factors) == 1 and None not in factors
 
 
 def same_choice(gold: re.Match[str], answer: str) -> bool | tuple[str, str]:
-    if (found := CHOICE.fullmatch(re.sub(r"^([A-J]) [-(](?= ?\w)", r"\1) ", answer))) is None:
+    found = CHOICE.fullmatch(re.sub(r"^([A-J]) [-(](?= ?\w)", r"\1) ", answer))
+    if found is None:
         is_letter = answer == (gold[1] or gold[2]).lower()
         return is_letter or (bool(gold[3].strip()) and compare(gold[3], answer))
     is_hedged = re.search(
@@ -255,7 +262,8 @@ def restates(question: str, gold: str, answer: str) -> bool:
         return len(terms) > 1
     if "/" in terms and sorted(["/", *map(str, abs(value).as_integer_ratio())]) != terms:
         return True  # a division to carry out, or a fraction to reduce
-    # A finished number is in many a question by chance. It is repeated if it was to be converted.
+    # A question may hold its answer by chance. So a plain number counts as restated only if the
+    # task was to convert it between a fraction and a decimal.
     is_alone = len(words_in(question)) <= 6
     is_other_form = ("/" in terms) != any("/" in run for run in expressions(gold))
     return is_other_form and (
@@ -287,7 +295,8 @@ def compare(gold: str, answer: str, question: str = "") -> bool | tuple[str, str
     spoken = as_words(gold), as_words(answer)
     if len({re.sub(r"(?<=\d) (?=[a-z])|(?<=,) ", "", text) for text in spoken}) == 1:
         return True
-    if (choice := CHOICE.fullmatch(spoken[0])) and (choice[1] or choice[2]) in "ABCDEFGHIJ":
+    choice = CHOICE.fullmatch(spoken[0])
+    if choice and (choice[1] or choice[2]) in "ABCDEFGHIJ":
         return same_choice(choice, spoken[1])
     if any(map(WORDS.fullmatch, spoken)) and "".join(spoken).replace(" ", "").isalpha():
         return spoken[0].casefold() == spoken[1].casefold()
@@ -313,7 +322,8 @@ def compare(gold: str, answer: str, question: str = "") -> bool | tuple[str, str
     gold, answer = scaled(expected, asked), scaled(found, asked)
     if restates(question, gold, answer):
         return False
-    if (verdict := same_number(gold, answer)) is not None:
+    verdict = same_number(gold, answer)
+    if verdict is not None:
         return verdict
     if any(re.fullmatch(r"-?[\d.]+( -?[\d.]+)+", text) for text in (gold, answer)):  # not a sum
         return re.split("[, ]+", gold) == re.split("[, ]+", answer)
@@ -321,9 +331,11 @@ def compare(gold: str, answer: str, question: str = "") -> bool | tuple[str, str
 
 
 def for_library(text: str, other: str) -> str:
+    """Respell what math-verify would misread in `text`, which it is to compare with `other`."""
     has_eulers = re.search(r"(?<![\\a-z])e(?![a-z]|[-+]?\d)", f"{text} {other}")  # 2e-1
     letters = [set(re.sub(r"\\text\{[^{}]*\}|\\[a-zA-Z]+", "", each)) for each in (text, other)]
-    twins = {x for own in letters for x in own if x.isupper() and x.lower() in own}  # R and r
-    text = re.sub(r"\\[a-zA-Z]+|[A-Z](?!_)", lambda x: x[0] + "_{99}" * (x[0] in twins), text)
+    # It ignores case, so where both R and r appear, a subscript keeps them apart.
+    renamed = {x: x + "_{99}" for own in letters for x in own if x.isupper() and x.lower() in own}
+    text = re.sub(r"\\[a-zA-Z]+|[A-Z](?!_)", lambda x: renamed.get(x[0], x[0]), text)
     text = re.sub(r"\\text\{,? ?(or|and) ?\}", r" \1 ", text)
     return text if has_eulers else E_NOTATION.sub(r"(\1 \\times 10^{\2})", text)

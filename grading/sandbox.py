@@ -59,7 +59,7 @@ def failure(code: str, row: dict[str, Any], config: RewardConfig) -> str | None:
 
 
 def returns(printed: str, outputs: list[Any]) -> bool:
-    """APPS and TACO put each output in a list of one, in some problems and not in others."""
+    """Whether the printed results match. APPS and TACO sometimes wrap each output in a list."""
 
     def is_same(found: Any, expected: Any) -> bool:
         if isinstance(found, list) and isinstance(expected, list):
@@ -78,7 +78,8 @@ def passes_anything(row: dict[str, Any], config: RewardConfig) -> bool:
     """Whether an empty program passes the row's asserts, which then test nothing."""
     if not isinstance(row["tests"], str):
         return False
-    if (key := derive_seed(row["tests"], row.get("starter"))) not in PASS_ANYTHING:
+    key = derive_seed(row["tests"], row.get("starter"))
+    if key not in PASS_ANYTHING:
         try:
             PASS_ANYTHING[key] = failure("", row, config) is None
         except TimeoutError:

@@ -38,7 +38,7 @@ def set_limits(job: dict[str, Any]) -> None:
         import resource
 
         limits = {resource.RLIMIT_FSIZE: job["output"], resource.RLIMIT_CORE: 0}
-        # The trainer keeps the time. This one is for when the trainer has been killed.
+        # The trainer enforces the timeout. This limit is for when the trainer has been killed.
         limits[resource.RLIMIT_CPU] = int(job["seconds"]) + 5
         if sys.platform == "linux":
             limits[resource.RLIMIT_AS] = job["memory"]
@@ -65,7 +65,7 @@ def give_input(text: str) -> None:
 
 
 def honest(value: Any, depth: int = 3) -> Any:
-    """Refuse a result that equals a new object(), or has such a one among its first items."""
+    """Refuse a result whose __eq__ accepts anything. In a container, check the first few items."""
     if type(value) in (list, tuple, set, dict):
         items = value.values() if isinstance(value, dict) else value
         for item in itertools.islice(items, 4 if depth else 0):
@@ -93,11 +93,12 @@ def compile_tests(tests: str) -> Any:
 
     tree = ast.parse(tests)
     tree.body = [statement for statement in tree.body if not starts_pytest(statement)]
-    for node in [] if "ANY" in tests else list(ast.walk(tree)):  # mock.ANY equals all by design
-        if isinstance(node, ast.Compare):
-            node.left, *node.comparators = guarded([node.left, *node.comparators])
-        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "").endswith("Equal"):
-            node.args = guarded(node.args)
+    if "ANY" not in tests:  # mock.ANY equals anything by design
+        for node in list(ast.walk(tree)):
+            if isinstance(node, ast.Compare):
+                node.left, *node.comparators = guarded([node.left, *node.comparators])
+            elif isinstance(node, ast.Call) and getattr(node.func, "attr", "").endswith("Equal"):
+                node.args = guarded(node.args)
     return compile(ast.fix_missing_locations(tree), "tests", "exec")
 
 
@@ -165,7 +166,8 @@ def run_test(test: Any) -> None:
     unittest = sys.modules.get("unittest")
     if not isinstance(test, type):
         for case in getattr(test, "cases", [{}]):
-            if hasattr(result := test(**case), "__await__"):
+            result = test(**case)
+            if hasattr(result, "__await__"):
                 __import__("asyncio").run(result)
     elif unittest and issubclass(test, unittest.TestCase):
         result = unittest.defaultTestLoader.loadTestsFromTestCase(test).run(unittest.TestResult())
@@ -174,16 +176,21 @@ def run_test(test: Any) -> None:
             method = getattr(test, getattr(case, "_testMethodName", ""), test)
             assert any(hasattr(x, "__unittest_skip__") for x in (method, test)), reason.strip()
     else:
-        getattr(test, "setup_class", int)()
+        if hasattr(test, "setup_class"):
+            test.setup_class()
         for name in [name for name in dir(test) if name.startswith("test")]:
             instance = test()
-            for setup in filter(None, [getattr(instance, "setup_method", None)]):
-                setup(*[getattr(instance, name)][: setup.__code__.co_argcount - 1])
+            setup = getattr(instance, "setup_method", None)
+            if setup and setup.__code__.co_argcount > 1:  # setup_method(self, method)
+                setup(getattr(instance, name))
+            elif setup:
+                setup()
             run_test(getattr(instance, name))
 
 
 def prelude() -> dict[str, Any]:
-    exec(PRELUDE, names := dict[str, Any]())
+    names: dict[str, Any] = {}
+    exec(PRELUDE, names)
     return names
 
 
@@ -196,7 +203,8 @@ def load_program(job: dict[str, Any]) -> dict[str, Any]:
     lazy = __future__.annotations.compiler_flag  # hints may name a class that the tests define
     if starter.rstrip().endswith(":") and not is_body:  # a signature alone does not compile
         starter = starter.rstrip() + " pass"
-    for source in [starter + code] if is_body else [starter, code]:
+    sources = [starter + code] if is_body else [starter, code]
+    for source in sources:
         exec(compile(source, "solution", "exec", lazy), vars(module))
     return vars(module)
 
@@ -220,7 +228,7 @@ def run_asserts(job: dict[str, Any]) -> None:
             return program[name] if is_programs else super().__getitem__(name)
 
     class Tests(dict[str, Any]):
-        """They share their variables with it, but their `check` does not replace one of its own."""
+        """The tests' globals. Variables are shared with the program, but functions stay apart."""
 
         def __setitem__(self, name: str, value: Any) -> None:
             self.pop(name, None)
@@ -250,7 +258,8 @@ def run_as_prompt(code: str) -> None:
     """For the python tool: as at an interactive prompt, a last expression's value is shown."""
     import ast
 
-    names, errors, sys.stderr = {"__name__": "__main__"}, sys.stderr, sys.stdout
+    names = {"__name__": "__main__"}
+    errors, sys.stderr = sys.stderr, sys.stdout
     __import__("random").seed(0)  # or a run could not be repeated
     try:
         tree = ast.parse(code, "program")
@@ -259,7 +268,7 @@ def run_as_prompt(code: str) -> None:
         if last is not None:
             exec(compile(ast.Interactive([last]), "program", "single"), names)
     except Exception as error:
-        sys.stderr = errors  # of which the last line is read
+        sys.stderr = errors  # sandbox.py reports its last line
         sys.exit(" ".join(f"{type(error).__name__}: {error}".split())[:250])
 
 

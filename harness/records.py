@@ -98,7 +98,8 @@ def read_lines(path: Path) -> list[Record]:
 
 def read_line(line: bytes) -> Record | None:
     with suppress(ValueError, RecursionError):
-        if isinstance(record := json.loads(line), dict) and type(record.get("step", 0)) is int:
+        record = json.loads(line)
+        if isinstance(record, dict) and type(record.get("step", 0)) is int:
             return record
     return None
 
@@ -130,7 +131,7 @@ def read_marker(folder: Path) -> dict[str, Any]:
 
 
 def folders(run: Path) -> dict[int, Path]:
-    """By step, oldest first. A copy that a user has given another name is theirs."""
+    """Checkpoint folders by step, oldest first. A user's copy, like step-10-keep, is left out."""
     found = [p for p in run.glob("checkpoints/step-*") if re.fullmatch(r"step-[1-9]\d*", p.name)]
     return dict(sorted((int(path.name.removeprefix("step-")), path) for path in found))
 
@@ -157,7 +158,7 @@ def with_settings(config: Config, marker: Record) -> Config:
 
 # --- Provenance -----------------------------------------------------------------------------------
 def record_provenance(run: Path, start: int, config: Config, **machine: Any) -> None:
-    """What makes the steps after `start`. The lines of starts that left no checkpoint go."""
+    """Log the code and machine that run from step `start`. Drop older lines from that step on."""
     sources = [path for part in (".", *sorted(PACKAGES)) for path in CODE.glob(f"{part}/*.py")]
     graders = [Path(spec.rpartition(":")[0]).expanduser() for spec in config.own_code]
     versions = {"python": platform.python_version()}
@@ -180,7 +181,7 @@ def git_state(folder: Path) -> tuple[str | None, bool | None]:
         return subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout
 
     with suppress(OSError, subprocess.CalledProcessError):
-        git("ls-files", "--error-unmatch", "train.py")  # or the repository is only around it
+        git("ls-files", "--error-unmatch", "train.py")  # fails inside some other repository
         is_edited = bool(git("status", "--porcelain", "--untracked-files=no", "."))
         return git("rev-parse", "HEAD").decode().strip(), is_edited
     return None, None

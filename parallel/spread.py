@@ -1,4 +1,4 @@
-"""A network between loading and sharding, of whose layers each rank has only some rows.
+"""Hold a network between loading and sharding: each rank has only some rows of each matrix.
 
 transformers reads just those rows from the files, and they wait in host memory. The parameter
 itself is hollow: it has its shape, dtype and device, and one NaN for storage. The ranks put a
@@ -20,7 +20,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 
 def can_read_rows(skeleton: nn.Module) -> bool:
-    """Not if a weight is computed from other rows in the files, or a rank would get no expert."""
+    """Whether each rank can read just its own rows from the files.
+
+    Not if loading converts or quantizes the weights, or if a rank would get no expert.
+    """
     steps = (getattr(rule, "operations", []) for rule in get_model_conversion_mapping(skeleton))
     only_stacks_experts = all(type(own[0]).__name__ == "MergeModulelist" for own in steps if own)
     enough_experts = all(has_rows_for_all(p) for p in skeleton.parameters() if p.dim() > 2)
@@ -39,7 +42,9 @@ def reading_rows() -> AbstractContextManager[object]:
     mesh = DeviceMesh.from_group(world, "cpu")
 
     def split(_: nn.Module, __: str, module: nn.Module | None) -> None:
-        for name, p in module.named_parameters(recurse=False) if module is not None else ():
+        if module is None:
+            return
+        for name, p in module.named_parameters(recurse=False):
             is_new_matrix = p.is_meta and p.dim() > 1 and not isinstance(p, DTensor)
             if is_new_matrix and has_rows_for_all(p):
                 rows = distribute_tensor(p, mesh, [Shard(0)], src_data_rank=None)
@@ -81,7 +86,7 @@ def is_hollow(tensor: Tensor) -> bool:
 
 
 def gather(parameter: Tensor) -> Tensor:
-    """By broadcasts, which unlike an all-gather need no second copy."""
+    """A hollow parameter's full value. Broadcasts, unlike an all-gather, need no second copy."""
     whole = torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
     for owner, rows in enumerate(whole.chunk(dist.get_world_size())):
         if owner == dist.get_rank():

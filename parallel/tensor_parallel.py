@@ -54,7 +54,7 @@ def planned_size(lm: Any, layer: nn.Module) -> int:
 
 
 def check(lm: Any, layers: list[nn.Module], size: int, name: str) -> None:
-    """Needs only the model's shapes."""
+    """Refuse a model that `size` ranks cannot split. Needs its shapes only, not its weights."""
     text, refusal = lm.config.get_text_config(), f"parallel.tensor={size} cannot split {name}"
     plans = [plan_for(lm, layer) for layer in layers]
     require(
@@ -82,9 +82,11 @@ def problem_with(layer: nn.Module, plan: dict[str, str], size: int) -> str | Non
         is_linear = style.startswith(("colwise", "rowwise"))
         if style not in STYLES or module is None or (is_linear and type(module) is not nn.Linear):
             return f"its plan splits {name} as {style}, for which torch has no style"
-        if is_linear and (width := module.weight.shape[style.startswith("rowwise")]) % size:
-            return f"{name} is {width} wide, which does not divide by {size}"
-        if style == "colwise":  # what lies beside it may see this rank's columns alone
+        if is_linear:
+            width = module.weight.shape[1 if style.startswith("rowwise") else 0]
+            if width % size:
+                return f"{name} is {width} wide, which does not divide by {size}"
+        if style == "colwise":  # the rest of its block may get only this rank's columns as input
             block = name.rpartition(".")[0]
             for other, _ in modules[block].named_parameters(block):
                 if not f"{other}.".startswith(planned):
@@ -114,10 +116,10 @@ def await_sum(_: nn.Module, __: Any, output: Any) -> None:
 
 
 def pooled(body: Callable[[list[Any]], Tensor], pairs: list[Any], group: Any) -> Tensor:
-    """Of the states that `body` gives for all the group's reply tokens, this rank's."""
+    """Run `body` on the pairs of the whole group, and return the states of this rank's replies."""
     parts: list[Any] = [None] * group.size()
     dist.all_gather_object(parts, pairs, group)
-    if any(part != FILLER for part in parts):  # as a padded row, one would cost as much as a reply
+    if any(part != FILLER for part in parts):  # drop fillers: padded, each costs as much as a reply
         parts = [[] if part == FILLER else part for part in parts]
     states = body(list(chain(*parts)))
     if states.requires_grad:
@@ -140,7 +142,9 @@ def weigh_outputs(network: Any, size: int) -> None:
     """
 
     def scale(_: nn.Module, __: Any, outputs: Tensor | tuple[Tensor, ...]) -> None:
-        for output in outputs if isinstance(outputs, tuple) else [outputs]:
+        if not isinstance(outputs, tuple):
+            outputs = (outputs,)
+        for output in outputs:
             if output.requires_grad:
                 output.register_hook(lambda gradient: size * gradient)
 
@@ -149,7 +153,7 @@ def weigh_outputs(network: Any, size: int) -> None:
 
 
 def align_copies(network: Any) -> None:
-    """Each rank has the gradients of what is not split. A GPU may round them differently."""
+    """Copy one rank's gradients of unsplit weights to its group: GPUs may round them unequally."""
     for parameter in network.parameters():
         if parameter.grad is not None and parameter.device_mesh.size() < dist.get_world_size():
             dist.broadcast(parameter.grad.to_local(), group=network.tensor_group, group_src=0)

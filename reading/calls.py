@@ -14,7 +14,8 @@ def type_name(schema: dict[str, Any]) -> str:
 
 
 def kinds_of(schema: dict[str, Any]) -> list[str]:
-    return [kinds] if isinstance(kinds := schema.get("type", []), str) else kinds
+    kinds = schema.get("type", [])
+    return [kinds] if isinstance(kinds, str) else kinds
 
 
 OPEN_CALL, CLOSE_CALL = "<tool_call>", "</tool_call>"
@@ -86,7 +87,7 @@ def tagged_arguments(pattern: re.Pattern[str], text: str) -> dict[str, str]:
 
 
 def checked(name: Any, arguments: Any, schemas: dict[str, Any]) -> Call:
-    """With the names and types that the tool's signature asks for."""
+    """The call with its arguments named and typed as the tool's schema asks, or its problem."""
     if not isinstance(name, str):
         raise ValueError("it names no tool")
     if name not in schemas:
@@ -112,7 +113,8 @@ def named_arguments(text: str, names: list[str]) -> Any:
     if text.startswith("{") and len(names) != 1:
         return json.loads(text, strict=False)
     with suppress(*UNREADABLE):
-        if isinstance(found := json.loads(text, strict=False), dict) and found.keys() <= {*names}:
+        found = json.loads(text, strict=False)
+        if isinstance(found, dict) and found.keys() <= set(names):
             return found
     return dict.fromkeys(names[:1], text) if text else {}
 
@@ -126,7 +128,7 @@ def as_type(value: Any, schema: dict[str, Any]) -> Any:
 
 
 def fits(value: Any, schema: dict[str, Any], depth: int = 0) -> bool:
-    """For the parts of JSON Schema that transformers writes."""
+    """Whether the value matches the schema. Knows only the keywords that transformers writes."""
     if value is None and schema.get("nullable"):
         return True
     if "anyOf" in schema:

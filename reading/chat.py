@@ -38,7 +38,7 @@ def with_last_question(messages: Messages, change: Callable[[str], str]) -> Mess
 
 
 def template_options(tokenizer: Any, entries: Sequence[str]) -> dict[str, Any]:
-    """data.template_args. A template's clock stands still, or a resumed run would be another."""
+    """Parse data.template_args. The date is fixed, so that a resumed run has the same prompts."""
     options: dict[str, Any] = {}
     for name, _, text in (entry.partition("=") for entry in entries):
         options[name] = cli.BOOLEANS.get(text.lower(), text)
@@ -48,13 +48,13 @@ def template_options(tokenizer: Any, entries: Sequence[str]) -> dict[str, Any]:
         today = datetime.fromisoformat(str(options.pop("today", TODAY)))
     except ValueError:
         raise UserError(f"data.template_args: today must be a date like {TODAY}") from None
-    # In the template's text, since transformers lets no function in as a variable.
+    # transformers accepts no function as a variable, so replace the calls in the template's text.
     template = tokenizer.get_chat_template(tools=options.get("tools"))
     dated = CLOCK_CALL.sub(lambda call: json.dumps(today.strftime(call[2])), template)
     return options | {"chat_template": dated}
 
 
-def templated(tokenizer: Any, messages: Messages, args: Sequence[str] = ()) -> str:
+def templated(tokenizer: Any, messages: Messages, args: Sequence[str]) -> str:
     begun = messages[-1]["role"] == "assistant"  # the file has written the reply's first words
     if begun and "think>" in str(tokenizer.chat_template):
         # Qwen3's would put an empty thought before them, and DeepSeek's would drop their own.

@@ -25,11 +25,12 @@ DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
-def code_fields(fields: dict[str, Any], runs_here: bool = True) -> Row:
+def code_fields(fields: dict[str, Any], runs_here: bool) -> Row:
     """`runs_here`: the tests are for our own sandbox, and not for a user's grader."""
     row, tests = problem_parts(fields), from_json(fields.get("tests"))
     parts = row["after"]
-    if isinstance(prompt := fields.get("prompt"), str) and is_starter(prompt):
+    prompt = fields.get("prompt")
+    if isinstance(prompt, str) and is_starter(prompt):
         row["starter"], row["prompt"] = prompt, None  # as in HumanEval, the code's beginning
         complete = f"Complete this function:\n\n```python\n{prompt.strip()}\n```"
         row["question"] = row["question"] or complete
@@ -42,10 +43,11 @@ def code_fields(fields: dict[str, Any], runs_here: bool = True) -> Row:
         parts.append(f"Start from this code:\n\n```python\n{outline}\n```")
     posed += outline
 
+    lines = listed(tests)
     if isinstance(tests, dict) and tests.get("functional"):
         tests = tests["functional"]
-    elif isinstance(lines := listed(tests), list) and all(isinstance(x, str) for x in lines):
-        # MBPP gives no signature otherwise. An only test must not give its result away.
+    elif isinstance(lines, list) and all(isinstance(x, str) for x in lines):
+        # Show one test, since MBPP has no other signature. If it is the only one, hide its result.
         shown = lines[0] if lines[1:] else re.sub(r"(?s)==.*", "== ...", "".join(lines))
         if "\n" not in shown.strip() and "assert" in shown:
             parts.append(f"For example: {shown}")
@@ -56,7 +58,8 @@ def code_fields(fields: dict[str, Any], runs_here: bool = True) -> Row:
         needed = {row["tests"].get("fn_name")}
     else:
         row["tests"] = script(tests, fields, runs_here)
-        if runs_here and (problem := missing_import(row.get("starter", ""), "starter code")):
+        problem = missing_import(row.get("starter", ""), "starter code") if runs_here else None
+        if problem:
             raise Unusable(problem)
         needed = called_names(row["tests"]) - defined_names(row.get("starter", ""))
     if unnamed := sorted(name for name in needed if name and not re.search(rf"\b{name}\b", posed)):
@@ -102,7 +105,7 @@ def function_name(fields: dict[str, Any]) -> str | None:
 
 
 def with_hidden_tests(public: Any, fields: dict[str, Any]) -> dict[str, Any]:
-    """The public ones alone are printed in the question, so a program could repeat them."""
+    """Public and hidden tests together: a program could copy the public ones from the question."""
     hidden = from_json(fields.get("hidden_tests"))
     if isinstance(hidden, str) and hidden.strip():
         try:  # LiveCodeBench's: JSON in a pickle, which is read here but not run
@@ -121,7 +124,7 @@ def with_hidden_tests(public: Any, fields: dict[str, Any]) -> dict[str, Any]:
     return input_output_tests(public, function_name(fields))
 
 
-def input_output_tests(tests: Any, name: str | None = None) -> dict[str, Any]:
+def input_output_tests(tests: Any, name: str | None) -> dict[str, Any]:
     if isinstance(tests, list):
         tests = from_cases(tests, name)
     inputs, outputs = (tests.get(f"{key}s", tests.get(key)) for key in ("input", "output"))
@@ -170,14 +173,18 @@ def script(tests: Any, fields: dict[str, Any], runs_here: bool) -> str:
     if isinstance(tests, str) and is_python(tests):
         if setup := joined_lines(listed(fields.get("setup")) or ""):
             tests = f"{text_of(setup)}\n{tests}"
-        if (name := text_of(fields.get("entry_point"))) and is_python(tests):
+        name = text_of(fields.get("entry_point"))
+        if name and is_python(tests):
             if name.isidentifier() and "class Solution" in text_of(fields.get("starter_code")):
                 name = f"Solution().{name}"
             if "check" in defined_names(tests) and "check" not in reached(tests):
                 tests += f"\n\ncheck({name})\n"
             elif "candidate" in called_names(tests) and name != "candidate":
                 tests = f"candidate = {name}\n{tests}"
-    if problem := problem_with_asserts(tests) or (runs_here and what_cannot_run(tests)):
+    problem = problem_with_asserts(tests)
+    if runs_here and not problem:
+        problem = what_cannot_run(tests)
+    if problem:
         raise Unusable(problem)
     return tests
 
@@ -196,7 +203,7 @@ def problem_with_asserts(tests: Any) -> str | None:
 
 
 def may_test(statement: ast.AST) -> bool:
-    """`assert True` and `assert False` do not, unless a `try` decides whether they are reached."""
+    """Whether it can fail a wrong program. `assert True` or `False` counts only in a `try`."""
     waiting = [statement]
     while waiting:
         node = waiting.pop()
@@ -215,7 +222,7 @@ def may_test(statement: ast.AST) -> bool:
 
 
 def muffles(handler: ast.ExceptHandler) -> bool:
-    """Whether a failed assert would end here."""
+    """Whether this `except` would swallow a failed assert."""
     caught = ast.unparse(handler.type) if handler.type else "Exception"
     fails = re.search(r"\b(raise|assert|exit|fail)", ast.unparse(handler))
     return bool(re.search(r"\b(AssertionError|(Base)?Exception)\b", caught)) and not fails
@@ -242,37 +249,41 @@ def uncalled_tests(tests: str) -> list[str]:
         return []
     called, found = reached(tests), list[str]()
     for name, node in definitions(tests).items():
-        if not isinstance(node, ast.ClassDef):
-            found += [name] * (name.startswith("test") and name not in called)
-        elif any(re.search("TestCase$", b) or b in found for b in map(ast.unparse, node.bases)) or (
-            name.startswith("Test") and name not in called
-        ):
+        if isinstance(node, ast.ClassDef):
+            bases = map(ast.unparse, node.bases)
+            inherits = any(base.endswith("TestCase") or base in found for base in bases)
+            if inherits or (name.startswith("Test") and name not in called):
+                found.append(name)
+        elif name.startswith("test") and name not in called:
             found.append(name)
     return found
 
 
 def missing_import(source: str, part: str) -> str | None:
-    waiting: list[ast.AST] = [parsed(source)] if "import" in source and is_python(source) else []
+    if "import" not in source or not is_python(source):
+        return None
+    waiting: list[ast.AST] = [parsed(source)]
     while waiting:
         node = waiting.pop()
-        waiting += [] if isinstance(node, ast.Try) else ast.iter_child_nodes(node)
+        if not isinstance(node, ast.Try):  # an import in a `try` may be optional
+            waiting += ast.iter_child_nodes(node)
         modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        modules += [node.module or "."] if isinstance(node, ast.ImportFrom) else []
+        if isinstance(node, ast.ImportFrom):
+            modules = [node.module or "."]
         if missing := [name for name in modules if name.partition(".")[0] not in IMPORTABLE]:
             return f"its {part} would import {missing[0]}, but there is the standard library only"
     return None
 
 
 def what_cannot_run(tests: str) -> str | None:
-    """No reply could pass such tests."""
+    """What the tests need that the sandbox lacks, so that no reply could pass them."""
     if problem := missing_import(tests, "tests"):
         return problem
     if missing := sorted(set(re.findall(r"\bpytest\.((?:mark\.)?\w+)", tests)) - PYTEST):
         return f"its tests use pytest.{missing[0]}, which the sandbox lacks"
-    if hooks := [
-        name for name in definitions(tests) if re.fullmatch("setup_(function|module)", name)
-    ]:
-        return f"its tests have a {hooks[0]}, which the sandbox does not call"
+    for name in definitions(tests):
+        if name in ("setup_function", "setup_module"):
+            return f"its tests have a {name}, which the sandbox does not call"
     for test in (definitions(tests)[name] for name in uncalled_tests(tests)):
         for function in ast.walk(test):
             if isinstance(function, ast.FunctionDef) and function.name.startswith("test"):
@@ -286,7 +297,9 @@ def what_cannot_run(tests: str) -> str | None:
 
 def defined_names(source: str) -> set[str]:
     names = set(re.findall(r"\b(?:def|class) +(\w+)", source))
-    for node in ast.walk(parsed(source)) if is_python(source) else ():
+    if not is_python(source):
+        return names
+    for node in ast.walk(parsed(source)):
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
             names.add(node.id)
         elif isinstance(node, ast.arg):
@@ -297,7 +310,7 @@ def defined_names(source: str) -> set[str]:
 
 
 def called_names(tests: str) -> set[str]:
-    """Those that the program has to supply."""
+    """The names that the tests call but do not define: the program has to supply them."""
     calls = [node for node in ast.walk(parsed(tests)) if isinstance(node, ast.Call)]
     checked = [value for call in calls if ast.unparse(call.func) == "check" for value in call.args]
     names = {node.id for node in [*(c.func for c in calls), *checked] if isinstance(node, ast.Name)}

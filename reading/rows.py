@@ -20,7 +20,7 @@ from support import answers
 Row = dict[str, Any]
 Messages = list[dict[str, str]]
 
-MAX_OPENING = 200  # characters
+MAX_OPENING = 200  # characters of a reply that a prompt begins; a longer one is a solution
 WHOLE_NUMBER = re.compile(r"-?[0-9]{1,100}(\.0*)?")
 MAX_WORDS = 12  # of a gold answer
 CLOSING = re.compile(r"(?i).*\banswer(?: is:?|:)[* ]+(.+?)\.?$")
@@ -72,7 +72,7 @@ def listed(value: Any) -> Any:
     value = from_json(value)
     if isinstance(value, str) and re.match(r"\s*(\[\{?|\{)['\"]", value):
         # NumPy prints no commas, and Python would join such texts into one.
-        text = ITEM_END.sub(lambda found: found[1] + "," * bool(found[2]), value)
+        text = ITEM_END.sub(lambda found: found[1] + "," if found[2] else found[1], value)
         faults = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
         with suppress(*faults), warnings.catch_warnings(action="ignore"):
             return ast.literal_eval(text.strip())
@@ -86,13 +86,13 @@ def is_blank(value: Any) -> bool:
 
 
 def is_media(value: Any) -> bool:
-    """Anything but a container's image, such as python:3.11."""
+    """Whether a media column's cell is filled. A Docker image, like python:3.11, is no media."""
     is_name = isinstance(value, str) and re.fullmatch(r"[\w/-]{1,60}:[\w.-]{1,30}", value)
     return not is_blank(value) and not is_name
 
 
 def supplied_prompt(value: Any) -> str | Messages | None:
-    """A list of one user message is the same as its text: either may be finished text already."""
+    """A prompt cell as text or messages, without a final solution. One user turn becomes text."""
     if turns := turns_of(value):
         text = turns[0].get("content")
         if len(turns) == 1 and turns[0].get("role") == "user" and isinstance(text, str):
@@ -112,7 +112,7 @@ def turns_of(value: Any) -> list[Any]:
 
 
 def ends_in_truth(turns: list[Any]) -> bool:
-    """As Open-Reasoner-Zero's conversations do, in a turn without text."""
+    """Open-Reasoner-Zero's conversations end in a turn with a `ground_truth` and no text."""
     return len(turns) > 1 and isinstance(turns[-1], dict) and "ground_truth" in turns[-1]
 
 
@@ -122,18 +122,20 @@ def problem_parts(fields: dict[str, Any]) -> Row:
 
 
 def split_conversation(value: Any) -> tuple[Any, Any, bool]:
-    """Where no column has the answer: the prompt, its last turn's answer, and if that is worked."""
+    """For rows with no answer column: (prompt, last turn's answer, whether that is a solution)."""
     turns = turns_of(value)
     if ends_in_truth(turns):
         truth = turns[-1]["ground_truth"]
         return turns[:-1], truth.get("value") if isinstance(truth, dict) else truth, False
-    if len(turns) > 1 and (last := message_of(turns[-1]))["role"] == "assistant":
-        return turns[:-1], last["content"], True
+    if len(turns) > 1:
+        last = message_of(turns[-1])
+        if last["role"] == "assistant":
+            return turns[:-1], last["content"], True
     return value, None, False
 
 
 def message_of(value: Any) -> dict[str, str]:
-    """In OpenAI's or ShareGPT's form."""
+    """A turn in OpenAI's or ShareGPT's form, as a role and its text."""
     if isinstance(value, dict):
         role = value.get("role") or value.get("from")
         content = value.get("content", value.get("value"))
@@ -152,14 +154,14 @@ def text_of_part(part: Any) -> str:
 
 
 def is_solution(message: dict[str, str]) -> bool:
-    """As in data for supervised training; not the first words of a reply."""
+    """Whether it is the assistant's whole reply, and not first words for the model to continue."""
     text = message["content"]
     is_worked = len(text) > MAX_OPENING or answers.final_answer(text) or answers.last_code(text)
     return message["role"] == "assistant" and bool(is_worked)
 
 
 def without_answer(prompt: Messages, gold: Any) -> str | Messages | None:
-    """Less a last turn that is too short for a solution, but gives the gold answer away."""
+    """Drop a last assistant turn that is too short for a solution but gives the answer away."""
     text = prompt[-1]["content"].rstrip()
     if len(prompt) < 2 or prompt[-1]["role"] != "assistant" or text[-1:] in ":>,":
         return prompt
@@ -176,7 +178,8 @@ def question_in(prompt: str | Messages | None) -> str:
 def whole_number(value: Any) -> int:
     if type(value) is int:
         return value
-    if not WHOLE_NUMBER.fullmatch(text := text_of(value)):
+    text = text_of(value)
+    if not WHOLE_NUMBER.fullmatch(text):
         raise Unusable(f"{text!r:.60} is no whole number")
     return int(text.partition(".")[0])
 
@@ -195,7 +198,7 @@ def countdown_fields(fields: dict[str, Any]) -> Row:
 
 
 def gold_answers(value: Any, task: str, semicolons: bool, config: Config) -> str | list[str]:
-    """Of a list of texts, any one is right. A list of numbers may as well be one vector."""
+    """A list of texts holds alternative answers. A list of numbers does not: it may be a vector."""
     several = listed(value)
     if not (isinstance(several, list) and {type(item) for item in several} == {str}):
         return gold_answer(value, task, semicolons, config)
@@ -259,8 +262,12 @@ def own_reply(cells: dict[str, Any], mapped: dict[str, str], has_gold: bool) -> 
     chats = [*CHATS, "prompt", mapped.get("prompt")]  # these hold a reply only as a last turn
     taken = set(mapped.values()) - {mapped.get("prompt"), mapped.get("answer")}
     usual = [key for key in (*CHATS, *REPLY_COLUMNS, *chats) if key and key not in taken]
-    for key in filter(names.__contains__, [mapped["reply"]] if "reply" in mapped else usual):
-        value, is_chosen = cells[names[key]], "reply" in mapped
+    is_chosen = "reply" in mapped
+    candidates = [mapped["reply"]] if is_chosen else usual
+    for key in candidates:
+        if key not in names:
+            continue
+        value = cells[names[key]]
         turns = turns_of(value)
         if turns and turns[0].keys() & {"role", "from"}:
             text = last_reply(turns)
@@ -288,7 +295,8 @@ def last_reply(turns: list[Any]) -> str:
     if not turns or ends_in_truth(turns) or message_of(turns[-1])["role"] != "assistant":
         return ""
     thought = text_of(next(filter(None, map(turns[-1].get, THOUGHTS)), None))
-    return f"<think>\n{thought}\n</think>\n\n" * bool(thought) + message_of(turns[-1])["content"]
+    text = message_of(turns[-1])["content"]
+    return f"<think>\n{thought}\n</think>\n\n{text}" if thought else text
 
 
 def ends_in_reply(value: Any) -> bool:
@@ -353,9 +361,9 @@ def readings(answer: Any, choices: Choices) -> dict[str, int]:
 
 
 def choice_reading(rows: Iterable[tuple[Any, Choices]]) -> str:
-    """What a file's answers are, as data.choice_answers would say it, where they are no labels."""
-    pairs = [(answer, found) for answer, choices in rows if (found := readings(answer, choices))]
-    pairs = [(answer, found) for answer, found in pairs if "label" not in found]
+    """Infer data.choice_answers (from_0, from_1 or text) from the answers that are not labels."""
+    pairs = [(answer, readings(answer, choices)) for answer, choices in rows]
+    pairs = [(answer, found) for answer, found in pairs if found and "label" not in found]
     fitting = [name for name in ("from_0", "from_1", "text") if all(name in f for _, f in pairs)]
     # In MMLU the answer is an integer, and the choices, often numbers too, are text.
     is_typed = all(type(answer) is int for answer, _ in pairs)
@@ -371,7 +379,8 @@ def choice_reading(rows: Iterable[tuple[Any, Choices]]) -> str:
 def right_choice(answer: Any, choices: Choices, reading: str) -> int:
     found = readings(answer, choices)
     name = choice_reading([(answer, choices)]) if reading == "auto" else reading
-    for key in (name, "label") if name == "text" else ("label", name):
+    preferred = ("text", "label") if name == "text" else ("label", name)
+    for key in preferred:
         if key in found:
             return found[key]
     raise Unusable(f"its answer, {answer!r:.60}, is none of its choices")

@@ -66,7 +66,7 @@ def last_box(reply: str) -> Found | None:
     for part in BOX_PARTS.finditer(reply):
         if part[0] == "}":
             box = opened.pop() if opened else None
-            if box and not BLANK.fullmatch(reply, box.end(), part.start()):  # as a prompt has it
+            if box and not BLANK.fullmatch(reply, box.end(), part.start()):  # skip an empty box
                 is_near = 0 < box.start() - end < 20
                 if not (is_near and BETWEEN_BOXES.fullmatch(reply, end, box.start())):
                     listed = []
@@ -74,9 +74,10 @@ def last_box(reply: str) -> Found | None:
                 end = part.end()
         elif part[0] != "\\{" and part[0].endswith("{"):
             opened.append(None if part[0] == "{" else part)
-    if not listed and (bare := BARE_BOX.search(reply)):
-        return bare.end(), bare[1]
-    return (end, ", ".join(dict.fromkeys(reply[a:b] for a, b in listed))) if listed else None
+    if listed:
+        return end, ", ".join(dict.fromkeys(reply[a:b] for a, b in listed))
+    bare = BARE_BOX.search(reply)
+    return (bare.end(), bare[1]) if bare else None
 
 
 def last_hashes(reply: str) -> Found | None:
@@ -95,16 +96,19 @@ def is_heading(text: str) -> bool:
 
 def last_answer_line(reply: str) -> Found | None:
     """What follows `Answer:`, as DAPO's prompts ask, on that line or the next."""
-    for found in list(ANSWER_LINE.finditer(reply))[-1:]:
-        text = reply[found.end() :].partition("\n")[0].partition(CLOSE)[0]
-        if any(map(str.isalnum, text)) and not any(mark in text for mark in (OPEN, "\\boxed")):
-            return found.end() + len(text), text
+    starts = [found.end() for found in ANSWER_LINE.finditer(reply)]
+    if not starts:
+        return None
+    text = reply[starts[-1] :].partition("\n")[0].partition(CLOSE)[0]
+    if any(map(str.isalnum, text)) and not any(mark in text for mark in (OPEN, "\\boxed")):
+        return starts[-1] + len(text), text
     return None
 
 
 def is_remark(text: str) -> bool:
-    """More words than a number's unit."""
-    return len(PROSE.findall(text)) > 2 * text.lstrip("*$ -")[:1].isdigit()
+    """Whether it has words, beyond the two that may follow a number as its unit."""
+    unit_words = 2 if text.lstrip("*$ -")[:1].isdigit() else 0
+    return len(PROSE.findall(text)) > unit_words
 
 
 def final_answer(reply: str) -> str | None:
@@ -112,15 +116,17 @@ def final_answer(reply: str) -> str | None:
     answer = None
     for _ in range(4):
         text = reply if answer is None else answer
-        found = [item for find in (last_tags, last_box) if (item := find(text))]
-        # Words after these two marks are as often a heading or a remark: they count only alone.
+        found = [item for item in (last_tags(text), last_box(text)) if item]
+        # Words after #### or `Answer:` may be a heading or a remark, so any other mark wins.
         in_words: list[Found] = []
         for item, is_wordy in (
             (last_hashes(text), is_heading),
             (last_answer_line(text), is_remark),
         ):
-            if item:
-                (in_words if is_wordy(item[1]) else found).append(item)
+            if item and is_wordy(item[1]):
+                in_words.append(item)
+            elif item:
+                found.append(item)
         if not found and not in_words:
             break
         answer = max(found or in_words)[1].strip()
@@ -177,7 +183,7 @@ def marks_asked(prompt: str, is_code: bool = False) -> list[str]:
         for match in re.finditer(pattern, prompt)
     )
     marks = list(dict.fromkeys(found))
-    # Where the prompt ends in its examples' label, a reply does not write that again.
+    # A few-shot prompt may end in "Answer:" itself. Then the reply is the bare answer.
     return [
         SLOT if mark.lower() == f"answer: {SLOT}" and prompt.rstrip().endswith(mark[:7]) else mark
         for mark in marks

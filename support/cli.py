@@ -60,7 +60,7 @@ def read_command_line(
 
 
 def evaluation_arguments(args: Sequence[str]) -> list[str]:
-    """With no CONFIG, a model in a run folder has that run's settings, and others have `custom`."""
+    """Given model.path and no CONFIG, add one: its run's config.yaml, or else `custom`."""
     paths = [arg.removeprefix("model.path=") for arg in args if arg.startswith("model.path=")]
     if not paths or any("=" not in arg or os.path.isfile(arg) for arg in args):
         return list(args)
@@ -82,7 +82,7 @@ def is_checkpoint(path: str | None) -> bool:
 
 
 def is_run_config(path: Path) -> bool:
-    """An editor may have saved it in another encoding, or a YAML tool without its comment."""
+    """Whether a run wrote this file: it has the header, in any encoding, or checkpoints nearby."""
     if not path.is_file():
         return False
     headers = map(RUN_HEADER.encode, ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le"))
@@ -103,13 +103,13 @@ def portable(key: str, value: Any) -> Any:
 
 
 def existing_path(value: str) -> str | None:
-    """It may be followed by a function, or by a data set's subset and split."""
+    """The part of `value` that exists on disk, without any :function, :subset or @split."""
     paths = [value, value.rpartition(":")[0], re.split("[:@]", value)[0], value.rpartition("@")[0]]
     return next((path for path in paths if os.path.exists(os.path.expanduser(path))), None)
 
 
 def relocated(value: Any) -> Any:
-    """A run's path that is gone, as found from here: the whole project may have moved."""
+    """If a run's absolute path is gone, look for its tail from here: the project may have moved."""
     if isinstance(value, list):
         return list(map(relocated, value))
     if value and os.path.isabs(value) and not existing_path(value):
@@ -155,7 +155,7 @@ def load_config(args: Sequence[str]) -> Config:
     config, paths = Config(), list(map(find_config, names))
     overlays = [path for path in paths if path.resolve().parent == (RECIPES / "algo").resolve()]
     overlay = f"algo/{overlays[-1].stem}" if overlays else None
-    fits: list[dict[str, Any]] = []
+    fits: list[dict[str, Any]] = []  # from `under`: applied last, unless a later setting clashes
     for path in paths:
         try:
             tree = parse_yaml(readers.decode(path.read_bytes()))
@@ -171,27 +171,34 @@ def load_config(args: Sequence[str]) -> Config:
         key, text = override.split("=", 1)
         assign(config, key, parse_override(key, text))
         fits = [fit for fit in fits if key not in fit]
-    for key, value in (item for fit in fits for item in fit.items()):
-        assign(config, key, value)
+    for fit in fits:
+        for key, value in fit.items():
+            assign(config, key, value)
     validate(config)
     return config
 
 
 def fits_for(overlay: str | None, under: Any, is_recipe: bool) -> Iterator[dict[str, Any]]:
-    """A file's `under`, by section. Each holds whole or not at all, as a batch's shape must."""
+    """The settings that a file's `under` gives for this overlay, as one dict for each section.
+
+    A section is applied whole or not at all, because the sizes of a batch depend on each other.
+    """
     require(isinstance(under, dict), "under takes lines like `algo/ppo: {optim.lr: 1e-4}`")
     for names, changes in under.items():
-        for name in () if is_recipe else names.split():  # a fork may have deleted an overlay
-            require(name.startswith("algo/") and name in recipes(), f"under: no overlay is {name}")
+        if not is_recipe:  # a recipe may name an overlay that a fork has deleted
+            for name in names.split():
+                is_overlay = name.startswith("algo/") and name in recipes()
+                require(is_overlay, f"under: no overlay is {name}")
         sections, trial = defaultdict[str, dict[str, Any]](dict), Config()
         for key, value in flatten(changes):
-            assign(trial, key, value)
+            assign(trial, key, value)  # only to check it
             sections[key.partition(".")[0]][key] = value
-        yield from sections.values() if overlay in names.split() else ()
+        if overlay in names.split():
+            yield from sections.values()
 
 
 def checked_config(given: Config | Sequence[str], tasks: Collection[str] = ()) -> Config:
-    """From command-line words; or a copy of a Config, which is read as a file of it would be."""
+    """A new Config from command-line words, or from a Config that is checked as a file would be."""
     if is_dataclass(given):
         config = Config()
         for key, value in flatten(as_text(given)):
@@ -218,7 +225,7 @@ def checked_config(given: Config | Sequence[str], tasks: Collection[str] = ()) -
 
 
 def as_text(value: Any) -> Any:
-    """A config or a part of one, as `parse_yaml` would give it. Mistyped attributes come along."""
+    """A config or a part of one, as `parse_yaml` would give it. Keeps misspelled attributes."""
     if is_dataclass(value):
         return {name: as_text(item) for name, item in vars(value).items()}
     if isinstance(value, list | tuple):
@@ -361,7 +368,7 @@ def convert(key: str, value: Any, kind: Any) -> Any:
     return converted
 
 
-def help_text(args: Sequence[str], script: str, tasks: Collection[str] = ()) -> str:
+def help_text(args: Sequence[str], script: str, tasks: Collection[str]) -> str:
     chosen = " ".join(args) or "tiny"
     listed = textwrap.fill("Recipes: " + ", ".join(recipes()), 96)
     lines = [USAGE.format(script=script, recipes=listed, chosen=chosen)]
@@ -370,7 +377,8 @@ def help_text(args: Sequence[str], script: str, tasks: Collection[str] = ()) -> 
         changed = f"   ({chosen}: {json.dumps(values[key])})" if values[key] != default else ""
         text = spec.metadata["text"]
         choices = get_args(spec.type) if get_origin(spec.type) is Literal else ()
-        if options := tasks if key == "data.task" else choices:
+        options = tasks if key == "data.task" else choices
+        if options:
             text += f". One of: {', '.join(options)}"
         lines.append(f"  {key}={json.dumps(default)}{changed}")
         lines.append(textwrap.indent(textwrap.fill(text, 90), " " * 6))

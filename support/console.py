@@ -1,4 +1,4 @@
-"""What a run shows on the screen, and its clocks. Only the first rank of each world speaks."""
+"""What a run shows on the screen, and its clocks. Only rank 0 of a process group prints."""
 
 import os
 import sys
@@ -39,7 +39,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 def end_now(problem: str) -> None:
-    """From another thread, when the main one may be where no exception reaches it."""
+    """Exit from a background thread, since the main one may be stuck in a blocking call."""
     print(printable(f"error: {problem}"), file=sys.stderr, flush=True)
     os._exit(1)
 
