@@ -34,7 +34,7 @@ from support.console import Progress, quoted, say, transcript
 from tasks import task_named
 
 STEPS_WITHOUT_SIGNAL = 5
-WINDOW = 20  # steps, whose means are compared to find a collapse
+WINDOW = 20  # a collapse is found by comparing means over this many steps
 WATCHED = ("reward/accuracy", "reward/format", "reward/mean", "reward/tied_groups", "entropy")
 MAX_NON_FINITE_STEPS = 5
 MAX_HEALTHY_GAP = 0.05  # bf16 rounding gives about 0.01; dropout or stale weights, 0.3 and more
@@ -47,29 +47,44 @@ STATUS = {
     "reply/length": "length {:.0f}",
     "reply/turns": "turns {:.1f}",
 }
+SUMMARY = {
+    "eval/accuracy": "held-out accuracy",
+    "reward/accuracy": "training accuracy",
+    "eval/loss": "held-out loss",
+    "sft/loss": "training loss",
+    "teacher/kl": "KL to the teacher",
+}
 PANELS = {
     "reward/accuracy": "Accuracy",
     "reward/mean": "Reward",
     "reply/length": "Reply length (tokens)",
     "entropy": "Entropy (nats a token)",
 }
+# A run that logs one of these plots it in place of the reward.
 TAUGHT = {"sft/loss": "Loss (nats a token)", "teacher/kl": "KL to the teacher (nats a token)"}
 
 
 @distributed.main_only
 def rewind(run: Path, step: int) -> None:
-    """Drop what was logged after the checkpoint at `step` (0: none). It is about to be redone."""
-    last_kept = step or -1
+    """Drop what was logged after the checkpoint at `step`, since it is about to be redone."""
+    last_kept = step if step > 0 else -1  # without a checkpoint, step 0's evaluation goes too
     metrics = run / "metrics.jsonl"
     lines = metrics.read_bytes().splitlines(keepends=True) if metrics.exists() else []
-    records = [r if is_metrics(r := read_line(line) or {}) else {} for line in lines]
-    pairs = zip(lines, records, strict=True)
-    if damaged := [line for line, r in pairs if "step" not in r and line.strip() and b"\n" in line]:
-        with (aside := run / "metrics.jsonl.damaged").open("ab") as file:
+    kept, damaged = [], []
+    for line in lines:
+        record = read_line(line)
+        if record and is_metrics(record):
+            if record["step"] <= last_kept:
+                kept.append(record)
+        elif line.strip() and line.endswith(b"\n"):  # a last line that a crash cut off is dropped
+            damaged.append(line)
+    if damaged:
+        aside = run / "metrics.jsonl.damaged"
+        with aside.open("ab") as file:
             file.writelines(damaged)
         say(f"warning: {len(damaged)} damaged line(s) of {metrics} were moved to {aside.name}")
     with replacing(metrics) as path:
-        write_lines(path, (r for r in records if r.get("step", math.inf) <= last_kept))
+        write_lines(path, kept)
     cut_after(run / "samples.jsonl", last_kept)
     for path in run.glob("eval/*.jsonl"):
         named = re.fullmatch(r"(?:step|sampled)-([0-9]+)", path.stem)
@@ -80,29 +95,33 @@ def rewind(run: Path, step: int) -> None:
 
 
 def is_metrics(record: Record) -> bool:
-    """A user may have added a note, but what is plotted must be numbers."""
+    """Whether it has a step, and numbers in all that is plotted. Other keys may hold anything."""
     keys = (*PANELS, *TAUGHT, *WATCHED, "eval/accuracy", "eval/loss", "grad_norm")
-    return all(isinstance(record.get(key), int | float | None) for key in keys)
+    return "step" in record and all(isinstance(record.get(key), int | float | None) for key in keys)
 
 
 def cut_after(path: Path, step: int) -> None:
-    """From the end backwards, since this log can be larger than the memory."""
+    """Drop the lines after `step`. Reads from the end, since the file can be larger than memory."""
     with path.open("a+b") as file:
-        if end := file.tell():
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-                while end:
-                    start = text.rfind(b"\n", 0, end - 1) + 1
-                    line = text[start:end]
-                    if (read_line(line) or {}).get("step", math.inf) <= step:
-                        break
-                    end = start
-            file.truncate(end)
-            file.write(b"\n" * (end > 0 and not line.endswith(b"\n")))
+        end = file.tell()
+        if end == 0:
+            return
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            while end > 0:
+                start = text.rfind(b"\n", 0, end - 1) + 1
+                line = text[start:end]
+                record = read_line(line) or {}
+                if record.get("step", math.inf) <= step:
+                    break
+                end = start
+        file.truncate(end)
+        if end > 0 and not line.endswith(b"\n"):
+            file.write(b"\n")
 
 
 def has_signal(metrics: Record, config: Config) -> bool:
     """Whether the step's rewards could tell one reply from another."""
-    if not config.algo.uses_rewards or config.teacher.path:  # every token has a signal
+    if not config.algo.uses_rewards or config.teacher.path:  # these learn without rewards
         return True
     if metrics.get("sampling/kept_groups") == 0:
         return False
@@ -129,31 +148,73 @@ def no_signal_cause(metrics: Record) -> str:
     return "a prompt's replies are all alike. Raise algo.entropy_coef or lower optim.lr"
 
 
-def signs_of_collapse(history: np.ndarray, config: Config, is_stuck: bool) -> list[str]:
-    """`history` is (steps, WATCHED). Once rewards teach nothing, less evidence is enough."""
-    recent, rollout = STEPS_WITHOUT_SIGNAL if is_stuck else WINDOW, config.rollout
-    if len(history) <= recent:
+def mean_of(steps: list[Record], key: str) -> float:
+    return float(np.mean([record[key] for record in steps]))
+
+
+def span_of(steps: list[Record]) -> str:
+    first, last = steps[0]["step"], steps[-1]["step"]
+    return f"at step {first}" if first == last else f"in steps {first}-{last}"
+
+
+def fall(key: str, form: str, earlier: list[Record], recent: list[Record]) -> str:
+    """For example, "entropy fell from 0.50 at step 1 to 0.20 in steps 21-40"."""
+    before = f"{mean_of(earlier, key):{form}} {span_of(earlier)}"
+    now = f"{mean_of(recent, key):{form}} {span_of(recent)}"
+    return f"{key} fell from {before} to {now}"
+
+
+def signs_of_collapse(history: list[Record], config: Config, is_stuck: bool) -> list[str]:
+    """What has halved in the latest steps, in words.
+
+    `is_stuck` says that their rewards taught nothing, and then less evidence is enough.
+    """
+    count = STEPS_WITHOUT_SIGNAL if is_stuck else WINDOW
+    if len(history) <= count:
         return []
-    before, now = history[:-recent], history[-recent:].mean(axis=0)
-    # The first step is a stretch of its own, since one step can do all the harm.
-    stretches = [before[:1], *np.split(before, range(WINDOW, len(before), WINDOW))]
-    ten_replies = 10 / (rollout.prompts * rollout.samples)  # fewer successes may be a fluke
+    earlier, recent = history[:-count], history[-count:]
+    first = history[0]
+    # The first step is also a window of its own, since a single update can do all the harm.
+    windows = [[first]]
+    for start in range(0, len(earlier), WINDOW):
+        windows.append(earlier[start : start + WINDOW])
+
+    # A window with few successes may be luck. It counts if they add up to 100 groups' worth of
+    # replies, or in a stuck run to 10 replies. Both are given as shares of one step's replies.
+    rollout = config.rollout
+    ten_replies = 10 / (rollout.prompts * rollout.samples)
     enough = ten_replies if is_stuck else 100 / rollout.prompts
     signs = []
-    for column, name in enumerate(["accuracy", "format"]):
-        shares = (stretch[:, column] for stretch in stretches)
-        best = max((own.mean() for own in shares if own.sum() >= enough), default=0)
-        if now[column] < best / 2:
-            signs.append(f"{name} fell from {best:.0%} to {now[column]:.0%}")
+    for key in ("reward/accuracy", "reward/format"):
+        counted = [steps for steps in windows if sum(record[key] for record in steps) >= enough]
+        if counted:
+            best = max(counted, key=lambda steps: mean_of(steps, key))
+            if mean_of(recent, key) < mean_of(best, key) / 2:
+                signs.append(fall(key, ".0%", best, recent))
 
-    accuracy, _, reward, tied, entropy = now
-    first_accuracy, _, first_reward, first_tied, first_entropy = before[0]
-    is_no_better = first_accuracy >= ten_replies and reward <= first_reward
-    is_rigid = 0 < accuracy < 1 if is_stuck else is_no_better and 1 - tied <= (1 - first_tied) / 2
-    if entropy < first_entropy / 2 and (signs or is_rigid):
-        signs.append(f"entropy fell from {first_entropy:.2f} to {entropy:.2f}")
-        signs += [f"in {tied:.0%} of groups the rewards are all alike"] * (rollout.samples > 1)
+    # Entropy also falls in a healthy run, so it counts only beside another sign, or in a stall.
+    tied = mean_of(recent, "reward/tied_groups")
+    if is_stuck:  # some problems are always solved, and the others never
+        has_stalled = 0 < mean_of(recent, "reward/accuracy") < 1
+    else:
+        began_with_successes = first["reward/accuracy"] >= ten_replies
+        is_no_better = mean_of(recent, "reward/mean") <= first["reward/mean"]
+        untied_groups_halved = 1 - tied <= (1 - first["reward/tied_groups"]) / 2
+        has_stalled = began_with_successes and is_no_better and untied_groups_halved
+    if mean_of(recent, "entropy") < first["entropy"] / 2 and (signs or has_stalled):
+        signs.append(fall("entropy", ".2f", [first], recent))
+        if rollout.samples > 1:
+            signs.append(f"in {tied:.0%} of those steps' groups the rewards are all alike")
     return signs
+
+
+def show_sample(step: int, group: Group) -> None:
+    shown = group[0]
+    keys = [key for key in task_named(shown.row["task"]).fields if key in shown.row]
+    problem = ", ".join(f"{key} {shown.row[key]!r:.150}" for key in keys)
+    reward = f", reward {shown.score.reward:g}" if shown.score.applies else ""
+    say(f"step {step} sample: {problem}{reward}")
+    say(transcript(shown.turns) or quoted(shown.text))
 
 
 class Log:
@@ -162,16 +223,20 @@ class Log:
     def __init__(self, run: Path, config: Config, start: int) -> None:
         self.run, self.config = run, config
         rewind(run, start)
-        is_main = distributed.rank() == 0
-        self.board: Any = is_main and config.log.tensorboard and start_tensorboard(run, start)
-        self.wandb: Any = is_main and config.log.wandb and start_wandb(run, config)
+        self.steps_without_signal = self.non_finite_steps = 0
+        self.warned_of_gap = self.warned_of_collapse = False
+        self.watched: list[Record] = []  # each step's WATCHED metrics, also from before a resume
+        self.board: Any = None
+        self.wandb: Any = None
+        if distributed.rank() == 0:
+            if config.log.tensorboard:
+                self.board = start_tensorboard(run, start)
+            if config.log.wandb:
+                self.wandb = start_wandb(run, config)
+            for record in read_lines(run / "metrics.jsonl"):
+                self.watch(record["step"], record)
         self.progress = Progress(start, config.steps)
         self.last_plot = time.monotonic()
-        self.steps_without_signal = self.non_finite_steps = 0
-        self.watch_gap = self.watch_collapse = True
-        self.watched: list[list[float]] = []
-        for record in read_lines(run / "metrics.jsonl") if is_main else ():
-            self.watch(record)
 
     def __enter__(self) -> "Log":
         return self
@@ -181,10 +246,11 @@ class Log:
         if self.board:
             self.board.close()
         if self.wandb:
-            self.wandb.finish(exit_code=int(error_type is not None))
+            self.wandb.finish(exit_code=0 if error_type is None else 1)
+        saved = self.run / "config.yaml"
         if error_type is None:
             self.show_summary()
-        elif (saved := self.run / "config.yaml").exists():
+        elif saved.exists():
             say(f'Stopped. To resume, give train.py the arguments "{saved}" "out={self.run}"')
 
     def write(self, step: int, metrics: Record) -> None:
@@ -197,7 +263,7 @@ class Log:
         return any(key.startswith("eval/") for key in keys)
 
     def add_evaluation(self, step: int, metrics: Record) -> None:
-        """To the step's line, which was written before it so that a checkpoint need not wait."""
+        """Add to the step's line, which is written first so that its checkpoint need not wait."""
         if distributed.rank() == 0:
             history = {record["step"]: record for record in read_lines(self.run / "metrics.jsonl")}
             history[step] = history.get(step, {"step": step}) | metrics
@@ -206,8 +272,9 @@ class Log:
         self.track(step, metrics)
 
     def track(self, step: int, metrics: Record) -> None:
-        for name, value in metrics.items() if self.board else ():
-            self.board.add_scalar(name, value, step)
+        if self.board:
+            for name, value in metrics.items():
+                self.board.add_scalar(name, value, step)
         if self.wandb:
             self.wandb.log({"step": step, **metrics})
 
@@ -217,14 +284,10 @@ class Log:
         self.stop_if_diverged(step, metrics)
         if distributed.rank() != 0:
             return
-        if (every := self.config.log.show_every) and step % every == 0:
-            shown = groups[0][0]
-            keys = [key for key in task_named(shown.row["task"]).fields if key in shown.row]
-            posed = ", ".join(f"{key} {shown.row[key]!r:.150}" for key in keys)
-            paid = f", reward {shown.score.reward:g}" if shown.score.applies else ""
-            say(f"step {step} sample: {posed}{paid}")
-            say(transcript(shown.turns) or quoted(shown.text))
-        self.warn(metrics)
+        every = self.config.log.show_every
+        if every and step % every == 0:
+            show_sample(step, groups[0])
+        self.warn(step, metrics)
         status = (text.format(metrics[key]) for key, text in STATUS.items() if key in metrics)
         self.progress.advance(step, ", ".join(status))
         if time.monotonic() - self.last_plot > SECONDS_BETWEEN_PLOTS:
@@ -245,22 +308,27 @@ class Log:
             "Try model.dtype=fp32, or a new run with a lower optim.lr",
         )
 
-    def watch(self, metrics: Record) -> None:
-        if all(metrics.get(key) is not None for key in WATCHED):
-            self.watched.append([metrics[key] for key in WATCHED])
+    def watch(self, step: int, metrics: Record) -> None:
+        watched = {key: metrics.get(key) for key in WATCHED}
+        if None not in watched.values():
+            self.watched.append({"step": step, **watched})
 
-    def warn(self, metrics: Record) -> None:
-        self.watch(metrics)
+    def warn(self, step: int, metrics: Record) -> None:
+        self.watch(step, metrics)
         signal = has_signal(metrics, self.config)
         self.steps_without_signal = 0 if signal else self.steps_without_signal + 1
         if self.steps_without_signal == STEPS_WITHOUT_SIGNAL:
             cause = self.collapse(metrics, is_stuck=True) or no_signal_cause(metrics)
             say(f"warning: rewards have taught nothing for {STEPS_WITHOUT_SIGNAL} steps: {cause}")
-        is_due = self.watch_collapse and self.watched and len(self.watched) % WINDOW == 0
-        if is_due and (collapse := self.collapse(metrics, is_stuck=False)):
-            say(f"warning: {collapse}")
-        if (gap := metrics.get("logprob_gap", 0)) > MAX_HEALTHY_GAP and self.watch_gap:
-            self.watch_gap = False
+
+        if len(self.watched) % WINDOW == 0 and not self.warned_of_collapse:
+            collapse = self.collapse(metrics, is_stuck=False)
+            if collapse:
+                say(f"warning: {collapse}")
+
+        gap = metrics.get("logprob_gap", 0)
+        if gap > MAX_HEALTHY_GAP and not self.warned_of_gap:
+            self.warned_of_gap = True
             remedy = "model.dtype=fp32" if self.config.rollout.lag else "algo.importance_cap=2"
             say(
                 f"warning: the sampler's and the trainer's log-probs are {gap:.2f} apart "
@@ -268,14 +336,12 @@ class Log:
             )
 
     def collapse(self, metrics: Record, is_stuck: bool) -> str | None:
-        signs = signs_of_collapse(np.array(self.watched), self.config, is_stuck)
-        if not signs or metrics.get("reward/errors"):  # a failing grader looks the same
+        """The text of a warning, if there are signs. It gives no cause: many have these signs."""
+        signs = signs_of_collapse(self.watched, self.config, is_stuck)
+        if not signs or metrics.get("reward/errors"):  # a failing grader lowers accuracy too
             return None
-        self.watch_collapse, algo = False, self.config.algo
-        advice = f"Start anew with a lower optim.lr than {self.config.optim.lr:g}"
-        if (updates := algo.minibatches * algo.epochs) > 1:
-            advice += f", at which each step makes {updates} updates"
-        return f"the policy has collapsed: {', '.join(signs)}. {advice}, or with algo.entropy_coef"
+        self.warned_of_collapse = True
+        return f"the policy may have collapsed: {'; '.join(signs)}. See docs/curves.md"
 
     def plot(self) -> None:
         if distributed.rank() == 0:
@@ -287,17 +353,18 @@ class Log:
         history = read_lines(self.run / "metrics.jsonl")
         minutes = (time.monotonic() - self.progress.began) / 60
         say(f"\nFinished: {self.config.steps - self.progress.start} steps in {minutes:.1f} min")
-        labels = {"eval/accuracy": "held-out accuracy", "reward/accuracy": "training accuracy"}
-        labels |= {"eval/loss": "held-out loss", "sft/loss": "training loss"}
-        for key, label in (labels | {"teacher/kl": "KL to the teacher"}).items():
+        for key, label in SUMMARY.items():
             form = ".1%" if key.endswith("accuracy") else ".3f"
-            if points := [f"{y:{form}} at step {x:.0f}" for x, y in series(history, key).T]:
+            points = [f"{y:{form}} at step {x:.0f}" for x, y in series(history, key).T]
+            if points:
                 say(f"  {label:18} {points[0]} -> {points[-1]}")
-        if best := read_json(self.run / BEST):
+        best = read_json(self.run / BEST)
+        if best:
             say(f"  best checkpoint    {self.run / best['checkpoint']}, at {best['accuracy']:.1%}")
             say(f"                     {OPTIMISTIC}")
-        if peaks := [peak for peak in distributed.gather([memory.peak_bytes()]) if peak]:
-            say(f"  peak memory        {memory.readable(max(peaks))} a rank")
+        peak = max(distributed.gather([memory.peak_bytes() or 0]))
+        if peak:
+            say(f"  peak memory        {memory.readable(peak)} a rank")
         say(f"  curves             {self.run / 'curves.png'}")
         say(f"  model              {self.run / 'final'}")
 
@@ -306,7 +373,7 @@ def trailing_mean(values: np.ndarray, window: int) -> list[float]:
     return [values[max(0, end - window) : end].mean() for end in range(1, len(values) + 1)]
 
 
-def plot_curves(history: list[dict[str, Any]], path: Path) -> None:
+def plot_curves(history: list[Record], path: Path) -> None:
     figure = Figure(figsize=(9, 5.5), layout="constrained")  # no pyplot, so no display is needed
     panels = figure.subplots(2, 2, sharex=True).flatten()
     shown = list(PANELS.items())
@@ -339,7 +406,8 @@ def plot_curves(history: list[dict[str, Any]], path: Path) -> None:
 
 def check_trackers(config: Config) -> None:
     for name, is_on in {"tensorboard": config.log.tensorboard, "wandb": config.log.wandb}.items():
-        require(not is_on or importlib.util.find_spec(name), f"log.{name}: pip install {name}")
+        if is_on:
+            require(importlib.util.find_spec(name), f"log.{name}: pip install {name}")
     if config.log.wandb:
         distributed.main_only(log_in_to_wandb)()
 
@@ -356,8 +424,9 @@ def log_in_to_wandb() -> None:
 def start_tensorboard(run: Path, start: int) -> Any:
     from torch.utils.tensorboard import SummaryWriter
 
-    # What was logged after the checkpoint is about to be redone, and is hidden.
-    return SummaryWriter(str(run / "tensorboard"), purge_step=start and start + 1)
+    # Hide what was logged after the checkpoint, since it is about to be redone.
+    first_redone = start + 1 if start > 0 else 0
+    return SummaryWriter(str(run / "tensorboard"), purge_step=first_redone)
 
 
 def start_wandb(run: Path, config: Config) -> Any:
@@ -376,5 +445,6 @@ def start_wandb(run: Path, config: Config) -> Any:
         config=asdict(config),
         allow_val_change=True,
     )
-    tracker.define_metric("*", step_metric="step")  # its own step cannot go back to a checkpoint
+    # Plot against our step: W&B's own counter cannot go back when a run resumes from a checkpoint.
+    tracker.define_metric("*", step_metric="step")
     return tracker

@@ -1,12 +1,11 @@
 import json
 import statistics
 
-import numpy as np
 import pytest
-from helpers import metrics_of, read_jsonl, run_training
+from helpers import metrics_of, read_jsonl, run_training, write_jsonl
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from harness.log import signs_of_collapse
+from harness.log import WATCHED, Log, signs_of_collapse
 from support import cli
 
 
@@ -52,24 +51,35 @@ def test_samples_are_whole_groups_with_what_was_made_of_each_reply(job, tmp_path
 
 
 @pytest.mark.parametrize("overlay", ["algo/dr_grpo", "algo/gspo"])
-def test_a_collapse_is_named_and_its_cause(overlay, job, capsys):
-    run_training(*job, overlay, "optim.lr=0.1", "rollout.prompts=16", "steps=12", "eval.every=0")
+def test_a_collapse_is_told_with_its_figures_and_no_cause(overlay, job, capsys):
+    args = [overlay, "optim.lr=0.1", "rollout.prompts=16", "steps=12", "eval.every=0"]
+    first = metrics_of(run_training(*job, *args))[0]
     warnings = [line for line in capsys.readouterr().out.splitlines() if "taught nothing" in line]
-    assert "the policy has collapsed" in warnings[0]
-    assert "lower optim.lr than 0.1, at which each step makes" in warnings[0]
+    assert "the policy may have collapsed" in warnings[0]
+    assert f"accuracy fell from {first['reward/accuracy']:.0%} at step 1 to 0% in" in warnings[0]
+    assert warnings[0].endswith(". See docs/curves.md")
+    assert "optim.lr" not in warnings[0]
 
 
 def course(*stretches):
     """Each is steps, accuracy, share of tied groups and entropy."""
     rows = [[a, 1, a, tied, entropy] for steps, a, tied, entropy in stretches for _ in range(steps)]
-    return np.array(rows)
+    return [dict(zip(WATCHED, row, strict=True), step=step) for step, row in enumerate(rows, 1)]
 
 
 @pytest.mark.parametrize(
     ("history", "is_stuck", "sign"),
     [
-        (course((1, 0.2, 0.3, 0.5), (39, 0.13, 0.9, 0.2)), False, "entropy fell from 0.50 to 0.20"),
-        (course((20, 0.2, 0.3, 0.5), (20, 0.7, 0.5, 0.3), (20, 0.3, 0.5, 2)), False, "70% to 30%"),
+        (
+            course((1, 0.2, 0.3, 0.5), (39, 0.13, 0.9, 0.2)),
+            False,
+            "entropy fell from 0.50 at step 1 to 0.20 in steps 21-40",
+        ),
+        (
+            course((20, 0.2, 0.3, 0.5), (20, 0.7, 0.5, 0.3), (20, 0.3, 0.5, 2)),
+            False,
+            "70% in steps 21-40 to 30% in steps 41-60",
+        ),
         (course((30, 0.2, 0.3, 0.5), (5, 0.28, 1, 0)), True, "all alike"),
         (course((20, 0.2, 0.3, 0.5), (20, 0.8, 0.9, 0.05)), False, None),  # it has learned
         (course((20, 0.2, 0.3, 0.5), (5, 1, 1, 0)), True, None),  # all of it
@@ -79,3 +89,16 @@ def course(*stretches):
 def test_what_is_a_collapse(history, is_stuck, sign):
     signs = signs_of_collapse(history, cli.load_config([]), is_stuck)
     assert sign in ", ".join(signs) if sign else not signs
+
+
+def test_a_collapse_is_told_once_and_counts_the_steps_before_a_resume(tmp_path, capsys):
+    history = course((1, 0.6, 0.5, 0.3), (19, 0.8, 0.5, 0.3), (40, 0.3, 0.5, 0.3))
+    write_jsonl(tmp_path / "metrics.jsonl", [{"step": 0, "eval/accuracy": 0.7}, *history[:30]])
+    log = Log(tmp_path, cli.load_config([]), start=30)
+    for metrics in history[30:]:
+        log.warn(metrics["step"], metrics)
+    log.progress.close()
+    assert capsys.readouterr().out == (
+        "warning: the policy may have collapsed: reward/accuracy fell from 79% in steps 1-20 to "
+        "30% in steps 21-40. See docs/curves.md\n"
+    )
