@@ -7,7 +7,6 @@ thousands, where its steps are 8 or more.
 Layouts are plain classes, because FSDP copies dataclass arguments and casts their tensors.
 """
 
-import copy
 import inspect
 import math
 from collections import defaultdict
@@ -37,43 +36,25 @@ class Segment(NamedTuple):
 
 
 class Packed:
-    """Sequences in one row without padding, in which every shared beginning is stored once.
-
-    Sorted, each sequence shares a beginning with the one before it and adds the rest. That covers
-    a group's prompt, the instructions that all prompts open with, and replies that start alike:
-
-        sequences   P P P a a     row         P P P a a b b b c
-                    P P P b b b   positions   0 1 2 3 4 3 4 5 4
-                    P P P b c     paths       0 1 2 3 4,  0 1 2 5 6 7,  0 1 2 5 8
-    """
+    """Sequences in one row without padding, as `pack` lays them out."""
 
     def __init__(
-        self, sequences: Sequence[list[int]], device: torch.device, kernel: str, multiple: int = 1
+        self,
+        ids: list[int],
+        positions: list[int],
+        segments: list[Segment],
+        paths: dict[int, np.ndarray],  # by sequence: its tokens' indices in the row
+        device: torch.device,
+        kernel: str,  # a key of PLANS
+        start: int = 0,  # in prefill, the tokens before these, whose K and V are `recorded`
+        recorded: list[Any] | None = None,  # a list collects each layer's K and V: (T, Hkv, D)
     ) -> None:
-        self.device, self.kernel = device, kernel  # a key of PLANS
-        self.segments: list[Segment] = []
-        self.paths: dict[int, np.ndarray] = {}  # by sequence: its tokens' indices in the row
-        ids: list[int] = []
-        positions: list[int] = []
-        previous: list[int] = []
-        path = np.arange(0)
-        for index, sequence in sorted(enumerate(sequences), key=lambda item: item[1]):
-            shared = common_length(previous, sequence)
-            new = len(sequence) - shared
-            path = np.concatenate([path[:shared], np.arange(len(ids), len(ids) + new)])
-            ids += sequence[shared:]
-            positions += range(shared, len(sequence))
-            self.paths[index], previous = path, sequence
-            if new:
-                self.segments.append(Segment(path, new))
-        if spare := -len(ids) % multiple:  # a text that nothing reads makes T a multiple of that
-            self.segments.append(Segment(np.arange(len(ids), len(ids) + spare), spare))
-            ids, positions = ids + [0] * spare, positions + list(range(spare))
+        self.device, self.kernel, self.segments, self.paths = device, kernel, segments, paths
         self.ids = self.tensor(ids)[None]  # (1, T)
         self.positions = self.tensor(positions)[None]  # (1, T)
-        self.recorded: list[Any] | None = None  # a list here collects each layer's K and V
-        self.start, self.total, self.layer = 0, len(ids), 0  # see `pieces`
-        self.plan = PLANS[self.kernel](self)
+        self.start, self.total = start, start + len(ids)
+        self.recorded, self.layer = recorded, 0
+        self.plan = PLANS[kernel](self)
 
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(np.asarray(values), dtype=torch.long, device=self.device)
@@ -90,19 +71,55 @@ class Packed:
 
     def pieces(self, budget: int) -> Iterator["Packed"]:
         """For prefill: the row, `budget` tokens a pass. Each reads the K and V recorded so far."""
-        self.recorded = self.recorded if self.start else []
+        if self.recorded is None:
+            self.recorded = []
+        if self.total - self.start <= budget:
+            yield self
+            return
+        ids, positions = self.ids[0].tolist(), self.positions[0].tolist()
         for start in range(self.start, self.total, budget):
-            piece, stop = copy.copy(self), start + budget
-            if self.total - self.start > budget:
-                here = slice(start - self.start, stop - self.start)
-                piece.ids, piece.positions = self.ids[:, here], self.positions[:, here]
-                piece.start, piece.segments = start, []
-                for path, new in self.segments:
-                    if path[-1] >= start and path[-new] < stop:
-                        seen, first = path[path < stop], max(path[-new], start)
-                        piece.segments.append(Segment(seen, int(seen[-1] - first) + 1))
-                piece.plan = PLANS[self.kernel](piece)
+            stop, segments = start + budget, []
+            for path, new in self.segments:
+                if path[-1] >= start and path[-new] < stop:
+                    seen, first = path[path < stop], max(path[-new], start)
+                    segments.append(Segment(seen, int(seen[-1] - first) + 1))
+            here = slice(start - self.start, stop - self.start)
+            tokens = ids[here], positions[here], segments, self.paths
+            piece = Packed(*tokens, self.device, self.kernel, start, self.recorded)
+            piece.total = self.total  # the first piece makes room for all
             yield piece
+
+
+def pack(
+    sequences: Sequence[list[int]], device: torch.device, kernel: str, multiple: int = 1
+) -> Packed:
+    """One row, in which every shared beginning is stored once.
+
+    Sorted, each sequence shares a beginning with the one before it and adds the rest. That covers
+    a group's prompt, the instructions that all prompts open with, and replies that start alike:
+
+        sequences   P P P a a     row         P P P a a b b b c
+                    P P P b b b   positions   0 1 2 3 4 3 4 5 4
+                    P P P b c     paths       0 1 2 3 4,  0 1 2 5 6 7,  0 1 2 5 8
+    """
+    ids: list[int] = []
+    positions: list[int] = []
+    segments, paths = [], {}
+    previous: list[int] = []
+    path = np.arange(0)
+    for index, sequence in sorted(enumerate(sequences), key=lambda item: item[1]):
+        shared = common_length(previous, sequence)
+        new = len(sequence) - shared
+        path = np.concatenate([path[:shared], np.arange(len(ids), len(ids) + new)])
+        ids += sequence[shared:]
+        positions += range(shared, len(sequence))
+        paths[index], previous = path, sequence
+        if new:
+            segments.append(Segment(path, new))
+    if spare := -len(ids) % multiple:  # a text that nothing reads makes T a multiple of that
+        segments.append(Segment(np.arange(len(ids), len(ids) + spare), spare))
+        ids, positions = ids + [0] * spare, positions + list(range(spare))
+    return Packed(ids, positions, segments, paths, device, kernel)
 
 
 def common_length(a: list[int], b: list[int]) -> int:

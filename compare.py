@@ -7,7 +7,7 @@
     replies=sampled       by avg@k, for runs with eval.samples
     ignore=[steps,a.b]    settings that are not to set groups apart
 
-Runs whose settings differ only in the seed are a group. docs/studies.md explains the interval.
+Runs whose settings differ only in the seed are a group. docs/curves.md explains the interval.
 """
 
 import glob

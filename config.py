@@ -14,7 +14,6 @@ from functools import partial
 from typing import Any, Literal
 
 IN_MEMORY = "<in memory>"  # how settings name a grader or rows that were passed to `train`
-PASSED: dict[str, Any] = {}  # by such a name, while that call lasts
 TASK_TERM = "task"  # in reward.terms
 
 
@@ -56,9 +55,9 @@ class ModelConfig:
         "GPUs that have it in hardware",
     )
     compile: Literal["auto", "on", "off"] = adjustable(
-        "auto",
-        "torch.compile for training and decoding. auto: where it pays, which is in bf16 on a CUDA "
-        "GPU, from 100M parameters on",
+        "off",
+        "torch.compile for training and decoding. auto: with flash attention and 100M parameters "
+        "or more, if it agrees with stock attention",
     )
     recompute: bool = adjustable(False, "Activation checkpointing: run layers again in backward")
     trust_remote_code: bool = adjustable(False, "Run the Python code that comes with a model")
@@ -228,7 +227,10 @@ class RewardConfig:
         "auto", "The form in which a TRL reward function gets its prompts and completions"
     )
     workers: int | None = adjustable(
-        None, "Most replies that a rank grades at once. Unset: its share of the cores", least=1
+        None,
+        "Most replies that a rank grades at once. Unset: its share of the cores for the built-in "
+        "graders, and 1 for a function of yours, which above 1 runs in worker processes",
+        least=1,
     )
     check: bool = adjustable(
         True, "Refuse a file in which replies that follow the prompt and are right go unpaid"
@@ -639,7 +641,7 @@ def check_dependent_settings(config: Config) -> None:
     require(lora.rank or not (lora.alpha or lora.targets), "lora.alpha and targets need lora.rank")
 
 
-def check_ranks(config: Config, ranks: int, ranks_a_node: int = 1) -> None:
+def check_ranks(config: Config, ranks: int, ranks_a_node: int) -> None:
     """Apart from `validate`, because a config does not know how many ranks will run it."""
     size, samplers = config.rollout.ranks_per_engine, config.parallel.data_parallel_size
     apart, kind = config.parallel.sampler_ranks, "rank(s)"
@@ -655,10 +657,11 @@ def check_ranks(config: Config, ranks: int, ranks_a_node: int = 1) -> None:
         f"parallel.within_node needs as many trainers on every node, but there are {trainers} "
         f"for nodes of {ranks_a_node}",
     )
+    where = " on a node" if config.parallel.within_node else ""
     require(
         across % tensor == 0,
-        f"parallel.tensor is {tensor}, which does not divide the {across} rank(s) that train"
-        + " on a node" * config.parallel.within_node,
+        f"parallel.tensor is {tensor}, which does not divide the {across} rank(s) that "
+        f"train{where}",
     )
     if apart:
         ranks, kind = apart, "sampler rank(s)"
@@ -736,10 +739,13 @@ def check_loss(config: Config) -> None:
     if algo.is_supervised:
         read = ("loss", "average", "minibatches", "epochs")
         idle = [f"algo.{name}" for name in changed if name not in read]
-        idle += ["teacher.path"] * bool(config.teacher.path)
-        idle += ["reward.shuffle"] * config.reward.shuffle
-        idle += ["rollout.lag"] * bool(config.rollout.lag)
-        idle += ["parallel.sampler_ranks"] * bool(config.parallel.sampler_ranks)
+        others = {
+            "teacher.path": config.teacher.path,
+            "reward.shuffle": config.reward.shuffle,
+            "rollout.lag": config.rollout.lag,
+            "parallel.sampler_ranks": config.parallel.sampler_ranks,
+        }
+        idle += [name for name, value in others.items() if value]
         require(not idle, f"supervised steps have no use for {', '.join(idle)}: see algo/sft")
     elif algo.advantage == "none":
         for name in {"whiten", "overlong_buffer", "kl_in"}.intersection(changed):

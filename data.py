@@ -35,7 +35,7 @@ from reading import readers
 from reading import rows as parsing
 from reading.chat import CHAT_MARKUP, OPEN_THOUGHT, template_options, templated, with_last_question
 from reading.columns import ROWS_TO_CHECK, usable_rows
-from reading.readers import Notify
+from reading.readers import Notify, Record
 from reading.rows import Messages, Row
 from support import answers, cli
 from tasks import MAX_DRAWS, OWN_REPLY, TASKS, TAUGHT, UNGRADED, identity, task_named
@@ -242,7 +242,8 @@ def is_held_out(row: Row) -> bool:
 
 
 def generate(config: DataConfig, rng: random.Random, accept: Fits) -> Row | None:
-    if (candidates := task_named(config.task).generate) is None:
+    candidates = task_named(config.task).generate
+    if candidates is None:
         raise UserError(f"data.task={config.task} has no generator: set data.train or data.eval")
     return next(filter(accept, candidates(config, rng)), None)
 
@@ -324,7 +325,8 @@ def demonstrated(config: Config, row: Row) -> Row:
     """A generated row, with a right reply if supervised steps need one."""
     if not config.algo.is_supervised:
         return row
-    if (demonstrate := task_named(row["task"]).demonstrate) is None:
+    demonstrate = task_named(row["task"]).demonstrate
+    if demonstrate is None:
         raise UserError(
             f"generated {row['task']} rows have no replies for algo/sft: set data.train"
         )
@@ -337,10 +339,15 @@ def shuffled(count: int, seed: int) -> np.ndarray:
     return np.random.RandomState(seed % 2**32).permutation(count).astype(np.int32)
 
 
-def load_rows(config: Config, fits: Fits, notify: Notify, evaluating: bool = True) -> Data:
-    """`fits` says whether a prompt is short enough. Which rows are held out does not rest on it."""
-    size, files = config.eval.size, config.data
-    train = read_table(files.train, "train", config, fits, notify)
+def load_rows(
+    config: Config, fits: Fits, notify: Notify, passed: list[Record] | None = None
+) -> Data:
+    """`fits` says whether a prompt is short enough. Which rows are held out does not rest on it.
+
+    `passed` are the rows that `train` was given, for which data.train has a name.
+    """
+    size, files, evaluating = config.eval.size, config.data, config.eval.every > 0
+    train = read_table(files.train, "train", config, fits, notify, passed)
     test = read_table(files.eval, "test", config, fits, notify)
     chosen, sources = set[int](), list[str]()
     if files.eval:
@@ -355,7 +362,7 @@ def load_rows(config: Config, fits: Fits, notify: Notify, evaluating: bool = Tru
         chosen = train.hold_out(size)
         held_out = [pickle.loads(text) for text in train.rows(chosen.__contains__)]
     else:
-        puzzles = held_out_puzzles(files, (size or DEFAULT_EVAL_SIZE) * evaluating)
+        puzzles = held_out_puzzles(files, (size or DEFAULT_EVAL_SIZE) if evaluating else 0)
         held_out = [demonstrated(config, row) for row in puzzles]
     if evaluating and not held_out:
         raise UserError("no row is left to evaluate on: set data.eval or eval.every=0")
@@ -391,11 +398,18 @@ def rare_garbage_collection() -> Iterator[None]:
 
 
 @rare_garbage_collection()
-def read_table(sources: list[str], split: str, config: Config, fits: Fits, notify: Notify) -> Table:
+def read_table(
+    sources: list[str],
+    split: str,
+    config: Config,
+    fits: Fits,
+    notify: Notify,
+    passed: list[Record] | None = None,
+) -> Table:
     table = Table()
     for source, name in zip(sources, short_names(sources), strict=True):
         long = []
-        before, usable = len(table.packed), usable_rows(source, split, config, notify)
+        before, usable = len(table.packed), usable_rows(source, split, config, notify, passed)
         # One job at a time over a batch is faster than all jobs on each row in turn.
         while batch := list(itertools.islice(usable, readers.ROWS_PER_BATCH)):
             places, rows = zip(*batch, strict=True)
@@ -437,7 +451,8 @@ def main(args: list[str]) -> None:
     source = f"data.train={json.dumps(args[:1], ensure_ascii=False)}"
     config = cli.checked_config([*args[1:], source], TASKS)
     for _, row in usable_rows(args[0], "train", config, lambda text: print(text, file=sys.stderr)):
-        if is_bare(config.data, row := as_taught(row)):
+        row = as_taught(row)
+        if is_bare(config.data, row):
             row["prompt"] = parsing.supplied_prompt(conversation(config.data, row))
         keys = ["task", *task_named(row["task"]).fields, "prompt", OWN_REPLY]
         if row["task"] == "custom":  # any column may be what the user's grader reads

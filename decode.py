@@ -4,9 +4,8 @@
 step can be replayed from a graph. Both are layouts, as attention.py has them.
 """
 
-import copy
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
@@ -20,23 +19,27 @@ from torch import Tensor
 import distributed
 from attention import (
     FLASH_KERNELS,
-    PLANS,
     Packed,
     Segment,
     Unsupported,
     aligned,
     causal_mask,
+    pack,
     pad_indices,
     take,
 )
 from config import RolloutConfig, check_choice
 from model import Policy
-from rollout import ModelSampler, Request, Respond, Sampler, longest_prompt
+from rollout import Job, ModelSampler, Request, Respond, Sampling, draw, longest_prompt
 from support.console import say
 from support.fusion import compiled_layer
 from support.linear import replaced
 
 FEWEST_SLOTS = 8  # fewer rows make a step no faster, and each size needs a graph of its own
+STOP_CHECK = 16  # tokens between two waits for the device, in fixed-shape decoding
+
+Place = tuple[int, int]
+Step = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # see SharedSampler.next_tokens
 
 
 def close_gaps(rows: list[int], caches: list[list[Tensor]], *used: slice) -> list[int]:
@@ -228,79 +231,62 @@ class Slots:
         return output.flatten(1, 2)[:, None]  # (N, 1, H, D)
 
 
-class Continued(Packed):
-    """Sequences whose beginnings are recorded already, at `paths`. The row holds only the rest."""
-
-    def __init__(
-        self,
-        sequences: Sequence[list[int]],
-        paths: Sequence[np.ndarray],
-        parts: list[Any],  # each by layer, K and V: (T, Hkv, D). The paths index them all, joined
-        kernel: str,
-    ) -> None:
-        self.device, self.kernel = parts[0][0][0].device, kernel
-        self.start = self.total = sum(len(part[0][0]) for part in parts)
-        self.segments, self.paths, self.layer = [], {}, 0
-        ids: list[int] = []
-        positions: list[int] = []
-        for index, (sequence, known) in enumerate(zip(sequences, paths, strict=True)):
-            new = len(sequence) - len(known)
-            self.paths[index] = np.concatenate([known, np.arange(self.total, self.total + new)])
-            self.segments.append(Segment(self.paths[index], new))
-            ids += sequence[len(known) :]
-            positions += range(len(known), len(sequence))
-            self.total += new
-        self.ids, self.positions = self.tensor(ids)[None], self.tensor(positions)[None]
-        room = [[x.new_empty(len(ids), *x.shape[1:]) for x in layer] for layer in parts[0]]
-        self.recorded = [
-            [torch.cat(pieces) for pieces in zip(*layer, strict=True)]
-            for layer in zip(*parts, room, strict=True)
-        ]
-        self.plan = PLANS[kernel](self)
-
-
 class History:
     """The K and V of all that a batch's replies have read, kept between their turns.
 
-    A prompt's are there once, however many replies it has. Replies go by any numbers.
+    A prompt's are there once, however many replies it has. A reply is known by `Request.place`.
     """
 
     def __init__(self) -> None:
-        self.parts: list[Any] = []  # as in Continued
-        self.paths: dict[int, np.ndarray] = {}  # by reply
+        self.parts: list[Any] = []  # each by layer, K and V: (T, Hkv, D)
+        self.paths: dict[Place, np.ndarray] = {}  # a reply's tokens among the parts, joined
         self.total = 0
 
-    def continued(self, sequences: dict[int, list[int]], kernel: str) -> Continued:
-        paths = [self.paths[reply] for reply in sequences]
-        row = Continued(list(sequences.values()), paths, self.parts, kernel)
-        self.parts, self.total = [], 0  # the row has them now, until `add_row`
-        return row
+    def continued(self, requests: list[Request], kernel: str) -> Packed:
+        """A row of what the requests have not read yet. It takes the parts, until `add_row`."""
+        ids: list[int] = []
+        positions: list[int] = []
+        segments, paths = [], {}
+        for index, request in enumerate(requests):
+            known, context = self.paths[request.place], request.context
+            first, new = self.total + len(ids), len(context) - len(known)
+            paths[index] = np.concatenate([known, np.arange(first, first + new)])
+            segments.append(Segment(paths[index], new))
+            ids += context[len(known) :]
+            positions += range(len(known), len(context))
+        room = [[x.new_empty(len(ids), *x.shape[1:]) for x in layer] for layer in self.parts[0]]
+        recorded = [
+            [torch.cat(pieces) for pieces in zip(*layer, strict=True)]
+            for layer in zip(*self.parts, room, strict=True)
+        ]
+        device, start = recorded[0][0].device, self.total
+        self.parts, self.total = [], 0
+        return Packed(ids, positions, segments, paths, device, kernel, start, recorded)
 
-    def add_row(self, row: Packed, replies: list[list[int]]) -> None:
-        """Once it has been run, with the replies that follow each of its sequences."""
-        for index, own in enumerate(replies):
-            self.paths |= dict.fromkeys(own, self.total + row.paths[index])
+    def add_row(self, row: Packed, groups: list[list[Request]]) -> None:
+        """Once it has been run. Each group follows one of its sequences."""
+        for index, group in enumerate(groups):
+            for request in group:
+                self.paths[request.place] = self.total + row.paths[index]
         self.parts.append(row.recorded)
         self.total += row.total
 
-    def add_decoded(self, layout: Decoding | Slots, ended: list[tuple[int, int, int]]) -> None:
-        """Before they leave the layout: replies, each with its row and the tokens it has read."""
+    def add_decoded(self, layout: Decoding | Slots, requests: list[Request]) -> None:
+        """Those of the layout's replies whose turns have ended, before they leave it."""
         rows: list[int] = []
         positions: list[int] = []
-        for reply, row, length in ended:
-            known = len(self.paths[reply])
-            added = np.arange(self.total, self.total + length - known)
-            self.paths[reply] = np.concatenate([self.paths[reply], added])
-            rows += [row] * len(added)
-            positions += range(known, length)
-            self.total += len(added)
+        for row, request in enumerate(requests):
+            if request.reply.stopped:
+                known = self.paths[request.place]
+                new = range(len(known), len(request.context) - 1)  # its last id is not read yet
+                added = np.arange(self.total, self.total + len(new))
+                self.paths[request.place] = np.concatenate([known, added])
+                rows += [row] * len(new)
+                positions += new
+                self.total += len(new)
         if rows:
             device = self.parts[0][0][0].device
             self.parts.append(layout.read(*torch.tensor([rows, positions], device=device)))
-
-
-STOP_CHECK = 16  # tokens between two waits for the device, in fixed-shape decoding
-Step = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # see SharedSampler.next_tokens
 
 
 class SharedSampler(ModelSampler):
@@ -316,14 +302,6 @@ class SharedSampler(ModelSampler):
         super().__init__(policy, tokenizer, config, budget)
         self.graphs = Graphs(policy.device)
         self.is_compiled = False  # its decoding steps; prefill never is
-        self.history: History | None = None  # only within `converse`
-
-    def converse(self, groups: list[list[Request]], temperature: float, respond: Respond) -> None:
-        """A batch at a time, whose K and V are kept, so that no token is computed twice."""
-        for batch in distributed.pack(groups, self.batch_size(groups)) if groups else ():
-            sampler = copy.copy(self)
-            sampler.history = History()
-            Sampler.converse(sampler, batch, temperature, respond)
 
     def cache_dtype(self) -> torch.dtype:
         return self.policy.dtype
@@ -333,52 +311,74 @@ class SharedSampler(ModelSampler):
         can_capture = self.graphs.problem is None
         return self.config.static == "on" or (self.config.static == "auto" and can_capture)
 
-    def decode(self, groups: list[list[Request]], temperature: float) -> None:
-        layout, logits = self.prefill(groups)
-        requests = [request for group in groups for request in group]
-        self.step(requests, logits, temperature)
-        self.run(layout, partial(self.next_tokens, layout, temperature), requests, stop_check=1)
+    def converse(self, groups: list[list[Request]], sampling: Sampling, respond: Respond) -> None:
+        """A batch at a time, whose K and V are kept, so that no token is computed twice."""
+        if not groups:
+            return
+        for batch in distributed.pack(groups, self.batch_size(groups)):
+            write = partial(self.write, sampling=sampling, history=History())
+            self.take_turns(batch, write, respond)
 
-    def decode_all(self, groups: list[list[Request]], temperature: float) -> None:
-        if not self.is_static():
-            return super().decode_all(groups, temperature)
-        policy, count = self.policy, self.config.max_batch
-        capacity = longest_prompt(groups) + self.config.max_tokens
+    def write(
+        self, groups: list[list[Request]], sampling: Sampling, history: History | None = None
+    ) -> None:
+        if not groups:
+            return
+        with self.job_for(groups, sampling) as job:
+            if self.is_static():
+                self.decode_in_slots(groups, job, history)
+            else:
+                for batch in distributed.pack(groups, job.batch):
+                    self.decode(batch, job, history)
+
+    def decode(self, groups: list[list[Request]], job: Job, history: History | None = None) -> None:
+        prompts, logits = prefill(groups, job, history)
+        requests = [request for group in groups for request in group]
+        layout = Decoding(prompts, [len(group) for group in groups], len(requests[0].draws))
+        del prompts  # the layout has its own copy of their K and V
+        self.step(requests, logits[layout.prompt], job.sampling)
+        step = partial(self.next_tokens, layout, job)
+        self.run(layout, step, requests, history, stop_check=1)
+
+    def decode_in_slots(
+        self, groups: list[list[Request]], job: Job, history: History | None
+    ) -> None:
+        policy, count = job.policy, job.batch
+        capacity = longest_prompt(groups) + len(groups[0][0].draws)
         slots = Slots(count, capacity, policy.device, flash=policy.kernel in FLASH_KERNELS)
-        step = self.graphs.replayed(partial(self.next_tokens, slots, temperature))
+        step = self.graphs.replayed(partial(self.next_tokens, slots, job))
         running: list[Request] = []
         for batch in distributed.pack(groups, count):
-            prompts, logits = self.run_prompts(batch)
+            prompts, logits = prefill(batch, job, history)
             waiting = [(index, request) for index, group in enumerate(batch) for request in group]
-            self.step([r for _, r in waiting], logits[[i for i, _ in waiting]], temperature)
+            self.step([r for _, r in waiting], logits[[i for i, _ in waiting]], job.sampling)
             while waiting:
-                running = self.run(slots, step, running, STOP_CHECK, until=count - 1)
+                running = self.run(slots, step, running, history, STOP_CHECK, until=count - 1)
                 entering, waiting = waiting[: count - len(running)], waiting[count - len(running) :]
                 slots.admit(prompts, [index for index, _ in entering])
                 running += [request for _, request in entering]
             del prompts  # before the next batch's are recorded
-        self.run(slots, step, running, STOP_CHECK)
+        self.run(slots, step, running, history, STOP_CHECK)
 
     def run(
         self,
         layout: Decoding | Slots,
         step: Step,
         requests: list[Request],
+        history: History | None,
         stop_check: int,
         until: int = 0,
     ) -> list[Request]:
         """Decode the layout's replies until no more than `until` go on, and return those."""
         device = self.policy.device
         while True:
-            going_on = [row for row, request in enumerate(requests) if self.goes_on(request.reply)]
-            if self.history and len(going_on) < len(requests):  # a turn's last id is not read yet
-                ended = ((row, r) for row, r in enumerate(requests) if r.reply.stopped)
-                self.history.add_decoded(layout, [(id(r), i, len(r.context) - 1) for i, r in ended])
+            going_on = [row for row, request in enumerate(requests) if request.goes_on]
+            if history:
+                history.add_decoded(layout, requests)
             requests = [requests[row] for row in layout.keep(going_on)]
             if len(requests) <= until:
                 return requests
-            replies = [request.reply for request in requests]
-            steps = min(stop_check, self.config.max_tokens - max(len(r.ids) for r in replies))
+            steps = min(stop_check, *(request.room for request in requests))
             rows = requests + requests[:1] * (layout.size - len(requests))  # idle rows: any input
             draws = np.concatenate([r.draws[len(r.reply.ids) :][:steps] for r in rows])
             tokens, drawn = torch.tensor([r.reply.ids[-1] for r in rows], device=device), []
@@ -386,45 +386,44 @@ class SharedSampler(ModelSampler):
                 tokens, logprobs = step(tokens, uniform)
                 drawn.append((tokens, logprobs))
             for tokens, logprobs in drawn:  # the host waits here, and cuts what follows a stop
-                for reply, *new in zip(replies, tokens.tolist(), logprobs.tolist(), strict=False):
-                    if not reply.stopped:
-                        self.extend(reply, *new)
+                for request, *new in zip(
+                    requests, tokens.tolist(), logprobs.tolist(), strict=False
+                ):
+                    if not request.reply.stopped:
+                        self.extend(request, *new)
 
     def next_tokens(
-        self, layout: Decoding | Slots, temperature: float, tokens: Tensor, uniform: Tensor
+        self, layout: Decoding | Slots, job: Job, tokens: Tensor, uniform: Tensor
     ) -> tuple[Tensor, Tensor]:
         """From each row's last token and a random number, the next token and its log-prob."""
-        ids = tokens[:, None]  # (N, 1)
+        policy, ids = job.policy, tokens[:, None]  # (N, 1)
         # Without a mask, transformers would read the positions back, to look for packed texts.
         inputs = {"position_ids": layout.advance(), "attention_mask": torch.ones_like(ids)}
-        layers = self.policy.layers() if self.is_compiled else []
+        layers = policy.layers() if self.is_compiled else []
         with replaced({layer: partial(compiled_layer, layer) for layer in layers}):
-            states = self.policy.states(ids, **inputs, layout=layout)
-        return self.draw(self.policy.logits(states[:, 0]), uniform, temperature)
+            states = policy.states(ids, **inputs, layout=layout)
+        return draw(policy.logits(states[:, 0]), uniform, job.sampling)
 
-    def prefill(self, groups: list[list[Request]]) -> tuple[Decoding, Tensor]:
-        """The cache with the prompts in it, and the logits of each reply's first token."""
-        prompts, logits = self.run_prompts(groups)
-        decoding = Decoding(prompts, [len(group) for group in groups], self.config.max_tokens)
-        return decoding, logits[decoding.prompt]
 
-    def run_prompts(self, groups: list[list[Request]]) -> tuple[Packed, Tensor]:
-        """The prompts with their K and V recorded, and the logits that follow each."""
-        policy, kernel = self.policy, self.policy.kernel or "sdpa"
-        if self.history and groups[0][0].reply.ids:
-            row: Packed = self.history.continued({id(r): r.context for (r,) in groups}, kernel)
-        else:
-            row = Packed([group[0].prompt for group in groups], policy.device, kernel)
-        ends = [row.paths[index][-1] for index in range(len(groups))]
-        distinct, order = np.unique(ends, return_inverse=True)
-        last = []
-        for piece in row.pieces(self.budget):
-            states = policy.states(piece.ids, position_ids=piece.positions, layout=piece)[0]
-            here = distinct - piece.start
-            last.append(states[row.tensor(here[(here >= 0) & (here < len(states))])])
-        if self.history:
-            self.history.add_row(row, [[id(request) for request in group] for group in groups])
-        return row, policy.logits(torch.cat(last)[row.tensor(order)])
+def prefill(
+    groups: list[list[Request]], job: Job, history: History | None
+) -> tuple[Packed, Tensor]:
+    """The prompts with their K and V recorded, and the logits that follow each."""
+    policy, kernel = job.policy, job.policy.kernel or "sdpa"
+    if history and groups[0][0].reply.ids:
+        row = history.continued([request for (request,) in groups], kernel)
+    else:
+        row = pack([group[0].prompt for group in groups], policy.device, kernel)
+    ends = [row.paths[index][-1] for index in range(len(groups))]
+    distinct, order = np.unique(ends, return_inverse=True)
+    last = []
+    for piece in row.pieces(job.budget):
+        states = policy.states(piece.ids, position_ids=piece.positions, layout=piece)[0]
+        here = distinct - piece.start
+        last.append(states[row.tensor(here[(here >= 0) & (here < len(states))])])
+    if history:
+        history.add_row(row, groups)
+    return row, policy.logits(torch.cat(last)[row.tensor(order)])
 
 
 class Graphs:

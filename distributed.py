@@ -106,8 +106,8 @@ def choose_backend(device: torch.device) -> str:
 # --- Process groups -------------------------------------------------------------------------------
 @contextmanager
 def process_group(
-    device: torch.device, even_alone: bool = False, sampler_ranks: int = 0
-) -> Iterator[None]:
+    device: torch.device, even_alone: bool, sampler_ranks: int
+) -> Iterator[Link | None]:
     """Join the other ranks, if the launcher started any and the caller has not joined them yet.
 
     With sampler ranks, each side is a world of its own, in which all else here works as ever. vLLM
@@ -115,13 +115,12 @@ def process_group(
     """
     if device.index is not None and torch.accelerator.device_count() > 1:
         torch.accelerator.set_device_index(device)
-    if Link.current:  # left by a run that failed
+    if is_one_side():  # left by a run that failed
         dist.destroy_process_group()
-        Link.current = None
     ranks, me = launched_ranks(), int(os.environ.get("RANK", 0))
     if dist.is_initialized() or (ranks == 1 and not even_alone):
         require(not sampler_ranks, "parallel.sampler_ranks makes its own groups: join none before")
-        yield
+        yield None
         return
     backend, store, link = choose_backend(device), meeting_place(ranks), None
     if backend != "gloo":  # Python objects and offloaded tensors go through the CPU
@@ -135,7 +134,7 @@ def process_group(
     _clear_sharding_prop_cache()  # or DTensor would answer with the meshes of an earlier run
     try:
         with link.watched() if link else nullcontext():
-            yield
+            yield link
     except RuntimeError as error:
         require(not LOST_PEER.search(str(error)), ANOTHER_ENDED)
         raise
@@ -148,8 +147,12 @@ def process_group(
 
 def launched_ranks() -> int:
     """On both sides, and before they have met."""
-    is_whole = dist.is_initialized() and not Link.current
-    return world_size() if is_whole else int(os.environ.get("WORLD_SIZE", 1))
+    return max(world_size(), int(os.environ.get("WORLD_SIZE", 1)))
+
+
+def is_one_side() -> bool:
+    """Whether this rank's world is only the trainers, or only the sampler ranks."""
+    return dist.is_initialized() and world_size() < launched_ranks()
 
 
 def meeting_place(ranks: int) -> Any:
@@ -177,7 +180,8 @@ def world_size() -> int:
 
 
 def is_sampler_rank() -> bool:
-    return Link.current is not None and Link.current.is_sampler
+    """Trainers come first, so only they have the same rank in their world as at the launch."""
+    return is_one_side() and rank() != int(os.environ["RANK"])
 
 
 def ranks_on_this_node() -> int:
@@ -294,12 +298,13 @@ def split(group: list[T], budget: float, cost: Callable[[list[T]], int]) -> list
 
 
 # --- Sharding and gradients, among the trainers ---------------------------------------------------
-def make_adamw(parameters: list[nn.Parameter], config: ParallelConfig, **options: Any) -> Any:
+def make_optimizer(kind: Any, groups: Any, config: ParallelConfig, **options: Any) -> Any:
+    """`kind(groups, **options)`; or under ZeRO-1, a wrapper of one for this rank's parameters."""
     if config.shard != "optimizer" or world_size() == 1:
-        return torch.optim.AdamW(parameters, **options)
+        return kind(groups, **options)
     from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
 
-    return ZeroRedundancyOptimizer(parameters, torch.optim.AdamW, **options)
+    return ZeroRedundancyOptimizer(groups, kind, **options)
 
 
 def shard(network: Any, config: ParallelConfig) -> None:
@@ -399,7 +404,9 @@ def summed_gradients(parameters: Sequence[Tensor], config: ParallelConfig) -> It
         for (parameter,), gradient in zip(bucket, buffers[-1].split(sizes), strict=True):
             parameter.grad = gradient.view_as(parameter)
     yield
-    for buffer in buffers if world_size() > 1 else ():
+    if world_size() == 1:
+        return
+    for buffer in buffers:
         sent = buffer.to(DTYPES[config.reduce_dtype])
         dist.all_reduce(sent)
         buffer.copy_(sent)
@@ -417,7 +424,8 @@ def local_block(tensor: Tensor) -> tuple[Tensor, int, int]:
         return torch.atleast_1d(tensor.detach()), 0, 0
     mesh, sizes, first = tensor.device_mesh, list(tensor.shape), [0, 0]
     for axis, placement in reversed(list(enumerate(tensor.placements))):  # the last split first
-        if (dim := getattr(placement, "dim", None)) is not None:
+        dim = getattr(placement, "dim", None)
+        if dim is not None:
             sizes[dim] = math.ceil(sizes[dim] / mesh.size(axis))
             first[dim] += sizes[dim] * mesh.get_local_rank(axis)
     return tensor.to_local().detach(), first[0], first[1]

@@ -27,22 +27,40 @@ from transformers.utils.chat_template_utils import get_json_schema, parse_google
 import data
 import reward
 from config import Config, UserError, derive_seed, require
-from episodes import Actor, Episode, Group, flatten
-from grading import conventions, sandbox, tool_worker
+from grading import conventions, functions, sandbox, tool_worker
 from grading.tool_worker import as_text
 from reading.calls import CALL_FORMATS, OPEN_CALL, TAGGED, Call, read_calls, type_name
 from reading.chat import OPEN_THOUGHT, end_of_turn, templated
 from reading.rows import Row
 from reward import Score
-from rollout import Reply
+from rollout import Reply, Request, Sampler
 from support import answers, worker
-from support.console import say
+from support.console import Clock, say
 
 TOOL_WORKER = Path(tool_worker.__file__)
 FEWEST_WORKERS = 8  # tools often only wait, for a server say
 FAULTS = ("malformed", "unknown", "errors", "timeouts")  # each a metric under tool/
 
 Message = dict[str, Any]  # a part of a reply: its `role`, its `content` and what else is known
+
+
+@dataclass
+class Dialogue:
+    """A reply while it is being written."""
+
+    index: int  # its prompt's place in the step
+    row: Row
+    prompt: str
+    reply: Reply
+    text: str = ""  # of its last turn
+    turns: list[Message] = field(default_factory=list)
+    game: "Game | None" = None  # from its first turn to its last, with rollout.env
+    score: Score = reward.NO_ANSWER  # what that has paid
+    is_out_of_turns: bool = False
+
+    @property
+    def turns_taken(self) -> int:
+        return sum(turn["role"] == "assistant" for turn in self.turns)
 
 
 # --- Environments ---------------------------------------------------------------------------------
@@ -71,28 +89,28 @@ class BlindGuess(Guess):
 class Game:
     """One reply's environment, and what it has paid."""
 
-    def __init__(self, spec: str, episode: Episode, seed: int) -> None:
-        self.spec, self.episode, self.paid = spec, episode, list[Score]()
+    def __init__(self, spec: str, dialogue: Dialogue, seed: int) -> None:
+        self.spec, self.dialogue, self.paid = spec, dialogue, list[Score]()
         self.has_verdict = False  # whether its last step said what is correct
         kind = load("rollout.env", spec)
         random.seed(seed)  # what it draws now is the same for its whole group, and on any rank
         np.random.seed(seed % 2**32)
         with self.blamed("before turn 1"):
-            self.env = kind(copy.deepcopy(episode.row))  # a group shares its row
+            self.env = kind(copy.deepcopy(dialogue.row))  # a group shares its row
 
     def answer(self) -> list[Message] | None:
         """What follows the reply's last turn; None once the game is over."""
         with self.blamed(f"in turn {len(self.paid) + 1}"):
-            result = conventions.awaited(self.env.step(self.episode.text))
+            result = conventions.awaited(self.env.step(self.dialogue.text))
             observation, score, done = self.read(result)
             self.paid.append(score)
-            self.episode.turns[-1]["reward"] = score.reward
+            self.dialogue.turns[-1]["reward"] = score.reward
             return None if done else [{"role": "environment", "content": as_text(observation)}]
 
     def read(self, result: Any) -> tuple[Any, Score, bool]:
         with suppress(TypeError, ValueError, UserError):
             observation, paid, done = result
-            score = reward.as_score(self.spec, paid, "", {})
+            score = functions.as_score(self.spec, paid, "", {})
             self.has_verdict = hasattr(paid, "correct") or "acc" in score.terms
             if done in (True, False) and (done or observation is not None):
                 return observation, score, done
@@ -114,14 +132,12 @@ class Game:
             yield
         except (Exception, SystemExit) as error:
             is_told = isinstance(error, UserError)
-            problem = error if is_told else reward.describe(error, reward.file_of(self.spec))
-            is_shared = hasattr(worker.THREAD, "seat")
-            raise UserError(
-                f"rollout.env {self.spec} {problem} {when}, on the row {self.episode.row!r:.1000} "
-                f"and the text {self.episode.text!r:.2000}"
-                + ". It ran on a thread, which rollout.workers=1 avoids"
-                * is_shared
-            ) from None
+            problem = error if is_told else functions.describe(error, functions.file_of(self.spec))
+            notice = f"rollout.env {self.spec} {problem} {when}, on the row "
+            notice += f"{self.dialogue.row!r:.1000} and the text {self.dialogue.text!r:.2000}"
+            if hasattr(worker.THREAD, "seat"):
+                notice += ". It ran on a thread, which rollout.workers=1 avoids"
+            raise UserError(notice) from None
 
 
 @contextmanager
@@ -163,7 +179,7 @@ BUILT_IN = {"guess": Guess, "guess_blind": BlindGuess, "python": python, "calcul
 
 def load(key: str, spec: str) -> Any:
     kind = "class" if key == "rollout.env" else "function"
-    return BUILT_IN.get(spec) or reward.load_function(spec, key, kind)
+    return BUILT_IN.get(spec) or functions.load_function(spec, key, kind)
 
 
 def schema_of(spec: str) -> dict[str, Any]:
@@ -210,7 +226,9 @@ class Tools:
     def __init__(self, config: Config) -> None:
         self.specs = {spec.rpartition(":")[2]: spec for spec in config.rollout.tools}
         self.schemas = {name: schema_of(spec) for name, spec in self.specs.items()}
-        self.files = {n: str(reward.file_of(spec)) for n, spec in self.specs.items() if ":" in spec}
+        self.files = {
+            n: str(functions.file_of(spec)) for n, spec in self.specs.items() if ":" in spec
+        }
         self.limits = replace(config.reward, timeout=config.rollout.tool_timeout)
         # With more programs than cores at once, waiting would count as a timeout.
         self.cores = threading.Semaphore(config.reward.workers or worker.cores())
@@ -328,8 +346,9 @@ class Markup:
     def calls(self, text: str, row: Row, prompt: str) -> list[Call]:
         if self.is_tagged(row):  # in the midst of a thought too: the turn has stopped for it
             return read_calls(text, TAGGED, self.tools.schemas)
-        opened = "<think>" * prompt.rstrip().endswith("<think>")  # as the template does each time
-        said = re.sub(r"(?s)\A\s*<think>.*?(</think>|\Z)", "", opened + text)
+        if prompt.rstrip().endswith("<think>"):  # the template opens a thought for each turn
+            text = "<think>" + text
+        said = re.sub(r"(?s)\A\s*<think>.*?(</think>|\Z)", "", text)
         return read_calls(said, str(self.own_format), self.tools.schemas)
 
     def observation(self, messages: list[Message], row: Row, prompt: str, last: int) -> list[int]:
@@ -409,121 +428,109 @@ class Markup:
         return self.tokenizer.encode(piece, **options)
 
 
-# --- The actor ------------------------------------------------------------------------------------
-def turns_taken(episode: Episode) -> int:
-    return sum(turn["role"] == "assistant" for turn in episode.turns)
+# --- Turns ----------------------------------------------------------------------------------------
+class Turns:
+    """Answers the turns of one batch of replies, for `Sampler.sample`."""
 
+    def __init__(
+        self,
+        markup: Markup,
+        config: Config,
+        sampler: Sampler,
+        clock: Clock,
+        rows: dict[int, Row],
+        prompts: list[tuple[str, list[int]]],
+        step: int,
+    ) -> None:
+        self.markup, self.config, self.sampler, self.clock = markup, config, sampler, clock
+        self.rows, self.prompts, self.step = list(rows.items()), prompts, step
+        self.workers = config.rollout.workers or max(FEWEST_WORKERS, worker.cores())
+        self.dialogues: dict[tuple[int, int], Dialogue] = {}  # by Request.place
 
-@dataclass
-class TurnActor(Actor):
-    """The actor of a run with rollout.env or rollout.tools."""
+    def respond(self, requests: list[Request]) -> None:
+        ended = [self.dialogue_of(request) for request in requests]
+        for dialogue in ended:
+            dialogue.text = self.sampler.text(dialogue.reply)
+            dialogue.turns.append({"role": "assistant", "content": dialogue.text})
+        with self.clock("act"):
+            env = self.config.rollout.env
+            told = self.step_games(ended, env) if env else self.call_tools(ended)
+            for dialogue, messages in zip(ended, told, strict=True):
+                goes_on = messages is not None and self.tell(dialogue, messages)
+                if dialogue.game and not goes_on:
+                    dialogue.score, dialogue.game = dialogue.game.score(), None
 
-    markup: Markup = field(kw_only=True)
+    def dialogue_of(self, request: Request) -> Dialogue:
+        if request.place not in self.dialogues:
+            number, _ = request.place
+            begun = Dialogue(*self.rows[number], self.prompts[number][0], request.reply)
+            self.dialogues[request.place] = begun
+        return self.dialogues[request.place]
 
-    def generate(
-        self, rows: dict[int, Row], step: int, samples: int, temperature: float
-    ) -> list[Group]:
-        built = [self.markup.build_prompt(row) for row in rows.values()]
-        seeds = [derive_seed("reply", self.config.seed, step, index) for index in rows]
-        requests = self.sampler.requests([ids for _, ids in built], seeds, samples)
-        groups = [
-            [Episode(index, n, row, *prompt, request.reply, "") for n, request in enumerate(own)]
-            for (index, row), prompt, own in zip(rows.items(), built, requests, strict=True)
-        ]
-        episodes = {id(episode.reply): episode for episode in flatten(groups)}
-        games: dict[int, Game] = {}
-
-        def respond(replies: list[Reply]) -> None:
-            ended = [episodes[id(reply)] for reply in replies]
-            for episode in ended:
-                episode.text = self.sampler.text(episode.reply)
-                episode.turns.append({"role": "assistant", "content": episode.text})
-            with self.clock("act"):
-                env = self.config.rollout.env
-                told = self.step_games(ended, games, env, step) if env else self.call_tools(ended)
-                for episode, messages in zip(ended, told, strict=True):
-                    goes_on = messages is not None and self.tell(episode, messages)
-                    if env and not goes_on:
-                        episode.score = games.pop(id(episode)).score()
-
-        with self.clock("sample"):
-            self.sampler.converse(requests, temperature, respond)
-        for episode in episodes.values():
-            episode.counts = self.counts(episode) | episode.counts
-        return groups
-
-    @property
-    def workers(self) -> int:
-        return self.config.rollout.workers or max(FEWEST_WORKERS, worker.cores())
-
-    def step_games(
-        self, episodes: list[Episode], games: dict[int, Game], env: str, step: int
-    ) -> list[list[Message] | None]:
-        new = [episode for episode in episodes if id(episode) not in games]
-        with random_state_kept() if new else nullcontext():
-            for episode in new:
-                seed = derive_seed("environment", self.config.seed, step, episode.index)
-                games[id(episode)] = Game(env, episode, seed)
-        own = [games[id(episode)] for episode in episodes]
+    def step_games(self, dialogues: list[Dialogue], env: str) -> list[list[Message] | None]:
+        games = []
+        is_first_turn = any(dialogue.game is None for dialogue in dialogues)
+        with random_state_kept() if is_first_turn else nullcontext():
+            for dialogue in dialogues:
+                if dialogue.game is None:
+                    seed = derive_seed("environment", self.config.seed, self.step, dialogue.index)
+                    dialogue.game = Game(env, dialogue, seed)
+                games.append(dialogue.game)
         if self.workers == 1:
-            return [game.answer() for game in own]
-        told = worker.while_quick(Game.answer, own)
-        return told + worker.side_by_side(Game.answer, own[len(told) :], self.workers)
+            return [game.answer() for game in games]
+        told = worker.while_quick(Game.answer, games)
+        return told + worker.side_by_side(Game.answer, games[len(told) :], self.workers)
 
-    def call_tools(self, episodes: list[Episode]) -> list[list[Message] | None]:
+    def call_tools(self, dialogues: list[Dialogue]) -> list[list[Message] | None]:
         """None for a turn without a call. No call runs whose result could not be used."""
         read = self.markup.calls
-        calls = [read(e.text, e.row, e.prompt) if e.reply.stopped else [] for e in episodes]
-        for episode, own in zip(episodes, calls, strict=True):
+        calls = [read(d.text, d.row, d.prompt) if d.reply.stopped else [] for d in dialogues]
+        due = []
+        for dialogue, own in zip(dialogues, calls, strict=True):
             for name, arguments, _ in own:
                 listed = {"type": "function", "function": {"name": name, "arguments": arguments}}
-                episode.turns[-1].setdefault("tool_calls", []).append(listed)
+                dialogue.turns[-1].setdefault("tool_calls", []).append(listed)
+            if own:
+                due.append(own if self.may_go_on(dialogue) else [])
 
         def answer(own: list[Call]) -> list[Message]:
             return [self.markup.tools.answer(call) for call in own]
 
-        due = [own * self.may_go_on(e) for e, own in zip(episodes, calls, strict=True) if own]
         results = iter(worker.side_by_side(answer, due, self.workers))
         return [next(results) if own else None for own in calls]
 
-    def may_go_on(self, episode: Episode) -> bool:
-        limits, tokens = self.config.rollout, len(episode.reply.ids)
-        return turns_taken(episode) < limits.max_turns and tokens < limits.max_tokens
+    def may_go_on(self, dialogue: Dialogue) -> bool:
+        limits, tokens = self.config.rollout, len(dialogue.reply.ids)
+        return dialogue.turns_taken < limits.max_turns and tokens < limits.max_tokens
 
-    def tell(self, episode: Episode, messages: list[Message]) -> bool:
+    def tell(self, dialogue: Dialogue, messages: list[Message]) -> bool:
         """Add an observation if there is room for another turn, and say whether there was."""
-        if not self.may_go_on(episode):  # to run out of tokens is to be cut off; of turns, is not
-            episode.reply.stopped &= turns_taken(episode) == self.config.rollout.max_turns
-            episode.counts["reply/out_of_turns"] = episode.reply.stopped
+        reply = dialogue.reply
+        if not self.may_go_on(dialogue):  # to run out of tokens is to be cut off; of turns, is not
+            reply.stopped &= dialogue.turns_taken == self.config.rollout.max_turns
+            dialogue.is_out_of_turns = reply.stopped
             return False
-        reply, messages = episode.reply, [self.markup.cut(message) for message in messages]
-        ids = self.markup.observation(messages, episode.row, episode.prompt, reply.ids[-1])
+        messages = [self.markup.cut(message) for message in messages]
+        ids = self.markup.observation(messages, dialogue.row, dialogue.prompt, reply.ids[-1])
         if len(reply.ids) + len(ids) >= self.config.rollout.max_tokens:
-            episode.turns += [message | {"unseen": True} for message in messages]
+            dialogue.turns += [message | {"unseen": True} for message in messages]
             reply.stopped = False
             return False
-        episode.turns += messages
+        dialogue.turns += messages
         reply.observe(ids)
         return True
 
-    def counts(self, episode: Episode) -> dict[str, float]:
-        turns, reply = episode.turns, episode.reply
+    def outcome(self, number: int, sample: int) -> dict[str, Any]:
+        """The fields of an Episode that its turns decide."""
+        dialogue = self.dialogues[number, sample]
+        turns, reply = dialogue.turns, dialogue.reply
         counts: dict[str, float] = {
-            "reply/turns": turns_taken(episode),
-            "reply/out_of_turns": 0,
+            "reply/turns": dialogue.turns_taken,
+            "reply/out_of_turns": dialogue.is_out_of_turns,
             "reply/observed": len(reply.ids) - reply.length,
             "reply/cut_observations": sum("cut" in turn for turn in turns),
         }
         if self.config.rollout.tools:
             counts["tool/calls"] = sum(turn["role"] == "tool" for turn in turns)
             counts |= {f"tool/{f}": sum(turn.get("fault") == f for turn in turns) for f in FAULTS}
-        return counts
-
-    def grade(self, episodes: list[Episode], step: int = 0) -> None:
-        """The last turn. A user's grader finds the others in its row."""
-        if self.config.rollout.env:
-            return  # it has paid already
-        graded = [replace(e, row=e.row | {conventions.TURNS: e.turns}) for e in episodes]
-        super().grade(graded, step)
-        for episode, twin in zip(episodes, graded, strict=True):
-            episode.score = twin.score
+        return {"score": dialogue.score, "turns": turns, "counts": counts}

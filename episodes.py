@@ -1,31 +1,31 @@
 """Sample, grade, keep: from rows to episodes, the record that joins sampling to the update."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any
-
-import torch
-from torch import Tensor
+from typing import Any, Protocol, TypeVar
 
 import data
 import distributed
-import tasks
 from config import Config, derive_seed
 from data import Data
 from distributed import Signals
-from grading.conventions import Context
+from environment import Markup, Message, Turns
+from grading.conventions import TURNS, Context
 from grading.reward_model import RewardModel
+from model import Policy
 from reading.chat import end_of_turn
 from reading.rows import Row
-from reward import DOES_NOT_APPLY, NO_ANSWER, Score, wants_context
-from rollout import Reply, Sampler
+from reward import DOES_NOT_APPLY, NO_ANSWER, Graders, Score
+from rollout import Reply, Sampler, Sampling
 from support.console import Clock
 
+T = TypeVar("T")
 
-@dataclass
+
+@dataclass(frozen=True)
 class Episode:
-    """One reply to one prompt. A list has an entry for each sampled token, if it is needed."""
+    """One reply to one prompt, as it was sampled and graded."""
 
     index: int  # the prompt's place in the step, over all ranks and rounds
     sample: int  # the reply's place in its group
@@ -35,14 +35,7 @@ class Episode:
     reply: Reply
     text: str
     score: Score = NO_ANSWER
-    old_logprobs: list[float] = field(default_factory=list)  # the trainer's, for a KL reward
-    reference_logprobs: list[float] = field(default_factory=list)
-    values: list[float] = field(default_factory=list)  # the critic's, before its first update
-    returns: list[float] = field(default_factory=list)  # what it should have said
-    advantages: list[float] = field(default_factory=list)
-    teacher_logprobs: list[float] = field(default_factory=list)
-    divisor: int = 0  # of its tokens' losses, under algo.average=group
-    turns: list[dict[str, Any]] = field(default_factory=list)  # who wrote what: see environment.py
+    turns: list[Message] = field(default_factory=list)  # who wrote what: see environment.py
     counts: dict[str, float] = field(default_factory=dict)  # to log, as means over the replies
     # With lag: a training pass's, under the weights that sampled it. Only logprob_gap reads them.
     fresh_logprobs: list[float] = field(default_factory=list)
@@ -50,88 +43,125 @@ class Episode:
 
 Group = list[Episode]  # the replies to one prompt
 Batch = tuple[list[Group], list[Group]]  # a step's groups: all those drawn, and those to learn from
+State = dict[str, Any]  # a fork's own: see Learner.state
 
 
-def flatten(groups: Iterable[Group]) -> list[Episode]:
-    return [episode for group in groups for episode in group]
+def flatten(groups: Iterable[list[T]]) -> list[T]:
+    return [item for group in groups for item in group]
 
 
-def lengths_of(episodes: Sequence[Episode], device: torch.device | None = None) -> Tensor:
-    return torch.tensor([episode.reply.length for episode in episodes], device=device)
+class Acting(Protocol):
+    """What the loop asks of the Actor below, or of one that harness/lag.py has wrapped."""
+
+    def collect(self, step: int, state: State) -> Batch: ...
+
+    def play(
+        self, rows: dict[int, Row], step: int, samples: int, sampling: Sampling
+    ) -> list[Group]: ...
+
+    def sleep(self) -> None: ...
+
+    def sync_weights(self, policy: Policy) -> None: ...
 
 
-def joined(lists: Iterable[Sequence[float]], device: torch.device | None = None) -> Tensor:
-    """The episodes' lists as one flat tensor."""
-    return torch.tensor([value for values in lists for value in values], device=device)
+def choose_row(dataset: Data, step: int, index: int, state: State) -> Row:
+    """The row at a place in a step. A resumed run asks again, so go by the arguments alone."""
+    return dataset.training_row(step, index)
 
 
-def by_episode(episodes: Sequence[Episode], tokens: Tensor) -> list[tuple[Episode, list[float]]]:
-    """A flat tensor, cut back into each episode's list."""
-    parts = tokens.cpu().split([episode.reply.length for episode in episodes])
-    return [(episode, part.tolist()) for episode, part in zip(episodes, parts, strict=True)]
-
-
-@dataclass
+@dataclass(frozen=True)
 class Actor:
     """Samples replies and has them graded."""
 
-    sampler: Sampler
-    reward_model: RewardModel | None
-    data: Data
     config: Config
-    clock: Clock = field(default_factory=Clock)
-    signals: Signals = field(default_factory=Signals)
-    in_flight: dict[int, Batch] = field(default_factory=dict)  # by step: see harness/lag.py
+    dataset: Data
+    sampler: Sampler
+    graders: Graders
+    reward_model: RewardModel | None
+    markup: Markup | None  # only with an environment or tools
+    clock: Clock
+    signals: Signals
+
+    def collect(self, step: int, state: State) -> Batch:
+        """This rank's share of a step.
+
+        Dynamic sampling keeps the first rollout.prompts groups, in the order drawn over all
+        ranks, that have both right and wrong replies.
+        """
+        wanted = self.config.rollout.prompts
+        if not self.config.algo.dynamic_sampling:
+            groups = self.draw_round(step, 0, state)
+            return groups, groups
+        drawn: list[Group] = []
+        for round_number in range(self.config.algo.max_rounds):
+            drawn += self.draw_round(step, round_number, state)
+            mine = [group[0].index for group in drawn if is_mixed(group)]
+            mixed = distributed.gather(mine)
+            if len(mixed) >= wanted:
+                break
+        kept = set(sorted(mixed)[:wanted])
+        return drawn, [group for group in drawn if group[0].index in kept]
+
+    def draw_round(self, step: int, round_number: int, state: State) -> list[Group]:
+        rollout = self.config.rollout
+        first = round_number * rollout.prompts
+        indices = [first + index for index in distributed.my_share(rollout.prompts)]
+        rows = {index: choose_row(self.dataset, step, index, state) for index in indices}
+        if self.config.algo.is_supervised:
+            self.signals.stop_if_received()
+            return demonstrate(rows, self.config, self.sampler.tokenizer)
+        return self.play(rows, step, rollout.samples, Sampling(rollout.temperature))
 
     def play(
-        self, rows: dict[int, Row], step: int, samples: int, temperature: float
+        self, rows: dict[int, Row], step: int, samples: int, sampling: Sampling
     ) -> list[Group]:
-        """A group for each of this rank's rows, which are keyed by their place in the step."""
-        groups = self.generate(rows, step, samples, temperature)
-        with self.clock("grade"):
-            self.grade(flatten(groups), step)
-        return groups
+        """A graded group for each of this rank's rows, which are keyed by their place."""
+        with self.stopping_point():
+            groups = self.generate(rows, step, samples, sampling)
+            with self.clock("grade"):
+                scores = iter(self.grade(flatten(groups), step))
+        return [[replace(episode, score=next(scores)) for episode in group] for group in groups]
 
     def generate(
-        self, rows: dict[int, Row], step: int, samples: int, temperature: float
+        self, rows: dict[int, Row], step: int, samples: int, sampling: Sampling
     ) -> list[Group]:
         config, sampler = self.config, self.sampler
-        built = [data.build_prompt(config.data, sampler.tokenizer, row) for row in rows.values()]
+        prompts = [self.build_prompt(row) for row in rows.values()]
         seeds = [derive_seed("reply", config.seed, step, index) for index in rows]
+        turns = None
+        if self.markup:
+            turns = Turns(self.markup, config, sampler, self.clock, rows, prompts, step)
         with self.clock("sample"):
-            sampled = sampler.sample([ids for _, ids in built], seeds, samples, temperature)
-        return [
-            [
-                Episode(index, sample, row, *prompt, reply, sampler.text(reply))
-                for sample, reply in enumerate(replies)
-            ]
-            for (index, row), prompt, replies in zip(rows.items(), built, sampled, strict=True)
-        ]
-
-    def stopping_point(self) -> AbstractContextManager[None]:
-        return self.signals.stopping_point(break_off=not self.sampler.waits_for_ranks)
-
-    def demonstrate(self, rows: dict[int, Row]) -> list[Group]:
-        """For supervised steps: each row's own reply, as a group of one."""
-        tokenizer, groups = self.sampler.tokenizer, []
-        turn_end = end_of_turn(tokenizer)
-        for index, row in rows.items():
-            prompt = data.build_prompt(self.config.data, tokenizer, row)
-            text, ids = data.build_reply(self.config.data, tokenizer, row, prompt[0], turn_end)
-            reply = Reply(ids, stopped=True)
-            groups.append([Episode(index, 0, row, *prompt, reply, text, DOES_NOT_APPLY)])
+            ids, respond = [ids for _, ids in prompts], turns.respond if turns else None
+            sampled = sampler.sample(ids, seeds, samples, *sampling, respond=respond)
+        groups = []
+        for number, (index, row) in enumerate(rows.items()):
+            group = []
+            for sample, reply in enumerate(sampled[number]):
+                episode = Episode(index, sample, row, *prompts[number], reply, sampler.text(reply))
+                group.append(
+                    replace(episode, **turns.outcome(number, sample)) if turns else episode
+                )
+            groups.append(group)
         return groups
 
-    def grade(self, episodes: list[Episode], step: int = 0) -> None:
-        replies, graders = [(e.text, e.row) for e in episodes], self.config.reward
-        context = [self.context(episodes, step)] if wants_context(graders) else []
-        scores = tasks.grade_all(replies, graders, *context)
-        if self.reward_model is not None:  # accuracy and format stay the grader's
-            exchanges = [(data.question(self.config.data, e.row), e.text) for e in episodes]
-            values = self.reward_model.score(exchanges)
-            scores = [replace(s, reward=value) for s, value in zip(scores, values, strict=True)]
-        for episode, score in zip(episodes, scores, strict=True):
-            episode.score = score
+    def build_prompt(self, row: Row) -> tuple[str, list[int]]:
+        if self.markup:
+            return self.markup.build_prompt(row)
+        return data.build_prompt(self.config.data, self.sampler.tokenizer, row)
+
+    def grade(self, episodes: list[Episode], step: int) -> list[Score]:
+        if self.config.rollout.env:  # it has paid already
+            return [episode.score for episode in episodes]
+        # The last turn is graded. A user's grader finds the others in its row.
+        replies = [(e.text, e.row | {TURNS: e.turns} if e.turns else e.row) for e in episodes]
+        context = self.context(episodes, step) if self.graders.want_context else None
+        scores = self.graders.grade(replies, context)
+        if self.reward_model is None:
+            return scores
+        exchanges = [(data.question(self.config.data, e.row), e.text) for e in episodes]
+        values = self.reward_model.score(exchanges)  # accuracy and format stay the grader's
+        return [replace(score, reward=value) for score, value in zip(scores, values, strict=True)]
 
     def context(self, episodes: list[Episode], step: int) -> Context:
         """For users' reward functions that are written for TRL or verl."""
@@ -142,36 +172,25 @@ class Actor:
         steps = max(step, self.config.steps)  # lag samples past the run's end
         return Context(asked, ids, special, step, steps)
 
-    def draw_round(self, step: int, round_number: int) -> list[Group]:
-        rollout = self.config.rollout
-        first = round_number * rollout.prompts
-        indices = [first + index for index in distributed.my_share(rollout.prompts)]
-        rows = {i: self.data.training_row(step, i) for i in indices}
-        with self.stopping_point():
-            if self.config.algo.is_supervised:
-                return self.demonstrate(rows)
-            groups = self.play(rows, step, rollout.samples, rollout.temperature)
-        return groups
+    def stopping_point(self) -> AbstractContextManager[None]:
+        return self.signals.stopping_point(break_off=not self.sampler.waits_for_ranks)
 
-    def collect(self, step: int) -> Batch:
-        """This rank's share of a step.
+    def sleep(self) -> None:
+        self.sampler.sleep()
 
-        Dynamic sampling keeps the first rollout.prompts groups, in the order drawn over all
-        ranks, that have both right and wrong replies.
-        """
-        wanted = self.config.rollout.prompts
-        if not self.config.algo.dynamic_sampling:
-            groups = self.draw_round(step, 0)
-            return groups, groups
-        drawn: list[Group] = []
-        for round_number in range(self.config.algo.max_rounds):
-            drawn += self.draw_round(step, round_number)
-            mine = [group[0].index for group in drawn if is_mixed(group)]
-            mixed = distributed.gather(mine)
-            if len(mixed) >= wanted:
-                break
-        kept = set(sorted(mixed)[:wanted])
-        return drawn, [group for group in drawn if group[0].index in kept]
+    def sync_weights(self, policy: Policy) -> None:
+        self.sampler.sync_weights(policy)
+
+
+def demonstrate(rows: dict[int, Row], config: Config, tokenizer: Any) -> list[Group]:
+    """For supervised steps: each row's own reply, as a group of one."""
+    groups, turn_end = [], end_of_turn(tokenizer)
+    for index, row in rows.items():
+        prompt = data.build_prompt(config.data, tokenizer, row)
+        text, ids = data.build_reply(config.data, tokenizer, row, prompt[0], turn_end)
+        reply = Reply(ids, stopped=True)
+        groups.append([Episode(index, 0, row, *prompt, reply, text, DOES_NOT_APPLY)])
+    return groups
 
 
 def is_mixed(group: Group) -> bool:

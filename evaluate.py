@@ -33,18 +33,21 @@ import data
 import distributed
 import tasks
 from config import IN_MEMORY, Config, ParallelConfig, require
-from episodes import Actor, Episode, Group, flatten, joined
+from episodes import Acting, Actor, Episode, Group, demonstrate, flatten
 from harness import checkpoint, metrics, records, startup
 from harness.records import Record
+from harness.startup import Inputs
 from model import Policy
 from reading.rows import Row
 from reward import equivalent, grade_countdown
+from rollout import Sampling
 from support import answers
 from support.console import quoted, say, transcript
 from support.worker import WorkerError
-from update import logprobs_under, mean_over_ranks
+from update import as_examples, column, filled, logprobs_under, mean_over_ranks
 
 RESULTS = ("greedy.jsonl", "sampled.jsonl", "summary.json")
+GREEDY = Sampling(temperature=0.0)
 Z_95 = 1.959964
 
 Figures = dict[str, dict[str, float]]  # by name, a mean and its interval
@@ -58,12 +61,11 @@ class Outcome(NamedTuple):
     majority: float
 
 
-def play_all(actor: Actor, rows: list[Row], samples: int, temperature: float) -> list[Group]:
-    mine = {index: rows[index] for index in distributed.my_share(len(rows))}
-    return actor.play(mine, step=0, samples=samples, temperature=temperature)
+def my_rows(rows: list[Row]) -> dict[int, Row]:
+    return {index: rows[index] for index in distributed.my_share(len(rows))}
 
 
-def write_replies(groups: list[Group], path: Path, sources: Sequence[str] = ()) -> list[Record]:
+def write_replies(groups: list[Group], path: Path, sources: Sequence[str]) -> list[Record]:
     lines = metrics.reply_records(
         flatten(groups), lambda episode: {"source": sources[episode.index]} if sources else {}
     )
@@ -75,35 +77,36 @@ def write_replies(groups: list[Group], path: Path, sources: Sequence[str] = ()) 
 
 
 def measure(
-    actor: Actor, greedy_file: Path, sampled_file: Path
+    inputs: Inputs, actor: Acting, greedy_file: Path, sampled_file: Path
 ) -> tuple[list[Group], list[Group], dict[str, Figures]]:
     """This rank's greedy and sampled groups, and each source's figures, with all pooled as ""."""
-    rows, sources, settings = actor.data.held_out, actor.data.sources, actor.config.eval
-    with actor.stopping_point():
-        greedy = play_all(actor, rows, samples=1, temperature=0.0)
+    config, settings = inputs.config, inputs.config.eval
+    rows, sources, k = my_rows(inputs.dataset.held_out), inputs.dataset.sources, settings.samples
+    greedy = actor.play(rows, step=0, samples=1, sampling=GREEDY)
     verdicts = [line["correct"] for line in write_replies(greedy, greedy_file, sources)]
     sampled, tries, votes = [], [], {}
-    if k := settings.samples:
-        actor = replace(actor, sampler=actor.sampler.with_settings(settings.top_k, settings.top_p))
-        temperature = settings.temperature or actor.config.rollout.temperature
-        with actor.stopping_point():
-            sampled = play_all(actor, rows, k, temperature)
+    if k:
+        temperature = settings.temperature or config.rollout.temperature
+        sampling = Sampling(temperature, settings.top_k, settings.top_p)
+        sampled = actor.play(rows, step=0, samples=k, sampling=sampling)
         tries = [line["correct"] for line in write_replies(sampled, sampled_file, sources)]
-        mine = [(group[0].index, majority(group, actor.config.reward.timeout)) for group in sampled]
+        mine = [(group[0].index, majority(group, config.reward.timeout)) for group in sampled]
         votes = dict(distributed.gather(mine))
     parts: dict[str, list[Outcome]] = {}
     for index, verdict in enumerate(verdicts):
         outcome = Outcome(verdict, tries[index * k : (index + 1) * k], votes.get(index, 0.0))
-        for name in ["", *sources[index : index + 1]] if verdict is not None else ():
-            parts.setdefault(name, []).append(outcome)
+        if verdict is not None:  # else the row has nothing to be graded by
+            for name in ["", *sources[index : index + 1]]:
+                parts.setdefault(name, []).append(outcome)
     return greedy, sampled, {name: figures_of(part, k) for name, part in parts.items()}
 
 
-def evaluate(actor: Actor, run: Path, step: int, policy: Policy | None = None) -> dict[str, float]:
+def evaluate(inputs: Inputs, actor: Acting, policy: Policy, step: int) -> dict[str, float]:
     """The `eval/` metrics. Every reply is written to eval/step-N.jsonl or eval/sampled-N.jsonl."""
-    files = run / "eval" / f"step-{step}.jsonl", run / "eval" / f"sampled-{step}.jsonl"
-    greedy, _, results = measure(actor, *files)
-    summary, k = metrics.summarize(greedy), actor.config.eval.samples
+    folder, rows = inputs.session.folder / "eval", inputs.dataset.held_out
+    files = folder / f"step-{step}.jsonl", folder / f"sampled-{step}.jsonl"
+    greedy, _, results = measure(inputs, actor, *files)
+    summary, k = metrics.summarize(greedy), inputs.config.eval.samples
     names = {name: f"reward/{name}" for name in ("accuracy", "format", "timeouts", "errors")}
     names |= {"reward": "reward/mean", "length": "reply/length", "turns": "reply/turns"}
     names |= {key: key for key in summary if key.startswith("tool/")}
@@ -114,20 +117,23 @@ def evaluate(actor: Actor, run: Path, step: int, policy: Policy | None = None) -
         means = {n: own[n]["mean"] for n in own if n == "accuracy" or n.endswith(f"@{k}")}
         found |= {f"{source}/{name}".removeprefix("/"): mean for name, mean in means.items()}
         lines[source] = [f"{name} {mean:.1%}" for name, mean in means.items()]
-    lines[""] += [f"format {found['format']:.1%}"] if results else []
-    if policy is not None and any(tasks.OWN_REPLY in row for row in actor.data.held_out):
-        found["loss"] = loss_on_own_replies(actor, policy)
+    if results:
+        lines[""].append(f"format {found['format']:.1%}")
+    if any(tasks.OWN_REPLY in row for row in rows):
+        found["loss"] = loss_on_own_replies(inputs, policy)
         lines[""].append(f"loss {found['loss']:.3f}")
-    say(f"step {step} held-out: {', '.join(lines.pop(''))}, on {len(actor.data.held_out)} problems")
-    for source, line in lines.items() if len(lines) > 1 else ():
-        say(f"  {source}: {', '.join(line)}")
+    say(f"step {step} held-out: {', '.join(lines.pop(''))}, on {len(rows)} problems")
+    if len(lines) > 1:
+        for source, line in lines.items():
+            say(f"  {source}: {', '.join(line)}")
     return {f"eval/{name}": value for name, value in found.items()}
 
 
-def loss_on_own_replies(actor: Actor, policy: Policy) -> float:
-    rows = [data.as_taught(row) for row in actor.data.held_out if tasks.OWN_REPLY in row]
-    groups = actor.demonstrate({index: rows[index] for index in distributed.my_share(len(rows))})
-    return -mean_over_ranks(joined(own for _, own in logprobs_under(policy, groups, actor.config)))
+def loss_on_own_replies(inputs: Inputs, policy: Policy) -> float:
+    rows = [data.as_taught(row) for row in inputs.dataset.held_out if tasks.OWN_REPLY in row]
+    groups = as_examples(demonstrate(my_rows(rows), inputs.config, inputs.tokenizer))
+    groups = filled(groups, "old_logprobs", logprobs_under(policy, groups, inputs.config))
+    return -mean_over_ranks(column(flatten(groups), "old_logprobs"))
 
 
 def majority(group: Group, timeout: float) -> float:
@@ -142,9 +148,9 @@ def majority(group: Group, timeout: float) -> float:
         return False
 
     votes: Counter[tuple[str, bool]] = Counter()
-    for episode in (
-        episode for episode in group if episode.score.formatted or episode.score.correct
-    ):
+    for episode in group:
+        if not (episode.score.formatted or episode.score.correct):
+            continue
         answer, is_right = stated_answer(episode), episode.score.correct
         if is_right and is_numeric and not isinstance(episode.row.get("answer"), list):
             answer = ""  # there is one right answer, be it given as a letter or as its text
@@ -199,13 +205,14 @@ def figures_of(outcomes: list[Outcome], samples: int) -> Figures:
     return found
 
 
-def report(actor: Actor, config: Config, folder: Path) -> None:
-    rows, sources = actor.data.held_out, actor.data.sources
+def report(inputs: Inputs, actor: Actor, config: Config) -> None:
+    rows, sources, folder = inputs.dataset.held_out, inputs.dataset.sources, inputs.session.folder
     graded = [index for index, row in enumerate(rows) if row["task"] != tasks.UNGRADED]
     require(graded, "no held-out row has an answer to grade by: set data.eval or reward.function")
     header = "# Pass this file to evaluate.py."
     distributed.main_only(checkpoint.write_config)(config, folder / "evaluation.yaml", header)
-    greedy, sampled, results = measure(actor, folder / "greedy.jsonl", folder / "sampled.jsonl")
+    files = folder / "greedy.jsonl", folder / "sampled.jsonl"
+    greedy, sampled, results = measure(inputs, actor, *files)
     summary = metrics.summarize(greedy + sampled)
     counts = {name: summary[f"reward/{name}"] for name in ("timeouts", "errors")}
     acted = {key: summary[key] for key in summary if key.startswith(("reply/turns", "tool/"))}
@@ -260,7 +267,7 @@ def typed_row(text: str, config: Config) -> Row:
 
 def answer(actor: Actor, row: Row, config: Config) -> None:
     startup.show_prompt(config, actor.sampler.tokenizer, row)
-    ((episode,),) = actor.generate({0: row}, step=0, samples=1, temperature=0.0)
+    ((episode,),) = actor.generate({0: row}, step=0, samples=1, sampling=GREEDY)
     say("The reply:" if episode.reply.stopped else "The reply, cut off at rollout.max_tokens:")
     say(transcript(episode.turns) or quoted(episode.text))
     if row["task"] == "countdown":
@@ -297,14 +304,15 @@ def main(config: Config) -> None:
     require(config.model.path, "set model.path to a hub name or a folder, such as runs/NAME/final")
     all_sample = ParallelConfig(data_parallel_size=config.parallel.data_parallel_size)
     config = replace(config, parallel=all_sample)  # however the run's trainers were split
-    with startup.session(config, prefix="eval-") as (device, folder):
+    with startup.session(config, prefix="eval-") as session:
+        folder = session.folder
         if config.eval.problem is None:
             taken = ", ".join(name for name in RESULTS if (folder / name).exists())
             require(not taken, f"out: {folder} holds {taken} already: choose another")
             check_held_out(config)
-        actor = startup.prepare_evaluation(config, device)
+        inputs, actor = startup.load_for_evaluation(config, session)
         if config.eval.problem is None:
-            report(actor, config, folder)
+            report(inputs, actor, config)
         else:
             answer(actor, typed_row(config.eval.problem, config), config)
 

@@ -102,7 +102,7 @@ class Network(nn.Module, ABC):
 
     def packed(self, sequences: list[list[int]]) -> tuple[Tensor, dict[int, np.ndarray]]:
         """Final states, (1, T, width), and where each sequence's tokens lie among them."""
-        layout = attention.Packed(sequences, self.device, self.kernel or "sdpa", self.row_multiple)
+        layout = attention.pack(sequences, self.device, self.kernel or "sdpa", self.row_multiple)
         with logprobs.without_products():  # here, so that the start-up comparison covers it
             states = self.states(layout.ids, position_ids=layout.positions, layout=layout)
         logprobs.release_holes(states)
@@ -134,9 +134,14 @@ class Policy(Network):
 
     def forward(
         self, pairs: Sequence[Pair], temperature: float = 1.0, with_entropy: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """The log-prob of each reply token, reply after reply; and if asked for, the entropy."""
+        logprobs, entropy = self.score(self.reply_states(pairs), pairs, temperature, with_entropy)
+        return logprobs, entropy if with_entropy else None
+
+    def score(
+        self, states: Tensor, pairs: Sequence[Pair], temperature: float, with_entropy: bool
     ) -> tuple[Tensor, Tensor]:
-        """Log-prob and entropy (0 unless asked for) at each reply token, reply after reply."""
-        states = self.reply_states(pairs)
         targets = torch.tensor([token for _, reply in pairs for token in reply], device=self.device)
         head, layer = self.head, self.lm.get_output_embeddings()
         if head is None:

@@ -1,43 +1,32 @@
-"""Graders, built in and the user's: a reply's text and its row in, a Score out. Imports no torch.
+"""The graders: a reply's text and its row in, a Score out. Imports no torch.
 
 The countdown rewards are TinyZero's: 0 without an answer, 0.1 for a wrong one, 1 for a right one.
 Unlike TinyZero, the answer is parsed and computed with exact fractions and never reaches `eval`,
 so `**`, `//` and decimal points earn nothing. docs/tasks.md and docs/rewards.md have the rules.
-
-Run as a script, this file is a worker for a user's slow grader.
 """
 
-import inspect
-import math
 import operator
-import pickle
 import re
-import sys
-import traceback
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import astuple, dataclass, field, replace
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
-from config import IN_MEMORY, PASSED, RewardConfig, UserError, derive_seed, require
-from grading import conventions, notation, sandbox
+from config import RewardConfig, derive_seed
+from grading import notation, sandbox
 from grading.conventions import Context, Replies
 from reading.rows import Row
-from support import answers, imports, worker
+from support import answers, worker
 from support.worker import Worker, WorkerError
 
 SYMBOLS = str.maketrans("×÷−", "*/-")
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 MAX_NESTING = 50
 MATH_WORKER = Path(__file__).parent / "grading/math_worker.py"
-NO_DEADLINE = 10**6  # seconds
-MAX_STATE = 10**6  # characters of a grader's global data, which a worker hashes after each call
 TIMED_OUT: set[int] = set()  # hashes of programs with their tests: a group's replies often agree
-STAYS_HERE: set[str] = set()  # users' graders that workers cannot run
 
 
 @dataclass(frozen=True)
@@ -53,7 +42,6 @@ class Score:
 NO_ANSWER = Score(reward=0.0, correct=False, formatted=False)
 DOES_NOT_APPLY = replace(NO_ANSWER, applies=False)
 Grader = Callable[..., Any]  # a user's: of (reply, row), or as TRL or verl would call it
-GradeOne = Callable[[tuple[str, Row]], Score]
 
 
 # --- Built-in graders -----------------------------------------------------------------------------
@@ -209,92 +197,24 @@ def calculate(expression: str) -> Fraction:
     return value
 
 
-# --- Users' graders: ours, TRL's and verl's -------------------------------------------------------
-def grade_with(
-    spec: str,
-    replies: Replies,
-    context: Context | None,
-    config: RewardConfig,
-    here: GradeOne | None = None,
-) -> list[Score]:
-    function = load_function(spec)
-    convention = conventions.convention_of(function)
-    if context and convention != "ours":
-        replies = conventions.without_special_tokens(replies, context)
-    if takes_one_reply(spec) or not replies:
-        threads = config.workers or worker.cores()
-        return grade_each(spec, replies, threads, here or (lambda pair: grade_by_user(*pair, spec)))
-    with blamed(spec, replies):
-        results, logged = conventions.call_on_all(function, replies, context, config.completions)
-    scores = as_scores(spec, results, replies, may_skip=convention == "trl")
-    return [replace(score, terms=score.terms | logged) for score in scores]
+# --- A run's graders ------------------------------------------------------------------------------
+Term = Callable[[Replies, Context | None], list[Score]]  # a score for each reply, in their order
 
 
-def grade_by_user(reply: str, row: Row, spec: str) -> Score:
-    function = load_function(spec)
-    with blamed(spec, [(reply, row)]):
-        result = conventions.awaited(conventions.call_on_one(function, reply, row))
-    return as_score(spec, result, reply, row)
+@dataclass(frozen=True)
+class Graders:
+    """The task's grader or the user's function; or with `weights`, all of reward.terms."""
 
+    terms: dict[str, Term]
+    weights: list[float] | None
+    want_context: bool  # as functions written for TRL or verl do
 
-def takes_one_reply(spec: str) -> bool:
-    function = load_function(spec)
-    is_async = inspect.iscoroutinefunction(function)
-    return conventions.convention_of(function) in ("ours", "verl") and not is_async
-
-
-def wants_context(config: RewardConfig) -> bool:
-    return any(conventions.convention_of(load_function(f)) != "ours" for f in config.functions)
-
-
-def as_scores(spec: str, results: Any, replies: Replies, may_skip: bool = False) -> list[Score]:
-    """`may_skip`: None and NaN say that the function does not apply to a reply."""
-    results = results.tolist() if hasattr(results, "tolist") else results
-    if not isinstance(results, list | tuple) or len(results) != len(replies):
-        raise failure(spec, f"returned {results!r:.200}, not {len(replies)} rewards,", replies)
-    return [
-        DOES_NOT_APPLY if may_skip and (r is None or r != r) else as_score(spec, r, *pair)
-        for r, pair in zip(results, replies, strict=True)
-    ]
-
-
-def as_score(spec: str, result: Any, reply: str, row: Row) -> Score:
-    """A plain number is the reward, and counts as correct from 1 up. So is a dict's `score`."""
-    extras = dict(result) if isinstance(result, Mapping) else {}
-    with suppress(AttributeError, TypeError, ValueError, RuntimeError, OverflowError):
-        # Not isinstance: an installed flatzero can be imported under two names.
-        if math.isfinite(value := extras.pop("score", getattr(result, "reward", result))):
-            if hasattr(result, "reward"):
-                verdict = bool(result.correct), bool(result.formatted), result.failure
-                return Score(float(value), *verdict)
-            numbers = {str(k): float(v) for k, v in extras.items() if is_number(v)}
-            return Score(float(value), bool(numbers.get("acc", value) >= 1), True, terms=numbers)
-    problem = (
-        f"returned {result!r:.200}, not a finite number, a bool, a Score or a dict with a score,"
-    )
-    raise failure(spec, problem, [(reply, row)])
-
-
-def is_number(value: Any) -> bool:
-    return hasattr(value, "real") and not getattr(value, "shape", ())
-
-
-@contextmanager
-def blamed(spec: str, replies: Replies) -> Iterator[None]:
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        inner = getattr(load_function(spec), "func", load_function(spec))
-        file = getattr(getattr(inner, "__code__", None), "co_filename", spec.rpartition(":")[0])
-        raise failure(spec, describe(error, Path(file)), replies) from None
-
-
-def failure(spec: str, problem: str, replies: Replies) -> UserError:
-    (reply, row), among = replies[0], "" if len(replies) == 1 else "a batch that begins with "
-    return UserError(
-        f"reward.function {spec} {problem} on {among}the row {row!r:.1000} and the reply "
-        f"{reply!r:.2000}"
-    )
+    def grade(self, replies: Replies, context: Context | None) -> list[Score]:
+        by_term = {name: term(replies, context) for name, term in self.terms.items()}
+        if self.weights is None:
+            return [named(score, name) for name, scores in by_term.items() for score in scores]
+        by_reply = zip(*by_term.values(), strict=True)
+        return [combine(dict(zip(by_term, own, strict=True)), self.weights) for own in by_reply]
 
 
 def combine(scores: dict[str, Score], weights: Sequence[float]) -> Score:
@@ -317,92 +237,3 @@ def term_names(specs: Sequence[str]) -> list[str]:
     """The functions' names; with their places in the list, where two are alike."""
     names = [spec.rpartition(":")[2] for spec in specs]
     return [f"{name}_{n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
-
-
-# --- Loading them, here and in workers ------------------------------------------------------------
-def grade_each(spec: str, replies: Replies, threads: int, here: GradeOne) -> list[Score]:
-    """In this process while that is quick. Then in workers, if they give what it gives here."""
-
-    def there(pair: tuple[str, Row]) -> Score | None:
-        if spec not in STAYS_HERE:
-            with suppress(WorkerError, pickle.PicklingError, AttributeError, TypeError):
-                request = [pickle.dumps((*pair, spec)).hex()]
-                score, its_state = worker.own(Path(__file__)).ask(request, NO_DEADLINE)
-                if its_state == state:
-                    return Score(*score)
-        STAYS_HERE.add(spec)  # where the same call works, or else explains itself
-        return None
-
-    scores = worker.while_quick(here, replies)
-    if replies[len(scores) :] and threads > 1 and (state := state_of(spec)) is not None:
-        twin, *rest = worker.side_by_side(there, replies[len(scores) - 1 :], threads)
-        if twin == scores[-1] and spec not in STAYS_HERE:
-            return scores + list(filter(None, rest))
-        STAYS_HERE.add(spec)
-    return scores + [here(pair) for pair in replies[len(scores) :]]
-
-
-def grade_in_worker(request: str) -> tuple[Any, int | None]:
-    reply, row, spec = pickle.loads(bytes.fromhex(request))
-    return astuple(grade_by_user(reply, row, spec)), state_of(spec)
-
-
-def state_of(spec: str) -> int | None:
-    """A hash of a grader's files and their global data. None if a worker cannot stand in for it."""
-    function = inspect.unwrap(load_function(spec))
-    if not inspect.isfunction(function) or function.__closure__ or spec.startswith(IN_MEMORY):
-        return None
-    folder = load_file(file_of(spec)).__loader__.folder
-    modules = [vars(sys.modules[name]) for name in folder.modules if name in sys.modules]
-    values = [v for names in modules for key, v in names.items() if not key.startswith("__")]
-    homes = [str(getattr(v, "__module__", None) or getattr(v, "__name__", "")) for v in values]
-    if any(re.match(r"torch|\w*transformers|vllm", home) for home in homes):
-        return None  # each worker would load the model again
-    kept = [v for v in values if isinstance(v, int | float | str | list | dict | set | deque)]
-    text = repr([sorted(map(repr, v)) if isinstance(v, set) else v for v in kept])
-    if len(text) >= MAX_STATE:
-        return None
-    return derive_seed(re.sub(r" at 0x\w+", "", text), folder.texts)
-
-
-def file_of(spec: str) -> Path:
-    return Path(spec.rpartition(":")[0]).expanduser().resolve()
-
-
-@cache  # terms from one file share it
-def load_file(path: Path) -> Any:
-    return imports.import_file(path)
-
-
-@cache  # for one run: an edit takes effect in the next, and never in the middle of one
-def load_function(spec: str, key: str = "reward.function", kind: str = "function") -> Grader:
-    file, _, name = spec.rpartition(":")
-    if spec.startswith(IN_MEMORY):
-        require(spec in PASSED, f"pass the grader {name} to train() again, or set reward.function")
-        return PASSED[spec]
-    require((path := file_of(spec)).is_file(), f"{key}: there is no file {file}")
-    try:
-        module = load_file(path)
-    except (Exception, SystemExit) as error:
-        raise UserError(f"{key}: {file} {describe(error, path)} on import") from error
-    function: Any = getattr(module, name, None)
-    require(callable(function), f"{key}: {file} has no {kind} named {name}")
-    return function
-
-
-def forget_graders() -> None:
-    load_function.cache_clear()
-    load_file.cache_clear()
-    STAYS_HERE.clear()
-    worker.dismiss(Path(__file__))
-    imports.forget_files()
-
-
-def describe(error: BaseException, path: Path) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = [frame.lineno for frame in frames if Path(frame.filename) == path]
-    return f"raised {type(error).__name__}: {error}" + (f" at line {lines[-1]}" if lines else "")
-
-
-if __name__ == "__main__":
-    worker.serve(grade_in_worker)

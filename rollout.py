@@ -7,17 +7,17 @@ seed and its index, so the batch, the rank and the sampler change a reply only w
 a token.
 """
 
-import copy
 import importlib.util
 import logging
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, lru_cache, partial
 from itertools import compress
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -92,13 +92,14 @@ class Reply:
         return self.ids if self.mask is None else list(compress(self.ids, self.mask))
 
 
-@dataclass
+@dataclass(frozen=True)
 class Request:
     """One reply to be written."""
 
+    place: tuple[int, int]  # of its prompt among the call's, and of itself in that prompt's group
     prompt: list[int]
     seed: int  # for a sampler that draws its own random numbers
-    draws: np.ndarray  # (max_tokens,) uniform in [0, 1), one for each token
+    draws: np.ndarray  # uniform in [0, 1): one for each token that the reply may have
     reply: Reply = field(default_factory=Reply)
 
     @property
@@ -106,16 +107,46 @@ class Request:
         """What the next token follows: the prompt, and in a later turn all that came since."""
         return self.prompt + self.reply.ids
 
+    @property
+    def room(self) -> int:
+        return len(self.draws) - len(self.reply.ids)
 
-Respond = Callable[[list[Reply]], None]  # to turns that have ended; one that `observe`s goes on
+    @property
+    def goes_on(self) -> bool:
+        return not self.reply.stopped and self.room > 0
+
+
+class Sampling(NamedTuple):
+    temperature: float  # 0 is greedy
+    top_k: int = 0  # these two are for evaluation: they would bias a gradient
+    top_p: float = 1.0
+
+
+# Gets the requests whose turns have ended. Those whose replies it lets `observe` take another.
+Respond = Callable[[list[Request]], None]
+
+
+def make_requests(
+    prompts: Sequence[list[int]], seeds: Sequence[int], samples: int, max_tokens: int
+) -> list[list[Request]]:
+    groups = []
+    for number, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
+        draws = np.random.default_rng(seed).random((samples, max_tokens), "float32")
+        groups.append(
+            [Request((number, i), prompt, derive_seed(seed, i), draws[i]) for i in range(samples)]
+        )
+    return groups
 
 
 def longest_prompt(groups: list[list[Request]]) -> int:
     return max(len(group[0].prompt) for group in groups)
 
 
-def draw(logits: Tensor, uniform: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """A token for each row, by inverse CDF, and its log-prob. Temperature 0 is greedy."""
+def draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """A token for each row, by inverse CDF, and its log-prob."""
+    temperature = sampling.temperature
+    if temperature and (sampling.top_k or sampling.top_p < 1):
+        logits = truncate(logits, *sampling)
     logprobs = (logits if temperature in (0, 1) else logits / temperature).log_softmax(dim=-1)
     if temperature == 0:
         tokens = logprobs.argmax(dim=-1, keepdim=True)
@@ -145,7 +176,6 @@ class Sampler(ABC):
         self.may_end_stop = cache(self.may_end_stop_string)
         self.known_ids = len(tokenizer)
         self.decode_ids = lru_cache(256)(tokenizer.decode)  # replies often agree, and end alike
-        self.top_k, self.top_p = 0, 1.0  # others are for evaluation: they would bias a gradient
         self.waits_for_ranks = False  # whether `sample` needs other ranks to call it too
         self.peers: Any = None  # their group, unless they are all the ranks
 
@@ -158,43 +188,45 @@ class Sampler(ABC):
         """Give back what memory can be spared until the next `sync_weights`."""
 
     @abstractmethod
-    def write(self, groups: list[list[Request]], temperature: float) -> None:
-        """Fill in each request's reply."""
-
-    def with_settings(self, top_k: int = 0, top_p: float = 1.0, **sizes: Any) -> Self:
-        """The same engine and weights, to `sample` from. `sizes` replace the config's settings."""
-        other = copy.copy(self)
-        other.top_k, other.top_p, other.config = top_k, top_p, replace(self.config, **sizes)
-        return other
-
-    def requests(
-        self, prompts: Sequence[list[int]], seeds: Sequence[int], samples: int
-    ) -> list[list[Request]]:
-        groups = []
-        for prompt, seed in zip(prompts, seeds, strict=True):
-            draws = np.random.default_rng(seed).random((samples, self.config.max_tokens), "float32")
-            groups.append([Request(prompt, derive_seed(seed, i), draws[i]) for i in range(samples)])
-        return groups
+    def write(self, groups: list[list[Request]], sampling: Sampling) -> None:
+        """Continue each request's context, by `extend`, until its reply no longer goes on."""
 
     @torch.no_grad()
     def sample(
-        self, prompts: Sequence[list[int]], seeds: Sequence[int], samples: int, temperature: float
+        self,
+        prompts: Sequence[list[int]],
+        seeds: Sequence[int],
+        samples: int,
+        temperature: float,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        respond: Respond | None = None,
     ) -> list[list[Reply]]:
-        """`samples` replies to each prompt."""
-        groups = self.requests(prompts, seeds, samples)
-        self.write(groups, temperature)
+        """`samples` replies to each prompt. With `respond`, they can have several turns."""
+        groups = make_requests(prompts, seeds, samples, self.config.max_tokens)
+        sampling = Sampling(temperature, top_k, top_p)
+        if respond is None:
+            self.write(groups, sampling)
+        else:
+            self.converse(groups, sampling, respond)
         return [[request.reply for request in group] for group in groups]
 
-    @torch.no_grad()
-    def converse(self, groups: list[list[Request]], temperature: float, respond: Respond) -> None:
-        """Write replies of several turns. All take a turn, and then all are answered."""
+    def converse(self, groups: list[list[Request]], sampling: Sampling, respond: Respond) -> None:
+        self.take_turns(groups, partial(self.write, sampling=sampling), respond)
+
+    def take_turns(
+        self, groups: list[list[Request]], write: Callable[..., None], respond: Respond
+    ) -> None:
+        """All replies take a turn, and then all are answered."""
         while any(self.with_peers([bool(groups)])):
-            self.write(groups, temperature)
+            write(groups)
             requests = [request for group in groups for request in group]
-            groups = [[request] for request in requests if self.goes_on(request.reply)]  # hf's
-            ended = [request for request in requests if not self.goes_on(request.reply)]
-            respond([request.reply for request in ended])
-            groups += [[r] for r in ended if r.reply.last_turn == len(r.reply.ids)]
+            # `generate` stops a whole batch once one reply is out of room.
+            unfinished = [request for request in requests if request.goes_on]
+            ended = [request for request in requests if not request.goes_on]
+            respond(ended)
+            answered = [r for r in ended if r.reply.last_turn == len(r.reply.ids)]
+            groups = [[request] for request in unfinished + answered]
 
     def with_peers(self, items: list[Any]) -> list[Any]:
         return distributed.gather(items, self.peers) if self.waits_for_ranks else items
@@ -213,8 +245,9 @@ class Sampler(ABC):
         piece = " " + self.spell([token])  # alone, a token may lose a space or be half a character
         return "\ufffd" in piece or any(stop[-1] in piece for stop in self.config.stop)
 
-    def extend(self, reply: Reply, token: int, logprob: float) -> bool:
-        """Add a token to the reply, and say whether the reply goes on."""
+    def extend(self, request: Request, token: int, logprob: float) -> bool:
+        """Add a token to the request's reply, and say whether that goes on."""
+        reply = request.reply
         reply.ids.append(token)
         reply.logprobs.append(logprob)
         if reply.mask is not None:
@@ -223,10 +256,16 @@ class Sampler(ABC):
         if not reply.stopped and self.may_end_stop(token):
             tail = self.spell(reply.ids[max(reply.last_turn, len(reply.ids) - self.stop_span) :])
             reply.stopped = any(stop in tail for stop in self.config.stop)
-        return self.goes_on(reply)
+        return request.goes_on
 
-    def goes_on(self, reply: Reply) -> bool:
-        return not reply.stopped and len(reply.ids) < self.config.max_tokens
+
+class Job(NamedTuple):
+    """What one call of a ModelSampler decodes with."""
+
+    policy: Policy  # with its matrices in the precision of compute
+    batch: int  # the most replies at once
+    budget: int  # the most tokens in a pass over prompts
+    sampling: Sampling
 
 
 class ModelSampler(Sampler):
@@ -253,21 +292,31 @@ class ModelSampler(Sampler):
             for parameter in self.policy.parameters():
                 parameter.data = parameter.new_empty(0)
 
-    def write(self, groups: list[list[Request]], temperature: float) -> None:
-        if not groups:
-            return
-        sampler = copy.copy(self)  # its weights, cache and graphs last as long as this call
+    def write(self, groups: list[list[Request]], sampling: Sampling) -> None:
+        if groups:
+            with self.job_for(groups, sampling) as job:
+                for batch in distributed.pack(groups, job.batch):
+                    self.decode(batch, job)
+
+    @abstractmethod
+    def decode(self, groups: list[list[Request]], job: Job) -> None:
+        """Write the replies of one batch."""
+
+    @contextmanager
+    def job_for(self, groups: list[list[Request]], sampling: Sampling) -> Iterator[Job]:
+        budget = self.budget
         if longest_prompt(groups) > attention.long_rope_start(self.policy.lm):
-            sampler.budget = sys.maxsize  # or a prompt's first pieces would count as short texts
-        with model.narrowed_copy(self.policy) as sampler.policy, self.policy.autocast():
-            sampler.config = replace(self.config, max_batch=self.batch_size(groups))
-            with packed_weights(sampler.policy, sampler.config.max_batch):
-                sampler.decode_all(groups, temperature)
+            budget = sys.maxsize  # or a prompt's first pieces would count as short texts
+        with model.narrowed_copy(self.policy) as policy, policy.autocast():
+            batch = self.batch_size(groups)  # by the memory that the copy leaves
+            with packed_weights(policy, batch):
+                yield Job(policy, batch, budget, sampling)
 
     def batch_size(self, groups: list[list[Request]]) -> int:
         policy, longest = self.policy, longest_prompt(groups)
         tokens = 2 * longest + self.config.max_tokens  # a prompt is recorded, and then copied
-        tokens += 2 * self.config.max_tokens * self.config.has_turns  # and so are earlier turns
+        if self.config.has_turns:  # and so are earlier turns
+            tokens += 2 * self.config.max_tokens
         cache = tokens * attention.cache_width(policy.lm) * self.cache_dtype().itemsize
         drawing = 4 * 4 * policy.vocab_size  # logits, scaled logits, log-probs and the CDF
         room = CACHE_SHARE * distributed.free_bytes(policy.device) / (cache + drawing)
@@ -276,34 +325,22 @@ class ModelSampler(Sampler):
     def cache_dtype(self) -> torch.dtype:
         return torch.float32  # as `generate` keeps it
 
-    def decode_all(self, groups: list[list[Request]], temperature: float) -> None:
-        for batch in distributed.pack(groups, self.config.max_batch):
-            self.decode(batch, temperature)
-
-    def draw(self, logits: Tensor, uniform: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        if temperature and (self.top_k or self.top_p < 1):
-            logits = truncate(logits, temperature, self.top_k, self.top_p)
-        return draw(logits, uniform, temperature)
-
     def step(
-        self, requests: list[Request], logits: Tensor, temperature: float
+        self, requests: list[Request], logits: Tensor, sampling: Sampling
     ) -> tuple[Tensor, list[int]]:
         """Draw each request's next token. Returns the tokens, and the rows that go on."""
         uniform = np.array([request.draws[len(request.reply.ids)] for request in requests])
-        tokens, logprobs = self.draw(logits, logits.new_tensor(uniform), temperature)
-        drawn = enumerate(zip(requests, tokens.tolist(), logprobs.tolist(), strict=True))
-        return tokens, [row for row, (request, *new) in drawn if self.extend(request.reply, *new)]
-
-    @abstractmethod
-    def decode(self, groups: list[list[Request]], temperature: float) -> None:
-        """Write the replies of one batch."""
+        tokens, logprobs = draw(logits, logits.new_tensor(uniform), sampling)
+        drawn = zip(requests, tokens.tolist(), logprobs.tolist(), strict=True)
+        going_on = [self.extend(*new) for new in drawn]
+        return tokens, [row for row, goes_on in enumerate(going_on) if goes_on]
 
 
 class HFSampler(ModelSampler):
     """`generate` runs greedily, on logits in which only the token drawn here is left."""
 
-    def decode(self, groups: list[list[Request]], temperature: float) -> None:
-        policy = self.policy
+    def decode(self, groups: list[list[Request]], job: Job) -> None:
+        policy = job.policy
         requests = [request for group in groups for request in group]
         active = list(range(len(requests)))
 
@@ -311,7 +348,7 @@ class HFSampler(ModelSampler):
             forced = torch.zeros_like(logits)
             if active:
                 live = [requests[row] for row in active]
-                tokens, going_on = self.step(live, logits[active], temperature)
+                tokens, going_on = self.step(live, logits[active], job.sampling)
                 forced[active, tokens] = 1.0
                 active[:] = [active[row] for row in going_on]
             return forced
@@ -324,10 +361,10 @@ class HFSampler(ModelSampler):
         ids = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
         mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
         # Rows that have ended are run on, and must not pass the model's last position.
-        room = self.config.max_tokens - max(len(request.reply.ids) for request in requests)
+        room = min(request.room for request in requests)
         settings = GenerationConfig(max_new_tokens=room)
-        if len(prompts) * width > self.budget:
-            settings.prefill_chunk_size = max(1, self.budget // len(prompts))
+        if len(prompts) * width > job.budget:
+            settings.prefill_chunk_size = max(1, job.budget // len(prompts))
         stock = policy.using(None, policy.dtype)
         with stock, policy.fp32_logits(), without_sampling_defaults(policy.lm):
             policy.lm.generate(
@@ -345,16 +382,16 @@ class UncachedSampler(ModelSampler):
     Some models ignore its padding mask, count positions from the padding, or have a faulty cache.
     """
 
-    def decode(self, groups: list[list[Request]], temperature: float) -> None:
+    def decode(self, groups: list[list[Request]], job: Job) -> None:
         requests = [request for group in groups for request in group]
         while requests:
             texts, last = [request.context for request in requests], []
-            rows = max(1, self.budget // max(map(len, texts)))
+            rows = max(1, job.budget // max(map(len, texts)))
             for first in range(0, len(texts), rows):
-                with self.policy.using(None, self.policy.dtype):
-                    states, paths = self.policy.padded(texts[first : first + rows])
+                with job.policy.using(None, job.policy.dtype):
+                    states, paths = job.policy.padded(texts[first : first + rows])
                 last.append(states.flatten(0, 1)[[path[-1] for path in paths.values()]])
-            _, going_on = self.step(requests, self.policy.logits(torch.cat(last)), temperature)
+            _, going_on = self.step(requests, job.policy.logits(torch.cat(last)), job.sampling)
             requests = [requests[row] for row in going_on]
 
 
@@ -395,12 +432,12 @@ class VllmSampler(Sampler):
             self.llm.wake_up(tags=["kv_cache"])
         self.llm.reset_prefix_cache()  # it holds keys and values of the old weights
 
-    def write(self, groups: list[list[Request]], temperature: float) -> None:
+    def write(self, groups: list[list[Request]], sampling: Sampling) -> None:
         requests = [request for group in groups for request in group]
         me = distributed.rank()
-        jobs = [(me, r.context, r.seed, len(r.reply.ids)) for r in requests]
+        jobs = [(me, r.context, turn_seed(r), r.room) for r in requests]
         jobs = self.with_peers(jobs)  # the ranks of one engine must all submit the same
-        needed = max((len(ids) - n for _, ids, _, n in jobs), default=0) + self.config.max_tokens
+        needed = max((len(ids) + left for _, ids, _, left in jobs), default=0)
         room = self.llm.llm_engine.model_config.max_model_len
         require(
             needed <= room,
@@ -409,29 +446,33 @@ class VllmSampler(Sampler):
         )
         outputs = self.llm.generate(
             [{"prompt_token_ids": ids} for _, ids, _, _ in jobs],
-            [self.sampling(seed, temperature, written) for _, _, seed, written in jobs],
+            [self.parameters_for(seed, left, sampling) for _, _, seed, left in jobs],
             use_tqdm=False,
         )
         mine = [out.outputs[0] for job, out in zip(jobs, outputs, strict=True) if job[0] == me]
         for request, output in zip(requests, mine, strict=True):
             for token, logprobs in zip(output.token_ids, output.logprobs, strict=True):
-                if not self.extend(request.reply, token, logprobs[token].logprob):
+                if not self.extend(request, token, logprobs[token].logprob):
                     break
 
-    def sampling(self, seed: int, temperature: float, written: int = 0) -> Any:
+    def parameters_for(self, seed: int, max_tokens: int, sampling: Sampling) -> Any:
         """A request for each reply: with n > 1, neighbouring seeds would repeat replies."""
         return self.parameters(
-            seed=derive_seed(seed, written) if written else seed,  # or each turn would draw alike
-            temperature=temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            max_tokens=self.config.max_tokens - written,
+            **sampling._asdict(),
+            seed=seed,
+            max_tokens=max_tokens,
             stop=self.config.stop,
             stop_token_ids=sorted(self.stop_ids),
             skip_special_tokens=False,  # a stop string may be one
             detokenize=bool(self.config.stop),
             logprobs=0,
         )
+
+
+def turn_seed(request: Request) -> int:
+    """Another for each turn, or they would all draw alike."""
+    written = len(request.reply.ids)
+    return derive_seed(request.seed, written) if written else request.seed
 
 
 def check_room_for_vllm(policy: Policy, config: RolloutConfig) -> None:
@@ -447,7 +488,7 @@ def check_room_for_vllm(policy: Policy, config: RolloutConfig) -> None:
 
 
 def engine_options(policy: Policy, config: RolloutConfig) -> dict[str, Any]:
-    is_launched = distributed.world_size() > 1 or distributed.is_sampler_rank()  # uni takes GPU 0
+    is_launched = distributed.launched_ranks() > 1  # uni takes GPU 0
     options = {
         "model": policy.lm.name_or_path,
         "load_format": "dummy",

@@ -11,8 +11,7 @@ configs/algo/ says how it departs from its paper, and docs/step.md follows a ste
 
 import gc
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,71 +26,16 @@ if __name__ == "__main__":
     command_line_config = cli.read_command_line(sys.argv[1:], "train.py", TASKS)
 
 from config import Config
-from distributed import Interrupted
-from episodes import Actor
+from episodes import Acting
 from evaluate import evaluate
-from harness import checkpoint, lag, startup
+from harness import startup
+from harness.checkpoint import Checkpoints
 from harness.log import Log
-from harness.metrics import summarize_step
+from harness.metrics import sample_records, summarize_step
 from harness.records import Record, read_lines
-from parallel.link import Link
 from reading.rows import Row
 from reward import Grader
-from support.console import say
 from update import Learner, annotate, assign_advantages, update
-
-
-def run_steps(config: Config, folder: Path, actor: Actor, learner: Learner, start: int) -> None:
-    def save(step: int) -> None:
-        data, in_flight = actor.data.fingerprints, lag.packed(actor)
-        checkpoint.save(folder, step, learner, data, config.save.keep, config, in_flight)
-
-    @contextmanager
-    def saved_if_stopped(step: int) -> Iterator[None]:
-        try:
-            yield
-        except Interrupted:
-            save(step)
-            say(f"Saved after step {step}." if step else "No step was done yet.")
-            raise
-
-    def evaluate_if_due(step: int) -> None:
-        if is_due(step, config.eval.every, config.steps) and not log.has_evaluation(step):
-            with saved_if_stopped(step):
-                scores = evaluate(actor, folder, step, learner.policy)
-            if config.save.best and checkpoint.is_best(folder, step, scores["eval/accuracy"]):
-                save(step)
-                checkpoint.mark_best(folder, step, scores["eval/accuracy"], config.save.keep)
-            log.add_evaluation(step, scores)
-
-    with Log(folder, config, start) as log, actor.signals.caught():
-        evaluate_if_due(start)
-        for step in range(start + 1, config.steps + 1):
-            actor.clock.reset()
-            with saved_if_stopped(step - 1):
-                drawn, groups = actor.collect(step)  # sample, grade, keep the groups to learn from
-
-            with actor.clock("update"):
-                actor.sampler.sleep()
-                annotate(learner, groups, config)  # other networks' log-probs and values, if any
-                groups = assign_advantages(groups, learner.kl_coef, config, step)
-                learned = update(learner, groups, drawn, config, step)
-            actor.sampler.sync_weights(learner.policy)
-
-            log.step(step, summarize_step(drawn, actor.clock.read(), config) | learned, drawn)
-            if is_due(step, config.save.every, config.steps):
-                save(step)
-            evaluate_if_due(step)
-
-        log.plot()
-        actor.sampler.sleep()
-        origin = {"data": actor.data.fingerprints, "settings": checkpoint.fixed_settings(config)}
-        tokenizer = actor.sampler.tokenizer
-        checkpoint.save_final(folder, config.steps, learner.policy, tokenizer, **origin)
-
-
-def is_due(step: int, every: int, last_step: int) -> bool:
-    return every > 0 and (step % every == 0 or step == last_step)
 
 
 class Result(NamedTuple):
@@ -106,12 +50,58 @@ def train(
 
     `grader(reply, row)` stands for reward.function. `rows`, dicts or a data set, are data.train.
     """
-    with startup.configured(config, grader, rows) as job, startup.session(job) as (device, folder):
-        if Link.current and Link.current.is_sampler:
-            startup.sample_for_trainers(job, device, Link.current)
-        elif not startup.is_finished(job, folder):
-            run_steps(job, folder, *startup.prepare(job, device, folder))
-        return Result(folder, read_lines(folder / "metrics.jsonl"))
+    job, passed = startup.configured(config, grader, rows)
+    with startup.session(job) as session:
+        if session.link and session.link.is_sampler:
+            startup.sample_for_trainers(job, session, session.link, passed)
+        elif not startup.is_finished(job, session.folder):
+            inputs = startup.load_inputs(job, session, passed, for_training=True)
+            learner, origin = startup.load_learner(inputs)
+            actor = startup.load_actor(inputs, learner.policy)
+            run_steps(inputs, learner, actor, startup.resume(inputs, learner, actor, origin))
+        return Result(session.folder, read_lines(session.folder / "metrics.jsonl"))
+
+
+def run_steps(
+    inputs: startup.Inputs, learner: Learner, actor: Acting, checkpoints: Checkpoints
+) -> None:
+    config, session, start = inputs.config, inputs.session, inputs.start
+
+    def evaluate_if_due(step: int) -> None:
+        if is_due(step, config.eval.every, config.steps) and not log.has_evaluation(step):
+            with checkpoints.saved_if_stopped(step):
+                scores = evaluate(inputs, actor, learner.policy, step)
+            checkpoints.keep_if_best(step, scores)
+            log.add_evaluation(step, scores)
+
+    with Log(session.folder, config, start) as log, session.signals.caught():
+        evaluate_if_due(start)
+        for step in range(start + 1, config.steps + 1):
+            session.clock.reset()
+            with checkpoints.saved_if_stopped(step - 1):
+                drawn, kept = actor.collect(step, learner.state)  # sample, grade, keep
+
+            with session.clock("update"):
+                actor.sleep()
+                groups = annotate(learner, kept, config)  # other networks' log-probs and values
+                groups = assign_advantages(groups, learner.kl_coef, config, step)
+                learned = update(learner, groups, drawn, config, step)
+            actor.sync_weights(learner.policy)
+
+            metrics = summarize_step(drawn, session.clock.read(), config) | learned
+            log.step(step, metrics, sample_records(drawn, groups, config), drawn)
+            checkpoints.check_can_save()
+            if is_due(step, config.save.every, config.steps):
+                checkpoints.save(step)
+            evaluate_if_due(step)
+
+        log.plot()
+        actor.sleep()
+        checkpoints.save_final(inputs.tokenizer)
+
+
+def is_due(step: int, every: int, last_step: int) -> bool:
+    return every > 0 and (step % every == 0 or step == last_step)
 
 
 if __name__ == "__main__":

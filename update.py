@@ -1,160 +1,238 @@
 """From graded groups to new weights: advantages, passes over the networks, and optimizer steps.
 
 A step calls `annotate`, `assign_advantages` and `update`, in that order. A flat tensor (T,) holds
-the sampled tokens of its episodes, reply after reply. The equations are in objective.py.
+the sampled tokens of its replies, reply after reply. The equations are in objective.py.
 """
 
 import math
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import AdamW, Optimizer
 
 import distributed
 import lora
 import objective
 from config import AlgoConfig, Config, OptimConfig, derive_seed, require
-from episodes import Episode, Group, by_episode, flatten, is_tied, joined, lengths_of
+from distributed import make_optimizer
+from episodes import Episode, Group, State, flatten, is_tied
 from model import Critic, Network, Pair, Policy
 from objective import Counts
 from parallel.tensor_parallel import FILLER
 
 Metrics = dict[str, float]
-# A micro-batch to its share of the loss, and to values to log: see `accumulate_gradient`.
-LossFunction = Callable[[list[Episode]], tuple[Tensor, dict[str, Tensor]]]
 
 
 @dataclass
 class Learner:
-    """What training changes and a checkpoint holds: networks, optimizers and the KL weight."""
+    """The networks, and all that training changes and a checkpoint holds."""
 
     policy: Policy
     reference: Policy | None  # only with a KL term; under LoRA, the policy itself
     critic: Critic | None  # only with GAE
-    optimizers: dict[Network, torch.optim.Optimizer]
+    teacher: Policy | None  # only with teacher.path
+    optimizers: dict[Network, list[Optimizer]]
     kl_coef: float  # algo.kl_coef, until algo.kl_target adapts it
-    teacher: Policy | None = None  # only with teacher.path
+    # For a fork's own use. It must be JSON and the same on all ranks, and `choose_row` gets it.
+    state: State = field(default_factory=dict)
 
     def trained(self) -> dict[str, Network]:
         networks = {"policy": self.policy, "critic": self.critic}
         return {role: network for role, network in networks.items() if network is not None}
 
-    def splits_state(self, network: Network) -> bool:
-        """ZeRO-1: each rank has an inner optimizer, for some of the parameters."""
-        return hasattr(self.optimizers[network], "optim")
 
-    def own_state(self, network: Network) -> dict[Tensor, dict[str, Tensor]]:
-        """Adam's state, for each parameter that this rank updates."""
-        optimizer = getattr(self.optimizers[network], "optim", self.optimizers[network])
-        return {p: optimizer.state[p] for p in optimizer.param_groups[0]["params"]}
+def make_optimizers(network: Network, lr: float, config: Config) -> list[Optimizer]:
+    """Any number, with any parameter groups. The schedule scales each group's own rate."""
+    optim, parameters = config.optim, network.trainable()
+    adamw = {"lr": lr, "betas": tuple(optim.betas), "weight_decay": optim.weight_decay}
+    return [make_optimizer(AdamW, parameters, config.parallel, **adamw, fused=True)]
 
 
 def make_learner(
-    policy: Policy, reference: Policy | None, critic: Critic | None, config: Config
+    policy: Policy,
+    reference: Policy | None,
+    critic: Critic | None,
+    teacher: Policy | None,
+    config: Config,
 ) -> Learner:
-    learner = Learner(policy, reference, critic, {}, config.algo.kl_coef)
-    adamw = {"betas": tuple(config.optim.betas), "weight_decay": config.optim.weight_decay}
-    for network in learner.trained().values():
-        learner.optimizers[network] = distributed.make_adamw(
-            network.trainable(), config.parallel, **adamw, fused=True
+    learner = Learner(policy, reference, critic, teacher, {}, config.algo.kl_coef)
+    for role, network in learner.trained().items():
+        has_own_rate = role == "critic" and config.critic.lr is not None
+        lr: Any = config.critic.lr if has_own_rate else config.optim.lr
+        learner.optimizers[network] = make_optimizers(network, lr, config)
+        groups = parameter_groups(learner.optimizers[network])
+        require(
+            Counter(p for group in groups for p in group["params"]) == Counter(network.trainable()),
+            f"make_optimizers must give each of the {role}'s trained weights to one optimizer",
         )
+        for group in groups:
+            group["initial_lr"] = group["lr"]
     return learner
+
+
+def parameter_groups(optimizers: list[Optimizer]) -> list[dict[str, Any]]:
+    return [group for optimizer in optimizers for group in optimizer.param_groups]
+
+
+# --- What a loss needs ----------------------------------------------------------------------------
+@dataclass(frozen=True)
+class Example:
+    """An episode, with a value for each sampled token. What the objective lacks stays None."""
+
+    episode: Episode
+    old_logprobs: Tensor | None = None  # the trainer's, before the step's first update
+    reference_logprobs: Tensor | None = None
+    teacher_logprobs: Tensor | None = None
+    values: Tensor | None = None  # the critic's, before its first update
+    returns: Tensor | None = None  # what it should have said
+    advantages: Tensor | None = None
+    divisor: int | None = None  # of its tokens' losses, under algo.average=group
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.episode.index, self.episode.sample
+
+
+Examples = list[list[Example]]  # in their groups
+ByReply = dict[tuple[int, int], Any]  # by Example.key
+# A micro-batch to its share of the loss, and to values to log: see `accumulate_gradient`.
+LossFunction = Callable[[list[Example]], tuple[Tensor, dict[str, Tensor]]]
+
+
+def as_examples(groups: list[Group]) -> Examples:
+    return [[Example(episode) for episode in group] for group in groups]
+
+
+def filled(groups: Examples, name: str, found: ByReply) -> Examples:
+    """Copies, in which the field `name` has what was `found`."""
+    return [
+        [replace(e, **{name: found[e.key]}) if e.key in found else e for e in group]
+        for group in groups
+    ]
+
+
+def column(examples: Sequence[Example], name: str) -> Tensor:
+    """One of their fields, as a flat tensor on the CPU."""
+    parts = [getattr(example, name) for example in examples]
+    require(all(part is not None for part in parts), f"this objective has not computed {name}")
+    return torch.cat(parts) if parts else torch.zeros(0)
+
+
+def by_reply(examples: Sequence[Example], tokens: Tensor) -> ByReply:
+    """A flat tensor, cut into each reply's part. Cloned, or pickling one would send them all."""
+    parts = tokens.cpu().split([example.episode.reply.length for example in examples])
+    return {example.key: part.clone() for example, part in zip(examples, parts, strict=True)}
+
+
+def lengths_of(examples: Sequence[Example]) -> Tensor:
+    return torch.tensor([example.episode.reply.length for example in examples], dtype=torch.long)
+
+
+def sampler_logprobs(examples: Sequence[Example]) -> Tensor:
+    return torch.tensor([x for example in examples for x in example.episode.reply.logprobs])
 
 
 # --- Advantages -----------------------------------------------------------------------------------
 @torch.no_grad()
-def annotate(learner: Learner, groups: list[Group], config: Config) -> None:
-    """Give the episodes the reference's and teacher's log-probs and the critic's values, if any."""
+def annotate(learner: Learner, episodes: list[Group], config: Config) -> Examples:
+    """Add the reference's and teacher's log-probs and the critic's values, if there are any."""
+    groups = as_examples(episodes)
     if learner.teacher is not None:
-        for episode, logprobs in logprobs_under(learner.teacher, groups, config):
-            episode.teacher_logprobs = logprobs
+        groups = filled(groups, "teacher_logprobs", logprobs_under(learner.teacher, groups, config))
     if learner.reference is not None:
         with lora.adapters_off(learner.reference):
-            for episode, logprobs in logprobs_under(learner.reference, groups, config):
-                episode.reference_logprobs = logprobs
+            found = logprobs_under(learner.reference, groups, config)
+        groups = filled(groups, "reference_logprobs", found)
     # With the sampler's log-probs, its rounding or its lag would become part of the advantage.
     has_kl_reward = learner.reference is not None and config.algo.kl_in == "reward"
     if has_kl_reward or (learner.teacher is not None and config.rollout.lag):
-        for episode, logprobs in logprobs_under(learner.policy, groups, config):
-            episode.old_logprobs = logprobs
+        groups = filled(groups, "old_logprobs", logprobs_under(learner.policy, groups, config))
     if learner.critic is not None:
+        values: ByReply = {}
         for batch in micro_batches(learner.critic, groups, config):
-            values = at_sampled(batch, learner.critic(pairs(batch)))
-            for episode, own in by_episode(batch, values):
-                episode.values = own
-
-
-def assign_advantages(
-    groups: list[Group], kl_coef: float, config: Config, step: int
-) -> list[Group]:
-    """Fill in the episodes' advantages, and return the groups without their masked replies."""
-    algo = config.algo
-    if algo.drop_tied:
-        groups = [group for group in groups if not is_tied(group)]
-    if not algo.uses_rewards:
-        for episode in flatten(groups):
-            episode.advantages = [float(algo.is_supervised)] * episode.reply.length
-    elif groups:
-        estimate_advantages(groups, kl_coef, config, step)
-    if algo.advantage == "batch":
-        scale_by_batch([episode for episode in flatten(groups) if episode.score.applies])
-    if algo.mask_cut_off:  # only now: they still count towards their group's baseline
-        finished = ([episode for episode in group if episode.reply.stopped] for group in groups)
-        groups = [group for group in finished if group]
-    if algo.whiten:
-        whiten_advantages([episode for episode in flatten(groups) if episode.score.applies])
-    if config.teacher.path and groups:  # last, since it is neither centred nor scaled
-        add_teaching(flatten(groups), config.teacher.coef, config.rollout.lag)
+            values |= by_reply(batch, at_sampled(batch, learner.critic(pairs(batch))))
+        groups = filled(groups, "values", values)
     return groups
 
 
-def estimate_advantages(groups: list[Group], kl_coef: float, config: Config, step: int) -> None:
-    algo, episodes = config.algo, flatten(groups)
-    lengths = lengths_of(episodes)
+def assign_advantages(groups: Examples, kl_coef: float, config: Config, step: int) -> Examples:
+    """The groups with their advantages, and without the replies that the objective masks."""
+    algo = config.algo
+    if algo.drop_tied:
+        groups = [group for group in groups if not is_tied([e.episode for e in group])]
+    if not algo.uses_rewards:
+        tokens = int(lengths_of(flatten(groups)).sum())
+        groups = with_advantages(groups, torch.full([tokens], float(algo.is_supervised)))
+    elif groups:
+        groups = estimate_advantages(groups, kl_coef, config, step)
+    if algo.advantage == "batch":
+        groups = with_advantages(groups, scaled_by_batch(flatten(groups)))
+    if algo.mask_cut_off:  # only now: they still count towards their group's baseline
+        finished = ([e for e in group if e.episode.reply.stopped] for group in groups)
+        groups = [group for group in finished if group]
+    if algo.whiten:
+        groups = with_advantages(groups, whitened(flatten(groups)))
+    if config.teacher.path:  # last, since it is neither centred nor scaled
+        groups = with_advantages(groups, taught(flatten(groups), config))
+    return groups
+
+
+def with_advantages(groups: Examples, advantages: Tensor) -> Examples:
+    return filled(groups, "advantages", by_reply(flatten(groups), advantages))
+
+
+def estimate_advantages(groups: Examples, kl_coef: float, config: Config, step: int) -> Examples:
+    algo, examples = config.algo, flatten(groups)
+    lengths = lengths_of(examples)
     scores = shaped_scores(groups, config, step)  # (N,)
     penalties = torch.zeros(int(lengths.sum()))  # (T,)
     if kl_coef and algo.kl_in == "reward":
-        penalties = kl_coef * kl_to_reference(episodes, algo.kl_estimator)
+        penalties = kl_coef * kl_to_reference(examples, algo.kl_estimator)
 
     if algo.compares_replies:
         rewards = scores - objective.as_rows(penalties, lengths).sum(dim=1)
         rewards = rewards.view(len(groups), -1)
-        by_reply = objective.group_advantages(rewards, algo.advantage)
+        each = objective.group_advantages(rewards, algo.advantage)
         for number, group in enumerate(groups):  # replies that no reward applies to do not count
-            scored = [index for index, episode in enumerate(group) if episode.score.applies]
+            scored = [index for index, e in enumerate(group) if e.episode.score.applies]
             if 0 < len(scored) < len(group):
                 others = objective.group_advantages(rewards[None, number, scored], algo.advantage)
-                by_reply[number, scored] = others[0] if len(scored) > 1 else 0.0
-        advantages = by_reply.flatten().repeat_interleave(lengths)
+                each[number, scored] = others[0] if len(scored) > 1 else 0.0
+        advantages = each.flatten().repeat_interleave(lengths)
     else:
         rewards = -penalties
         rewards[lengths.cumsum(dim=0) - 1] += scores  # a score is paid at the reply's last token
         if algo.advantage == "gae":
-            values = joined(episode.values for episode in episodes)
+            values = column(examples, "values")
             advantages = objective.gae(rewards, values, lengths, algo.gamma, algo.gae_lambda)
-            for episode, returns in by_episode(episodes, advantages + values):
-                episode.returns = returns
+            groups = filled(groups, "returns", by_reply(examples, advantages + values))
         elif algo.advantage == "reinforce":  # GAE without a critic, at lambda 1
             advantages = objective.gae(rewards, torch.zeros_like(rewards), lengths, algo.gamma, 1)
         else:
             raise ValueError(f"unknown advantage estimator {algo.advantage!r}")
-    for episode, own in by_episode(episodes, advantages):
-        episode.advantages = own if episode.score.applies else [0.0] * len(own)
+    return with_advantages(groups, torch.where(is_scored(examples), advantages, 0.0))
 
 
-def shaped_scores(groups: list[Group], config: Config, step: int) -> Tensor:
-    rewards = [[float(episode.score.reward) for episode in group] for group in groups]
+def is_scored(examples: list[Example]) -> Tensor:
+    """For each token, whether any reward applies to its reply."""
+    applies = torch.tensor([e.episode.score.applies for e in examples], dtype=torch.bool)
+    return applies.repeat_interleave(lengths_of(examples))
+
+
+def shaped_scores(groups: Examples, config: Config, step: int) -> Tensor:
+    rewards = [[float(e.episode.score.reward) for e in group] for group in groups]
     if config.reward.shuffle:
         for group, values in zip(groups, rewards, strict=True):
-            seed = derive_seed("shuffle", config.seed, step, group[0].index)
+            seed = derive_seed("shuffle", config.seed, step, group[0].episode.index)
             random.Random(seed).shuffle(values)
-    scores, algo = joined(rewards), config.algo
+    scores, algo = torch.tensor(flatten(rewards)), config.algo
     require(
         algo.advantage != "maxrl" or scores.min() >= 0,
         "algo.advantage=maxrl divides by the mean reward, so it cannot take the grader's negative "
@@ -167,43 +245,41 @@ def shaped_scores(groups: list[Group], config: Config, step: int) -> Tensor:
     return scores
 
 
-def kl_to_reference(episodes: list[Episode], estimator: str) -> Tensor:
-    """For each token. The sampler's log-probs serve only where the trainer has made no pass."""
-    sampled = joined(episode.old_logprobs or episode.reply.logprobs for episode in episodes)
-    reference = joined(episode.reference_logprobs for episode in episodes)
-    return objective.kl(sampled, reference, estimator)
+def kl_to_reference(examples: list[Example], estimator: str) -> Tensor:
+    reference = column(examples, "reference_logprobs")
+    return objective.kl(column(examples, "old_logprobs"), reference, estimator)
 
 
-def whiten_advantages(episodes: list[Episode]) -> None:
-    advantages = joined(episode.advantages for episode in episodes).double()
-    total, squares = advantages.sum().item(), advantages.square().sum().item()
-    mine = {"count": len(advantages), "total": total, "squares": squares}
+def whitened(examples: list[Example]) -> Tensor:
+    advantages, scored = column(examples, "advantages"), is_scored(examples)
+    counted = advantages[scored].double()
+    total, squares = counted.sum().item(), counted.square().sum().item()
+    mine = {"count": len(counted), "total": total, "squares": squares}
     moments = distributed.sum_over_ranks(mine)
-    if episodes:
-        for episode, own in by_episode(episodes, objective.whiten(advantages, **moments)):
-            episode.advantages = own
+    if len(counted):
+        advantages[scored] = objective.whiten(counted, **moments).float()
+    return advantages
 
 
-def scale_by_batch(episodes: list[Episode]) -> None:
-    mine = {"count": len(episodes), "squares": sum(e.advantages[0] ** 2 for e in episodes)}
+def scaled_by_batch(examples: list[Example]) -> Tensor:
+    each = [column([e], "advantages")[0].item() for e in examples if e.episode.score.applies]
+    mine = {"count": len(each), "squares": sum(advantage**2 for advantage in each)}
     std = objective.batch_std(**distributed.sum_over_ranks(mine))
-    for episode in episodes:
-        episode.advantages = [advantage / std for advantage in episode.advantages]
+    return (column(examples, "advantages").double() / std).float()
 
 
-def add_teaching(episodes: list[Episode], coef: float, lag: int) -> None:
-    sampled = joined(e.old_logprobs if lag else e.reply.logprobs for e in episodes)
-    teacher = joined(episode.teacher_logprobs for episode in episodes)
-    advantages = joined(episode.advantages for episode in episodes)
-    advantages += objective.distillation_advantages(sampled, teacher, coef)
-    for episode, own in by_episode(episodes, advantages):
-        episode.advantages = own
+def taught(examples: list[Example], config: Config) -> Tensor:
+    """The advantages, with what the teacher adds."""
+    own = column(examples, "old_logprobs") if config.rollout.lag else sampler_logprobs(examples)
+    teacher = column(examples, "teacher_logprobs")
+    added = objective.distillation_advantages(own, teacher, config.teacher.coef)
+    return column(examples, "advantages") + added
 
 
 # --- Updates --------------------------------------------------------------------------------------
 class Minibatch(NamedTuple):
-    groups: list[Group]  # this rank's part, which may be empty
-    counts: Counts
+    groups: Examples  # this rank's part, which may be empty
+    counts: Counts  # over all ranks
 
     def balanced(self) -> "Minibatch":
         """Losses are sums over global counts, so it does not matter which rank has a group."""
@@ -211,136 +287,146 @@ class Minibatch(NamedTuple):
 
 
 def update(
-    learner: Learner, groups: list[Group], drawn: list[Group], config: Config, step: int
+    learner: Learner, groups: Examples, drawn: list[Group], config: Config, step: int
 ) -> Metrics:
     """Learn from `groups`, which are among the groups that this rank has `drawn`."""
-    minibatches = split_minibatches(groups, config)
     factor = lr_factor(config.optim, step, config.steps)
+    for group in parameter_groups(flatten(learner.optimizers.values())):
+        group["lr"] = factor * group["initial_lr"]
+    minibatches = split_minibatches(groups, config)
     for_policy = minibatches if step > config.algo.critic_warmup else []
-    metrics = update_policy(learner, for_policy, drawn, factor * config.optim.lr, config)
+    metrics = update_policy(learner, for_policy, drawn, config)
     if config.rollout.lag:  # the gap that the update saw is mostly the weights' own change
         metrics["staleness/steps"] = min(config.rollout.lag, step - 1)
         metrics["staleness/gap"] = metrics["logprob_gap"]
     if config.rollout.lag and step > 1:  # the first step's own gap checks the weights' transfer too
-        metrics["logprob_gap"] = gap_to_sampler([(e, e.fresh_logprobs) for e in flatten(drawn)])
-    if learner.critic is not None and minibatches:
-        lr = factor * (config.optim.lr if config.critic.lr is None else config.critic.lr)
-        metrics |= update_critic(learner, learner.critic, minibatches, lr, config)
-    if learner.teacher is not None and minibatches:
-        metrics["teacher/kl"] = kl_to_teacher(flatten(groups))
-    if learner.reference is not None and minibatches:
-        metrics |= control_kl(learner, flatten(groups), config, metrics.get("kl"))
+        measured = [e for e in flatten(as_examples(drawn)) if e.episode.fresh_logprobs]
+        fresh = torch.tensor(flatten(e.episode.fresh_logprobs for e in measured))
+        metrics["logprob_gap"] = mean_over_ranks((fresh - sampler_logprobs(measured)).abs())
+    if not minibatches:
+        return metrics
+    examples = flatten(groups)
+    if learner.critic is not None:
+        metrics |= update_critic(learner, learner.critic, minibatches, config)
+    if learner.teacher is not None:
+        gaps = sampler_logprobs(examples) - column(examples, "teacher_logprobs")
+        metrics["teacher/kl"] = mean_over_ranks(gaps)
+    if learner.reference is not None:
+        metrics |= control_kl(learner, examples, config, metrics.get("kl"))
     return metrics
 
 
-def split_minibatches(groups: list[Group], config: Config) -> list[Minibatch]:
+def split_minibatches(groups: Examples, config: Config) -> list[Minibatch]:
     """Even shares of the replies, in their order over all ranks. All get the same number."""
-    replies = [(e.index, e.sample, e.reply.length) for e in flatten(groups)]
-    everyone = sorted(distributed.gather(replies))
-    uncut = 1 if config.algo.average == "group" else 2  # by index, or by index and sample
-    units = [list(unit) for _, unit in groupby(everyone, lambda reply: reply[:uncut])]
+    lengths = dict(distributed.gather([(e.key, e.episode.reply.length) for e in flatten(groups)]))
+    by_group = config.algo.average == "group"
+    if by_group:  # no group is cut
+        units = [list(keys) for _, keys in groupby(sorted(lengths), lambda key: key[0])]
+    else:
+        units = [[key] for key in sorted(lengths)]
     count = min(config.algo.minibatches, len(units))
     minibatches = []
     for number in range(count):
         own = units[len(units) * number // count : len(units) * (number + 1) // count]
-        share = list(chain(*own))
-        members = {(index, sample) for index, sample, _ in share}
-        mine = ([e for e in group if (e.index, e.sample) in members] for group in groups)
-        counts = Counts(len(share), sum(n for _, _, n in share), config.rollout.max_tokens)
+        members = set(flatten(own))
+        mine = [[e for e in group if e.key in members] for group in groups]
+        if by_group:
+            divisors = {
+                key: len(own) * sum(lengths[k] for k in unit) for unit in own for key in unit
+            }
+            mine = filled(mine, "divisor", divisors)
+        tokens = sum(lengths[key] for key in members)
+        counts = Counts(len(members), tokens, config.rollout.max_tokens)
         minibatches.append(Minibatch([group for group in mine if group], counts))
-        for group in minibatches[-1].groups if config.algo.average == "group" else ():
-            for episode in group:
-                episode.divisor = len(own) * sum(e.reply.length for e in group)
     return minibatches
 
 
-def worth_scoring(groups: list[Group], config: Config) -> list[Group]:
-    """Leave out replies without an advantage, unless another term needs their log-probs."""
-    algo = config.algo
-    if (algo.kl_coef and algo.kl_in == "loss") or algo.entropy_coef or algo.kl_stop:
+def needs_entropy(algo: AlgoConfig) -> bool:
+    """Whether `policy_objective` gets each token's entropy, which costs time."""
+    return algo.entropy_coef > 0
+
+
+def worth_scoring(groups: Examples, algo: AlgoConfig) -> Examples:
+    """Leave out replies without an advantage, unless another term needs their pass."""
+    if (algo.kl_coef and algo.kl_in == "loss") or needs_entropy(algo) or algo.kl_stop:
         return groups
-    useful = ([episode for episode in group if any(episode.advantages)] for group in groups)
+    useful = ([e for e in group if column([e], "advantages").any()] for group in groups)
     return [group for group in useful if group]
 
 
 def update_policy(
-    learner: Learner, minibatches: list[Minibatch], drawn: list[Group], lr: float, config: Config
+    learner: Learner, minibatches: list[Minibatch], drawn: list[Group], config: Config
 ) -> Metrics:
     policy, algo = learner.policy, config.algo
-    minibatches = [Minibatch(worth_scoring(part, config), n).balanced() for part, n in minibatches]
-    scored = [group for groups, _ in minibatches for group in groups]
+    minibatches = [Minibatch(worth_scoring(part, algo), n).balanced() for part, n in minibatches]
+    scored = flatten(groups for groups, _ in minibatches)
     # The first mini-batch meets the weights that sampled it, and needs no pass for old log-probs.
-    ahead = [group for groups, _ in minibatches[1:] for group in groups]
-    if not any(distributed.gather([bool(scored)])):
-        scored = ahead = [group for group in drawn if group[0].index == 0]  # to measure the gap
-    old = {id(episode): episode.old_logprobs for episode in flatten(scored)}
-    ahead = [group for group in ahead if not group[0].old_logprobs]
-    old |= {id(episode): own for episode, own in logprobs_under(policy, ahead, config)}
-
-    def loss_function(counts: Counts, batch: list[Episode]) -> tuple[Tensor, dict[str, Tensor]]:
-        logprobs, entropy = policy_pass(policy, batch, config, algo.entropy_coef > 0)
-        if not old[id(batch[0])]:
-            old.update((id(episode), own) for episode, own in by_episode(batch, logprobs.detach()))
-        before = joined((old[id(episode)] for episode in batch), policy.device)
-        kl_coef, lag = learner.kl_coef, config.rollout.lag
-        return policy_objective(batch, logprobs, before, entropy, kl_coef, counts, algo, lag)
+    ahead = flatten(groups for groups, _ in minibatches[1:])
+    if not any(distributed.gather([bool(scored)])):  # one group, only to measure the gap
+        scored = ahead = as_examples([group for group in drawn if group[0].index == 0])
+    old = logprobs_under(policy, [g for g in ahead if g[0].old_logprobs is None], config)
 
     totals: Counter[str] = Counter()
     norms: list[float] = []
     for groups, counts in minibatches * algo.epochs:
-        sums = accumulate_gradient(policy, groups, partial(loss_function, counts), config)
-        if algo.kl_stop and sums["drift"] / counts.tokens > algo.kl_stop:
+        loss_function = partial(policy_batch_loss, learner, counts, config, old)
+        groups = filled(groups, "old_logprobs", old)
+        sums = accumulate_gradient(policy, groups, loss_function, config)
+        if algo.kl_stop and sums.get("sum/drift", 0) / counts.tokens > algo.kl_stop:
             policy.zero_grad()
             break
-        norms.append(apply_gradient(policy, learner, sums["loss"], lr, config.optim.max_grad_norm))
+        norms.append(apply_gradient(policy, learner, sums["loss"], config.optim.max_grad_norm))
         totals.update({**sums, "tokens": counts.tokens})
+
+    examples = flatten(filled(scored, "old_logprobs", old))
     metrics = {
         "loss": totals["loss"] / max(len(norms), 1),
-        "clip_fraction": totals["clipped"] / max(totals["tokens"], 1),
-        "lr": lr,
+        "clip_fraction": totals["sum/clipped"] / max(totals["tokens"], 1),
+        "lr": parameter_groups(learner.optimizers[policy])[0]["lr"],
         "updates": len(norms),
         **gradient_metrics(norms),
     }
     if algo.is_supervised:
         metrics["sft/loss"] = metrics["loss"]
     else:
-        metrics["logprob_gap"] = gap_to_sampler([(e, old[id(e)]) for e in flatten(scored)])
+        gaps = column(examples, "old_logprobs") - sampler_logprobs(examples)
+        metrics["logprob_gap"] = mean_over_ranks(gaps.abs())
     if algo.kl_coef and algo.kl_in == "loss" and minibatches:  # then every reply was scored
-        episodes = [replace(episode, old_logprobs=old[id(episode)]) for episode in flatten(scored)]
-        metrics["kl"] = mean_kl(episodes, algo.kl_estimator)
+        metrics["kl"] = mean_over_ranks(kl_to_reference(examples, algo.kl_estimator))
     for name, mean in logged_means(totals).items():
         if name not in ("clipped", "drift"):
             metrics[f"loss/{name}" if is_taken(name, metrics) else name] = mean
     return metrics
 
 
-def is_taken(name: str, metrics: Metrics) -> bool:
-    """Whether the loop has a metric of its own by this name, or may come to have one."""
-    families = ["reward", "reply", "eval", "time", "sampling", "critic", "teacher", "tool"]
-    families += ["staleness", "step", "entropy", "kl", "kl_coef"]
-    return name in metrics or name.partition("/")[0] in families
+def policy_batch_loss(
+    learner: Learner, counts: Counts, config: Config, old: ByReply, batch: list[Example]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """In the step's first update, the pass gives the old log-probs too. They go into `old`."""
+    logprobs, entropy = policy_pass(learner.policy, batch, config, needs_entropy(config.algo))
+    if batch[0].old_logprobs is None:
+        old |= by_reply(batch, logprobs.detach())
+        (batch,) = filled([batch], "old_logprobs", old)
+    return policy_objective(batch, logprobs, entropy, learner.kl_coef, counts, config)
 
 
 def policy_objective(
-    batch: list[Episode],
+    batch: list[Example],
     logprobs: Tensor,  # (T,)
-    old: Tensor,  # (T,), from before the step's first update
-    entropy: Tensor,  # (T,)
+    entropy: Tensor | None,  # (T,), if `needs_entropy`
     kl_coef: float,
     counts: Counts,
-    algo: AlgoConfig,
-    lag: int = 0,
+    config: Config,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """A micro-batch's share of the loss, and values whose means go into the metrics."""
-    device = logprobs.device
-    advantages = joined((episode.advantages for episode in batch), device)
-    lengths = lengths_of(batch, device)
+    algo, device = config.algo, logprobs.device
+    lengths = lengths_of(batch).to(device)
+    old = column(batch, "old_logprobs").to(device)
+    advantages = column(batch, "advantages").to(device)
 
     # With lag, the ratio goes back to the weights that sampled, unless an importance weight does.
     is_weighted = algo.importance_cap is not None or bool(algo.importance_range)
-    sampled = old
-    if lag or is_weighted:
-        sampled = joined((episode.reply.logprobs for episode in batch), device)
+    sampled = sampler_logprobs(batch).to(device) if config.rollout.lag or is_weighted else old
     ratio = objective.ratio(logprobs, old if is_weighted else sampled, lengths, algo.ratio)
     losses, clipped = objective.policy_loss(logprobs, ratio, advantages, algo)
     logged = {"clipped": clipped, "drift": objective.kl(old, logprobs.detach(), "k3")}
@@ -350,26 +436,28 @@ def policy_objective(
         weights = objective.masked_weights(old, sampled, lengths, algo)
         losses, logged["masked_fraction"] = losses * weights, weights == 0
     if kl_coef and algo.kl_in == "loss":
-        reference = joined((episode.reference_logprobs for episode in batch), device)
+        reference = column(batch, "reference_logprobs").to(device)
         losses = losses + kl_coef * objective.kl(logprobs, reference, algo.kl_estimator)
-    losses = losses - algo.entropy_coef * entropy
+    if entropy is not None:
+        losses = losses - algo.entropy_coef * entropy
 
     if algo.average == "group":
-        divisors = torch.tensor([episode.divisor for episode in batch], device=device)
+        divisors = torch.tensor([example.divisor for example in batch], device=device)
         return objective.group_average(losses, lengths, divisors), logged
     return objective.average(losses, lengths, counts, algo.average), logged
 
 
 def update_critic(
-    learner: Learner, critic: Critic, minibatches: list[Minibatch], lr: float, config: Config
+    learner: Learner, critic: Critic, minibatches: list[Minibatch], config: Config
 ) -> Metrics:
     totals: Counter[str] = Counter()
     norms = []
     for groups, counts in [minibatch.balanced() for minibatch in minibatches] * config.algo.epochs:
         loss_function = partial(critic_batch_loss, critic, counts, config)
         sums = accumulate_gradient(critic, groups, loss_function, config)
-        norms.append(apply_gradient(critic, learner, sums["loss"], lr, config.optim.max_grad_norm))
+        norms.append(apply_gradient(critic, learner, sums["loss"], config.optim.max_grad_norm))
         totals.update(sums)
+    lr = parameter_groups(learner.optimizers[critic])[0]["lr"]
     metrics = {"loss": totals["loss"] / len(norms), "lr": lr, **gradient_metrics(norms)}
     for name, mean in logged_means(totals).items():
         metrics[f"loss/{name}" if name in metrics else name] = mean
@@ -377,15 +465,127 @@ def update_critic(
 
 
 def critic_batch_loss(
-    critic: Critic, counts: Counts, config: Config, batch: list[Episode]
+    critic: Critic, counts: Counts, config: Config, batch: list[Example]
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    old = joined((episode.values for episode in batch), critic.device)
-    returns = joined((episode.returns for episode in batch), critic.device)
+    old, returns = (column(batch, name).to(critic.device) for name in ("values", "returns"))
     values = at_sampled(batch, critic(pairs(batch)))
     losses = objective.value_loss(values, old, returns, config.algo.value_clip)
-    return objective.average(losses, lengths_of(batch, critic.device), counts, "token"), {}
+    return objective.average(losses, lengths_of(batch).to(critic.device), counts, "token"), {}
 
 
+def control_kl(
+    learner: Learner, examples: list[Example], config: Config, kl: float | None
+) -> Metrics:
+    """Adapt the coefficient for the next step to the rollout's KL, measured here if not given."""
+    algo, coef = config.algo, learner.kl_coef
+    if kl is None and algo.kl_in == "reward":
+        kl = mean_over_ranks(kl_to_reference(examples, algo.kl_estimator))
+    elif kl is None:  # while only the critic learns, the policy makes no pass
+        sampled, reference = sampler_logprobs(examples), column(examples, "reference_logprobs")
+        kl = mean_over_ranks(objective.kl(sampled, reference, algo.kl_estimator))
+    replies = sum(distributed.gather([len(examples)]))
+    if algo.kl_target is not None and math.isfinite(kl):
+        controller = algo.kl_target, replies, algo.kl_horizon
+        learner.kl_coef = objective.adapted_kl_coef(coef, kl, *controller)
+    return {"kl": kl, "kl_coef": coef}
+
+
+def lr_factor(config: OptimConfig, step: int, steps: int) -> float:
+    """Rises to 1 over the warm-up. A decay would reach 0 one step after the last."""
+    if step <= config.warmup_steps:
+        return step / config.warmup_steps
+    done = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps)
+    factors = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return factors[config.schedule]
+
+
+def apply_gradient(network: Network, learner: Learner, loss: float, max_norm: float) -> float:
+    """Clip and step, and return the norm. All ranks have one gradient, so all skip a NaN."""
+    norm = distributed.clip_gradients(network.trainable(), max_norm)
+    if not math.isfinite(loss):
+        norm = math.nan
+    if math.isfinite(norm):
+        for optimizer in learner.optimizers[network]:
+            optimizer.step()
+    network.zero_grad()  # frees the gradients' memory for sampling
+    return norm
+
+
+# --- Passes, in micro-batches under the token budget ----------------------------------------------
+def pairs(batch: list[Example]) -> list[Pair]:
+    return [(example.episode.prompt_ids, example.episode.reply.ids) for example in batch]
+
+
+def token_count(group: list[Example]) -> int:
+    return len(group[0].episode.prompt_ids) + sum(len(e.episode.reply.ids) for e in group)
+
+
+def micro_batches(network: Network, groups: Examples, config: Config) -> Iterator[list[Example]]:
+    """Each is to get one pass. Passes that only keep a sharded network in step are made here."""
+    widest = max((token_count([example]) for example in flatten(groups)), default=0)
+    cost = token_count if network.kernel else lambda group: len(group) * widest
+    budget = distributed.token_budget(config.optim.micro_batch_tokens, network.device)
+    pieces = [distributed.split(group, budget, cost) for group in groups]
+    remainders = [own.pop() for own in pieces if len(own) > 1]  # last, where they can share passes
+    batches = distributed.pack([*chain(*pieces), *remainders], budget, cost)
+    for batch in distributed.in_lockstep(network, batches, config.parallel):
+        if batch is not None:
+            yield flatten(batch)
+        else:
+            nothing = 0 * network(FILLER)[0].sum()
+            if nothing.requires_grad:
+                nothing.backward()
+
+
+def at_sampled(batch: list[Example], values: Tensor) -> Tensor:
+    """Of a value at each reply token, those at the tokens that the policy sampled."""
+    replies = [example.episode.reply for example in batch]
+    if all(reply.mask is None for reply in replies):
+        return values
+    mask = flatten(reply.is_sampled for reply in replies)
+    return values[torch.tensor(mask, device=values.device)]
+
+
+def policy_pass(
+    policy: Policy, batch: list[Example], config: Config, with_entropy: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    temperature = 1.0 if config.algo.is_supervised else config.rollout.temperature
+    logprobs, entropy = policy(pairs(batch), temperature, with_entropy)
+    return at_sampled(batch, logprobs), None if entropy is None else at_sampled(batch, entropy)
+
+
+@torch.no_grad()
+def logprobs_under(policy: Policy, groups: Examples, config: Config) -> ByReply:
+    found: ByReply = {}
+    for batch in micro_batches(policy, groups, config):
+        found |= by_reply(batch, policy_pass(policy, batch, config)[0])
+    return found
+
+
+def accumulate_gradient(
+    network: Network, groups: Examples, loss_function: LossFunction, config: Config
+) -> dict[str, float]:
+    """Leave one update's gradient in `.grad`, and return its sums. Both are over all ranks.
+
+    A logged tensor is summed and counted entry by entry, be those tokens or replies. A single
+    number is taken for a mean over its micro-batch's tokens, and counts once for each of them.
+    """
+    sums: dict[str, Any] = {"loss": torch.zeros((), device=network.device)}
+    with distributed.summed_gradients(network.trainable(), config.parallel):
+        for batch in micro_batches(network, groups, config):
+            loss, logged = loss_function(batch)
+            loss.backward()
+            sums["loss"] = sums["loss"] + loss.detach()
+            for name, given in logged.items():
+                values = torch.as_tensor(given).detach()
+                if values.dim() == 0:
+                    values = values.expand(int(lengths_of(batch).sum()))
+                sums[f"sum/{name}"] = sums.get(f"sum/{name}", 0) + values.sum(dtype=torch.float32)
+                sums[f"count/{name}"] = sums.get(f"count/{name}", 0) + values.numel()
+    return distributed.sum_over_ranks({name: float(total) for name, total in sums.items()})
+
+
+# --- Metrics --------------------------------------------------------------------------------------
 def logged_means(totals: Counter[str]) -> Metrics:
     names = sorted(key.removeprefix("count/") for key in totals if key.startswith("count/"))
     return {n: totals[f"sum/{n}"] / totals[f"count/{n}"] for n in names if totals[f"count/{n}"]}
@@ -404,126 +604,8 @@ def mean_over_ranks(tokens: Tensor) -> float:
     return totals["total"] / totals["tokens"]
 
 
-def mean_kl(episodes: list[Episode], estimator: str) -> float:
-    return mean_over_ranks(kl_to_reference(episodes, estimator))
-
-
-def kl_to_teacher(episodes: list[Episode]) -> float:
-    sampled = joined(episode.reply.logprobs for episode in episodes)
-    return mean_over_ranks(sampled - joined(episode.teacher_logprobs for episode in episodes))
-
-
-def control_kl(
-    learner: Learner, episodes: list[Episode], config: Config, kl: float | None = None
-) -> Metrics:
-    """Adapt the coefficient for the next step to the rollout's KL, measured here if not given."""
-    algo, coef = config.algo, learner.kl_coef
-    kl = mean_kl(episodes, algo.kl_estimator) if kl is None else kl
-    replies = sum(distributed.gather([len(episodes)]))
-    if algo.kl_target is not None and math.isfinite(kl):
-        controller = algo.kl_target, replies, algo.kl_horizon
-        learner.kl_coef = objective.adapted_kl_coef(coef, kl, *controller)
-    return {"kl": kl, "kl_coef": coef}
-
-
-def gap_to_sampler(scored: list[tuple[Episode, list[float]]]) -> float:
-    """The mean distance between the trainer's log-probs, where known, and the sampler's."""
-    known = [(ours, episode.reply.logprobs) for episode, ours in scored if ours]
-    gaps = joined(ours for ours, _ in known) - joined(theirs for _, theirs in known)
-    return mean_over_ranks(gaps.abs())
-
-
-def lr_factor(config: OptimConfig, step: int, steps: int) -> float:
-    """Rises to 1 over the warm-up. A decay would reach 0 one step after the last."""
-    if step <= config.warmup_steps:
-        return step / config.warmup_steps
-    done = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps)
-    factors = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return factors[config.schedule]
-
-
-def apply_gradient(
-    network: Network, learner: Learner, loss: float, lr: float, max_norm: float
-) -> float:
-    """Clip and step, and return the norm. All ranks have one gradient, so all skip a NaN."""
-    optimizer = learner.optimizers[network]
-    norm = distributed.clip_gradients(network.trainable(), max_norm)
-    if not math.isfinite(loss):
-        norm = math.nan
-    if math.isfinite(norm):
-        optimizer.param_groups[0]["lr"] = lr
-        optimizer.step()
-    network.zero_grad()  # frees the gradients' memory for sampling
-    return norm
-
-
-# --- Passes, in micro-batches under the token budget ----------------------------------------------
-def pairs(batch: list[Episode]) -> list[Pair]:
-    return [(episode.prompt_ids, episode.reply.ids) for episode in batch]
-
-
-def token_count(group: Group) -> int:
-    return len(group[0].prompt_ids) + sum(len(episode.reply.ids) for episode in group)
-
-
-def micro_batches(network: Network, groups: list[Group], config: Config) -> Iterator[list[Episode]]:
-    """Each is to get one pass. Passes that only keep a sharded network in step are made here."""
-    widest = max((token_count([episode]) for episode in flatten(groups)), default=0)
-    cost = token_count if network.kernel else lambda group: len(group) * widest
-    budget = distributed.token_budget(config.optim.micro_batch_tokens, network.device)
-    pieces = [distributed.split(group, budget, cost) for group in groups]
-    remainders = [own.pop() for own in pieces if len(own) > 1]  # last, where they can share passes
-    batches = distributed.pack([*chain(*pieces), *remainders], budget, cost)
-    for batch in distributed.in_lockstep(network, batches, config.parallel):
-        if batch is not None:
-            yield flatten(batch)
-        elif (nothing := 0 * network(FILLER)[0].sum()).requires_grad:
-            nothing.backward()
-
-
-def at_sampled(batch: list[Episode], values: Tensor) -> Tensor:
-    """Of a value at each reply token, those at the tokens that the policy sampled."""
-    if all(episode.reply.mask is None for episode in batch):
-        return values
-    return values[joined((episode.reply.is_sampled for episode in batch), values.device)]
-
-
-def policy_pass(
-    policy: Policy, batch: list[Episode], config: Config, with_entropy: bool = False
-) -> tuple[Tensor, Tensor]:
-    temperature = 1.0 if config.algo.is_supervised else config.rollout.temperature
-    logprobs, entropy = policy(pairs(batch), temperature, with_entropy)
-    return at_sampled(batch, logprobs), at_sampled(batch, entropy)
-
-
-@torch.no_grad()
-def logprobs_under(
-    policy: Policy, groups: list[Group], config: Config
-) -> Iterator[tuple[Episode, list[float]]]:
-    for batch in micro_batches(policy, groups, config):
-        yield from by_episode(batch, policy_pass(policy, batch, config)[0])
-
-
-def accumulate_gradient(
-    network: Network, groups: list[Group], loss_function: LossFunction, config: Config
-) -> dict[str, float]:
-    """Leave one update's gradient in `.grad`, and return its sums. Both are over all ranks.
-
-    A logged tensor is summed and counted entry by entry, be those tokens or replies. A single
-    number is taken for a mean over its micro-batch's tokens, and counts once for each of them.
-    """
-    sums: dict[str, Any] = {"loss": torch.zeros((), device=network.device)}
-    with distributed.summed_gradients(network.trainable(), config.parallel):
-        for batch in micro_batches(network, groups, config):
-            loss, logged = loss_function(batch)
-            loss.backward()
-            sums["loss"] = sums["loss"] + loss.detach()
-            for name, given in logged.items():
-                values = torch.as_tensor(given).detach()
-                if values.dim() == 0:
-                    values = values.expand(sum(episode.reply.length for episode in batch))
-                sums[f"sum/{name}"] = sums.get(f"sum/{name}", 0) + values.sum(dtype=torch.float32)
-                sums[f"count/{name}"] = sums.get(f"count/{name}", 0) + values.numel()
-    totals = distributed.sum_over_ranks({k: float(total) for k, total in sums.items()})
-    plain = {key.removeprefix("sum/"): totals[key] for key in totals if key.startswith("sum/")}
-    return plain | totals
+def is_taken(name: str, metrics: Metrics) -> bool:
+    """Whether the loop has a metric of its own by this name, or may come to have one."""
+    families = ["reward", "reply", "eval", "time", "sampling", "critic", "teacher", "tool"]
+    families += ["staleness", "step", "entropy", "kl", "kl_coef"]
+    return name in metrics or name.partition("/")[0] in families

@@ -64,9 +64,12 @@ def stages(on_gpu: bool, folder: Path) -> list[list[Part]]:
     if not on_gpu:
         job += [*TINY_JOB, "rollout.static=on"]
         benchmark = [*benchmark[:2], "rollout.static=on", *benchmark[2:], *TINY_BENCHMARK]
-    elif torch.cuda.get_device_properties(0).total_memory > 39e9:
-        against.insert(0, "large-batches")
-    benchmark += ["--against", *(against or ["generate"])]
+        against = against or ["generate"]
+    else:
+        against.insert(0, "compiled")
+        if torch.cuda.get_device_properties(0).total_memory < 70e9:
+            benchmark.append("--model=random-0.5B")
+    benchmark += ["--against", *against]
     return [
         [Part("GPU tests", tests, 190 if on_gpu else 900), Part("Default job", job, 190)],
         [Part("Benchmark", benchmark, 270)],

@@ -3,7 +3,7 @@
     python benchmarks/graders.py --math math500.jsonl --replies qwen_math_replies.jsonl \
         --humaneval HumanEval.jsonl.gz --verl-code verl_code_test.parquet --cores HumanEval.jsonl.gz
 
-docs/results.md says where the files come from.
+docs/tasks.md says where the files come from.
 """
 
 import argparse

@@ -67,6 +67,7 @@ SIZES |= {"steps": 3, "trl-batch": 8, "repeats": 1}
 GPU_SIZES = {"prompts": 32, "tokens": 1024, "stop-every": 400}  # the `countdown` recipe's batch
 # flatzero with other settings.
 VARIANTS = {
+    "compiled": ["model.compile=auto"],
     "large-batches": ["optim.micro_batch_tokens=16384", "rollout.max_batch=512"],
     "vllm": ["rollout.backend=vllm", "rollout.static=off"],
     "generate": ["rollout.backend=hf", "rollout.static=off"],
@@ -113,17 +114,17 @@ def stop_ids(args: argparse.Namespace) -> list[int]:
 
 
 def run_flatzero(args: argparse.Namespace, folder: Path, *settings: str) -> Times:
-    def collect(actor: Actor, step: int, work: Any = Actor.collect) -> Any:
+    def collect(actor: Actor, step: int, state: Any, work: Any = Actor.collect) -> Any:
         actor.config.rollout.prompts = args.prompts if step > 1 else min(args.prompts, 4)
-        return work(actor, step)  # the first step is not counted, and need not be a long one
+        return work(actor, step, state)  # the first step is not counted, and can be short
 
-    def sampling(*inputs: Any, work: Any = VllmSampler.sampling) -> Any:
+    def sampling(*inputs: Any, work: Any = VllmSampler.parameters_for) -> Any:
         parameters = work(*inputs)
         parameters.ignore_eos = True  # vLLM reads the tokenizer's for itself
         return parameters
 
     with (
-        mock.patch.object(VllmSampler, "sampling", sampling),
+        mock.patch.object(VllmSampler, "parameters_for", sampling),
         mock.patch("rollout.stop_ids", return_value=set(stop_ids(args))),
         mock.patch("harness.checkpoint.save_final"),
         mock.patch.object(Actor, "collect", collect),

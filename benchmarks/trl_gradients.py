@@ -10,6 +10,7 @@ loss. We take only the ids and the rewards from it. docs/objectives.md lists the
 import random
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ import data
 import objective
 import update
 from config import Config
-from episodes import Episode, Group, by_episode, flatten, joined
+from episodes import Episode, Group, flatten
 from harness import loading, tiny
 from harness.loading import Source
 from reward import Score
@@ -123,22 +124,20 @@ def compare(name: str, path: str) -> tuple[float, float]:
     trainer = make_trainer(name, config, path, rewards)
     policy, reference = (loading.load_policy(Source(path), CPU, torch.float32) for _ in range(2))
     policy.use("sdpa")
-    learner = make_learner(policy, reference, None, config)
+    learner = make_learner(policy, reference, None, None, config)
 
     move_alike([trainer.model, policy.lm], 0.01)  # away from the reference
     rows = [data.training_puzzle(config.data, 0, 1, index) for index in range(prompts)]
     inputs = [{"prompt": data.question(config.data, row)} for row in rows for _ in range(samples)]
     batch = trainer._generate_and_score_completions(inputs)
-    groups = as_groups(batch, rewards, samples)
-    update.annotate(learner, groups, config)
-    for episode, logprobs in update.logprobs_under(policy, groups, config):
-        episode.old_logprobs = logprobs
+    groups = update.annotate(learner, as_groups(batch, rewards, samples), config)
+    groups = update.filled(groups, "old_logprobs", update.logprobs_under(policy, groups, config))
     if config.algo.importance_range:  # as if vLLM had sampled, and were far off
         mask = batch["completion_mask"].bool()
         sampled = batch["old_per_token_logps"] + 0.5 * torch.randn(mask.shape)
         batch["sampling_per_token_logps"], trainer.use_vllm = sampled, True
-        for episode, own in by_episode(flatten(groups), sampled[mask]):
-            episode.reply.logprobs = own
+        for example, own, is_real in zip(flatten(groups), sampled, mask, strict=True):
+            example.episode.reply.logprobs = own[is_real].tolist()
     (minibatch,) = update.split_minibatches(
         assign_advantages(groups, learner.kl_coef, config, step=1), config
     )
@@ -146,16 +145,10 @@ def compare(name: str, path: str) -> tuple[float, float]:
     move_alike([trainer.model, policy.lm], 0.1)  # away from the old policy, past every clip
     trainer.compute_loss(trainer.model, batch).backward()
 
-    def loss_function(episodes: list[Episode]) -> tuple[Tensor, dict[str, Tensor]]:
-        now, entropy = update.policy_pass(policy, episodes, config)
-        old = joined(episode.old_logprobs for episode in episodes)
-        return update.policy_objective(
-            episodes, now, old, entropy, learner.kl_coef, minibatch.counts, config.algo
-        )
-
+    loss_function = partial(update.policy_batch_loss, learner, minibatch.counts, config, {})
     sums = update.accumulate_gradient(policy, minibatch.groups, loss_function, config)
     theirs, ours = gradient(trainer.model), gradient(policy.lm)
-    changed = sums.get("masked_fraction", sums["clipped"]) / minibatch.counts.tokens
+    changed = sums.get("sum/masked_fraction", sums["sum/clipped"]) / minibatch.counts.tokens
     return ((ours - theirs).norm() / theirs.norm()).item(), changed
 
 

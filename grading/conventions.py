@@ -67,10 +67,11 @@ def call_on_one(function: Function, reply: str, row: Row) -> Any:
 
 
 def call_on_all(
-    function: Function, replies: Replies, context: Context | None, form: str = "auto"
+    function: Function, replies: Replies, context: Context | None, form: str
 ) -> tuple[Any, dict[str, float]]:
     """The results, and the metrics that the function has logged."""
-    if (convention := convention_of(function)) == "trl":
+    convention = convention_of(function)
+    if convention == "trl":
         return call_as_trl(function, replies, context or context_of(replies), form)
     if convention == "verl batch":
         columns = as_columns([verl_arguments(*pair) for pair in replies])
@@ -91,7 +92,8 @@ def verl_arguments(reply: str, row: Row) -> dict[str, Any]:
     truth = next((row[key] for key in ("answer", "ground_truth", "tests") if key in row), None)
     if isinstance(truth, str) and ("####" in truth or "\\boxed" in truth):  # a worked solution
         truth = answers.final_answer(truth) or truth
-    if isinstance(labels := listed(row.get("reward_model")), dict):
+    labels = listed(row.get("reward_model"))
+    if isinstance(labels, dict):
         truth = labels.get("ground_truth")
     elif row.get("task") == "countdown":  # as TinyZero's files have it
         truth = {"numbers": row["nums"], "target": row["target"]}

@@ -1,8 +1,10 @@
 """The run folder and its checkpoints: claim, save and resume, so that a crash loses nothing.
 
-A checkpoint is the trained weights, Adam's state, the KL coefficient and, with lag, the replies in
-flight. Prompts and random numbers follow from the seed and the step, so they need no saving. Each
-rank writes the rows that it holds and reads the rows that it needs, so any number of ranks and any
+A checkpoint is the trained weights, the optimizers' state, the KL coefficient, a fork's own state
+and, with lag, the replies in flight.
+
+Prompts and random numbers follow from the seed and the step, so they need no saving. Each rank
+writes the rows that it holds and reads the rows that it needs, so any number of ranks and any
 shard mode can resume. Nothing is pickled, which rules out torch's distributed checkpoints.
 """
 
@@ -25,8 +27,8 @@ import filelock
 import torch
 import yaml
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
+from torch.optim import Optimizer
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import str_to_torch_dtype
 
@@ -34,7 +36,9 @@ import distributed
 import lora
 import model
 from config import IN_MEMORY, Config, UserError, require, settings
-from harness import loading
+from data import Data
+from episodes import Acting
+from harness import lag, loading, optimizers
 from harness.records import (
     BEST,
     MARKER,
@@ -53,7 +57,7 @@ from harness.records import (
 )
 from reading import readers
 from support import cli
-from support.console import say
+from support.console import Interrupted, say
 from update import Learner
 
 LOCK = ".flatzero.lock"
@@ -63,13 +67,14 @@ ENTRIES = ["config.yaml", "metrics.jsonl", "samples.jsonl", "curves.png", "eval"
 ENTRIES += [PROVENANCE, "init", "final", "tensorboard", "wandb"]
 OWN_FILE = re.compile(rf"rank-\d+\.safetensors|\.?{MARKER}(\.partial|\.damaged)?|\.tmp\w{{6}}")
 CODES = {dtype: code for code, dtype in str_to_torch_dtype.items()}  # in a safetensors file
+PLAIN_ADAMW = [{"kind": "AdamW", "groups": [{}]}]  # of a checkpoint that names no optimizers
 OPTIMISTIC = "the score that chose it is optimistic: for a fair one, evaluate it on other problems"
 
 Pieces = list[tuple[int, Any]]  # of one tensor: each one's first row, and a view of it on disk
 
 
 @contextmanager
-def claimed(out: str | None, prefix: str = "") -> Iterator[Path]:
+def claimed(out: str | None, prefix: str) -> Iterator[Path]:
     """`out`, or a new folder, locked against other jobs. A new one that stays empty is removed."""
     with ExitStack() as stack:
         folder = distributed.main_only(claim)(out, prefix, stack)
@@ -127,7 +132,8 @@ def check_folder(config: Config, folder: Path) -> None:
         require(not taken, f"out: {folder} holds {', '.join(taken)} but no run: choose another")
         return
     before = {key: value for key, _, value in settings(config_as_trained(folder))}
-    if (marker := newest_marker(folder)) and "settings" not in marker:
+    marker = newest_marker(folder)
+    if marker and "settings" not in marker:
         before["data.columns"] = config.data.columns  # to turn off what b975e4d did not read
     changes = [
         f"{key} was {before[key]!r}, is now {value!r}"
@@ -141,9 +147,9 @@ def check_folder(config: Config, folder: Path) -> None:
     )
 
 
-def fixed_settings(config: Config | None) -> dict[str, Any]:
+def fixed_settings(config: Config) -> dict[str, Any]:
     """For a marker, since anyone can edit config.yaml."""
-    listed = settings(config) if config else ()
+    listed = settings(config)
     return {key: cli.portable(key, v) for key, spec, v in listed if not spec.metadata["may_change"]}
 
 
@@ -173,54 +179,117 @@ def checksum(path: Path) -> int:
     return total
 
 
+class Checkpoints:
+    """Those of one run. Every rank calls the methods."""
+
+    def __init__(
+        self, run: Path, config: Config, learner: Learner, actor: Acting, origin: dict[str, str]
+    ) -> None:
+        """`origin` has the fingerprints of the run's rows and of the models that it began from."""
+        self.run, self.config, self.learner = run, config, learner
+        self.origin = {"data": origin, "settings": fixed_settings(config)}
+        self.in_flight = actor.in_flight if isinstance(actor, lag.Lagged | lag.Remote) else {}
+        self.first_settings = {
+            role: optimizers.settings_of(learner.optimizers[network])
+            for role, network in learner.trained().items()
+        }
+
+    def check_can_save(self) -> None:
+        """After each step, so that a fork does not learn of it only at its first checkpoint."""
+        problem, state = None, self.learner.state
+        try:
+            require(optimizers.is_json(state), "Learner.state is not JSON, with text for keys")
+            for own in self.learner.optimizers.values():
+                optimizers.check(own)
+        except UserError as error:
+            problem = str(error)
+        everyone = distributed.gather([(problem, problem or json.dumps(state))])
+        for problem, _ in everyone:
+            require(problem is None, f"this run cannot be saved: {problem}")
+        require(len(set(everyone)) == 1, "Learner.state must be the same on all ranks")
+
+    def save(self, step: int) -> None:
+        folder, learner = self.run / "checkpoints" / f"step-{step}", self.learner
+        if step == 0 or distributed.main_only(read_marker)(folder):
+            return
+        tensors = my_tensors(learner)
+        if in_flight := lag.packed(self.in_flight):
+            tensors[f"{IN_FLIGHT}@0"] = torch.frombuffer(bytearray(in_flight), dtype=torch.uint8)
+        state: dict[str, Any] = {"kl_coef": learner.kl_coef, "state": learner.state}
+        state["optimizers"] = {
+            role: optimizers.described(learner.optimizers[network], self.first_settings[role])
+            for role, network in learner.trained().items()
+        }
+        files = write_tensors(folder, tensors)
+        complete(self.run, step, self.config.save.keep, files=files, **self.origin, **state)
+
+    @contextmanager
+    def saved_if_stopped(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except Interrupted:
+            self.save(step)
+            say(f"Saved after step {step}." if step else "No step was done yet.")
+            raise
+
+    def keep_if_best(self, step: int, scores: dict[str, float]) -> None:
+        if self.config.save.best and is_best(self.run, step, scores["eval/accuracy"]):
+            self.save(step)
+            mark_best(self.run, step, scores["eval/accuracy"], self.config.save.keep)
+
+    def save_final(self, tokenizer: Any) -> None:
+        save_final(self.run, self.config.steps, self.learner.policy, tokenizer, **self.origin)
+
+    def restore(self, step: int, dataset: Data) -> None:
+        folder, learner = folders(self.run)[step], self.learner
+        marker = read_marker(folder)
+        learner.kl_coef, learner.state = marker["kl_coef"], marker.get("state", {})
+        with opened(folder) as saved:
+            for role, network in learner.trained().items():
+                own = learner.optimizers[network]
+                optimizers.restore_groups(own, marker.get("optimizers", {}).get(role, PLAIN_ADAMW))
+                fill_state(own, fill_weights(network, role, saved, folder), saved)
+            texts = [piece[:].numpy().tobytes() for _, piece in saved[IN_FLIGHT]]
+        self.in_flight.update(lag.unpacked(texts, dataset))
+
+
 def my_tensors(learner: Learner) -> dict[str, Tensor]:
     """What this rank writes, as ROLE/PARAMETER/KIND@FIRST_ROW. Every rank must call this."""
     tensors = {}
     for role, network in learner.trained().items():
-        state = learner.own_state(network)
+        own = learner.optimizers[network]
+        state = optimizers.own_state(own)
+        splits_state = optimizers.inner(own[0]) is not own[0]
         for name, parameter in network.named_parameters():
-            kinds = {"weight": parameter} if parameter.requires_grad else {}
-            for kind, tensor in (kinds | state.get(parameter, {})).items():
+            kinds = {"weight": parameter.detach()} if parameter.requires_grad else {}
+            for kind, value in state.get(parameter, {}).items():
+                kind = optimizers.marked(parameter, kind, value)
+                kinds[kind] = optimizers.as_tensor(kind, value)
+            for kind, tensor in kinds.items():
                 rows, first = distributed.local_rows(tensor)
                 is_mine = distributed.holds_first_copy(parameter)
-                is_mine |= kind != "weight" and learner.splits_state(network)
+                is_mine |= kind != "weight" and splits_state
                 if rows.shape[1:] != tensor.shape[1:]:  # parallel.tensor has split its columns
-                    count, is_mine = math.ceil(len(tensor) / distributed.world_size()), True
-                    first, whole = (
-                        distributed.rank() * count,
-                        distributed.whole(tensor, network.device),
-                    )
+                    count = math.ceil(len(tensor) / distributed.world_size())
+                    first, is_mine = distributed.rank() * count, True
+                    whole = distributed.whole(tensor, network.device)
                     rows = whole[first : first + count].to("cpu", copy=True)
                 if is_mine and len(rows):
-                    tensors[f"{role}/{name}/{kind}@{first}"] = rows.contiguous()
+                    tensors[f"{role}/{name}/{kind}@{first}"] = rows
     return tensors
 
 
-def save(
-    run: Path,
-    step: int,
-    learner: Learner,
-    data: dict[str, str],
-    keep: int,
-    config: Config | None = None,
-    in_flight: bytes = b"",
-) -> None:
-    """`data` has the fingerprints of the run's rows and of the models that it began from."""
-    folder = run / "checkpoints" / f"step-{step}"
-    if step == 0 or distributed.main_only(read_marker)(folder):
-        return
+def write_tensors(folder: Path, tensors: dict[str, Tensor]) -> dict[str, int]:
+    """This rank's file. Returns the checksums of all ranks' files."""
     path, written, problems = folder / f"rank-{distributed.rank()}.safetensors", [], []
-    tensors = my_tensors(learner)
     try:
         folder.parent.mkdir(exist_ok=True)  # but not the run's own, if that has vanished
         folder.mkdir(exist_ok=True)
-        if in_flight:
-            tensors[f"{IN_FLIGHT}@0"] = torch.frombuffer(bytearray(in_flight), dtype=torch.uint8)
         if tensors:
-            save_file(tensors, path)
+            stream_safetensors(path, tensors, tensors.items())
             flush(path)
             written.append((path.name, checksum(path)))
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         problems.append(str(error))
     if problems := distributed.gather(problems):
         distributed.main_only(delete)(folder)
@@ -228,9 +297,7 @@ def save(
             f"cannot write {folder}: {problems[0]}. Earlier checkpoints are intact, and the same "
             "command goes on from the newest"
         )
-    files = dict(distributed.gather(written))
-    state = {"data": data, "settings": fixed_settings(config), "kl_coef": learner.kl_coef}
-    complete(run, step, keep, files=files, **state)
+    return dict(distributed.gather(written))
 
 
 def save_final(run: Path, step: int, policy: model.Policy, tokenizer: Any, **origin: Any) -> None:
@@ -281,11 +348,12 @@ def save_model(
 def stream_safetensors(
     path: Path, shapes: dict[str, Tensor], tensors: Iterable[tuple[str, Tensor]]
 ) -> None:
-    """The library writes a file only from tensors that are all in memory at once."""
+    """One tensor at a time. The library would hold them all in host memory at once."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, like in sorted(shapes.items(), key=lambda item: -item[1].itemsize):  # so, aligned
-        offsets = [end, end := end + like.nbytes]
+        offsets = [end, end + like.nbytes]
+        end += like.nbytes
         header[name] = {"dtype": CODES[like.dtype], "shape": like.shape, "data_offsets": offsets}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -403,21 +471,23 @@ def fill_weight(weight: Tensor, key: str, saved: dict[str, Pieces], folder: Path
     fill(weight, saved[f"{key}/weight"])
 
 
-def restore(run: Path, step: int, learner: Learner) -> list[bytes]:
-    """Fill the learner, and return what each rank had in flight."""
-    folder = folders(run)[step]
-    learner.kl_coef = read_marker(folder)["kl_coef"]
-    with opened(folder) as saved:
-        for role, network in learner.trained().items():
-            state = learner.own_state(network)
-            for key, parameter in fill_weights(network, role, saved, folder).items():
-                if parameter in state and saved[f"{key}/step"]:  # none before the first update
-                    count = saved[f"{key}/step"][0][1][:]
-                    state[parameter]["step"] = count[0].to(parameter.device, copy=True)
-                    for kind in ("exp_avg", "exp_avg_sq"):
-                        state[parameter][kind] = torch.zeros_like(parameter)
-                        fill(state[parameter][kind], saved[f"{key}/{kind}"])
-        return [piece[:].numpy().tobytes() for _, piece in saved[IN_FLIGHT]]
+def fill_state(
+    own: list[Optimizer], parameters: dict[str, Tensor], saved: dict[str, Pieces]
+) -> None:
+    """Of the optimizers of one network, whose trained parameters these are."""
+    state = optimizers.own_state(own)
+    for name, pieces in list(saved.items()):
+        key, _, kind = name.rpartition("/")
+        parameter = parameters.get(key)
+        if parameter is None or parameter not in state or kind == "weight":
+            continue
+        first_row = pieces[0][1][:1][0]
+        if optimizers.is_like_parameter(kind):
+            value = torch.zeros_like(parameter, dtype=first_row.dtype)
+            fill(value, pieces)
+        else:
+            value = optimizers.from_row(kind, first_row, parameter.device)
+        state[parameter][kind.partition(":")[0]] = value
 
 
 def shape(pieces: Pieces) -> list[int]:

@@ -100,7 +100,8 @@ def export(path: str | Path, options: Options) -> None:
 
 
 def main(args: list[str]) -> None:
-    paths = cli.read_options(args, __doc__, options := Options())
+    options = Options()
+    paths = cli.read_options(args, __doc__, options)
     require(len(paths) == 1, f"name one checkpoint or run to export, not {len(paths)}")
     transformers.logging.disable_progress_bar()
     export(paths[0], options)

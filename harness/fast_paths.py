@@ -9,6 +9,7 @@ import random
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,12 +25,13 @@ from model import Network, Pair, Policy
 from rollout import (
     HFSampler,
     ModelSampler,
-    Reply,
     Request,
     Sampler,
+    Sampling,
     UncachedSampler,
     VllmSampler,
     import_vllm,
+    make_requests,
 )
 from support.console import say
 from support.precision import LINEAR
@@ -40,6 +42,7 @@ GRADIENT_SLACK = 12  # a gradient's noise comes from a few near ties, and so var
 CEILING = 0.25  # but its results by no more than this: those of unrelated weights differ by about 1
 NUDGE = {torch.float32: 2**-21, torch.bfloat16: 2**-8}  # relative: a rounding error or a few
 KERNELS = {"flash": "flash", "varlen": "torch's flash", "sdpa": "sdpa"}  # in order of preference
+TUNING_TOKENS = 4096  # at most, in the pass for which compiled kernels are tuned
 WORTH_COMPILING = 1e8  # parameters. A smaller model's passes wait for Python, compiled or not
 
 
@@ -47,7 +50,9 @@ def precisions(network: Network) -> list[torch.dtype]:
     """To compare in: the run's own, and fp32 if the weights allow, where any fault shows best."""
     is_wide = all(parameter.dtype == torch.float32 for parameter in network.parameters())
     is_wide &= not distributed.units(network)  # FSDP gathers them in the run's precision
-    return list(dict.fromkeys([torch.float32] * is_wide + [network.dtype]))
+    if is_wide and network.dtype != torch.float32:
+        return [torch.float32, network.dtype]
+    return [network.dtype]
 
 
 def choose_attention(network: Network, requested: str) -> str:
@@ -199,7 +204,7 @@ def compile_setting(network: Network, requested: str) -> str:
 def choose_compiled(network: Network, config: Config) -> None:
     """Compile training's passes if they then agree with stock attention's, and say which."""
     budget = distributed.token_budget(config.optim.micro_batch_tokens, network.device)
-    problem = problem_on_any_rank(check_compiled, network, budget)
+    problem = problem_on_any_rank(check_compiled, network, min(budget, TUNING_TOKENS))
     network.is_compiled = problem is None
     if problem is None:
         say("training   compiled (agrees with stock attention)")
@@ -212,7 +217,7 @@ def check_compiled(network: Network, tokens: int) -> None:
     if network.kernel is None:
         raise Unsupported("it needs shared-prompt attention")
     network.is_compiled, kernel, dtype = True, network.kernel, network.dtype
-    # Kernels are tuned for the first size that they meet, so that is a whole micro-batch.
+    # Kernels are tuned for the first size that they meet, so that must not be a small one.
     rng, ids = random.Random(0), range(min(network.vocab_size, 1000))
     many = [(rng.choices(ids, k=2), rng.choices(ids, k=15)) for _ in range(1 + tokens // 16)]
     probe(network, kernel, dtype, many)
@@ -241,7 +246,7 @@ def choose_sampler(
     config: RolloutConfig,
     budget: int | None = None,
     compile: str = "off",
-) -> "tuple[Sampler, str]":
+) -> tuple[Sampler, str]:
     """The first that agrees with stock transformers, and the reasons. It has no weights yet."""
     check_choice("rollout.backend", config.backend, ("auto", "vllm", "shared", "hf"))
     wants_vllm = config.backend == "vllm" or (config.backend == "auto" and any_rank_has_vllm())
@@ -257,21 +262,24 @@ def choose_sampler(
     if config.backend != "hf":
         shared, reason = SharedSampler(policy, tokenizer, config, budget), ""
         if shared.is_static():
-            problem = problem_on_any_rank(check_static, shared, policy)
+            problem = problem_on_any_rank(check_shared, shared, policy)
             if problem is None:
                 how = "without graphs" if shared.graphs.problem else "as CUDA graphs"
                 choice = f"shared, in fixed shapes {how} (agrees with stock attention)"
                 return shared, choice + compile_steps(shared, policy, compile)
             require(config.static == "auto", f"rollout.static=on cannot be used: {problem}")
-            shared, reason = shared.with_settings(static="off"), f"; not static: {problem}"
-        if (problem := problem_on_any_rank(check_sampler, shared, policy)) is None:
+            shared = SharedSampler(policy, tokenizer, replace(config, static="off"), budget)
+            reason = f"; not static: {problem}"
+        problem = problem_on_any_rank(check_shared, shared, policy)
+        if problem is None:
             reason += compile_steps(shared, policy, compile)
             return shared, f"shared (agrees with stock attention){reason}"
         require(config.backend == "auto", f"rollout.backend=shared cannot be used: {problem}")
         reason = f"not shared: {problem}"
     for limit, note in (budget, ""), (sys.maxsize, "; generate cannot prefill in pieces"):
         hf = HFSampler(policy, tokenizer, config, limit)
-        if (problem := problem_on_any_rank(check_sampler, hf, policy)) is None:
+        problem = problem_on_any_rank(check_sampler, hf, policy)
+        if problem is None:
             return hf, f"hf ({reason}{note})"
     uncached = UncachedSampler(policy, tokenizer, config, budget)
     return uncached, f"hf without a cache, slow ({reason}; not generate: {problem})"
@@ -297,9 +305,12 @@ def start_vllm(policy: Policy, tokenizer: Any, config: RolloutConfig) -> tuple[A
     return next(iter(started), None), problem
 
 
-def check_static(sampler: SharedSampler, policy: Policy) -> None:
+def check_shared(sampler: SharedSampler, policy: Policy) -> None:
+    if policy.kernel is None:
+        raise Unsupported("it needs shared-prompt attention")
+    was_static = sampler.is_static()
     check_sampler(sampler, policy)
-    if not sampler.is_static():
+    if was_static and not sampler.is_static():
         raise Unsupported(f"the capture failed: {sampler.graphs.problem}")
 
 
@@ -307,33 +318,27 @@ def compile_steps(sampler: SharedSampler, policy: Policy, setting: str) -> str:
     """Of a sampler that has passed, if it then passes again. Returns what to say of that."""
     if compile_setting(policy, setting) == "off":
         return ""
-    sampler.is_compiled = True
-    problem = problem_on_any_rank(check_sampler, sampler, policy)
-    sampler.is_compiled = problem is None
-    require(problem is None or setting == "auto", f"model.compile=on cannot be used: {problem}")
-    return "; compiled" if problem is None else f"; not compiled: {problem}"
+    sampler.is_compiled, graphs_problem = True, sampler.graphs.problem
+    problem = problem_on_any_rank(check_shared, sampler, policy)
+    if problem is None:
+        return "; compiled"
+    require(setting == "auto", f"model.compile=on cannot be used: {problem}")
+    sampler.is_compiled, sampler.graphs.problem = False, graphs_problem
+    return f"; not compiled: {problem}"
 
 
 @torch.no_grad()
 def check_sampler(sampler: Sampler, policy: Policy) -> None:
     """Sample a few tokens, for stock attention to score in the same precision. It ends asleep."""
-    if isinstance(sampler, SharedSampler) and policy.kernel is None:
-        raise Unsupported("it needs shared-prompt attention")
-    is_ours = not isinstance(sampler, VllmSampler)  # vLLM has one precision, and its own rounding
+    is_ours = isinstance(sampler, ModelSampler)  # an engine has one precision, and its own rounding
+    is_compiled = isinstance(sampler, SharedSampler) and sampler.is_compiled
+    in_turns = is_ours and sampler.config.has_turns  # to an engine, a later turn is only a prompt
     prompts = [2 * prompt for prompt, _ in probe_pairs(policy)[::2]]
-    short = sampler.with_settings(max_tokens=6, max_batch=3 * len(prompts) - 1)  # one must wait
-    if isinstance(short, ModelSampler) and short.budget < sys.maxsize:
-        short.budget = max(map(len, prompts))  # so that prefill goes in pieces
 
-    in_turns = is_ours and sampler.config.has_turns  # to vLLM, a later turn is only a prompt
-    if in_turns:
-        short = short.with_settings(max_tokens=12)
-        short.stop_ids = set(range(0, policy.vocab_size, 2))  # so that turns end soon
-
-    def respond(replies: list[Reply]) -> None:
-        for reply in replies:
-            if len(reply.ids) < 9:
-                reply.observe(prompts[0][:2])
+    def respond(requests: list[Request]) -> None:
+        for request in requests:
+            if len(request.reply.ids) < 9:
+                request.reply.observe(prompts[0][:2])
 
     def score(requests: list[Request], dtype: torch.dtype) -> dict[str, Tensor]:
         mask = [x for r in requests for x in r.reply.is_sampled]
@@ -342,23 +347,45 @@ def check_sampler(sampler: Sampler, policy: Policy) -> None:
         distributed.reshard(policy)
         return {"log-probs": logprobs[mask]}
 
-    is_compiled = isinstance(sampler, SharedSampler) and sampler.is_compiled  # for one precision
-    for dtype in precisions(policy) if is_ours and not is_compiled else [policy.dtype]:
+    # Each precision, and whether its steps may be captured. Experts in fp32 would spoil a capture,
+    # and so would the compiler's own waits for the device, which come in its first step.
+    trials = [(policy.dtype, True)]
+    if is_compiled:
+        trials.insert(0, (policy.dtype, False))
+    elif is_ours:
+        trials = [(dtype, dtype == policy.dtype) for dtype in precisions(policy)]
+    for dtype, may_capture in trials:
         sampler.sleep()  # as before every step
         sampler.sync_weights(policy)
-        tried = short
-        if isinstance(short, SharedSampler) and short.is_static() and dtype != policy.dtype:
-            tried = short.with_settings(static="on")  # experts in fp32, say, would spoil a capture
-            tried.graphs = Graphs(torch.device("cpu"))
+        tried = sampler
+        if isinstance(sampler, ModelSampler):
+            tried = cramped(sampler, policy, prompts, may_capture)
         with policy.using(kernel_in(dtype, policy.kernel), dtype):
-            groups = tried.requests(prompts, range(len(prompts)), samples=3)
+            groups = make_requests(prompts, range(len(prompts)), 3, 12 if in_turns else 6)
             if in_turns:
-                tried.converse(groups, 1.0, respond)
+                tried.converse(groups, Sampling(1.0), respond)
             else:
-                tried.write(groups, 1.0)
+                tried.write(groups, Sampling(1.0))
         sampler.sleep()
         requests = [request for group in groups for request in group]
         found = [x for request in requests for x in request.reply.logprobs]
         sampled = {"log-probs": torch.tensor(found, device=policy.device)}
         alike = is_ours and not policy.tensor_group  # split layers round their partial sums
         compare_with_stock(policy, dtype, sampled, partial(score, requests, dtype), alike)
+
+
+def cramped(
+    sampler: ModelSampler, policy: Policy, prompts: list[list[int]], may_capture: bool
+) -> ModelSampler:
+    """One of the same kind, in which a reply must wait, prefill takes pieces and turns end soon."""
+    config = replace(sampler.config, max_batch=3 * len(prompts) - 1, max_tokens=12)
+    if isinstance(sampler, SharedSampler):
+        config.static = "on" if sampler.is_static() else "off"
+    budget = max(map(len, prompts)) if sampler.budget < sys.maxsize else sampler.budget
+    small = type(sampler)(policy, sampler.tokenizer, config, budget)
+    if config.has_turns:
+        small.stop_ids = set(range(0, policy.vocab_size, 2))
+    if isinstance(sampler, SharedSampler) and isinstance(small, SharedSampler):
+        small.is_compiled = sampler.is_compiled
+        small.graphs = sampler.graphs if may_capture else Graphs(torch.device("cpu"))
+    return small

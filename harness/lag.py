@@ -11,11 +11,12 @@ One process does the two in turn. Sampler ranks do them at once, and the sides m
 to swap a batch for new weights. Timing never decides which weights sample what.
 """
 
+import copy
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from dataclasses import fields, is_dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,68 +27,87 @@ import distributed
 from config import Config
 from data import Data
 from distributed import Interrupted, Signals
-from episodes import Actor, Batch, Episode, Group
+from episodes import Actor, Batch, Episode, Group, State, choose_row
 from model import Policy
 from parallel.link import Link
 from reading.rows import Row
 from reward import Score
-from rollout import Reply
+from rollout import Reply, Sampling
 from support import precision
-from update import logprobs_under
+from support.console import Clock
+from update import as_examples, logprobs_under
 
 GAP_GROUPS = 4  # of a step, on which logprob_gap is measured under lag
 
 
-def collect_ahead(actor: Actor, policy: Policy, step: int) -> Batch:
+class Sampled(NamedTuple):
+    """A batch in flight."""
+
+    batch: Batch
+    state: State  # Learner.state as it was when the batch's rows were chosen
+
+
+def collect_ahead(actor: Actor, policy: Policy, step: int, state: State) -> Batch:
     """By its step the weights will have moved, so logprob_gap needs its training pass now."""
-    drawn, kept = actor.collect(step)
-    if actor.config.rollout.lag:
-        first = [group for group in drawn if group[0].index < GAP_GROUPS]
-        for episode, logprobs in logprobs_under(policy, first, actor.config):
-            episode.fresh_logprobs = logprobs
+    batch = actor.collect(step, state)
+    if not actor.config.rollout.lag:
+        return batch
+    first = [group for group in batch[0] if group[0].index < GAP_GROUPS]
+    fresh = logprobs_under(policy, as_examples(first), actor.config)
+
+    def measured(episode: Episode) -> Episode:
+        own = fresh.get((episode.index, episode.sample))
+        return episode if own is None else replace(episode, fresh_logprobs=own.tolist())
+
+    drawn, kept = ([list(map(measured, group)) for group in part] for part in batch)
     return drawn, kept
 
 
-def unsampled(actor: Actor, step: int) -> list[int]:
+def unsampled(in_flight: dict[int, Sampled], step: int, lag: int) -> list[int]:
     """The steps that the weights before `step` must sample: lag + 1 at first, and then one.
 
     Some lie past the run's end, so that it can go on if `steps` is raised.
     """
-    ahead = range(step, step + actor.config.rollout.lag + 1)
-    return [due for due in ahead if due not in actor.in_flight]
+    return [due for due in range(step, step + lag + 1) if due not in in_flight]
 
 
-@dataclass
-class LaggedActor(Actor):
-    """For ranks that both sample and train."""
+class Lagged:
+    """An actor that samples ahead, for ranks that both sample and train."""
 
-    actor: Actor = field(kw_only=True)  # which does the work, on the same clock and signals
-    policy: Policy = field(kw_only=True)
+    def __init__(self, actor: Actor, policy: Policy) -> None:
+        self.actor, self.policy = actor, policy
+        self.in_flight: dict[int, Sampled] = {}  # by step
 
-    @classmethod
-    def around(cls, actor: Actor, policy: Policy) -> "LaggedActor":
-        shared = {own.name: getattr(actor, own.name) for own in fields(Actor)}
-        return cls(**shared, actor=actor, policy=policy)
+    def collect(self, step: int, state: State) -> Batch:
+        for due in unsampled(self.in_flight, step, self.actor.config.rollout.lag):
+            batch = collect_ahead(self.actor, self.policy, due, state)
+            self.in_flight[due] = Sampled(batch, copy.deepcopy(state))
+        return self.in_flight.pop(step).batch
 
-    def play(self, *job: Any, **named: Any) -> list[Group]:
-        return replace(self.actor, sampler=self.sampler).play(*job, **named)
+    def play(
+        self, rows: dict[int, Row], step: int, samples: int, sampling: Sampling
+    ) -> list[Group]:
+        return self.actor.play(rows, step, samples, sampling)
 
-    def collect(self, step: int) -> Batch:
-        for due in unsampled(self, step):
-            self.in_flight[due] = collect_ahead(self.actor, self.policy, due)
-        return self.in_flight.pop(step)
+    def sleep(self) -> None:
+        self.actor.sleep()
+
+    def sync_weights(self, policy: Policy) -> None:
+        self.actor.sync_weights(policy)
 
 
 # --- What the trainers ask of the sampler ranks, and their answer ---------------------------------
 class Collect(NamedTuple):
     step: int
+    state: State
     is_awaited: bool  # or else an update is under way, after which no other weights can sample it
 
 
 class Play(NamedTuple):
-    job: tuple[dict[int, Row], int, int, float]  # Actor.play's arguments
-    top_k: int
-    top_p: float
+    rows: dict[int, Row]
+    step: int
+    samples: int
+    sampling: Sampling
 
 
 class Load(NamedTuple):
@@ -120,55 +140,37 @@ def shared_folder(link: Link, claim: AbstractContextManager[Path]) -> Iterator[P
 
 
 # --- On the trainers ------------------------------------------------------------------------------
-@dataclass
-class RemoteSampler:
-    """What the loop and the evaluation use of a sampler."""
+class Remote:
+    """Stands for the actors on the sampler ranks."""
 
-    tokenizer: Any
-    sync_weights: Callable[[Policy], None]
-    top_k: int = 0
-    top_p: float = 1.0
-    waits_for_ranks = True
-
-    def with_settings(self, top_k: int, top_p: float) -> "RemoteSampler":
-        return replace(self, top_k=top_k, top_p=top_p)
-
-    def sleep(self) -> None:
-        """Its memory is its own."""
-
-
-@dataclass
-class RemoteActor(Actor):
-    sampler: Any  # a RemoteSampler
-    link: Link = field(kw_only=True)
-    under_way: int | None = None  # the step that is being sampled during this update
-
-    @classmethod
-    def over(cls, link: Link, tokenizer: Any, dataset: Data, config: Config) -> "RemoteActor":
-        actor = cls(None, None, dataset, config, link=link)
-        actor.sampler = RemoteSampler(tokenizer, actor.swap)
-        return actor
+    def __init__(self, link: Link, config: Config, clock: Clock, signals: Signals) -> None:
+        self.link, self.config, self.clock, self.signals = link, config, clock, signals
+        self.in_flight: dict[int, Sampled] = {}  # by step
+        self.under_way: Collect | None = None  # during this update
 
     def play(
-        self, rows: dict[int, Row], step: int, samples: int, temperature: float
+        self, rows: dict[int, Row], step: int, samples: int, sampling: Sampling
     ) -> list[Group]:
         """A trainer gets its share of the groups, which need not be those of its own rows."""
-        job = dict(distributed.gather(list(rows.items()))), step, samples, temperature
-        self.link.tell(Play(job, self.sampler.top_k, self.sampler.top_p))
-        return self.receive()[0]
+        all_rows = dict(distributed.gather(list(rows.items())))
+        return self.ask(Play(all_rows, step, samples, sampling))[0]
 
-    def collect(self, step: int) -> Batch:
-        ahead = unsampled(self, step)
-        self.under_way = ahead.pop() if self.config.rollout.lag else None
+    def collect(self, step: int, state: State) -> Batch:
+        state, lag = copy.deepcopy(state), self.config.rollout.lag
+        ahead = unsampled(self.in_flight, step, lag)
+        self.under_way = Collect(ahead.pop(), state, is_awaited=False) if lag else None
         for due in ahead:
-            with self.stopping_point():
-                self.link.tell(Collect(due, is_awaited=True))
-                batch = self.receive()
-            self.in_flight[due] = batch
+            self.in_flight[due] = Sampled(self.ask(Collect(due, state, is_awaited=True)), state)
         if self.under_way:
             self.signals.stop_if_received()
-            self.link.tell(Collect(self.under_way, is_awaited=False))
-        return self.in_flight.pop(step)
+            self.link.tell(self.under_way)
+        return self.in_flight.pop(step).batch
+
+    def ask(self, order: Collect | Play) -> Batch:
+        with self.signals.stopping_point(break_off=False):
+            self.link.tell(order)
+            batch = self.receive()
+        return batch
 
     def receive(self) -> Batch:
         with self.clock("trainer_wait"):
@@ -179,10 +181,13 @@ class RemoteActor(Actor):
         self.signals.received += [number for answer in answers for number in answer.signals]
         return merged(answer.batch for answer in answers)
 
-    def swap(self, policy: Policy) -> None:
+    def sleep(self) -> None:
+        """Their memory is their own."""
+
+    def sync_weights(self, policy: Policy) -> None:
         """After an update: take the batch that was sampled meanwhile, and send the new weights."""
         if self.under_way:
-            self.in_flight[self.under_way] = self.receive()
+            self.in_flight[self.under_way.step] = Sampled(self.receive(), self.under_way.state)
         busy = self.clock.seconds.pop("sampler_busy", 0)
         self.clock.add("sampler_wait", max(0, self.clock.read()["step"] - busy))
         with self.clock("send_weights"):
@@ -216,7 +221,7 @@ def serve(link: Link, actor: Actor, policy: Policy) -> None:
         if isinstance(order, Load):
             receive_weights(link, policy, order)
             if order.is_last:
-                actor.sampler.sync_weights(policy)
+                actor.sync_weights(policy)
         else:
             carry_out(link, actor, policy, order)
 
@@ -235,13 +240,10 @@ def carry_out(link: Link, actor: Actor, policy: Policy, order: Collect | Play) -
     with actor.clock("sampler_busy"), suppress(Interrupted):  # the answer tells the trainers
         if isinstance(order, Collect):
             signals = actor.signals if order.is_awaited else Signals()  # one that gets none
-            batch = collect_ahead(replace(actor, signals=signals), policy, order.step)
+            batch = collect_ahead(replace(actor, signals=signals), policy, order.step, order.state)
         else:
-            rows, step, samples, temperature = order.job
-            mine = {index: rows[index] for index in distributed.my_share(len(rows))}
-            sampler = actor.sampler.with_settings(order.top_k, order.top_p)
-            with actor.stopping_point():
-                batch = replace(actor, sampler=sampler).play(mine, step, samples, temperature), []
+            mine = {index: order.rows[index] for index in distributed.my_share(len(order.rows))}
+            batch = actor.play(mine, order.step, order.samples, order.sampling), []
 
     def part(trainer: int) -> Answer:
         own = share_of(batch, trainer, link.trainers, actor.config.rollout.prompts)
@@ -263,27 +265,30 @@ def merged(batches: Iterable[Batch]) -> Batch:
     return drawn, kept
 
 
-def packed(actor: Actor) -> bytes:
-    """This rank's groups in flight, as JSON. Rows follow from the step, and may be no JSON."""
-    batches = [
-        (step, [[replace(e, row={}) for e in group] for group in drawn], [g[0].index for g in kept])
-        for step, (drawn, kept) in actor.in_flight.items()
-    ]
+def packed(in_flight: dict[int, Sampled]) -> bytes:
+    """This rank's groups in flight, as JSON. Rows may be no JSON, so they are chosen again."""
+    batches = []
+    for step, ((drawn, kept), state) in in_flight.items():
+        groups = [[replace(episode, row={}) for episode in group] for group in drawn]
+        batches.append((step, groups, [group[0].index for group in kept], state))
     text = json.dumps(batches, default=lambda x: vars(x) if is_dataclass(x) else str(x))
     return text.encode() if batches else b""
 
 
-def unpack(actor: Actor, texts: Iterable[bytes]) -> None:
-    """Give this rank its share of what all ranks had `packed`."""
+def unpacked(texts: Iterable[bytes], dataset: Data) -> dict[int, Sampled]:
+    """This rank's share of what all ranks had `packed`."""
 
-    def episode(step: int, own: dict[str, Any]) -> Episode:
+    def episode(step: int, state: State, stored: dict[str, Any]) -> Episode:
+        # Stored runs may have more fields, which are empty until the update.
+        own = {known.name: stored[known.name] for known in fields(Episode)}
         own |= {"reply": Reply(**own["reply"]), "score": Score(**own["score"])}
-        own["row"] = actor.data.training_row(step, own["index"])
+        own["row"] = choose_row(dataset, step, own["index"], state)
         return Episode(**own)
 
-    by_step = defaultdict(list)
-    place = distributed.rank(), distributed.world_size(), actor.config.rollout.prompts
-    for step, groups, kept in chain.from_iterable(map(json.loads, texts)):
-        drawn = [[episode(step, own) for own in group] for group in groups]
-        by_step[step].append(share_of((drawn, [g for g in drawn if g[0].index in kept]), *place))
-    actor.in_flight = {step: merged(parts) for step, parts in by_step.items()}
+    parts, states = defaultdict(list), {}
+    place = distributed.rank(), distributed.world_size(), dataset.config.rollout.prompts
+    for step, groups, kept, *state in chain.from_iterable(map(json.loads, texts)):
+        states[step] = state[0] if state else {}  # stored runs may have none
+        drawn = [[episode(step, states[step], own) for own in group] for group in groups]
+        parts[step].append(share_of((drawn, [g for g in drawn if g[0].index in kept]), *place))
+    return {step: Sampled(merged(parts[step]), states[step]) for step in parts}

@@ -21,7 +21,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import distributed
 from config import Config, LoraConfig, UserError, derive_seed, require
 from grading.reward_model import RewardModel
-from harness import fast_paths
 from harness.fast_paths import (
     choose_attention,
     choose_compiled,
@@ -47,7 +46,6 @@ from support import linear
 from support.cli import is_checkpoint
 from support.console import say
 from support.precision import is_matrix, matrices
-from update import Learner, make_learner
 
 
 def narrow_frozen_weights(network: Network) -> None:
@@ -297,8 +295,8 @@ def load_critic(
     source: Source,
     device: torch.device,
     dtype: torch.dtype,
-    stored: torch.dtype = torch.float32,
-    in_shares: bool = False,
+    stored: torch.dtype,
+    in_shares: bool,
 ) -> Critic:
     """From a causal LM, with a new head, or from a reward model, with that model's head."""
     lm = load_weights(kind_of(source), source, stored, device if in_shares else None)
@@ -335,16 +333,7 @@ def load_teacher(config: Config, policy: Policy, tokenizer: Any) -> tuple[Policy
     return teacher, mark
 
 
-def load_reward_model(
-    config: Config, device: torch.device, dtype: torch.dtype
-) -> RewardModel | None:
-    if config.reward.model is None:
-        return None
-    say(f"reward     {config.reward.model}; accuracy is still the grader's")
-    return read_reward_model(Source.of(config, "reward.model", config.reward.model), device, dtype)
-
-
-def read_reward_model(source: Source, device: torch.device, dtype: torch.dtype) -> RewardModel:
+def load_reward_model(source: Source, device: torch.device, dtype: torch.dtype) -> RewardModel:
     name = f"reward.model: {source.path}"
     require(is_classifier(source), f"{name} is no sequence classifier")
     tokenizer = load_tokenizer(source)
@@ -378,26 +367,27 @@ def saved_buffers(lm: Any) -> dict[str, Tensor]:
     return {name: buffers[name] for name in lm.state_dict() if name in buffers}
 
 
-def load_learner(config: Config, source: Source, policy: Policy) -> Learner:
-    """Add the reference and the critic, if the objective has them."""
-    prepare_for_training(policy, config)
-    reference = critic = None
-    device, dtype, in_shares = policy.device, policy.dtype, config.parallel.splits_weights
-    if config.algo.advantage == "gae":
-        first = Source.of(config, "critic.path", path) if (path := config.critic.path) else source
-        stored = dtype if config.lora.rank else torch.float32
-        critic = load_critic(first, device, dtype, stored, in_shares)
-        require(
-            critic.vocab_size >= policy.vocab_size,
-            f"critic.path: {first.path} embeds fewer ids than the policy can sample",
-        )
-        choice = fast_paths.choose_attention(critic, config.model.attention)
-        say(f"critic     {first.path}; {choice}")
-        prepare_for_training(critic, config)
-    if config.algo.kl_coef and config.lora.rank:
-        reference = policy  # with its adapters off
-    elif config.algo.kl_coef:  # from `source`, so that a resumed run is held to the same model
-        reference = load_policy(source, device, dtype, dtype, in_shares)
-        reference.requires_grad_(False).use(policy.kernel)
-        prepare_for_training(reference, config)
-    return make_learner(policy, reference, critic, config)
+def load_reference(config: Config, source: Source, policy: Policy) -> Policy:
+    if config.lora.rank:
+        return policy  # with its adapters off
+    # From `source`, so that a resumed run is held to the same model.
+    in_shares = config.parallel.splits_weights
+    reference = load_policy(source, policy.device, policy.dtype, policy.dtype, in_shares)
+    reference.requires_grad_(False).use(policy.kernel)
+    prepare_for_training(reference, config)
+    return reference
+
+
+def load_critic_for(config: Config, source: Source, policy: Policy) -> Critic:
+    if config.critic.path:
+        source = Source.of(config, "critic.path", config.critic.path)
+    stored = policy.dtype if config.lora.rank else torch.float32
+    in_shares = config.parallel.splits_weights
+    critic = load_critic(source, policy.device, policy.dtype, stored, in_shares)
+    require(
+        critic.vocab_size >= policy.vocab_size,
+        f"critic.path: {source.path} embeds fewer ids than the policy can sample",
+    )
+    say(f"critic     {source.path}; {choose_attention(critic, config.model.attention)}")
+    prepare_for_training(critic, config)
+    return critic

@@ -19,7 +19,6 @@ from config import Config, UserError, require
 from episodes import Group
 from harness import memory
 from harness.checkpoint import OPTIMISTIC
-from harness.metrics import sample_records
 from harness.records import (
     BEST,
     Record,
@@ -278,8 +277,8 @@ class Log:
         if self.wandb:
             self.wandb.log({"step": step, **metrics})
 
-    def step(self, step: int, metrics: Record, groups: list[Group]) -> None:
-        self.append("samples.jsonl", step, sample_records(groups, self.config))
+    def step(self, step: int, metrics: Record, samples: list[Record], groups: list[Group]) -> None:
+        self.append("samples.jsonl", step, samples)
         self.write(step, metrics)
         self.stop_if_diverged(step, metrics)
         if distributed.rank() != 0:

@@ -10,6 +10,7 @@ from config import TASK_TERM, Config
 from episodes import Episode, Group, flatten, is_mixed, is_tied
 from harness.records import Record
 from reward import term_names
+from update import Examples
 
 
 def summarize(groups: list[Group]) -> dict[str, float]:
@@ -75,9 +76,7 @@ def summarize_step(drawn: list[Group], seconds: dict[str, float], config: Config
     return metrics | {"time/tokens_per_second": tokens / seconds["step"]}
 
 
-def reply_records(
-    episodes: Iterable[Episode], more: Callable[[Episode], Record] = lambda episode: {}
-) -> list[Record]:
+def reply_records(episodes: Iterable[Episode], more: Callable[[Episode], Record]) -> list[Record]:
     """The episodes of all ranks, in the order of their prompts."""
     records = []
     for e in episodes:
@@ -92,18 +91,19 @@ def reply_records(
     return [record for _, record in records]
 
 
-def sample_records(groups: list[Group], config: Config) -> list[Record]:
+def sample_records(drawn: list[Group], learned: Examples, config: Config) -> list[Record]:
     """The step's first log.samples groups, whole, with what the update made of each reply."""
+    advantages = {example.key: example.advantages for example in flatten(learned)}
 
     def more(e: Episode) -> Record:
         has_stop = any(stop in e.text for stop in config.rollout.stop)
         ended = "length" if not e.reply.stopped else "stop" if has_stop else "eos"
         ended = "turns" if e.counts.get("reply/out_of_turns") else ended
         advantage = None  # it was left out of the losses
-        if e.advantages and (e.reply.stopped or not config.algo.mask_cut_off):
-            advantage = round(
-                statistics.fmean(e.advantages), 3 if len(set(e.advantages)) > 1 else 6
-            )
+        tokens = advantages.get((e.index, e.sample))
+        if tokens is not None:
+            values = tokens.tolist()
+            advantage = round(statistics.fmean(values), 3 if len(set(values)) > 1 else 6)
         record = {"problem": f"{tasks.identity(e.row):016x}", "group": e.index, "sample": e.sample}
         record |= {"advantage": advantage, "length": e.reply.length, "ended": ended}
         if config.algo.is_supervised or e.row["task"] == tasks.UNGRADED:
@@ -112,4 +112,4 @@ def sample_records(groups: list[Group], config: Config) -> list[Record]:
         alone = term_names(config.reward.functions or [config.rollout.env or TASK_TERM])[0]
         return record | {"terms": ({alone: e.score.reward} if is_plain else {}) | e.score.terms}
 
-    return reply_records(flatten(g for g in groups if g[0].index < config.log.samples), more)
+    return reply_records(flatten(g for g in drawn if g[0].index < config.log.samples), more)

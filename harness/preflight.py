@@ -17,7 +17,7 @@ from harness.records import read_line, read_lines
 from reading import columns
 from reading.chat import end_of_turn
 from reading.rows import Row
-from support import answers, worker
+from support import answers, cli, worker
 from support.console import quoted, say
 from tasks import OWN_REPLY, UNGRADED, task_named
 
@@ -28,6 +28,19 @@ MARKUP_TOKENS = 64  # at most, that a template puts around a reply
 class Problem(NamedTuple):
     is_grave: bool  # it leaves the model no way to a right reward
     text: str
+
+
+def check_settings(config: Config) -> None:
+    """Those that only training needs."""
+    require(
+        config.data.train or task_named(config.data.task).generate,
+        f"data.task={config.data.task} has no generator: set data.train to a file",
+    )
+    require(
+        config.teacher.path or config.algo.advantage != "none",
+        "algo/distill learns from a teacher: set teacher.path to a hub name or a folder",
+    )
+    cli.check_model_path("teacher.path", config.teacher.path)
 
 
 @distributed.main_only
@@ -52,7 +65,7 @@ def check_rewards(config: Config, dataset: Data) -> None:
 
 
 def unpaid(row: Row, config: Config) -> Problem | None:
-    task, graders = task_named(row["task"]), tasks.built_in(config.reward)
+    task, graders = task_named(row["task"]), config.reward
     solution = task.solution(row)
     example = repr(str(row.get("question") or row.get("prompt"))[:100])
 
@@ -71,7 +84,9 @@ def unpaid(row: Row, config: Config) -> Problem | None:
         return Problem(False, notice) if row.keys() & {"question", "prompt"} else None
     if any(map(is_paid, marks)):  # perhaps our own instruction, after another one in the question
         asked = "" if task.runs_programs else row.get("question", "")
-        own = answers.marks_asked(asked) or [answers.SLOT] * bool(answers.ASKED_BARE.search(asked))
+        own = answers.marks_asked(asked)
+        if not own and answers.ASKED_BARE.search(asked):
+            own = [answers.SLOT]
         notice = f"the question asks for a form of answer that earns nothing, as in {example}"
         return Problem(False, notice) if own and not any(map(is_paid, own)) else None
     if solution and marks[0].startswith("```"):
@@ -173,12 +188,9 @@ def check_own_replies(config: Config, tokenizer: Any, dataset: Data) -> None:
             is_right = tasks.grade(text, row, config.reward).correct
             faults["are wrong by the task's grader"] += not is_right
             marks = answers.marks_asked(data.question(config.data, row))
-            is_other = marks and not any(
-                m.partition(answers.SLOT)[0].strip() in text for m in marks
-            )
-            faults["mark the answer otherwise than their prompt asks. See data.prompt"] += bool(
-                is_other
-            )
+            openings = [mark.partition(answers.SLOT)[0].strip() for mark in marks]
+            if openings and not any(opening in text for opening in openings):
+                faults["mark the answer otherwise than their prompt asks. See data.prompt"] += 1
     for fault, found in (+faults).items():
         say(f"warning: {found} of {count} replies tried {fault}")
 
@@ -188,7 +200,8 @@ def compare_held_out(run: Path, dataset: Data) -> None:
     """On a resume: an earlier release stored no settings, and may have read the files otherwise."""
     with suppress(KeyError, TypeError):  # a line that no run wrote
         before = {tasks.identity(line["row"]) for line in read_lines(run / "eval/step-0.jsonl")}
-        if before and (new := sum(tasks.identity(row) not in before for row in dataset.held_out)):
+        new = sum(tasks.identity(row) not in before for row in dataset.held_out)
+        if before and new:
             say(
                 f"warning: {new} held-out row(s) are not those that this run began with, and it "
                 "may have trained on them"

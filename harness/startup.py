@@ -1,5 +1,7 @@
 """Everything before the first step, with the quick checks first and each choice explained."""
 
+import copy
+import gc
 import io
 import itertools
 import os
@@ -8,10 +10,10 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -22,75 +24,110 @@ import data
 import distributed
 import environment
 import lora
-import reward
 import tasks
+import update
 from config import (
     IN_MEMORY,
-    PASSED,
     Config,
     RolloutConfig,
     TeacherConfig,
-    UserError,
     check_ranks,
     require,
 )
-from episodes import Actor
-from grading import conventions, sandbox
+from distributed import Signals
+from environment import Markup
+from episodes import Acting, Actor
+from grading import conventions, functions, sandbox
 from grading.reward_model import RewardModel
 from harness import checkpoint, fast_paths, lag, loading, log, memory, preflight, records, tiny
+from harness.checkpoint import Checkpoints
 from harness.fast_paths import choose_sampler
-from harness.loading import Source, load_learner
+from harness.loading import Source
 from model import Policy
 from parallel.link import Link
 from reading import calls, readers
 from reading.rows import Row
-from reward import Grader
-from rollout import Sampler
+from reward import Grader, Graders
 from support import cli, worker
-from support.console import quoted, say
+from support.console import Clock, quoted, say
 from update import Learner
 
 
-@contextmanager
-def configured(given: Config | Sequence[str], grader: Grader | None, rows: Any) -> Iterator[Config]:
+class Passed(NamedTuple):
+    """What `train` was given in place of files."""
+
+    grader: Grader | None = None
+    rows: list[readers.Record] | None = None
+
+
+class Session(NamedTuple):
+    """This rank's place in a job."""
+
+    device: torch.device
+    folder: Path
+    link: Link | None  # only with sampler ranks
+    clock: Clock
+    signals: Signals
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """All that a job reads before its networks."""
+
+    config: Config
+    session: Session
+    dtype: torch.dtype
+    source: Source  # of the policy
+    tokenizer: Any
+    dataset: data.Data
+    graders: Graders
+    reward_model: RewardModel | None
+    markup: Markup | None  # only with an environment or tools
+    rollout: RolloutConfig  # the sampler's settings, which tools and free memory may change
+    start: int  # the steps that are done already
+
+
+def configured(
+    given: Config | Sequence[str], grader: Grader | None, rows: Any
+) -> tuple[Config, Passed]:
     """`train`'s arguments. The config names a grader or rows, so no run goes on without them."""
-    config = cli.checked_config(given, tasks.TASKS)
-    try:
-        if grader is not None:
-            require(callable(grader), f"grader must be a function of (reply, row), not {grader!r}")
-            is_free = (config.reward.function or IN_MEMORY).startswith(IN_MEMORY)
-            require(is_free, "give a grader or reward.function, not both")
-            require(not config.reward.terms, "give a grader or reward.terms, not both")
-            name = getattr(grader, "__name__", grader if type(grader) is partial else type(grader))
-            config.reward.function = re.sub(r" at 0x\w+|\n", "", f"{IN_MEMORY}:{name!s:.300}")
-            PASSED[config.reward.function] = grader
-        if rows is not None:
-            is_free = all(source.startswith(IN_MEMORY) for source in config.data.train)
-            require(is_free, "give rows or data.train, not both")
-            source, PASSED[source] = readers.read_memory(rows)
-            config.data.train = [source]
-        yield config
-    finally:
-        PASSED.clear()
-        forget_own_code()
+    config, read = cli.checked_config(given, tasks.TASKS), None
+    if grader is not None:
+        require(callable(grader), f"grader must be a function of (reply, row), not {grader!r}")
+        is_free = (config.reward.function or IN_MEMORY).startswith(IN_MEMORY)
+        require(is_free, "give a grader or reward.function, not both")
+        require(not config.reward.terms, "give a grader or reward.terms, not both")
+        name = getattr(grader, "__name__", grader if type(grader) is partial else type(grader))
+        config.reward.function = re.sub(r" at 0x\w+|\n", "", f"{IN_MEMORY}:{name!s:.300}")
+    if rows is not None:
+        is_free = all(source.startswith(IN_MEMORY) for source in config.data.train)
+        require(is_free, "give rows or data.train, not both")
+        source, read = readers.read_memory(rows)
+        config.data.train = [source]
+    return config, Passed(grader, read)
 
 
 def forget_own_code() -> None:
-    reward.forget_graders()
+    """So that the next run reads the user's files as they are on disk then."""
+    functions.forget_files()
     worker.dismiss(environment.TOOL_WORKER)
 
 
 @contextmanager
-def session(config: Config, prefix: str = "") -> Iterator[tuple[torch.device, Path]]:
+def session(config: Config, prefix: str = "") -> Iterator[Session]:
     """Join the other ranks, and claim the folder. `prefix` is for the name of a new one."""
     device, reason = distributed.choose_device(config.model.device)
     is_sharded = config.parallel.splits_weights
     require(not is_sharded or device.type != "mps", "parallel.shard=full does not work on MPS")
     if device.type == "cpu" and is_sharded:
         memory.return_freed_memory()
+    if device.type != "cpu":
+        gc.collect()  # the networks of an earlier run in this process may still hold the device
     ranks, apart = distributed.launched_ranks(), config.parallel.sampler_ranks
     check_ranks(config, ranks, distributed.ranks_on_this_node())
-    with distributed.process_group(device, is_sharded, apart), ExitStack() as afterwards:
+    with distributed.process_group(device, is_sharded, apart) as link, ExitStack() as afterwards:
+        forget_own_code()
+        afterwards.callback(forget_own_code)
         if config.parallel.offload and device.type != "cpu" and torch.get_num_threads() == 1:
             afterwards.callback(torch.set_num_threads, 1)  # torchrun's, too few for Adam
             torch.set_num_threads(max(1, (os.cpu_count() or 1) // distributed.ranks_on_this_node()))
@@ -104,10 +141,10 @@ def session(config: Config, prefix: str = "") -> Iterator[tuple[torch.device, Pa
             afterwards.callback(transformers.logging.enable_progress_bar)
             transformers.logging.disable_progress_bar()
         claim = checkpoint.claimed(config.out, prefix)
-        if Link.current:
-            claim = lag.shared_folder(Link.current, claim)
+        if link:
+            claim = lag.shared_folder(link, claim)
         with claim as folder, memory.explained_shortage():
-            yield device, folder
+            yield Session(device, folder, link, Clock(), Signals())
 
 
 @contextmanager
@@ -150,107 +187,185 @@ def is_finished(config: Config, folder: Path) -> bool:
     return False
 
 
-def prepare(config: Config, device: torch.device, folder: Path) -> tuple[Actor, Learner, int]:
-    """With the steps already done. Nothing is written until the input has proved good."""
-    if not (config.data.train or tasks.task_named(config.data.task).generate):
-        raise UserError(f"data.task={config.data.task} has no generator: set data.train to a file")
-    require(
-        config.teacher.path or config.algo.advantage != "none",
-        "algo/distill learns from a teacher: set teacher.path to a hub name or a folder",
+# --- The three parts, for training, sampler ranks and evaluation alike ----------------------------
+def load_inputs(config: Config, session: Session, passed: Passed, for_training: bool) -> Inputs:
+    """Nothing is written until all of it has proved good."""
+    device, link = session.device, session.link
+    if for_training:
+        preflight.check_settings(config)
+        log.check_trackers(config)
+    dtype = choose_precision(config, device)
+    source = Source.of(config, "model.path", config.model.path or str(session.folder / "init"))
+    tokenizer = loading.load_tokenizer(source) if config.model.path else tiny.tokenizer_for(config)
+    graders = functions.load_graders(config.reward, passed.grader)  # before a long read
+    if for_training or config.eval.problem is None:
+        dataset = load_data(config, tokenizer, passed)
+    else:
+        dataset = data.Data(config, None, [], set(), set(), {})
+    start = check_training(config, session.folder, tokenizer, dataset) if for_training else 0
+
+    rows = first_rows(config, dataset) if for_training or link else []
+    markup, rollout = choose_turns(config, tokenizer, rows + dataset.held_out)
+    reward_model = None
+    if config.reward.model:
+        say(f"reward     {config.reward.model}; accuracy is still the grader's")
+    if config.reward.model and (link is None or link.is_sampler):
+        judge = Source.of(config, "reward.model", config.reward.model)
+        reward_model = loading.load_reward_model(judge, device, dtype)
+    graded = dataset, graders, reward_model
+    inputs = Inputs(config, session, dtype, source, tokenizer, *graded, markup, rollout, start)
+    if not for_training:
+        return inputs
+    if config.model.path is None:
+        create_tiny(config, session.folder)
+    if config.parallel.tensor > 1:
+        loading.check_tensor_plans(config, source)
+    return with_memory_plan(inputs)
+
+
+def load_learner(inputs: Inputs) -> tuple[Learner, dict[str, str]]:
+    """With the fingerprints of the models that it begins from."""
+    config, source, dtype = inputs.config, inputs.source, inputs.dtype
+    if inputs.session.link:  # the sampler ranks load their networks while the trainers load theirs
+        inputs.session.link.tell(dtype)
+    stored = dtype if config.lora.rank else torch.float32
+    in_shares = config.parallel.splits_weights
+    policy = loading.load_policy(source, inputs.session.device, dtype, stored, in_shares)
+    origin = {}
+    if config.model.path:
+        origin["model.path"] = loading.fingerprint(policy.lm, inputs.tokenizer)
+    choose_attention(config, policy)
+    if config.optim.lr >= 5e-4 and policy.lm.num_parameters() > 5e7 and not config.lora.rank:
+        say("warning: this optim.lr suits the tiny model. Start from a recipe such as custom")
+    loading.prepare_for_training(policy, config)
+    reference = critic = teacher = None
+    if config.algo.advantage == "gae":
+        critic = loading.load_critic_for(config, source, policy)
+    if config.algo.kl_coef:
+        reference = loading.load_reference(config, source, policy)
+    if config.teacher.path:
+        teacher, origin["teacher.path"] = loading.load_teacher(config, policy, inputs.tokenizer)
+    return update.make_learner(policy, reference, critic, teacher, config), origin
+
+
+def load_actor(inputs: Inputs, policy: Policy) -> Acting:
+    """For the loop. Its sampler has no weights until `sync_weights`."""
+    config, session = inputs.config, inputs.session
+    if session.link:
+        return lag.Remote(session.link, config, session.clock, session.signals)
+    actor = local_actor(inputs, policy)
+    return lag.Lagged(actor, policy) if config.rollout.lag else actor
+
+
+def local_actor(inputs: Inputs, policy: Policy) -> Actor:
+    config, session = inputs.config, inputs.session
+    sampler, choice = choose_sampler(
+        policy,
+        inputs.tokenizer,
+        inputs.rollout,
+        config.optim.micro_batch_tokens,
+        config.model.compile,
     )
-    cli.check_model_path("teacher.path", config.teacher.path)
-    log.check_trackers(config)
-    dtype, is_tiny = choose_precision(config, device), config.model.path is None
-    source = Source.of(config, "model.path", config.model.path or str(folder / "init"))
-    tokenizer = tiny.tokenizer_for(config) if is_tiny else loading.load_tokenizer(source)
-    dataset = load_data(config, tokenizer, evaluating=config.eval.every > 0)
+    say(f"sampler    {choice}")
+    graders = inputs.graders, inputs.reward_model, inputs.markup
+    return Actor(config, inputs.dataset, sampler, *graders, session.clock, session.signals)
+
+
+def resume(inputs: Inputs, learner: Learner, actor: Acting, origin: dict[str, str]) -> Checkpoints:
+    """Restore the newest checkpoint, if there is one, and record what makes the next steps."""
+    config, start = inputs.config, inputs.start
+    device, folder, link = inputs.session.device, inputs.session.folder, inputs.session.link
+    origin = origin | (link.answers()[0] if link else fingerprint_of(inputs.reward_model))
+    checkpoints = Checkpoints(folder, config, learner, actor, inputs.dataset.fingerprints | origin)
+    if start:
+        check = distributed.main_only(checkpoint.check_fingerprints)
+        check(folder, start, origin, "from another model")
+        checkpoints.restore(start, inputs.dataset)
+    actor.sync_weights(learner.policy)
+    distributed.main_only(checkpoint.write_config)(config, folder / "config.yaml")
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    ranks = distributed.world_size() + config.parallel.sampler_ranks
+    distributed.main_only(records.record_provenance)(
+        folder, start, config, device=name, ranks=ranks
+    )
+    say(f"folder     {folder}" + (f" (resuming after step {start})" if start else ""))
+    return checkpoints
+
+
+def sample_for_trainers(config: Config, session: Session, link: Link, passed: Passed) -> None:
+    """A sampler rank's whole run. It starts once the trainers have found the input good."""
+    dtype = link.hear()
+    if dtype is None:  # the run was finished
+        return
+    config = copy.deepcopy(config)
+    config.model.dtype = "bf16" if dtype == torch.bfloat16 else "fp32"  # as the trainers chose
+    config.reward.check, config.eval.problem = False, None
+    with redirect_stdout(io.StringIO()):  # the trainers have said all this
+        inputs = load_inputs(config, session, passed, for_training=False)
+    inputs = with_memory_plan(inputs)
+    policy = loading.load_policy(inputs.source, session.device, dtype, stored=dtype)
+    fast_paths.choose_attention(policy, config.model.attention)
+    if config.lora.rank:
+        lora.add_adapters(policy, config.lora, seed=0)
+    actor = local_actor(inputs, policy)
+    with session.signals.caught():
+        link.answer(lambda _: fingerprint_of(inputs.reward_model))
+        lag.serve(link, actor, policy)
+
+
+def load_for_evaluation(config: Config, session: Session) -> tuple[Inputs, Actor]:
+    saved = checkpoint.Saved.at(str(config.model.path))
+    config = copy.deepcopy(config)
+    config.teacher, config.eval.every = TeacherConfig(), 1
+    if saved:
+        config.model.path = saved.base
+    if config.model.compile == "auto":  # it seldom pays in one pass over the problems
+        config.model.compile = "off"
+    if config.eval.problem is not None:  # nothing is graded
+        config.reward = replace(config.reward, function=None, terms=[], weights=[])
+    if config.data.eval:  # the training files need not be here
+        config.data.train = []
+    inputs = load_inputs(config, session, Passed(), for_training=False)
+    if config.eval.problem is None:
+        show_prompt(config, inputs.tokenizer, inputs.dataset.held_out[0])
+    policy = loading.load_policy(inputs.source, session.device, inputs.dtype, stored=inputs.dtype)
+    choose_attention(config, policy)
+    if saved:
+        saved.load_into(policy, inputs.tokenizer)
+        say(f"weights    {saved.folder}")
+    actor = local_actor(inputs, policy)
+    actor.sync_weights(policy)
+    return inputs, actor
+
+
+# --- Their steps ----------------------------------------------------------------------------------
+def check_training(config: Config, folder: Path, tokenizer: Any, dataset: data.Data) -> int:
+    """Hold the rows to the objective and to the folder. Returns the step to resume after."""
     preflight.check_transfer(config.data, dataset)
     preflight.check_ungraded(config, dataset)
-    if start := checkpoint.newest_intact(folder, dataset.fingerprints):
+    start = checkpoint.newest_intact(folder, dataset.fingerprints)
+    if start:
         preflight.compare_held_out(folder, dataset)
     first_row = dataset.training_row(step=1, index=0)
     show_prompt(config, tokenizer, first_row)
     if config.algo.is_supervised:
         preflight.check_own_replies(config, tokenizer, dataset)
-    link = Link.current
-    reward_model = None if link else loading.load_reward_model(config, device, dtype)
-    if is_tiny:
+    if config.model.path is None:
         task = tiny.TASKS[config.tiny.format]
         lacks_tools = config.rollout.tools and config.tiny.format != "calculator"
         if dataset.tasks != {task} or "prompt" in first_row or lacks_tools:
             say(f"warning: the tiny model knows only its own {task} prompt. Set model.path")
-        create_tiny(config, folder)
-
-    if config.parallel.tensor > 1:
-        loading.check_tensor_plans(config, source)
-    rows = first_rows(config, dataset)
-    longest = max(len(ids) for _, ids in map(prompt_builder(config, tokenizer), rows))
-    make_actor, rollout = choose_actor(config, tokenizer, rows + dataset.held_out)
-    rollout = planned(config, rollout, memory.describe(config, source, longest, device, dtype))
-    if link:  # the sampler ranks load their networks while the trainers load theirs
-        link.tell((source, dtype, longest))
-    stored = dtype if config.lora.rank else torch.float32
-    policy = loading.load_policy(source, device, dtype, stored, config.parallel.splits_weights)
-    models = {} if is_tiny else {"model.path": loading.fingerprint(policy.lm, tokenizer)}
-    choose_attention(config, policy)
-    if config.optim.lr >= 5e-4 and policy.lm.num_parameters() > 5e7 and not config.lora.rank:
-        say("warning: this optim.lr suits the tiny model. Start from a recipe such as custom")
-    learner = load_learner(config, source, policy)
-    if config.teacher.path:
-        learner.teacher, models["teacher.path"] = loading.load_teacher(config, policy, tokenizer)
-    if link:
-        actor: Actor = lag.RemoteActor.over(link, tokenizer, dataset, config)
-    else:
-        sampler = announced_sampler(config, rollout, policy, tokenizer)
-        actor = make_actor(sampler, reward_model, dataset, config)
-        actor = lag.LaggedActor.around(actor, policy) if config.rollout.lag else actor
-    models |= link.answers()[0] if link else fingerprint_of(reward_model)
-    if start:
-        check = distributed.main_only(checkpoint.check_fingerprints)
-        check(folder, start, models, "from another model")
-        lag.unpack(actor, checkpoint.restore(folder, start, learner))
-    dataset.fingerprints |= models
-    actor.sampler.sync_weights(policy)
-    distributed.main_only(checkpoint.write_config)(config, folder / "config.yaml")
-    machine = {
-        "device": device.type,
-        "ranks": distributed.world_size() + config.parallel.sampler_ranks,
-    }
-    if device.type == "cuda":
-        machine["device"] = torch.cuda.get_device_name(device)
-    distributed.main_only(records.record_provenance)(folder, start, config, **machine)
-    say(f"folder     {folder}" + (f" (resuming after step {start})" if start else ""))
-    return actor, learner, start
+    return start
 
 
-def sample_for_trainers(config: Config, device: torch.device, link: Link) -> None:
-    """A sampler rank's whole run. It starts once the trainers have found the input good."""
-    if (plan := link.hear()) is None:  # the run was finished
-        return
-    source, dtype, longest = plan
-    config = replace(config, reward=replace(config.reward, check=False))  # they have done that
-    with redirect_stdout(io.StringIO()):  # the trainers have said all this
-        tokenizer = loading.load_tokenizer(source)
-        dataset = load_data(config, tokenizer, evaluating=config.eval.every > 0)
-        rows = first_rows(config, dataset) + dataset.held_out
-        make_actor, rollout = choose_actor(config, tokenizer, rows)
-    reward_model = loading.load_reward_model(config, device, dtype)
-    rollout = planned(config, rollout, memory.describe(config, source, longest, device, dtype))
-    policy = loading.load_policy(source, device, dtype, stored=dtype)
-    fast_paths.choose_attention(policy, config.model.attention)
-    sampler = announced_sampler(config, rollout, policy, tokenizer)
-    if config.lora.rank:
-        lora.add_adapters(policy, config.lora, seed=0)
-    actor = make_actor(sampler, reward_model, dataset, config)
-    with actor.signals.caught():
-        link.answer(lambda _: fingerprint_of(reward_model))
-        lag.serve(link, actor, policy)
-
-
-def planned(config: Config, rollout: RolloutConfig, job: memory.Job) -> RolloutConfig:
+def with_memory_plan(inputs: Inputs) -> Inputs:
     """Say what memory the job needs, and leave vLLM no more than the rest."""
+    config, build = inputs.config, prompt_builder(inputs.config, inputs.tokenizer)
+    longest = max(len(build(row)[1]) for row in first_rows(config, inputs.dataset))
+    job = memory.describe(config, inputs.source, longest, inputs.session.device, inputs.dtype)
     memory.report(config, job)
-    return replace(rollout, vllm_memory=memory.vllm_share(config, job))
+    rollout = replace(inputs.rollout, vllm_memory=memory.vllm_share(config, job))
+    return replace(inputs, rollout=rollout)
 
 
 def first_rows(config: Config, dataset: data.Data) -> list[Row]:
@@ -261,44 +376,18 @@ def fingerprint_of(judge: RewardModel | None) -> dict[str, str]:
     return {"reward.model": loading.fingerprint(judge.model, judge.tokenizer)} if judge else {}
 
 
-def prepare_evaluation(config: Config, device: torch.device) -> Actor:
-    dtype = choose_precision(config, device)
-    saved = checkpoint.Saved.at(str(config.model.path))
-    path = saved.base if saved else str(config.model.path)
-    compile: Any = "on" if config.model.compile == "on" else "off"  # it seldom pays in one pass
-    evaluated = replace(config.model, path=path, compile=compile)
-    config = replace(config, model=evaluated, teacher=TeacherConfig())
-    source = Source.of(config, "model.path", path)
-    tokenizer = loading.load_tokenizer(source)
-    dataset = data.Data(config, None, [], set(), set(), {})
-    if config.eval.problem is None:
-        if config.data.eval:  # the training files need not be here
-            config = replace(config, data=replace(config.data, train=[]))
-        dataset = load_data(config, tokenizer, evaluating=True)
-        show_prompt(config, tokenizer, dataset.held_out[0])
-    make_actor, rollout = choose_actor(config, tokenizer, dataset.held_out or [{"task": "custom"}])
-    policy = loading.load_policy(source, device, dtype, stored=dtype)
-    choose_attention(config, policy)
-    sampler = announced_sampler(config, rollout, policy, tokenizer)
-    if saved:
-        saved.load_into(policy, tokenizer)
-        say(f"weights    {saved.folder}")
-    sampler.sync_weights(policy)
-    return make_actor(sampler, loading.load_reward_model(config, device, dtype), dataset, config)
-
-
-def choose_actor(
+def choose_turns(
     config: Config, tokenizer: Any, rows: list[Row]
-) -> tuple[Callable[..., Actor], RolloutConfig]:
-    """With the settings for its sampler."""
+) -> tuple[Markup | None, RolloutConfig]:
+    """With the settings for the sampler."""
     rollout = config.rollout
     if not rollout.has_turns:
-        return Actor, rollout
-    markup, how = environment.Markup(config, tokenizer), f"answered by {rollout.env}"
+        return None, rollout
+    markup, how = Markup(config, tokenizer), f"answered by {rollout.env}"
     if rollout.env:
         kind = environment.load("rollout.env", rollout.env)
         require(hasattr(kind, "step"), f"rollout.env: {rollout.env} is no class with a step(text)")
-    elif any(map(markup.is_tagged, rows)):
+    elif any(map(markup.is_tagged, rows or [{"task": "custom"}])):
         how = f"with {', '.join(rollout.tools)}, called as <tool_call>name: input</tool_call>"
         rollout = replace(rollout, stop=[*rollout.stop, calls.CLOSE_CALL])
     else:
@@ -306,12 +395,12 @@ def choose_actor(
     if "python" in rollout.tools:
         sandbox.check(config.reward, "the python tool")
     say(f"turns      up to {rollout.max_turns}, {how}")
-    return partial(environment.TurnActor, markup=markup), rollout
+    return markup, rollout
 
 
 def prompt_builder(config: Config, tokenizer: Any) -> Callable[[Row], tuple[str, list[int]]]:
     if config.rollout.tools:
-        return environment.Markup(config, tokenizer).build_prompt
+        return Markup(config, tokenizer).build_prompt
     return partial(data.build_prompt, config.data, tokenizer)
 
 
@@ -344,22 +433,8 @@ def choose_attention(config: Config, policy: Policy) -> None:
         say("logits     not in chunks: this model's last layers cannot be run apart from it")
 
 
-def announced_sampler(
-    config: Config, rollout: RolloutConfig, policy: Policy, tokenizer: Any
-) -> Sampler:
-    budget = config.optim.micro_batch_tokens
-    sampler, choice = choose_sampler(policy, tokenizer, rollout, budget, config.model.compile)
-    say(f"sampler    {choice}")
-    return sampler
-
-
-def load_data(config: Config, tokenizer: Any, evaluating: bool) -> data.Data:
-    functions = config.reward.functions
-    if config.own_code:  # before a long read, and as it is on disk now
-        forget_own_code()
-        for spec in functions:
-            reward.load_function(spec)
-    dataset = data.load_rows(config, length_check(config, tokenizer), say, evaluating)
+def load_data(config: Config, tokenizer: Any, passed: Passed) -> data.Data:
+    dataset = data.load_rows(config, length_check(config, tokenizer), say, passed.rows)
     if config.algo.is_supervised:
         length = context_lengths(config, tokenizer)["model"]
         preflight.keep_own_replies(config, tokenizer, dataset, length or sys.maxsize)
@@ -369,10 +444,11 @@ def load_data(config: Config, tokenizer: Any, evaluating: bool) -> data.Data:
     if dataset.sources:
         counts = (f"{count:,} of {name}" for name, count in Counter(dataset.sources).items())
         say(f"           {', '.join(counts)}")
-    if functions:
-        say(f"grader     {', '.join(config.reward.terms or functions)}")
-    for spec in functions:
-        if conventions.convention_of(function := reward.load_function(spec)) == "trl":
+    if config.reward.functions:
+        say(f"grader     {', '.join(config.reward.terms or config.reward.functions)}")
+    for spec in config.reward.functions:
+        function = functions.function_named(spec, passed.grader)
+        if conventions.convention_of(function) == "trl":
             rows = [*itertools.chain(*dataset.samples.values()), *dataset.held_out[:1]] or [{}]
             forms = {conventions.form_for(function, r, config.reward.completions) for r in rows}
             say(f"           {spec} gets {' and '.join(sorted(forms))} (reward.completions)")
@@ -391,7 +467,8 @@ def context_lengths(config: Config, tokenizer: Any) -> dict[str, int | None]:
     lengths = {"model": tiny.CONTEXT_LENGTH if path is None else None}
     if path is not None:
         lengths["model"] = loading.context_length(Source.of(config, "model.path", path))
-    if (critic := config.critic.path) is not None:
+    critic, teacher = config.critic.path, config.teacher.path
+    if critic is not None:
         source = Source.of(config, "critic.path", critic)
         theirs = loading.load_tokenizer(source).get_vocab()
         require(
@@ -399,7 +476,7 @@ def context_lengths(config: Config, tokenizer: Any) -> dict[str, int | None]:
             f"critic.path: the critic reads the policy's ids, but {critic} has another vocabulary",
         )
         lengths["critic"] = loading.context_length(source)
-    if (teacher := config.teacher.path) is not None:
+    if teacher is not None:
         source = Source.of(config, "teacher.path", teacher)
         ours, theirs = tokenizer.get_vocab(), loading.load_tokenizer(source).get_vocab()
         differing = sorted({token for token, _ in ours.items() ^ theirs.items()})
@@ -416,7 +493,8 @@ def prompt_limit(config: Config, tokenizer: Any) -> int:
     """The most tokens that a prompt may have, so that every network can read it and its reply."""
     reply, lengths = config.rollout.max_tokens, context_lengths(config, tokenizer)
     needed = 1  # a file's rows are skipped one by one, but generated ones must all fit
-    if not config.data.train and (longest := tasks.task_named(config.data.task).longest):
+    longest = None if config.data.train else tasks.task_named(config.data.task).longest
+    if longest:
         needed = len(prompt_builder(config, tokenizer)(longest(config.data))[1])
     limits = [config.data.max_prompt_tokens or sys.maxsize]
     for name, length in lengths.items():
@@ -438,10 +516,9 @@ def create_tiny(config: Config, folder: Path) -> None:
             tiny.create(config, unfinished)
 
 
-def show_prompt(config: Config, tokenizer: Any, row: Row) -> list[int]:
+def show_prompt(config: Config, tokenizer: Any, row: Row) -> None:
     preflight.check_template_args(config.data, tokenizer, row)
     _, ids = prompt_builder(config, tokenizer)(row)
     template = "with" if data.uses_chat_template(config.data, tokenizer, row) else "without"
     say(f"\nThe first prompt as the model sees it ({len(ids)} tokens, {template} a chat template):")
     say(quoted(tokenizer.decode(ids, clean_up_tokenization_spaces=False)) + "\n")
-    return ids

@@ -30,8 +30,6 @@ ANOTHER_ENDED = "another rank has ended: see its error"
 class Link:
     """The first trainer tells all samplers, and each sampler answers each trainer."""
 
-    current: "Link | None" = None  # after an error, until the next run replaces its side's world
-
     def __init__(self, store: Any, me: int, trainers: int, ranks: int, has_nccl: bool):
         def group(kind: Any, name: str, members: Sequence[int], wait: timedelta) -> Any:
             own = dist.PrefixStore(name, store)
@@ -53,16 +51,20 @@ class Link:
             self.messages.send([tensor], to, 0).wait()
 
     def receive(self, source: int) -> Any:
-        self.messages.recv([size := torch.tensor([0])], source, 0).wait()
-        self.messages.recv([body := torch.empty(int(size), dtype=torch.uint8)], source, 0).wait()
+        size = torch.tensor([0])
+        self.messages.recv([size], source, 0).wait()
+        body = torch.empty(int(size), dtype=torch.uint8)
+        self.messages.recv([body], source, 0).wait()
         return pickle.loads(body.numpy().data)
 
     def tell(self, message: Any) -> None:
-        for sampler in self.samplers if self.me == 0 else ():
-            self.send(message, sampler)
+        if self.me == 0:
+            for sampler in self.samplers:
+                self.send(message, sampler)
 
     def hear(self) -> Any:
-        if isinstance(message := self.receive(0), Interrupted):
+        message = self.receive(0)
+        if isinstance(message, Interrupted):
             raise message
         return message
 
@@ -83,7 +85,7 @@ class Link:
     @contextmanager
     def watched(self) -> Iterator[None]:
         """End this rank soon after any other, however long the work or the NCCL call it is in."""
-        Link.current, watcher = self, threading.Thread(target=self.watch, daemon=True)
+        watcher = threading.Thread(target=self.watch, daemon=True)
         watcher.start()
         try:
             yield
@@ -100,10 +102,8 @@ class Link:
             self.has_left.set()
             watcher.join(GRACE if self.problem else None)
             del self.messages  # which wakes the ranks that wait for one
-            if not self.problem:
-                Link.current = None
-                if self.weights is not None:
-                    self.weights.shutdown()
+            if not self.problem and self.weights is not None:
+                self.weights.shutdown()
 
     def watch(self) -> None:
         """All ranks share their state, until all are done or one has failed."""

@@ -145,7 +145,7 @@ def weigh_outputs(network: Any, size: int) -> None:
         if not isinstance(outputs, tuple):
             outputs = (outputs,)
         for output in outputs:
-            if output.requires_grad:
+            if output is not None and output.requires_grad:
                 output.register_hook(lambda gradient: size * gradient)
 
     network.register_forward_hook(scale)

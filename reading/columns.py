@@ -134,15 +134,17 @@ def fields_of(record: Record, layout: Layout) -> Fields:
         fields["choices"] = [cells[name] for name in layout.choices]
         while fields["choices"] and fields["choices"][-1] in (None, ""):
             fields["choices"].pop()
-    elif layout.wrong and not parsing.is_blank(right := fields.get("answer")):
-        right = parsing.text_of(right)
+    elif layout.wrong and not parsing.is_blank(fields.get("answer")):
+        right = parsing.text_of(fields["answer"])
         texts = {right, *(parsing.text_of(cells[name]) for name in layout.wrong)} - {""}
         fields["choices"] = sorted(
             texts, key=lambda text: derive_seed(fields.get("question"), text)
         )
         fields["answer"], fields["label"] = None, parsing.LETTERS[fields["choices"].index(right)]
     verl = fields.get("reward_model")
-    if isinstance(verl, dict) or isinstance(verl := parsing.listed(verl), dict):
+    if not isinstance(verl, dict):
+        verl = parsing.listed(verl)
+    if isinstance(verl, dict):
         truth, fields["is_solution"] = verl.get("ground_truth"), False
         for name in layout.verls:
             fields[name] = truth
@@ -311,13 +313,14 @@ def task_of_source(label: str) -> str | None:
 
 
 def usable_rows(
-    source: str, split: str, config: Config, notify: Notify
+    source: str, split: str, config: Config, notify: Notify, passed: list[Record] | None = None
 ) -> Iterator[tuple[str, Row]]:
-    """Each row, with its place. The others are counted, with an example."""
+    """Each row, with its place. The others are counted. `passed` are the source's, if in memory."""
     usable = skipped = several = ungraded = 0
     example, has_bare_questions, replies = "", False, None
     unused: dict[object, list[str]] = {}  # for each task and set of columns, by its first row
-    records = readers.read(source, split, known_columns(config.data.columns), notify)
+    known = known_columns(config.data.columns)
+    records = readers.read(source, split, known, notify) if passed is None else iter(passed)
     records, config = with_choice_reading(source, records, config, notify)
     for record in records:
         try:
@@ -337,7 +340,8 @@ def usable_rows(
             ungraded += row["task"] == UNGRADED
             if split == "train" and not replies and usable <= ROWS_TO_CHECK:
                 replies = unused_reply(record, config)
-            if (layout := (row["task"], *record.columns)) not in unused:
+            layout = row["task"], *record.columns
+            if layout not in unused:
                 with blamed(source):
                     unused[layout] = unused_columns(record, row, config)
             yield record.place, row

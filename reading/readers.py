@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from charset_normalizer import CharsetMatch, from_bytes
 
-from config import IN_MEMORY, PASSED, UserError, check_choice, require
+from config import IN_MEMORY, UserError, check_choice, require
 
 MAX_ROW_SIZE = 2**24  # characters
 MAX_NESTING = 32
@@ -58,9 +58,8 @@ def read(source: str, split: str, known: Collection[str], notify: Notify) -> Ite
     path = Path(os.path.expanduser(source))
     try:
         if source.startswith(IN_MEMORY):
-            require(source in PASSED, "pass the rows to train() again, or evaluate on data.eval")
-            yield from PASSED[source]
-        elif os.path.isfile(path):
+            raise UserError("pass the rows to train() again, or evaluate on data.eval")
+        if os.path.isfile(path):
             yield from read_file(path, known, notify)
         else:
             yield from read_hub(source, split)
@@ -74,7 +73,8 @@ def digest(sources: list[str], split: str) -> str:
     """A short hash of the sources' contents."""
     total = hashlib.sha256()
     for source in sources:
-        if os.path.isfile(path := os.path.expanduser(source)):
+        path = os.path.expanduser(source)
+        if os.path.isfile(path):
             with open(path, "rb") as file:
                 total.update(hashlib.file_digest(file, "sha256").digest())
         elif source.startswith(IN_MEMORY):  # its name holds its hash
@@ -254,7 +254,8 @@ def read_json(text: str, notify: Notify = print) -> Iterator[Record]:
         for number, item in enumerate(items, 1):
             place = f"item {number} from line {line}" if item is not value else f"line {line}"
             require(isinstance(item, dict), f'{place}: expected a row like {{"question": ...}}')
-            check_limits(record := Record(place, item))
+            record = Record(place, item)
+            check_limits(record)
             yield record
 
 
@@ -275,7 +276,8 @@ def unwrapped(value: Any) -> Any:
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
+    found = dict(pairs)
+    if len(found) < len(pairs):
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {key!r} repeats")
     return found

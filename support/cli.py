@@ -197,7 +197,7 @@ def fits_for(overlay: str | None, under: Any, is_recipe: bool) -> Iterator[dict[
             yield from sections.values()
 
 
-def checked_config(given: Config | Sequence[str], tasks: Collection[str] = ()) -> Config:
+def checked_config(given: Config | Sequence[str], tasks: Collection[str]) -> Config:
     """A new Config from command-line words, or from a Config that is checked as a file would be."""
     if is_dataclass(given):
         config = Config()

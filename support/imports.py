@@ -1,11 +1,13 @@
 """Let flat files import each other by bare names, even where those names mean something else.
 
 That serves two folders. Installed, flatzero's `import config` must not find a user's config.py, nor
-take the name from it. And a grader's `import config` must find the config.py beside it. So their
-files are run with an `__import__` of their own, which turns a bare name into a qualified one.
+take the name from it. And a grader's `import config` must find the config.py beside it. In both,
+a bare name is turned into a qualified one.
 """
 
+import ast
 import builtins
+import hashlib
 import importlib.util
 import os
 import sys
@@ -19,13 +21,6 @@ ROOT = Path(__file__).resolve().parent.parent
 PREFIX = __name__.removesuffix("support.imports")  # "flatzero.", or nothing in a checkout
 PACKAGES = {"grading", "harness", "parallel", "reading", "support"}
 OWN_NAMES = PACKAGES | {path.stem for path in ROOT.glob("[!_]*.py")}
-
-
-class LiveBuiltins(dict[str, Any]):
-    """Slower than a plain copy, but a grader of programs may patch builtins.input, say."""
-
-    def __getitem__(self, name: str) -> Any:
-        return self.get(name) if name == "__import__" else vars(builtins)[name]
 
 
 def builtins_with(rename: Callable[[str], str]) -> dict[str, Any]:
@@ -75,7 +70,7 @@ class UserFolder:
         self.script, self.folder = script, script.parent
         self.package = f"user_folder_{id(self)}"  # for siblings whose own names are taken
         self.modules = [self.package]
-        self.texts: list[bytes] = []  # of those modules, as they were read
+        self.hashes: dict[str, str] = {}  # of those modules as they were read, by their paths
         self.added = [] if str(self.folder) in sys.path else [str(self.folder)]
 
     def rename(self, name: str) -> str:
@@ -103,6 +98,33 @@ class UserFolder:
         return spec
 
 
+class QualifiedImports(ast.NodeTransformer):
+    """Rewrites a user's import statements. Other builtins would not do: graders patch `input`."""
+
+    def __init__(self, rename: Callable[[str], str]) -> None:
+        self.rename = rename
+
+    def qualified(self, name: str) -> str:
+        first, dot, rest = name.partition(".")
+        return self.rename(first) + dot + rest
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
+        if node.module and not node.level:
+            node.module = self.qualified(node.module)
+        return node
+
+    def visit_Import(self, node: ast.Import) -> ast.AST:
+        names = []
+        for alias in node.names:
+            real, first = self.qualified(alias.name), alias.name.partition(".")[0]
+            if real == alias.name or alias.asname:
+                names.append(ast.alias(real, alias.asname))
+            else:  # `import a.b` loads a.b, and then binds a
+                names += [ast.alias(real, first), ast.alias(self.rename(first), first)]
+        node.names = names
+        return node
+
+
 class UserFile(SourceFileLoader):
     def __init__(self, name: str, path: str, folder: UserFolder) -> None:
         super().__init__(name, path)
@@ -110,12 +132,13 @@ class UserFile(SourceFileLoader):
 
     def get_code(self, fullname: str) -> CodeType:
         """Not from bytecode, whose check misses an edit of the same size within a second."""
-        self.folder.texts.append(text := self.get_data(self.path))
-        return self.source_to_code(text, self.path)
+        text = self.get_data(self.path)
+        self.folder.hashes[self.path] = hashlib.sha256(text).hexdigest()
+        tree = QualifiedImports(self.folder.rename).visit(ast.parse(text, self.path))
+        return self.source_to_code(ast.fix_missing_locations(tree), self.path)
 
     def exec_module(self, module: ModuleType) -> None:
         self.folder.modules.append(self.name)
-        vars(module)["__builtins__"] = LiveBuiltins(builtins_with(self.folder.rename))
         package, _, name = self.name.partition(".")
         if package == self.folder.package and name in OWN_NAMES - PACKAGES:
             # Beside a user's reward.py, `from reward import Score` still means ours.

@@ -103,7 +103,9 @@ class Sliced(torch.autograd.Function):
             within[i], entropies[i], totals[i] = score(z.detach(), column, with_entropy)
         shares = totals.log_softmax(dim=0)  # the log-prob of each slice
         chosen = torch.where(holds, within + shares, 0).sum(dim=0)
-        entropy = with_entropy * (shares.exp() * (entropies - shares)).sum(dim=0)
+        entropy = torch.zeros_like(chosen)
+        if with_entropy:
+            entropy = (shares.exp() * (entropies - shares)).sum(dim=0)
         ctx.logits, ctx.slices, ctx.with_entropy, ctx.fuse = logits, slices, with_entropy, fuse
         ctx.save_for_backward(targets, shares, entropy, states, *layer)
         return chosen, entropy

@@ -19,9 +19,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 import distributed
 import train
 from config import DataConfig
+from episodes import Actor
+from grading.functions import load_graders
 from harness import startup, tiny
 from harness.checkpoint import LOCK
 from model import Policy
+from support.console import Clock
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
@@ -221,14 +224,29 @@ def steady_adam():
     be as small as its own rounding error decides a whole step, and which one does varies with the
     processor. A larger eps keeps the step linear there, and leaves out no weight.
     """
-    return mock.patch("distributed.make_adamw", partial(distributed.make_adamw, eps=1e-5))
+    return mock.patch("update.make_optimizer", partial(distributed.make_optimizer, eps=1e-5))
 
 
 def prepared(config):
     """The actor and the learner."""
     folder = Path(config.out)
     folder.mkdir(exist_ok=True)
-    return startup.prepare(config, CPU, folder)[:2]
+    session = startup.Session(CPU, folder, None, Clock(), distributed.Signals())
+    inputs = startup.load_inputs(config, session, startup.Passed(), for_training=True)
+    learner, origin = startup.load_learner(inputs)
+    actor = startup.load_actor(inputs, learner.policy)
+    startup.resume(inputs, learner, actor, origin)
+    return actor, learner
+
+
+def actor_for(config, sampler, markup):
+    graders = load_graders(config.reward, None)
+    return Actor(config, None, sampler, graders, None, markup, Clock(), distributed.Signals())
+
+
+def grade_all(replies, config):
+    """As a run with these `reward` settings does."""
+    return load_graders(config, None).grade(replies, None)
 
 
 def momenta(run, step=1):

@@ -1,10 +1,18 @@
 """The papers' formulas as plain loops over replies and tokens. Shares no code with the product."""
 
+import copy
 import math
 import statistics
+from types import SimpleNamespace
 
 import torch
 from helpers import stock_distributions
+
+
+def record(example):
+    """An episode with lists of numbers beside it, to be filled in."""
+    lists = {name: x.tolist() for name, x in vars(example).items() if isinstance(x, torch.Tensor)}
+    return SimpleNamespace(**vars(copy.deepcopy(example.episode)), **{"values": []} | lists)
 
 
 def kl(difference, estimator):

@@ -52,7 +52,7 @@ VARIANTS = {
 
 
 def main(folder, *job):
-    with distributed.process_group(CPU):
+    with distributed.process_group(CPU, False, 0):
         for name, args in VARIANTS.items():
             run_training(*job, *args, "steps=1", f"out={folder}/{name}-first")
             run_training(*job, *args, f"out={folder}/{name}")

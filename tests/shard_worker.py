@@ -67,7 +67,7 @@ def main(part, folder, *job):
         for name, settings in LAYOUTS.items():
             run_training(*job, *settings, f"out={folder}/{name}")
         return
-    with distributed.process_group(CPU):
+    with distributed.process_group(CPU, False, 0):
         if part == "modes":
             all_modes(Path(folder), job)
         else:

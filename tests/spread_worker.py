@@ -67,7 +67,7 @@ def check_nothing_is_whole(path, run):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    with distributed.process_group(CPU):
+    with distributed.process_group(CPU, False, 0):
         for path in sorted(folder.glob("models/*")):
             check_loading(path, torch.float32)
         sources = [loading.Source(f"{folder}/models/{name}") for name in ("experts", "few-experts")]

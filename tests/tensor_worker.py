@@ -89,7 +89,7 @@ def main(folder, layout):
 def check_copies_stay_equal_and_no_filler_is_padded(folder):
     config = Config()
     config.parallel.tensor = 2
-    with distributed.process_group(CPU):
+    with distributed.process_group(CPU, False, 0):
         policy = loading.load_policy(loading.Source(str(folder / "padded")), CPU, torch.float32)
         loading.prepare_for_training(policy, config)
         norm, shapes = policy.layers()[0].input_layernorm, []

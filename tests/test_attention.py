@@ -18,7 +18,6 @@ from helpers import (
 )
 
 import attention
-from attention import Packed
 from config import UserError
 from harness.fast_paths import choose_attention
 from model import Policy
@@ -50,7 +49,7 @@ def test_shared_equals_stock_under_activation_checkpointing():
 
 def test_each_shared_beginning_is_stored_once():
     sequences = [[7, 7, 7, 2, 3], [7, 7, 7, 1, 1], [7, 7, 7, 2, 2, 2], [7, 7, 7, 1, 1], [7, 7]]
-    layout = Packed(sequences, CPU, "sdpa")
+    layout = attention.pack(sequences, CPU, "sdpa")
     assert layout.ids.tolist() == [[7, 7, 7, 1, 1, 2, 2, 2, 3]]
     assert layout.positions.tolist() == [[0, 1, 2, 3, 4, 3, 4, 5, 4]]
     assert [layout.ids[0, layout.paths[i]].tolist() for i in range(5)] == sequences
@@ -58,7 +57,7 @@ def test_each_shared_beginning_is_stored_once():
 
 def test_one_long_reply_does_not_pad_the_short_ones():
     sequences = [[1] * 20 + [2 + i] * (500 if i == 30 else 3) for i in range(60)]
-    layout = Packed(sequences, CPU, "sdpa")
+    layout = attention.pack(sequences, CPU, "sdpa")
     computed = sum(queries.numel() * keys.shape[1] for queries, keys in layout.plan.blocks)
     assert computed <= 4 * sum(new * len(path) for path, new in layout.segments)
 

@@ -13,6 +13,7 @@ import torch
 import transformers
 from helpers import (
     ROOT,
+    actor_for,
     assert_identical,
     assert_same_run,
     byte_tokenizer,
@@ -44,9 +45,10 @@ from reading import calls, columns
 from reading.calls import Call
 from reading.readers import Record
 from reward import Score
-from rollout import Sampler
+from rollout import Sampler, Sampling
 from support import cli, worker
 from support.console import transcript
+from tasks import TASKS
 
 OWN = f"{ROOT}/tests/cases/turns.py"
 ROW = {"task": "multiply", "question": "What is 2 + 3?", "answer": "5"}
@@ -101,24 +103,24 @@ class Scripted(Sampler):
 
     def sleep(self): ...
 
-    def write(self, groups, temperature):
+    def write(self, groups, sampling):
         for request in (request for group in groups for request in group):
             turns = vars(request).setdefault("turns", iter(self.script))
             for token in self.tokenizer.encode(next(turns) + self.end, add_special_tokens=False):
-                if not self.extend(request.reply, token, -1.0):
+                if not self.extend(request, token, -1.0):
                     break
 
 
 def scripted(script, *args, tokenizer=None, row=ROW, end="<|im_end|>"):
     config, tokenizer = config_of(*args), tokenizer or chat_tokenizer()
-    make_actor, rollout = startup.choose_actor(config, tokenizer, [row])
+    markup, rollout = startup.choose_turns(config, tokenizer, [row])
     sampler = Scripted(Policy(random_lm(eos_token_id=None)), tokenizer, rollout)
     sampler.script, sampler.end = script, end
-    return make_actor(sampler, None, None, config)
+    return actor_for(config, sampler, markup)
 
 
 def play(script, *args, row=ROW, **options):
-    ((episode,),) = scripted(script, *args, row=row, **options).play({0: row}, 1, 1, 1.0)
+    ((episode,),) = scripted(script, *args, row=row, **options).play({0: row}, 1, 1, Sampling(1.0))
     return episode
 
 
@@ -187,7 +189,7 @@ def test_the_last_turn_is_paid_and_running_out_of_turns_is_no_cut():
     episode = game([("more", 1, False)] * 4, "rollout.max_turns=2")
     assert (episode.score.reward, episode.text, episode.reply.stopped) == (2, "b", True)
     assert episode.reply.mask[-1] and episode.counts["reply/out_of_turns"] == 1
-    assert sample_records([[episode]], config_of())[0]["ended"] == "turns"
+    assert sample_records([[episode]], [], config_of())[0]["ended"] == "turns"
 
 
 def test_max_tokens_bounds_the_whole_episode():
@@ -230,12 +232,12 @@ def test_an_environment_that_cannot_be_made_or_found():
 
 def test_a_group_shares_its_draws_but_not_its_row_or_its_environment():
     actor, before = scripted("aaaaaaaa", f"rollout.env={OWN}:Echo"), random.getstate()
-    groups = actor.play(dict.fromkeys(range(4), ROW), 1, 2, 1.0)
+    groups = actor.play(dict.fromkeys(range(4), ROW), 1, 2, Sampling(1.0))
     assert all(first.turns == second.turns for first, second in groups)
     assert len({str(group[0].turns) for group in groups}) == 4
     assert random.getstate() == before
     row = ROW | {"results": [("", 1, True)]}
-    (group,) = scripted("a", f"rollout.env={OWN}:Scripted").play({0: row}, 1, 3, 1.0)
+    (group,) = scripted("a", f"rollout.env={OWN}:Scripted").play({0: row}, 1, 3, Sampling(1.0))
     assert [episode.score.reward for episode in group] == [1, 1, 1] and row["results"]
 
 
@@ -251,7 +253,9 @@ def test_slow_steps_go_to_threads(workers, threads, monkeypatch):
 
     monkeypatch.setattr(environment.Guess, "step", step)
     monkeypatch.setattr(worker, "SECONDS_WORTH_SHARING", 0)
-    scripted("a", "rollout.env=guess", f"rollout.workers={workers}").play({0: ROW}, 1, 4, 1.0)
+    scripted("a", "rollout.env=guess", f"rollout.workers={workers}").play(
+        {0: ROW}, 1, 4, Sampling(1.0)
+    )
     assert len(seen) == threads
 
 
@@ -561,7 +565,9 @@ def test_a_tool_that_runs_out_of_time_leaves_no_child(tmp_path):
 
 def test_calls_of_different_replies_run_side_by_side(tmp_path):
     script = [call("meet", folder=str(tmp_path), count=4), "a"]
-    (group,) = scripted(script, tools("meet"), "rollout.tool_timeout=60").play({0: ROW}, 1, 4, 1.0)
+    (group,) = scripted(script, tools("meet"), "rollout.tool_timeout=60").play(
+        {0: ROW}, 1, 4, Sampling(1.0)
+    )
     assert [results(episode) for episode in group] == [[("met", None)]] * 4
 
 
@@ -794,11 +800,11 @@ def test_an_environment_that_raises_on_one_rank_ends_the_job(job, tmp_path):
 
 def test_evaluate_plays_the_run_s_tools(called, tmp_path, capsys):
     words = cli.evaluation_arguments([f"model.path={called / 'final'}", f"out={tmp_path}"])
-    evaluate.main(cli.checked_config([*words, "eval.samples=2"]))
+    evaluate.main(cli.checked_config([*words, "eval.samples=2"], TASKS))
     assert read_jsonl(tmp_path / "greedy.jsonl")[0]["turns"][3]["content"] == "5"
     summary = json.loads((tmp_path / "summary.json").read_bytes())
     assert summary["accuracy"]["mean"] == 1 and summary["tool/calls"] > 0
-    evaluate.main(cli.checked_config([*words, f"eval.problem={ROW['question']}"]))
+    evaluate.main(cli.checked_config([*words, f"eval.problem={ROW['question']}"], TASKS))
     assert "   tool | 5\n  model | <answer>5</answer>" in capsys.readouterr().out
 
 
@@ -825,7 +831,7 @@ def test_a_recipe_s_warm_up_has_no_signal_and_the_recipe_runs(recipe, tmp_path):
 
 
 def test_a_tool_s_worker_needs_no_torch():
-    check = "import sys; from support import tool_worker; sys.exit('torch' in sys.modules)"
+    check = "import sys; from grading import tool_worker; sys.exit('torch' in sys.modules)"
     assert python("-c", check).returncode == 0
 
 

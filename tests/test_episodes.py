@@ -7,7 +7,7 @@ from support import cli
 
 def collected(job, *args):
     config = cli.load_config([*job, "algo/dapo", "rollout.samples=3", *args])
-    return config, *prepared(config)[0].collect(step=1)
+    return config, *prepared(config)[0].collect(1, {})
 
 
 def right(group):

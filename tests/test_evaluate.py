@@ -196,8 +196,8 @@ def test_any_checkpoint_scores_as_it_did_in_its_run(lora, job, tmp_path):
 
 
 def test_the_best_checkpoint_outlives_the_newest_and_a_resume(job, tmp_path, monkeypatch, capsys):
-    def scripted(actor, run, step, policy):
-        return evaluate.evaluate(actor, run, step) | {"eval/accuracy": accuracies[step]}
+    def scripted(inputs, actor, policy, step):
+        return evaluate.evaluate(inputs, actor, policy, step) | {"eval/accuracy": accuracies[step]}
 
     accuracies = [0.9, 0.2, 0.3, 0.6, 0.6, 0.1, 0.2, 0.5]
     monkeypatch.setattr("train.evaluate", scripted)

@@ -1,5 +1,7 @@
 """The fast paths on a real card. `make gpu-check` runs these, and without a card on the CPU."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from helpers import (
@@ -15,6 +17,7 @@ from helpers import (
 import distributed
 import lora
 from config import LoraConfig, RolloutConfig
+from decode import SharedSampler
 from harness import fast_paths, loading, startup
 from model import Policy
 from support import cli, linear, logprobs
@@ -41,6 +44,10 @@ def static_sampler(policy, **settings):
     return sampler
 
 
+def not_static(sampler):
+    return SharedSampler(sampler.policy, TOKENIZER, replace(sampler.config, static="off"))
+
+
 @pytest.mark.parametrize("kernel", fast_paths.KERNELS)
 @pytest.mark.parametrize("name", MODELS)
 def test_each_kernel_passes_in_bf16_and_decodes_from_graphs(name, kernel):
@@ -53,7 +60,7 @@ def test_each_kernel_passes_in_bf16_and_decodes_from_graphs(name, kernel):
     policy.use(kernel)
     sampler = static_sampler(policy, max_tokens=40)
     assert logprob_gap(sampler, prompt_length=600) < 0.05  # long enough to split the keys
-    assert logprob_gap(sampler.with_settings(static="off")) < 0.05
+    assert logprob_gap(not_static(sampler)) < 0.05
     lora.add_adapters(policy, LoraConfig(rank=4), seed=0)
     for parameter in policy.trainable():
         parameter.data += 0.01 * torch.randn_like(parameter)
@@ -74,11 +81,11 @@ def test_graphs_give_the_replies_of_plain_decoding_and_free_their_memory():
     fast_paths.choose_attention(policy, "auto")
     sampler, prompts = static_sampler(policy, max_tokens=60), [random_ids(0, 9), random_ids(1, 4)]
 
-    def ids(**settings):
-        groups = sampler.with_settings(**settings).sample(prompts, [0, 1], 25, 1.0)
+    def ids(sampler=sampler):
+        groups = sampler.sample(prompts, [0, 1], 25, 1.0)
         return [reply.ids for group in groups for reply in group]
 
-    same = [a == b for a, b in zip(ids(), ids(static="off"), strict=True)]
+    same = [a == b for a, b in zip(ids(), ids(not_static(sampler)), strict=True)]
     assert sum(same) >= len(same) - 1  # rounding may flip a token
     before = torch.cuda.memory_allocated()
     ids()

@@ -37,6 +37,7 @@ import lora
 import rollout
 import tasks
 import train
+import update
 from config import Config, LoraConfig, UserError
 from episodes import flatten
 from harness import checkpoint, fast_paths, lag, loading
@@ -48,8 +49,8 @@ APART = "parallel.sampler_ranks=1"
 
 
 def watched_run(*args):
-    """The model before each step and after the last, and each step's episodes."""
-    models, episodes, update = [], [], train.update
+    """The model before each step and after the last, and each step's examples."""
+    models, episodes = [], []
 
     def stock_copy(policy):
         with policy.using(None, policy.dtype):
@@ -58,7 +59,7 @@ def watched_run(*args):
     def watch(learner, groups, *rest):
         models[len(episodes) :] = [stock_copy(learner.policy)]
         episodes.append(flatten(groups))
-        metrics = update(learner, groups, *rest)
+        metrics = update.update(learner, groups, *rest)
         models.append(stock_copy(learner.policy))
         return metrics
 
@@ -66,12 +67,12 @@ def watched_run(*args):
         return run_training(*args), models, episodes
 
 
-def logprobs_by(lm, episodes):
-    return stock_logprobs(lm, [(e.prompt_ids, e.reply.ids) for e in episodes])
+def logprobs_by(lm, examples):
+    return stock_logprobs(lm, update.pairs(examples))
 
 
-def sampled(episodes):
-    return torch.tensor([x for e in episodes for x in e.reply.logprobs])
+def sampled(examples):
+    return torch.tensor([x for e in examples for x in e.episode.reply.logprobs])
 
 
 # --- The algorithm, in one process ----------------------------------------------------------------
@@ -97,9 +98,9 @@ def test_the_stale_step_s_gradient_is_the_formula_s(cap, job):
     ]
     run, models, episodes = watched_run(*job, *args)
     lm, last = models[2], episodes[2]
-    pairs = [(e.prompt_ids, e.reply.ids) for e in last]
+    pairs = update.pairs(last)
     now, then = stock_logprobs(lm, pairs, 1.5), stock_logprobs(models[0], pairs, 1.5).detach()
-    ratio, advantages = (now - then).exp(), torch.tensor([a for e in last for a in e.advantages])
+    ratio, advantages = (now - then).exp(), torch.cat([e.advantages for e in last])
     gains = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
     assert (gains != ratio * advantages).any()
     if cap:
@@ -138,7 +139,7 @@ def test_a_teacher_is_compared_with_the_current_policy_and_not_the_stale_one(job
     _, models, episodes = watched_run(*args)
     last = episodes[-1]  # sampled by the first weights, which are the teacher's
     expected = logprobs_by(models[0], last) - logprobs_by(models[2], last)
-    assert_close_in_norm(torch.tensor([a for e in last for a in e.advantages]), expected, 1e-3)
+    assert_close_in_norm(torch.cat([e.advantages for e in last]), expected, 1e-3)
 
 
 @pytest.mark.parametrize(("name", "stop"), [("lag-2", 1), ("lag-2", 3), ("dapo", 2), ("turns", 2)])

@@ -162,14 +162,14 @@ def test_scores_are_the_classifiers_on_each_text_alone(family, labels, tmp_path)
     classifier = save_classifier(tmp_path, family, labels=labels)
     logits = [stock_logits(classifier, f"{question}\n{reply}") for question, reply in EXCHANGES]
     expected = [(x[0] if labels == 1 else x[1] - x[0]).item() for x in logits]
-    found = loading.read_reward_model(Source(str(tmp_path)), CPU, torch.float32).score(EXCHANGES)
+    found = loading.load_reward_model(Source(str(tmp_path)), CPU, torch.float32).score(EXCHANGES)
     assert found == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_chat_reward_model_gets_its_own_template(tmp_path):
     classifier = save_classifier(tmp_path)
     (tmp_path / "chat_template.jinja").write_text(TEMPLATE, "utf-8")
-    (found,) = loading.read_reward_model(Source(str(tmp_path)), CPU, torch.float32).score(
+    (found,) = loading.load_reward_model(Source(str(tmp_path)), CPU, torch.float32).score(
         [("1 2", "3")]
     )
     assert found == pytest.approx(stock_logits(classifier, "( 1 2 )( 3 )").item(), abs=1e-5)
@@ -177,7 +177,7 @@ def test_a_chat_reward_model_gets_its_own_template(tmp_path):
 
 def test_a_text_that_is_too_long_keeps_its_end_with_a_warning(tmp_path, capsys):
     classifier = save_classifier(tmp_path, "gpt2", max_position_embeddings=4)
-    (found,) = loading.read_reward_model(Source(str(tmp_path)), CPU, torch.float32).score(
+    (found,) = loading.load_reward_model(Source(str(tmp_path)), CPU, torch.float32).score(
         [("1 2 3", "4 5 6")]
     )
     assert found == pytest.approx(stock_logits(classifier, "3 4 5 6").item(), abs=1e-5)
@@ -187,7 +187,7 @@ def test_a_text_that_is_too_long_keeps_its_end_with_a_warning(tmp_path, capsys):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_critic_from_a_reward_model_starts_at_its_scores(family, tmp_path):
     classifier = save_classifier(tmp_path, family)
-    critic = load_critic(Source(str(tmp_path)), CPU, torch.float32)
+    critic = load_critic(Source(str(tmp_path)), CPU, torch.float32, torch.float32, False)
     assert fast_paths.choose_attention(critic, "auto").startswith("sdpa")
     values = critic([(TOKENIZER.encode("1 2"), TOKENIZER.encode("3 + 4"))])
     expected = torch.cat([stock_logits(classifier, text) for text in ("1 2", "1 2 3", "1 2 3 +")])

@@ -123,8 +123,8 @@ class Engine(rollout.VllmSampler):
     def sync_weights(self, policy):
         pass
 
-    def write(self, groups, temperature):
-        UncachedSampler(self.policy, TOKENIZER, self.config).write(groups, temperature)
+    def write(self, groups, sampling):
+        UncachedSampler(self.policy, TOKENIZER, self.config).write(groups, sampling)
 
 
 @pytest.mark.parametrize("biases", BIASES)
@@ -197,7 +197,7 @@ def test_a_reward_model_is_narrow_too(tmp_path):
     config = random_lm(num_labels=1).config
     save_lm(AutoModelForSequenceClassification.from_config(config), tmp_path)
     wide, narrow = (
-        loading.read_reward_model(Source(str(tmp_path)), CPU, d) for d in (torch.float32, BF16)
+        loading.load_reward_model(Source(str(tmp_path)), CPU, d) for d in (torch.float32, BF16)
     )
     assert {p.dtype for p in narrow.model.parameters() if p.dim() == 2} == {BF16}
     wide.dtype, exchanges = BF16, [("1, 2 3", "1 + 2"), ("4", "4")]

@@ -13,7 +13,7 @@ import data
 import tasks
 from config import Config, RewardConfig
 from grading import sandbox
-from reading import programs
+from reading import columns, programs
 from reading.readers import Record
 from reading.rows import Unusable
 from reward import Score, grade_code
@@ -52,8 +52,8 @@ STYLES = {
 }
 
 
-def parsed(**columns):
-    return columns.parse_row(Record("row 1", {"question": "Halve it.", **columns}), Config())
+def parsed(**cells):
+    return columns.parse_row(Record("row 1", {"question": "Halve it.", **cells}), Config())
 
 
 def graded(code, row, **settings):

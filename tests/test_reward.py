@@ -3,13 +3,14 @@ from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import pytest
-from helpers import ROOT, metrics_of, python, read_jsonl, run_training, write_jsonl
+from helpers import ROOT, grade_all, metrics_of, python, read_jsonl, run_training, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import reward
 import tasks
 from config import RewardConfig, UserError
+from grading import functions
 from reward import Score, calculate, grade_countdown, grade_math, grade_multiply
 
 RIGHT, WRONG, NO_ANSWER = Score(1.0, True, True), Score(0.1, False, True), Score(0.0, False, False)
@@ -198,7 +199,7 @@ def test_a_dead_worker_is_an_error_not_a_wrong_answer_and_is_replaced():
 def test_no_part_of_an_answer_is_compiled_as_python():
     script = r"""if True:
         import contextlib, sys
-        from support import math_worker
+        from grading import math_worker
         math_worker.prepare()
         seen = []
         sys.addaudithook(lambda event, args: event == "compile" and seen.append(str(args[0])))
@@ -240,7 +241,7 @@ def users(tmp_path, body):
     ],
 )
 def test_what_a_users_grader_may_return(body, score, tmp_path):
-    assert tasks.grade_all([("So.", CUSTOM_ROW)] * 2, users(tmp_path, body)) == [score] * 2
+    assert grade_all([("So.", CUSTOM_ROW)] * 2, users(tmp_path, body)) == [score] * 2
 
 
 @pytest.mark.parametrize(
@@ -257,16 +258,16 @@ def test_what_a_users_grader_may_return(body, score, tmp_path):
 )
 def test_a_failing_grader_is_named_with_its_row_and_reply(body, cause, tmp_path):
     with pytest.raises(UserError, match=rf"reward\.py:grade {re.escape(cause)}.*Why\?.*'So\.'"):
-        tasks.grade("So.", CUSTOM_ROW, users(tmp_path, body))
+        grade_all([("So.", CUSTOM_ROW)], users(tmp_path, body))
 
 
 def test_a_grader_that_cannot_be_loaded(tmp_path):
     with pytest.raises(UserError, match="raised SyntaxError"):
-        reward.load_function(users(tmp_path, "return (").function)
+        functions.load_function(users(tmp_path, "return (").function)
     with pytest.raises(UserError, match="no function named other"):
-        reward.load_function(users(tmp_path, "pass").function.replace(":grade", ":other"))
+        functions.load_function(users(tmp_path, "pass").function.replace(":grade", ":other"))
     with pytest.raises(UserError, match=r"no file none\.py"):
-        reward.load_function("none.py:grade")
+        functions.load_function("none.py:grade")
 
 
 @pytest.mark.parametrize("verdict", [True, False])

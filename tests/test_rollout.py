@@ -43,7 +43,7 @@ from harness import fast_paths, tiny
 from harness.loading import Source, load_policy
 from model import Policy
 from reward import grade_countdown
-from rollout import HFSampler, Reply, UncachedSampler, draw
+from rollout import HFSampler, Sampling, UncachedSampler, draw, make_requests
 from support import cli
 
 PROMPTS = [random_ids(0, 3) + random_ids(1, 8), random_ids(0, 3), random_ids(2, 1)]
@@ -123,7 +123,7 @@ def test_frequencies_follow_the_softmax_despite_top_k(kind):
 
 def test_a_token_without_probability_is_never_drawn():
     logits = torch.tensor([[-torch.inf, 0.3, 0.1, -torch.inf]]).expand(2, -1)
-    tokens, _ = draw(logits, torch.tensor([0.0, 1 - 2**-24]), temperature=1.0)
+    tokens, _ = draw(logits, torch.tensor([0.0, 1 - 2**-24]), Sampling(1.0))
     assert tokens.tolist() == [1, 2]
 
 
@@ -162,9 +162,10 @@ def test_a_reply_ends_at_its_first_stop_string(kind):
 def test_a_stop_string_is_found_across_byte_tokens(stop):
     tokenizer = byte_tokenizer()
     sampler = make(SharedSampler, shared_policy(), tokenizer, stop=[stop], max_tokens=99)
-    reply = Reply()
+    ((request,),) = make_requests([[5]], [0], 1, 99)
+    reply = request.reply
     for token in tokenizer.encode(f"é , a{stop}more"):
-        if not sampler.extend(reply, token, 0.0):
+        if not sampler.extend(request, token, 0.0):
             break
     assert (sampler.text(reply), reply.stopped) == (f"é , a{stop}", True)
 
@@ -443,8 +444,8 @@ def test_replies_follow_from_their_seeds_and_differ_between_them(backend):
 def test_temperature_zero_and_top_k_one_are_greedy(backend):
     sampler, _ = backend
     ((greedy,),) = sampler.sample(LONG_PROMPTS[:1], [0], 1, 0.0)
-    (narrow,) = sampler.with_settings(top_k=1).sample(LONG_PROMPTS[:1], [1], 2, 1.0)
-    (free,) = sampler.sample(LONG_PROMPTS[:1], [1], 2, 1.0)  # the sampler itself is as it was
+    (narrow,) = sampler.sample(LONG_PROMPTS[:1], [1], 2, 1.0, top_k=1)
+    (free,) = sampler.sample(LONG_PROMPTS[:1], [1], 2, 1.0)
     assert [reply.ids == greedy.ids for reply in narrow + free] == [True, True, False, False]
 
 
@@ -462,24 +463,24 @@ def test_a_reply_ends_at_its_first_stop_id_or_string_or_at_the_limit(backend):
     assert any(token >= VOCAB for reply in replies for token in reply.ids)
 
 
-def test_later_turns_see_all_that_came_before_and_draw_anew(backend):
+@torch.no_grad()
+def test_later_turns_see_all_that_came_before_and_draw_anew(backend, monkeypatch):
     sampler, policy = backend
-    sampler = sampler.with_settings(max_tokens=200)
-    sampler.stop_ids = set(range(0, VOCAB, 3))
+    monkeypatch.setattr(sampler, "stop_ids", set(range(0, VOCAB, 3)))
 
-    def respond(replies):
-        for reply in replies:
-            turns.setdefault(id(reply), []).append(reply.ids[reply.last_turn])
-            if len(turns[id(reply)]) < 3:
+    def respond(requests):
+        for place, reply in ((request.place, request.reply) for request in requests):
+            turns.setdefault(place, []).append(reply.ids[reply.last_turn])
+            if len(turns[place]) < 3:
                 reply.observe(random_ids(len(reply.ids), 60))
 
-    groups, turns = sampler.requests(LONG_PROMPTS, [1, 2, 3], samples=8), {}
-    sampler.converse(groups, 2.0, respond)  # so hot that the random numbers mostly decide
+    groups, turns = make_requests(LONG_PROMPTS, [1, 2, 3], 8, 200), {}
+    sampler.converse(groups, Sampling(2.0), respond)  # so hot that the random numbers mostly decide
     assert {len(firsts) for firsts in turns.values()} == {3}
     assert sum(len(set(firsts)) == 3 for firsts in turns.values()) >= 20
 
-    groups, turns = sampler.requests(LONG_PROMPTS, [1, 2, 3], samples=3), {}
-    sampler.converse(groups, 0.7, respond)
+    groups, turns = make_requests(LONG_PROMPTS, [1, 2, 3], 3, 200), {}
+    sampler.converse(groups, Sampling(0.7), respond)
     with policy.using(None, torch.float32):
         for request in (request for group in groups for request in group):
             stock = stock_logprobs(policy.lm, [(request.prompt, request.reply.ids)], 0.7)

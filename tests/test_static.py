@@ -41,8 +41,8 @@ def sampler_for(policy, static="on", **changes):
     return SharedSampler(policy, TOKENIZER, RolloutConfig(**settings | changes))
 
 
-def replies_of(sampler, temperature=1.0, samples=7):
-    groups = sampler.sample(PROMPTS, range(len(PROMPTS)), samples, temperature)
+def replies_of(sampler, temperature=1.0, samples=7, **limits):
+    groups = sampler.sample(PROMPTS, range(len(PROMPTS)), samples, temperature, **limits)
     return [reply for group in groups for reply in group]
 
 
@@ -86,7 +86,7 @@ def test_graphs_follow_each_calls_settings_and_the_newest_adapters(
     for parameter in policy.trainable():
         parameter.data += 0.1 * torch.randn_like(parameter)
     assert replies_of(on) != before
-    found, expected = (replies_of(s.with_settings(**limits), temperature) for s in (on, off))
+    found, expected = (replies_of(s, temperature, **limits) for s in (on, off))
     assert_same_replies(found, expected)
 
 

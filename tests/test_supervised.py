@@ -1,5 +1,7 @@
 """algo/sft and algo/distill: the same loop, with other tokens or other advantages."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from helpers import (
@@ -27,7 +29,7 @@ import data
 import reward
 import tasks
 import train
-from config import DataConfig, UserError
+from config import DataConfig, EvalConfig, UserError
 from harness import memory
 from harness.loading import Source
 from reading import columns
@@ -283,7 +285,7 @@ def test_a_reply_follows_its_prompt_as_the_template_has_it(template, reply, whol
 @pytest.mark.parametrize("args", [["countdown"], ["multiply"], ["tiny"]])
 def test_generated_rows_come_with_right_replies(args):
     config = cli.load_config([*args, "algo/sft"])
-    dataset = data.load_rows(config, lambda row: True, print, evaluating=False)
+    dataset = data.load_rows(replace(config, eval=EvalConfig(every=0)), lambda row: True, print)
     for row in (dataset.training_row(1, index) for index in range(200)):
         assert tasks.grade(row["own_reply"], row, config.reward).correct
 

@@ -43,8 +43,9 @@ import train
 import update
 from config import Config, UserError
 from harness import checkpoint, log
+from rollout import Sampling
 from support import cli
-from update import assign_advantages
+from update import as_examples, assign_advantages
 
 STEP_METRICS = {"step", "reward/mean", "reward/accuracy", "reward/format", "reply/length"}
 STEP_METRICS |= {"grad_norm", "logprob_gap", "time/step", "entropy", "lr"}
@@ -113,7 +114,7 @@ def test_reward_rises(job):
 def test_reward_falls_when_negated(job, monkeypatch):
     grade = tasks.grade
     monkeypatch.setattr(
-        data, "grade", lambda *args: replace(grade(*args), reward=-grade(*args).reward)
+        tasks, "grade", lambda *args: replace(grade(*args), reward=-grade(*args).reward)
     )
     before, after = accuracy_change(job)
     assert after < before / 4
@@ -121,12 +122,12 @@ def test_reward_falls_when_negated(job, monkeypatch):
 
 def test_shuffled_rewards_say_nothing_about_the_reply(job):
     config = cli.load_config([*job, "rollout.prompts=200", "algo.advantage=centered"])
-    groups, _ = prepared(config)[0].collect(step=1)
+    groups, _ = prepared(config)[0].collect(1, {})
 
     def assigned(shuffle):
         config.reward.shuffle = shuffle
-        assign_advantages(groups, 0, config, step=1)
-        return torch.tensor([[episode.advantages[0] for episode in group] for group in groups])
+        found = assign_advantages(as_examples(groups), 0, config, step=1)
+        return torch.tensor([[example.advantages[0] for example in group] for group in found])
 
     true, shuffled = assigned(False), assigned(True)
     assert torch.equal(true.sort().values, shuffled.sort().values)
@@ -163,7 +164,7 @@ def test_replies_differ_by_seed_step_prompt_and_sample(job):
         for seed in (0, 1)
         for step in (1, 2)
         for group in replace(actor, config=replace(config, seed=seed)).play(
-            {0: row, 1: row}, step, samples=3, temperature=9.0
+            {0: row, 1: row}, step, 3, Sampling(9.0)
         )
         for episode in group
     ]

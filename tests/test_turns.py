@@ -9,7 +9,7 @@ import decode
 from config import RolloutConfig
 from decode import SharedSampler
 from harness import fast_paths
-from rollout import HFSampler, Reply, UncachedSampler
+from rollout import HFSampler, Sampling, UncachedSampler, make_requests
 
 PROMPTS = [random_ids(0, 3) + random_ids(1, 8), random_ids(0, 3), random_ids(2, 1)]
 STOP_IDS = list(range(2, 22))
@@ -20,17 +20,18 @@ def make(policy, kind=SharedSampler, budget=None, **changes):
     return kind(policy, TOKENIZER, RolloutConfig(**settings), budget)
 
 
-def respond(replies):
+def respond(requests):
     """Observations of 0 to 4 ids, or none, by the reply so far alone."""
-    for reply in replies:
+    for reply in (request.reply for request in requests):
         told = random_ids(sum(reply.ids), sum(reply.ids) % 5)
         if reply.stopped and sum(reply.ids) % 7 and len(reply.ids) + len(told) < 30:
             reply.observe(told)
 
 
 def played(sampler, samples=5):
-    groups = sampler.requests(PROMPTS, [1, 2, 3], samples)
-    sampler.converse(groups, 0.9, respond)
+    groups = make_requests(PROMPTS, [1, 2, 3], samples, sampler.config.max_tokens)
+    with torch.no_grad():
+        sampler.converse(groups, Sampling(0.9), respond)
     return [request for group in groups for request in group]
 
 
@@ -109,12 +110,13 @@ def test_the_start_up_comparison_covers_later_turns(monkeypatch):
 
 
 def test_a_stop_string_lies_within_one_turn():
-    sampler, reply = make(shared_policy()), Reply()
+    ((request,),) = make_requests([[5]], [0], 1, 30)
+    sampler, reply = make(shared_policy()), request.reply
     zero, four = TOKENIZER.encode("0 4")
-    assert [sampler.extend(reply, token, 0.0) for token in (zero, four)] == [True, False]
+    assert [sampler.extend(request, token, 0.0) for token in (zero, four)] == [True, False]
     for told in [], [zero]:
         reply.observe(told)
-        assert sampler.extend(reply, four, 0.0)
+        assert sampler.extend(request, four, 0.0)
     assert sampler.text(reply) == "4"
     assert (reply.length, reply.sampled_ids) == (4, [zero, four, four, four])
 

@@ -1,8 +1,8 @@
-import copy
 import dataclasses
 import functools
 import random
 import statistics
+from unittest import mock
 
 import papers
 import pytest
@@ -10,6 +10,7 @@ import torch
 from helpers import (
     ROOT,
     TOKENIZER,
+    actor_for,
     assert_close_in_norm,
     flat_gradient,
     random_ids,
@@ -20,18 +21,18 @@ from helpers import (
 )
 
 import update
-from config import AlgoConfig
+from config import AlgoConfig, UserError
 from decode import SharedSampler
-from environment import Markup, TurnActor
+from environment import Markup
 from episodes import Episode, flatten
 from harness.metrics import summarize
 from model import Critic
 from objective import distillation_advantages, policy_loss
 from reward import Score
-from rollout import Reply
+from rollout import Reply, Sampling
 from support import cli
 from tasks import countdown_row
-from update import annotate, assign_advantages, lr_factor, make_learner
+from update import Example, annotate, as_examples, assign_advantages, lr_factor, make_learner
 
 BASE = ["countdown", "rollout.prompts=4", "rollout.samples=3", "rollout.max_tokens=9"]
 BASE += ["rollout.temperature=0.8", "optim.max_grad_norm=1e9"]
@@ -93,11 +94,17 @@ def new_critic():
     return perturbed(Critic(random_lm().model))
 
 
-def learner_for(config, kernel="sdpa"):
+def plain_descent(parameters, lr, **_):
+    """Adam would hide the gradient's scale."""
+    return torch.optim.SGD(parameters, lr)
+
+
+def learner_for(config, kernel="sdpa", optimizer=torch.optim.AdamW):
     reference = perturbed(shared_policy()) if config.algo.kl_coef else None
     critic = new_critic() if config.algo.advantage == "gae" else None
-    learner = make_learner(shared_policy(), reference, critic, config)
-    learner.teacher = perturbed(perturbed(shared_policy())) if config.teacher.path else None
+    teacher = perturbed(perturbed(shared_policy())) if config.teacher.path else None
+    with mock.patch("update.AdamW", optimizer):
+        learner = make_learner(shared_policy(), reference, critic, teacher, config)
     for network in filter(None, (learner.policy, reference, critic, learner.teacher)):
         network.use(kernel)
     return learner
@@ -105,8 +112,7 @@ def learner_for(config, kernel="sdpa"):
 
 def run_step(learner, config, step=1):
     drawn = uneven_groups()
-    annotate(learner, drawn, config)
-    groups = assign_advantages(drawn, learner.kl_coef, config, step)
+    groups = assign_advantages(annotate(learner, drawn, config), learner.kl_coef, config, step)
     return update.update(learner, groups, drawn, config, step), flatten(groups)
 
 
@@ -132,12 +138,8 @@ def descend(module, loss_of, episodes, config, lr):
 @functools.cache
 def by_the_papers(objective):
     config = cli.load_config([*BASE, *objective.split()])
-    groups, lm, reference, critic = (
-        uneven_groups(),
-        random_lm(),
-        perturbed(random_lm()),
-        new_critic(),
-    )
+    groups = [list(map(papers.record, group)) for group in as_examples(uneven_groups())]
+    lm, reference, critic = random_lm(), perturbed(random_lm()), new_critic()
     teacher = perturbed(perturbed(random_lm()))
     for episode in flatten(groups):
         pair = episode.prompt_ids, episode.reply.ids
@@ -162,14 +164,14 @@ def test_any_micro_batch_size_follows_a_plain_loop_over_the_paper(objective, bud
     expected_episodes, lr, expected = by_the_papers(objective)
     rates = [f"optim.lr={lr}", f"critic.lr={STEP}", f"optim.micro_batch_tokens={budget}"]
     config = cli.load_config([*BASE, *objective.split(), *rates])
-    learner = learner_for(config, kernel)
+    learner = learner_for(config, kernel, plain_descent)
     before = {network: flat_weights(network) for network in learner.optimizers}
-    learner.optimizers = {n: torch.optim.SGD(n.parameters()) for n in before}  # Adam hides scale
     metrics, episodes = run_step(learner, config)
 
     for found, plain in zip(episodes, expected_episodes, strict=True):
-        assert found.advantages == pytest.approx(plain.advantages, abs=2e-5)
-        assert found.returns == pytest.approx(plain.returns, abs=2e-5)
+        assert found.advantages.tolist() == pytest.approx(plain.advantages, abs=2e-5)
+        returns = [] if found.returns is None else found.returns.tolist()
+        assert returns == pytest.approx(plain.returns, abs=2e-5)
     for network, (prefix, (change, loss, norm)) in zip(before, expected.items(), strict=True):
         assert_close_in_norm(flat_weights(network) - before[network], change, 2e-5)
         assert metrics[f"{prefix}loss"] == pytest.approx(loss, abs=1e-5)
@@ -210,14 +212,16 @@ def test_what_a_forkers_loss_logs_is_averaged_over_its_own_count(budget, monkeyp
 
     def forked(batch, logprobs, *args):
         loss, logged = usual(batch, logprobs, *args)
-        logged["lengths"] = torch.tensor([episode.reply.length for episode in batch])
+        logged["lengths"] = torch.tensor([example.episode.reply.length for example in batch])
         logged |= {"each": logprobs, "mean": logprobs.mean(), "low": logprobs[logprobs < -5]}
         return loss, logged | {"entropy": -logprobs, "plain": 2.5}
 
     monkeypatch.setattr(update, "policy_objective", forked)
     args = "algo/grpo", "algo.epochs=2", "algo.minibatches=3", "optim.lr=0"
     _, metrics = updated(*args, f"optim.micro_batch_tokens={budget}")
-    tokens = stock_logprobs(random_lm(), update.pairs(flatten(uneven_groups())), 0.8).detach()
+    tokens = stock_logprobs(
+        random_lm(), update.pairs(flatten(as_examples(uneven_groups()))), 0.8
+    ).detach()
     expected = {"lengths": len(tokens) / 12, "each": tokens.mean(), "mean": tokens.mean()}
     expected |= {"low": tokens[tokens < -5].mean(), "loss/entropy": -tokens.mean(), "plain": 2.5}
     for key, value in expected.items():
@@ -247,7 +251,7 @@ def test_bf16_compute_keeps_fp32_state_and_small_steps():
     before = {network: flat_weights(network) for network in learner.optimizers}
     learner.policy.dtype = learner.critic.dtype = torch.bfloat16
     run_step(learner, config)
-    for network, optimizer in learner.optimizers.items():
+    for network, (optimizer,) in learner.optimizers.items():
         assert {t.dtype for s in optimizer.state.values() for t in s.values()} == {torch.float32}
         assert (flat_weights(network) - before[network]).abs().median() == pytest.approx(1e-6, 0.02)
 
@@ -255,7 +259,7 @@ def test_bf16_compute_keeps_fp32_state_and_small_steps():
 def test_the_optimizers_settings_are_applied():
     args = "optim.betas=[0.5,0.6]", "optim.weight_decay=0.2", "optim.max_grad_norm=0.01"
     learner, metrics = updated(*args)
-    optimizer = learner.optimizers[learner.policy]
+    (optimizer,) = learner.optimizers[learner.policy]
     assert (optimizer.defaults["betas"], optimizer.defaults["weight_decay"]) == ((0.5, 0.6), 0.2)
     momentum = torch.cat([state["exp_avg"].flatten() for state in optimizer.state.values()])
     assert momentum.norm() == pytest.approx(0.5 * 0.01, rel=1e-3)
@@ -332,7 +336,7 @@ def test_the_remainders_of_split_groups_share_their_passes():
     config = cli.load_config([*BASE, "optim.micro_batch_tokens=75"])
     episode = uneven_groups()[0][0]
     episode = dataclasses.replace(episode, prompt_ids=[5] * 2, reply=Reply([6] * 10))
-    groups = [[copy.copy(episode) for _ in range(8)] for _ in range(6)]
+    groups = [[Example(episode) for _ in range(8)] for _ in range(6)]
     batches = list(update.micro_batches(shared_policy(), groups, config))
     assert [len(batch) for batch in batches] == [7] * 6 + [6]
     assert sorted(map(id, flatten(batches))) == sorted(map(id, flatten(groups)))
@@ -341,12 +345,21 @@ def test_the_remainders_of_split_groups_share_their_passes():
 @pytest.mark.parametrize("objective", ["algo/grpo", f"algo/ppo {OFF_POLICY}"])
 def test_the_update_leaves_the_episodes_as_they_were(objective):
     config = cli.load_config([*BASE, *objective.split()])
-    learner, groups = learner_for(config), uneven_groups()
-    annotate(learner, groups, config)
-    groups = assign_advantages(groups, learner.kl_coef, config, step=1)
-    before = copy.deepcopy(groups)
-    assert update.update(learner, groups, groups, config, step=1)["grad_norm"] > 0
-    assert groups == before
+    learner, drawn = learner_for(config), uneven_groups()
+    groups = assign_advantages(annotate(learner, drawn, config), learner.kl_coef, config, step=1)
+    before = list(map(papers.record, flatten(groups)))
+    assert update.update(learner, groups, drawn, config, step=1)["grad_norm"] > 0
+    assert list(map(papers.record, flatten(groups))) == before
+    assert drawn == uneven_groups()
+
+
+def test_what_was_not_computed_is_absent():
+    config = cli.load_config(BASE)
+    learner = learner_for(config)
+    examples = flatten(annotate(learner, uneven_groups(), config))
+    assert update.policy_pass(learner.policy, examples, config)[1] is None
+    with pytest.raises(UserError, match="has not computed reference_logprobs"):
+        update.column(examples, "reference_logprobs")
 
 
 def with_context(episode, lm):
@@ -369,8 +382,8 @@ def played_groups(config):
     sampler = SharedSampler(
         shared_policy(eos_token_id=list(range(2, 40))), TOKENIZER, config.rollout
     )
-    actor = TurnActor(sampler, None, None, config, markup=Markup(config, TOKENIZER))
-    groups = actor.play({n: countdown_row([n, 7], 9) for n in range(4)}, 1, 3, 0.8)
+    actor = actor_for(config, sampler, Markup(config, TOKENIZER))
+    groups = actor.play({n: countdown_row([n, 7], 9) for n in range(4)}, 1, 3, Sampling(0.8))
     assert {episode.counts["reply/turns"] for episode in flatten(groups)} == {1, 2, 3}
     return groups
 
@@ -378,15 +391,20 @@ def played_groups(config):
 @pytest.mark.parametrize("make_groups", [spliced_groups, played_groups])
 @pytest.mark.parametrize("objective", ["algo/grpo", "algo/ppo algo.gae_lambda=0.8 algo.gamma=0.9"])
 def test_masked_tokens_are_context_and_no_more(objective, make_groups):
-    extras = ["algo.minibatches=1", "algo.entropy_coef=0.1", "algo.overlong_buffer=0.5"]
+    extras = [
+        "algo.minibatches=1",
+        "algo.entropy_coef=0.1",
+        "algo.overlong_buffer=0.5",
+        "optim.lr=1",
+    ]
     config, lm = cli.load_config([*BASE, *objective.split(), *extras]), random_lm()
-    learner = learner_for(config)
-    groups = make_groups(config)
-    annotate(learner, groups, config)
-    episodes = flatten(assign_advantages(groups, learner.kl_coef, config, step=1))
+    learner, drawn = learner_for(config, optimizer=plain_descent), make_groups(config)
+    annotated = annotate(learner, drawn, config)
+    groups = assign_advantages(annotated, learner.kl_coef, config, step=1)
+    episodes = list(map(papers.record, flatten(groups)))
 
     # By the papers, on stock transformers' outputs at the sampled tokens alone.
-    plain, losses, errors = copy.deepcopy(groups), [], []
+    plain, losses, errors = [list(map(papers.record, group)) for group in annotated], [], []
     for episode in flatten(plain):
         episode.reply.ids = episode.reply.ids[: len(episode.reply.logprobs)]  # only counted
     for found, expected in zip(episodes, papers.assign(plain, config), strict=True):
@@ -408,12 +426,11 @@ def test_masked_tokens_are_context_and_no_more(objective, make_groups):
             errors.append((values - torch.tensor(expected.returns)) ** 2 / 2)
         losses.append(loss)
 
-    config.optim.lr, before = 1.0, flat_weights(learner.policy)
-    learner.optimizers = {n: torch.optim.SGD(n.parameters()) for n in learner.optimizers}
-    metrics = update.update(learner, groups, groups, config, step=1)
+    before = flat_weights(learner.policy)
+    metrics = update.update(learner, groups, drawn, config, step=1)
     gradient = flat_gradient(torch.cat(losses).mean(), lm)
     assert_close_in_norm(before - flat_weights(learner.policy), gradient, 2e-5)
     if errors:
         assert metrics["critic/loss"] == pytest.approx(torch.cat(errors).mean().item(), abs=1e-5)
     sampled = sum(len(episode.reply.logprobs) for episode in episodes)
-    assert summarize(groups)["reply/length"] == sampled / len(episodes)
+    assert summarize(drawn)["reply/length"] == sampled / len(episodes)

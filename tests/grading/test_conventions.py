@@ -5,12 +5,19 @@ import statistics
 import time
 
 import pytest
-from helpers import metrics_of, random_lm, read_jsonl, run_training, word_tokenizer, write_jsonl
+from helpers import (
+    grade_all,
+    metrics_of,
+    random_lm,
+    read_jsonl,
+    run_training,
+    word_tokenizer,
+    write_jsonl,
+)
 
-import reward
-import tasks
 import train
 from config import RewardConfig, UserError
+from grading import functions
 from reading import columns
 from support import cli, worker
 
@@ -23,12 +30,12 @@ def graders(tmp_path):
     """Writes a file of reward functions, and gives the beginning of their names."""
 
     def write(source):
-        reward.forget_graders()
+        functions.forget_files()
         (tmp_path / "mine.py").write_text(source, "utf-8")
         return f"{tmp_path / 'mine.py'}:"
 
     yield write
-    reward.forget_graders()
+    functions.forget_files()
 
 
 @pytest.fixture
@@ -41,7 +48,7 @@ def step(tmp_path, monkeypatch):
     update, seen = train.update, []
 
     def watched(learner, groups, *rest):
-        seen.extend(episode for group in groups for episode in group)
+        seen.extend(example for group in groups for example in group)
         return update(learner, groups, *rest)
 
     def run(rows, *args):
@@ -52,14 +59,15 @@ def step(tmp_path, monkeypatch):
         sizes = ["steps=1", "rollout.prompts=4", "rollout.samples=16", "rollout.max_tokens=6"]
         where = [f"model.path={model}", "model.device=cpu", f"out={tmp_path / 'run'}"]
         folder = run_training("custom", *files, *sizes, *where, *args)
-        assert read_jsonl(folder / "samples.jsonl")[0]["reward"] == seen[0].score.reward
-        return seen, metrics_of(folder)[-1]
+        assert read_jsonl(folder / "samples.jsonl")[0]["reward"] == seen[0].episode.score.reward
+        run.advantages = [example.advantages[0].item() for example in seen]
+        return [example.episode for example in seen], metrics_of(folder)[-1]
 
     return run
 
 
 def graded(replies, row=MATH, **settings):
-    return tasks.grade_all([(reply, row) for reply in replies], RewardConfig(**settings))
+    return grade_all([(reply, row) for reply in replies], RewardConfig(**settings))
 
 
 def test_trls_own_rewards_in_a_step_equal_direct_calls(graders, step):
@@ -102,7 +110,7 @@ def test_verls_signature_in_a_step_equals_direct_calls(graders, step):
     spec = graders(VERL) + "compute_score"
     episodes, metrics = step(rows, f"reward.function={spec}")
     direct = [
-        reward.load_function(spec)(
+        functions.load_function(spec)(
             "mine",
             e.text,
             e.row["reward_model"]["ground_truth"],
@@ -132,10 +140,10 @@ def test_a_reply_that_no_reward_applies_to_leaves_its_group(graders, step):
     episodes, metrics = step(rows, f"reward.function={graders(SOME)}some", "algo.advantage=grpo")
     scored = [e for e in episodes if "<think>" not in e.text]
     assert 8 < len(scored) < 56
-    for episode in episodes:
+    for episode, advantage in zip(episodes, step.advantages, strict=True):
         lengths = [len(e.reply.ids) for e in scored if e.index == episode.index]
         expected = (len(episode.reply.ids) - statistics.mean(lengths)) / statistics.stdev(lengths)
-        assert episode.advantages[0] == pytest.approx(expected * (episode in scored), abs=1e-3)
+        assert advantage == pytest.approx(expected * (episode in scored), abs=1e-3)
     assert metrics["reward/mean"] == pytest.approx(
         statistics.mean(len(e.reply.ids) for e in scored)
     )
@@ -211,7 +219,7 @@ def test_a_function_gets_the_columns_as_the_file_has_them(graders, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"question": "Q?", "answer": "So. #### 2"}])
     config = cli.load_config(["custom", f"reward.terms=[task,{graders(source)}f]"])
     ((_, row),) = columns.usable_rows(str(path), "train", config, print)
-    assert tasks.grade(r"\boxed{2}", row, config.reward).terms == {"task": 1, "f": 1}
+    assert grade_all([(r"\boxed{2}", row)], config.reward)[0].terms == {"task": 1, "f": 1}
 
 
 def test_the_form_of_completions_can_be_set(graders):
@@ -287,37 +295,46 @@ def record(reply, row):
 """
 
 
-def test_slow_graders_move_to_workers(graders, tmp_path, monkeypatch):
-    monkeypatch.setattr(worker, "SECONDS_WORTH_SHARING", 0.0)
+def test_reward_workers_says_where_a_function_runs(graders, tmp_path):
     spec, numbers = graders(SLOW) + "slow", range(1, 21)
-    (folder := tmp_path / "processes").mkdir()
-    row = {"task": "custom", "folder": str(folder)}
-    scores = graded(map(str, numbers), row, function=spec, workers=2)
-    assert [score.reward for score in scores] == [1 / n for n in numbers]
-    assert len(os.listdir(folder)) == 3
-    with pytest.raises(UserError, match=r"ZeroDivisionError.* at line 8 .* the reply '0'"):
-        graded("123450", row, function=spec, workers=2)
+    for workers, count in (None, 1), (1, 1), (2, 2):
+        (folder := tmp_path / f"processes-{workers}").mkdir()
+        row = {"task": "custom", "folder": str(folder)}
+        scores = graded(map(str, numbers), row, function=spec, workers=workers)
+        assert [score.reward for score in scores] == [1 / n for n in numbers]
+        assert len(os.listdir(folder)) == count
+        assert (str(os.getpid()) in os.listdir(folder)) == (count == 1)
+        with pytest.raises(UserError, match=r"ZeroDivisionError.* at line 8 .* the reply '0'"):
+            graded("123450", row, function=spec, workers=workers)
 
 
 @pytest.mark.parametrize(
     ("name", "replies", "rewards"),
     [("counting", "11111", [1, 2, 3, 4, 5]), ("record", "90001122", [1, 0, 0, 0, 0, 0, 0, 0])],
 )
-def test_workers_never_stand_in_for_a_grader_with_state(
-    name, replies, rewards, graders, tmp_path, monkeypatch
+def test_by_default_a_grader_is_called_once_for_each_reply_and_keeps_its_state(
+    name, replies, rewards, graders, tmp_path
 ):
-    monkeypatch.setattr(worker, "SECONDS_WORTH_SHARING", 0.0)
-    scores = graded(replies, {"folder": str(tmp_path)}, function=graders(SLOW) + name, workers=2)
+    scores = graded(replies, {"folder": str(tmp_path)}, function=graders(SLOW) + name)
     assert [score.reward for score in scores] == rewards
 
 
-def test_nor_after_an_edit_to_a_sibling(graders, tmp_path, monkeypatch):
-    monkeypatch.setattr(worker, "SECONDS_WORTH_SHARING", 0.0)
+def test_a_worker_never_grades_with_code_that_was_edited_during_the_run(graders, tmp_path):
     (tmp_path / "beside.py").write_text("def pay(reply): return 1", "utf-8")
     spec = graders("import beside\ndef f(reply, row): return beside.pay(reply)") + "f"
-    reward.load_function(spec)
+    functions.load_function(spec)
     (tmp_path / "beside.py").write_text("def pay(reply): return int(reply)", "utf-8")
-    assert [score.reward for score in graded("1234", function=spec, workers=2)] == [1] * 4
+    assert [score.reward for score in graded("1234", function=spec)] == [1] * 4
+    with pytest.raises(UserError, match="its code was edited after the run began"):
+        graded("1234", function=spec, workers=2)
+
+
+def test_a_sibling_that_the_trainer_had_imported_already_is_no_edit(graders, tmp_path):
+    (tmp_path / "beside.py").write_text("def pay(reply): return int(reply)", "utf-8")
+    (tmp_path / "first.py").write_text("import beside\ndef f(completions): return [0, 0]", "utf-8")
+    second = graders("import beside\ndef g(reply, row): return beside.pay(reply)") + "g"
+    scores = graded("12", terms=[f"{tmp_path / 'first.py'}:f", second], workers=2)
+    assert [score.reward for score in scores] == [1, 2]
 
 
 def test_results_keep_their_order():

@@ -34,10 +34,10 @@ def test_resumed_equals_uninterrupted_bit_for_bit(
     whole = run_training(*job, *JOB, f"out={tmp_path / 'whole'}")
     collect = episodes.Actor.collect
 
-    def crash(actor, step):
+    def crash(actor, step, state):
         if step == fatal_step:
             raise KeyboardInterrupt
-        return collect(actor, step)
+        return collect(actor, step, state)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(episodes.Actor, "collect", crash)
@@ -56,15 +56,15 @@ def test_resumed_equals_uninterrupted_bit_for_bit(
 
 def test_a_full_disk_leaves_the_previous_checkpoint(job, tmp_path, monkeypatch):
     whole = run_training(*job, *JOB, f"out={tmp_path / 'whole'}")
-    save_file = checkpoint.save_file
+    write = checkpoint.stream_safetensors
 
-    def fill_the_disk(tensors, path):
-        save_file(tensors, path)
+    def fill_the_disk(path, *tensors):
+        write(path, *tensors)
         if "step-4" in str(path):
             raise OSError("No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match=r"step-4: No space"):
-        patch.setattr(checkpoint, "save_file", fill_the_disk)
+        patch.setattr(checkpoint, "stream_safetensors", fill_the_disk)
         run_training(*job, *JOB, "save.keep=1")
     assert names(tmp_path / "run/checkpoints") == ["step-2"]
     run = run_training(*job, *JOB, "save.keep=1")
@@ -190,13 +190,13 @@ def test_a_users_files_are_not_overwritten(name, tmp_path):
 @pytest.mark.parametrize(("out", "message"), [("file", "is a file"), ("file/run", "cannot write")])
 def test_out_must_be_able_to_be_a_folder(out, message, tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(UserError, match=message), checkpoint.claimed(str(tmp_path / out)):
+    with pytest.raises(UserError, match=message), checkpoint.claimed(str(tmp_path / out), ""):
         pass
 
 
 def test_runs_without_out_never_share_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with checkpoint.claimed(None) as first, checkpoint.claimed(None) as second:
+    with checkpoint.claimed(None, "") as first, checkpoint.claimed(None, "") as second:
         assert first != second
         assert first.parent.name == second.parent.name == "runs"
 

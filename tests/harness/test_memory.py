@@ -3,7 +3,6 @@ import platform
 import re
 import subprocess
 import sys
-from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -24,7 +23,7 @@ from transformers import AutoConfig
 import train
 from config import UserError
 from decode import Decoding, SharedSampler
-from harness import memory
+from harness import memory, optimizers
 from harness.loading import Source
 from support import cli
 
@@ -32,12 +31,12 @@ from support import cli
 def test_the_estimate_is_what_a_step_allocates(job, capsys, monkeypatch):
     caches, advance = [], Decoding.advance
     monkeypatch.setattr(Decoding, "advance", lambda d: caches.append(d.reply_cache) or advance(d))
-    config = cli.load_config([*job, "algo/grpo", "steps=1", "eval.every=0"])
-    actor, learner = prepared(config)
+    monkeypatch.setattr(train, "run_steps", run_steps := Mock(wraps=train.run_steps))
+    run_training(*job, "algo/grpo", "steps=1", "eval.every=0")
+    learner = run_steps.call_args.args[1]
     shown = {k: float(v) * 1e6 for k, v in re.findall(r"(\w+) (\S+) MB", capsys.readouterr().out)}
-    train.run_steps(config, Path(config.out), actor, learner, start=0)
     weights = sum(parameter.nbytes for parameter in learner.policy.parameters())
-    state = learner.own_state(learner.policy).values()
+    state = optimizers.own_state(learner.optimizers[learner.policy]).values()
     found = {
         "weights": 2 * weights,  # with the reference
         "gradients": weights,
@@ -93,7 +92,7 @@ def test_the_forecast_counts_the_longest_prompt_and_its_copies(static, job, tmp_
     expected = memory.forecast(*report.call_args.args)
     monkeypatch.setattr(SharedSampler, "next_tokens", lambda _, layout, *__: sys.exit(layout))
     with pytest.raises(SystemExit) as stopped:
-        actor.collect(1)
+        actor.collect(1, {})
     layout = stopped.value.code
     caches = layout.cache if static == "on" else layout.prompt_cache + layout.reply_cache
     found = sum(tensor.nbytes for layer in caches for tensor in layer)

@@ -35,10 +35,10 @@ ROWS = [{"nums": [1, n], "target": n} for n in range(99)]
 def during_step(number, monkeypatch, happen):
     collect = episodes.Actor.collect
 
-    def disturbed(actor, step):
+    def disturbed(actor, step, state):
         if step == number:
             happen()
-        return collect(actor, step)
+        return collect(actor, step, state)
 
     monkeypatch.setattr(episodes.Actor, "collect", disturbed)
 

@@ -7,6 +7,7 @@ from helpers import ROOT, python
 from config import Config, UserError, settings
 from harness.checkpoint import check_folder, write_config
 from support import cli
+from tasks import TASKS
 
 
 def from_file(tmp_path, content, *args):
@@ -130,8 +131,8 @@ def test_a_good_config_is_checked_into_an_equal_copy(recipe):
     config = cli.load_config(
         [recipe, "optim.lr=1.2345678901234567e-7", 'rollout.stop=["null", " "]']
     )
-    assert cli.checked_config(config) == config
-    assert cli.checked_config(config).algo is not config.algo
+    assert cli.checked_config(config, TASKS) == config
+    assert cli.checked_config(config, TASKS).algo is not config.algo
 
 
 def test_a_recipe_fits_itself_to_the_last_overlay_and_later_settings_win(tmp_path):
@@ -181,5 +182,5 @@ def test_a_run_with_another_learning_rate_than_its_recipe_has_resumes_from_its_c
     begun = cli.load_config([*words, "optim.lr=1e-3", "rollout.samples=8"])
     write_config(begun, tmp_path / "config.yaml")
     with pytest.raises(UserError, match=r"optim\.lr was 0\.001, is now 0\.0003.* as CONFIG"):
-        check_folder(cli.checked_config(words), tmp_path)
-    assert cli.checked_config([str(tmp_path / "config.yaml"), f"out={tmp_path}"]) == begun
+        check_folder(cli.checked_config(words, TASKS), tmp_path)
+    assert cli.checked_config([str(tmp_path / "config.yaml"), f"out={tmp_path}"], TASKS) == begun

@@ -36,6 +36,7 @@ def test_slices_give_the_logprobs_entropy_and_gradient_of_full_logits(
     with_bias(policy.lm)
     logprobs, entropy = policy(PAIRS, temperature=0.6, with_entropy=weight > 0)
     full = torch.cat([stock_distributions(lm, *pair, temperature=0.6) for pair in PAIRS])
+    entropy = torch.zeros_like(logprobs) if entropy is None else entropy
     expected_entropy = (weight > 0) * torch.distributions.Categorical(logits=full).entropy()
     expected = stock_logprobs(lm, PAIRS, temperature=0.6)
     torch.testing.assert_close((logprobs, entropy), (expected, expected_entropy), atol=2e-5, rtol=0)

@@ -1,0 +1,202 @@
+"""Users' reward functions: load them, call them, and read what they return. Imports no torch.
+
+A function that takes one reply runs in the trainer's process, or under reward.workers in so many
+worker processes, each of which runs this file as a script.
+"""
+
+import inspect
+import math
+import pickle
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).parent.parent)  # a script has only its own folder
+
+import tasks
+from config import IN_MEMORY, TASK_TERM, RewardConfig, UserError, require
+from grading import conventions
+from grading.conventions import Context, Replies
+from reading.rows import Row
+from reward import DOES_NOT_APPLY, Grader, Graders, Score, Term, term_names
+from support import imports, worker
+
+NO_DEADLINE = 10**6  # seconds
+
+
+def load_graders(config: RewardConfig, passed: Grader | None) -> Graders:
+    """`passed` is the grader that `train` was given."""
+    specs = config.terms or [config.function or TASK_TERM]
+    terms: list[Term] = []
+    want_context = False
+    for spec in specs:
+        if spec == TASK_TERM:
+            terms.append(lambda replies, _: tasks.grade_all(replies, config))
+        else:
+            function = function_named(spec, passed)
+            terms.append(partial(grade_with, spec, function, config))
+            want_context |= conventions.convention_of(function) != "ours"
+    weights = (config.weights or [1.0] * len(terms)) if config.terms else None
+    return Graders(dict(zip(term_names(specs), terms, strict=True)), weights, want_context)
+
+
+def grade_with(
+    spec: str, function: Grader, config: RewardConfig, replies: Replies, context: Context | None
+) -> list[Score]:
+    convention = conventions.convention_of(function)
+    if context and convention != "ours":
+        replies = conventions.without_special_tokens(replies, context)
+    takes_one = convention in ("ours", "verl") and not inspect.iscoroutinefunction(function)
+    if takes_one and (config.workers or 1) > 1 and not spec.startswith(IN_MEMORY):
+        return worker.side_by_side(partial(ask_worker, spec), replies, config.workers or 1)
+    if takes_one or not replies:
+        return [grade_one(spec, function, reply, row) for reply, row in replies]
+    with blamed(spec, function, replies):
+        results, logged = conventions.call_on_all(function, replies, context, config.completions)
+    scores = as_scores(spec, results, replies, may_skip=convention == "trl")
+    return [replace(score, terms=score.terms | logged) for score in scores]
+
+
+def grade_one(spec: str, function: Grader, reply: str, row: Row) -> Score:
+    with blamed(spec, function, [(reply, row)]):
+        result = conventions.awaited(conventions.call_on_one(function, reply, row))
+    return as_score(spec, result, reply, row)
+
+
+# --- Results --------------------------------------------------------------------------------------
+def as_scores(spec: str, results: Any, replies: Replies, may_skip: bool) -> list[Score]:
+    """`may_skip`: None and NaN say that the function does not apply to a reply."""
+    results = results.tolist() if hasattr(results, "tolist") else results
+    if not isinstance(results, list | tuple) or len(results) != len(replies):
+        raise failure(spec, f"returned {results!r:.200}, not {len(replies)} rewards,", replies)
+    return [
+        DOES_NOT_APPLY if may_skip and (r is None or r != r) else as_score(spec, r, *pair)
+        for r, pair in zip(results, replies, strict=True)
+    ]
+
+
+def as_score(spec: str, result: Any, reply: str, row: Row) -> Score:
+    """A plain number is the reward, and counts as correct from 1 up. So is a dict's `score`."""
+    extras = dict(result) if isinstance(result, Mapping) else {}
+    with suppress(AttributeError, TypeError, ValueError, RuntimeError, OverflowError):
+        # Not isinstance: an installed flatzero can be imported under two names.
+        value = extras.pop("score", getattr(result, "reward", result))
+        if math.isfinite(value):
+            if hasattr(result, "reward"):
+                verdict = bool(result.correct), bool(result.formatted), result.failure
+                return Score(float(value), *verdict)
+            numbers = {str(k): float(v) for k, v in extras.items() if is_number(v)}
+            return Score(float(value), bool(numbers.get("acc", value) >= 1), True, terms=numbers)
+    problem = (
+        f"returned {result!r:.200}, not a finite number, a bool, a Score or a dict with a score,"
+    )
+    raise failure(spec, problem, [(reply, row)])
+
+
+def is_number(value: Any) -> bool:
+    return hasattr(value, "real") and not getattr(value, "shape", ())
+
+
+@contextmanager
+def blamed(spec: str, function: Grader, replies: Replies) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        inner = getattr(function, "func", function)  # of a partial
+        file = getattr(getattr(inner, "__code__", None), "co_filename", spec.rpartition(":")[0])
+        raise failure(spec, describe(error, Path(file)), replies) from None
+
+
+def failure(spec: str, problem: str, replies: Replies) -> UserError:
+    (reply, row), among = replies[0], "" if len(replies) == 1 else "a batch that begins with "
+    return UserError(
+        f"reward.function {spec} {problem} on {among}the row {row!r:.1000} and the reply "
+        f"{reply!r:.2000}"
+    )
+
+
+def describe(error: BaseException, path: Path) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if Path(frame.filename) == path]
+    return f"raised {type(error).__name__}: {error}" + (f" at line {lines[-1]}" if lines else "")
+
+
+# --- Workers --------------------------------------------------------------------------------------
+def ask_worker(spec: str, pair: tuple[str, Row]) -> Score:
+    request = pickle.dumps((spec, *pair)).hex()  # a row need not be JSON
+    try:
+        fields, problem, code = worker.own(Path(__file__)).ask([request], NO_DEADLINE)
+    except worker.WorkerError as error:
+        advice = "Without reward.workers it runs in the trainer's process"
+        raise UserError(f"reward.function {spec} fails in a worker: {error}. {advice}") from None
+    require(problem is None, problem)
+    ours = code_of(spec)
+    require(
+        all(ours.get(path, theirs) == theirs for path, theirs in code.items()),
+        f"reward.function {spec}: its code was edited after the run began, and a worker has read "
+        "the edit. Start the run again, and it goes on from its newest checkpoint",
+    )
+    return Score(**fields)
+
+
+def grade_in_worker(request: str) -> tuple[Any, str | None, dict[str, str]]:
+    spec, reply, row = pickle.loads(bytes.fromhex(request))
+    try:
+        return vars(grade_one(spec, load_function(spec), reply, row)), None, code_of(spec)
+    except UserError as error:
+        return None, str(error), {}
+
+
+def code_of(spec: str) -> dict[str, str]:
+    """Hashes of the function's file, and of the siblings that this process has read for it."""
+    return load_file(file_of(spec)).__loader__.folder.hashes
+
+
+# --- Loading --------------------------------------------------------------------------------------
+def function_named(spec: str, passed: Grader | None) -> Grader:
+    if not spec.startswith(IN_MEMORY):
+        return load_function(spec)
+    if passed is None:
+        name = spec.rpartition(":")[2]
+        raise UserError(f"pass the grader {name} to train() again, or set reward.function")
+    return passed
+
+
+def file_of(spec: str) -> Path:
+    return Path(spec.rpartition(":")[0]).expanduser().resolve()
+
+
+@cache  # terms from one file share it
+def load_file(path: Path) -> Any:
+    return imports.import_file(path)
+
+
+@cache  # for one run: an edit takes effect in the next, and never in the middle of one
+def load_function(spec: str, key: str = "reward.function", kind: str = "function") -> Grader:
+    file, _, name = spec.rpartition(":")
+    path = file_of(spec)
+    require(path.is_file(), f"{key}: there is no file {file}")
+    try:
+        module = load_file(path)
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{key}: {file} {describe(error, path)} on import") from error
+    function: Any = getattr(module, name, None)
+    require(callable(function), f"{key}: {file} has no {kind} named {name}")
+    return function
+
+
+def forget_files() -> None:
+    load_function.cache_clear()
+    load_file.cache_clear()
+    worker.dismiss(Path(__file__))
+    imports.forget_files()
+
+
+if __name__ == "__main__":
+    worker.serve(grade_in_worker)
