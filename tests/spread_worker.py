@@ -28,6 +28,8 @@ def check_loading(path, dtype):
     assert all(spread.is_hollow(p) and len(p.rows) <= -(-len(p) // 3) for p in matrices)
     assert loading.fingerprint(shared.lm, TOKENIZER) == loading.fingerprint(whole.lm, TOKENIZER)
     assert fast_paths.choose_attention(shared, "auto") == fast_paths.choose_attention(whole, "auto")
+    for policy in shared, whole:  # as the start-up comparison has them
+        policy.requires_grad_(False)
     found, expected = (fast_paths.probe(policy, policy.kernel, dtype) for policy in (shared, whole))
     torch.testing.assert_close(found, expected)
 

@@ -70,6 +70,15 @@ def after_one_step(run, kind):
     return {name: torch.cat(pieces) for name, pieces in found.items()}
 
 
+def orthogonalised(x):
+    """Muon's five Newton-Schulz steps, in fp64."""
+    x = x.double() / x.norm()
+    for _ in range(5):
+        gram = x @ x.T
+        x = 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
+    return x.float()
+
+
 def test_muon(base, warm_model, tmp_path):
     runs = forked_runs("Muon", base, tmp_path, "one:", SHARDS)
     first, expected = load_file(warm_model / "model.safetensors"), runs["one"]
@@ -78,11 +87,11 @@ def test_muon(base, warm_model, tmp_path):
         assert set(momenta) == {name for name in first if name.endswith("proj.weight")}
         for name, momentum in after_one_step(expected, "momentum_buffer").items():
             assert_close_in_norm(momenta[name], momentum, 1e-4)
-            changes = (w[name] - first[name] for w in (weights, after_one_step(expected, "weight")))
-            assert_close_in_norm(*changes, 0.1)  # Muon orthogonalises in bf16
+            step = 2.5e-4 * 0.2 * max(momentum.shape) ** 0.5 * orthogonalised(momentum)
+            change = first[name] * (1 - 2.5e-4 * 0.2) - weights[name]
+            assert_close_in_norm(change, step, 0.25)  # in bf16, one process too is up to 17% off
         assert_same_gradients(run, expected)
-        # Both optimizers follow the warm-up, whose first step has a quarter of the rate.
-        assert 0.1 < (weights[name] - first[name]).square().mean().sqrt() / 2.5e-4 < 0.3
+        # AdamW too follows the warm-up, whose first step has a quarter of the rate.
         moved = (weights["model.norm.weight"] - first["model.norm.weight"]).abs()
         assert 0.7 < moved.median() / 2.5e-4 < 1.3
 
@@ -105,7 +114,7 @@ def test_prompts_that_follow_results(base, tmp_path):
     layouts = f"one:,lag:{lag}", f"two:,apart:{apart},lag-apart:{lag} {apart}"
     settings = cli.load_config(base).data
     for name, run in forked_runs("Prompts that follow results", base, tmp_path, *layouts).items():
-        accuracies, levels = [step["reward/accuracy"] for step in metrics_of(run)], set()
+        accuracies, levels = [step["reward/accuracy"] for step in metrics_of(run)[1:]], set()
         assert read_marker(run / "checkpoints/step-4")["state"] == {"solved": sum(accuracies)}
         for line in read_jsonl(run / "samples.jsonl"):
             step, index = line["step"], line["group"]
@@ -121,7 +130,7 @@ def test_an_advantage_from_each_tokens_entropy(base, tmp_path):
     runs = forked_runs(title, base, tmp_path, "one:", "two:,zero3:parallel.shard=full")
     plain = run_training(*base, *JOB, "steps=4", f"out={tmp_path / 'plain'}")
     # The first step has the same replies, and a ratio of 1: its loss is minus the mean advantage.
-    assert metrics_of(runs["one"])[0]["loss"] < metrics_of(plain)[0]["loss"] - 0.01
+    assert metrics_of(runs["one"])[1]["loss"] < metrics_of(plain)[1]["loss"] - 0.01
     assert not torch.equal(weights_of(runs["one"] / "final"), weights_of(plain / "final"))
     for run in runs.values():
         assert_same_gradients(run, runs["one"])

@@ -299,8 +299,8 @@ def test_memory_is_linear_in_the_prompts_length(prompts, static):
 UNDER_A_CAP = """
 import pathlib, random, resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, (4 * 10**9, 4 * 10**9))
-import torch, model, rollout
-from harness import tiny
+import torch, decode
+from harness import loading, tiny
 from support import cli
 
 config = cli.load_config(["tiny", "tiny.warmup_steps=0", "rollout.static=" + sys.argv[1]])
