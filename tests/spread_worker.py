@@ -9,7 +9,6 @@ from helpers import CPU, TOKENIZER, LiveTensors
 
 import distributed
 import lora
-import model
 from config import Config, UserError
 from harness import checkpoint, fast_paths, loading
 from parallel import spread
@@ -41,7 +40,7 @@ def check_nothing_is_whole(path, run):
     with pytest.MonkeyPatch.context() as patch:
         read = []
         patch.setattr(spread, "keep_rows", lambda lm, *_: read.extend(lm.parameters()))
-        loading.load_weights(model.AutoModelForCausalLM, source, torch.float32, CPU)
+        loading.load_weights(loading.AutoModelForCausalLM, source, torch.float32, CPU)
     assert sum(distributed.local_rows(p)[0].nbytes for p in read) < 0.36 * size
 
     policy = loading.load_policy(source, CPU, torch.float32, torch.float32, in_shares=True)

@@ -43,6 +43,7 @@ from harness.metrics import sample_records, summarize
 from model import Policy
 from reading import calls, columns
 from reading.calls import Call
+from reading.chat import OPEN_THOUGHT, templated
 from reading.readers import Record
 from reward import Score
 from rollout import Sampler, Sampling
@@ -639,9 +640,9 @@ def test_published_templates(name):
     function = {"name": "add", "arguments": {"a": 2, "b": 3}}
     called = {"role": "assistant", "content": "", "tool_calls": [{"function": function}]}
     chat = [{"role": "user", "content": ROW["question"]}, called, result]
-    whole = chat.templated(tokenizer, chat, markup.with_tools.template_args)
+    whole = templated(tokenizer, chat, markup.with_tools.template_args)
     assert whole.endswith(between)
-    turn = whole.removesuffix(between).removeprefix(chat.OPEN_THOUGHT.sub("", prompt))
+    turn = whole.removesuffix(between).removeprefix(OPEN_THOUGHT.sub("", prompt))
     turn = "</think>" * prompt.rstrip().endswith("<think>") + turn
     assert markup.calls(turn, ROW, prompt) == [Call("add", {"a": 2, "b": 3})]
 

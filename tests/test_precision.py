@@ -187,7 +187,7 @@ def test_a_frozen_network_is_never_whole_in_fp32(tmp_path, monkeypatch):
                 return result
 
         with Watch():
-            loading.load_weights(model.AutoModelForCausalLM, source, stored)
+            loading.load_weights(loading.AutoModelForCausalLM, source, stored)
         return sum(sizes) / lm.num_parameters()
 
     assert widened(BF16) < 0.1 < 1 <= widened(torch.float32)

@@ -319,5 +319,5 @@ def test_the_new_task_in_the_docs_trains(warm_model, tmp_path, monkeypatch):
     sample = read_jsonl(run / "samples.jsonl")[0]
     row, config = sample["row"], RewardConfig(function=train[-1].partition("=")[2])
     assert sample["prompt"].count(row["question"]) == 1
-    assert tasks.grade(f"<answer>{row['answer']}</answer>", row, config).correct
-    assert not tasks.grade(f"<answer>{row['answer']} 0</answer>", row, config).correct
+    assert grade_all([(f"<answer>{row['answer']}</answer>", row)], config)[0].correct
+    assert not grade_all([(f"<answer>{row['answer']} 0</answer>", row)], config)[0].correct
