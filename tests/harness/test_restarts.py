@@ -22,7 +22,6 @@ from helpers import (
 from safetensors.torch import load_file, save_file
 
 import episodes
-import evaluate
 from config import UserError
 from distributed import Interrupted
 from harness import checkpoint, log
@@ -45,18 +44,18 @@ def during_step(number, monkeypatch, happen):
 
 @pytest.mark.parametrize("every", [2, 5], ids=["due", "not due"])
 def test_a_stop_in_an_evaluation_loses_no_step(every, job, tmp_path, monkeypatch):
-    job, play_all = [*job, "eval.every=2", f"save.every={every}"], evaluate.play_all
+    job, generate = [*job, "eval.every=2", f"save.every={every}"], episodes.Actor.generate
     whole, run = run_training(*job, f"out={tmp_path / 'whole'}"), tmp_path / "run"
 
-    def stopped(*args, **options):
-        if (run / "eval/step-0.jsonl").exists():
+    def stopped(actor, rows, step, *rest):
+        if step == 0 and (run / "eval/step-0.jsonl").exists():  # evaluations draw as step 0
             assert checkpoint.complete_steps(run) == [2] * (every == 2)  # SIGKILL may follow
             signal.raise_signal(signal.SIGTERM)
             pytest.fail("the evaluation went on")
-        return play_all(*args, **options)
+        return generate(actor, rows, step, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(evaluate, "play_all", stopped)
+        patch.setattr(episodes.Actor, "generate", stopped)
         run_training(*job)
     assert checkpoint.complete_steps(run) == [2]
     assert_identical(run_training(*job), whole)
