@@ -119,7 +119,7 @@ def test_prompts_that_follow_results(base, tmp_path):
         for line in read_jsonl(run / "samples.jsonl"):
             step, index = line["step"], line["group"]
             known = accuracies[: max(0, step - 1 - ("lag" in name))]
-            levels.add(level := min(3, int(4 * sum(known))))
+            levels.add(level := min(3, int(16 * sum(known))))
             rows = [data.training_puzzle(settings, 0, 4 * step + n, index) for n in range(4)]
             assert line["row"] == sorted(rows, key=lambda row: row["target"])[level]
         assert len(levels) > 1
