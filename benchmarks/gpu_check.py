@@ -32,9 +32,8 @@ import distributed
 LIBRARIES = ["torch", "transformers", "flash-attn", "vllm", "trl"]
 ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "PYTHONUNBUFFERED": "1"}
 ENVIRONMENT |= {"PYTHONIOENCODING": "utf-8", "FLATZERO_GPU_TESTS_ON_CPU": "1"}
-CHOICES = re.compile(
-    r"(attention|training|sampler) |warning: "
-)  # a fallback is no failure, but must show
+# A fallback is no failure, but must show.
+CHOICES = re.compile(r"(attention|training|sampler) |warning: ")
 TINY_JOB = ["steps=3", "eval.size=20", "tiny.warmup_steps=50", "model.dtype=bf16"]
 TINY_BENCHMARK = ["--model=random-tiny", "--prompts=2", "--samples=4", "--tokens=20"]
 

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import shutil
 import socket
 import subprocess
 import sys
@@ -25,6 +26,7 @@ from harness import startup, tiny
 from harness.checkpoint import LOCK
 from model import Policy
 from support.console import Clock
+from support.imports import PACKAGES
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
@@ -281,6 +283,13 @@ def assert_identical(found, expected):
     assert metrics_of(found) == metrics_of(expected)  # the KL too: the reference is the first model
     assert read_jsonl(found / "samples.jsonl") == read_jsonl(expected / "samples.jsonl")
     assert names(found / "eval") == names(expected / "eval")
+
+
+def copy_project(folder, *extras):
+    """Its source and recipes, and any other folders or files that are named."""
+    folder.mkdir(exist_ok=True)
+    for path in [*ROOT.glob("*.py"), *(ROOT / name for name in ("configs", *PACKAGES, *extras))]:
+        (shutil.copytree if path.is_dir() else shutil.copy)(path, folder / path.name)
 
 
 def names(folder):

@@ -2,12 +2,11 @@ import copy
 import itertools
 import json
 import re
-import shutil
 from collections import Counter
 from fractions import Fraction
 
 import pytest
-from helpers import ROOT, TOKENIZER, byte_tokenizer, python, read_jsonl, write_jsonl
+from helpers import ROOT, TOKENIZER, byte_tokenizer, copy_project, python, read_jsonl, write_jsonl
 from tokenizers import processors
 
 import data
@@ -17,7 +16,6 @@ from data import is_held_out
 from reading import readers
 from reward import OPERATIONS, grade_countdown
 from support import cli
-from support.imports import PACKAGES
 from tasks import countdown_row
 
 
@@ -341,11 +339,10 @@ def test_questions_that_lose_the_instruction_to_box_are_announced(
 
 def test_the_built_in_task_in_the_docs_needs_one_entry_in_one_file(warm_model, tmp_path):
     entry = re.findall(r"```python\n(.*?)```", (ROOT / "docs/step.md").read_text("utf-8"), re.S)[-1]
-    for name in ("configs", *PACKAGES):
-        shutil.copytree(ROOT / name, tmp_path / name)
-    for path in ROOT.glob("*.py"):
-        source = path.read_text("utf-8").replace("\nTASKS = {\n", "\nTASKS = {\n" + entry)
-        (tmp_path / path.name).write_text(source, "utf-8")
+    copy_project(tmp_path)
+    source = (ROOT / "tasks.py").read_text("utf-8")
+    source = source.replace("\nTASKS = {\n", "\nTASKS = {\n" + entry)
+    (tmp_path / "tasks.py").write_text(source, "utf-8")
     job = ["countdown", "data.task=reverse", f"model.path={warm_model}", "steps=1", "out=run"]
     small = ["rollout.prompts=2", "rollout.max_tokens=4", "eval.size=3"]
     result = python("train.py", *job, *small, cwd=tmp_path, PYTHONPATH="")

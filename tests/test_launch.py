@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import ROOT, command, metrics_of, read_jsonl
+from helpers import command, copy_project, metrics_of, read_jsonl
 
 from support import cli
 from support.imports import PACKAGES
@@ -35,10 +35,7 @@ def script(request, tmp_path):
     if shell[0] is None or (request.param == "sh" and sys.platform == "win32"):
         pytest.skip("this shell is not here")
     home = tmp_path / "my code"
-    for folder in ("configs", "scripts", *PACKAGES):
-        shutil.copytree(ROOT / folder, home / folder)
-    for path in ROOT.glob("*.py"):
-        shutil.copy(path, home)
+    copy_project(home, "scripts")
     return [*shell, home / f"scripts/train_tiny_zero.{request.param}", *options]
 
 
@@ -91,10 +88,7 @@ def grade(reply, row):
 @pytest.mark.parametrize("how", ["wheel", "editable"])
 def test_an_install_runs_beside_a_users_own_modules(how, tmp_path):
     source, home = tmp_path / "source", tmp_path / "home"
-    for name in ("configs", *PACKAGES):
-        shutil.copytree(ROOT / name, source / name)
-    for path in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / "LICENSE"]:
-        shutil.copy(path, source)
+    copy_project(source, "pyproject.toml", "README.md", "LICENSE")
     # An environment of its own, which borrows this one's libraries but not its flatzero.
     venv.create(tmp_path / "env")
     own = Path(sysconfig.get_path("purelib", "venv", {"base": tmp_path / "env"}))

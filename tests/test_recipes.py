@@ -1,7 +1,6 @@
 """The recipes of docs/step.md, each applied to a copy of the project."""
 
 import re
-import shutil
 import sys
 
 import pytest
@@ -12,6 +11,7 @@ from helpers import (
     assert_close_in_norm,
     assert_identical,
     assert_same_gradients,
+    copy_project,
     metrics_of,
     python,
     read_jsonl,
@@ -23,7 +23,6 @@ from safetensors.torch import load_file
 import data
 from harness.records import read_marker
 from support import cli
-from support.imports import PACKAGES
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="no torchrun")]
 JOB = ["algo.entropy_coef=0", "reward.format=0.1", "eval.every=2", "save.every=1", "save.keep=9"]
@@ -32,10 +31,7 @@ SHARDS = "two:,zero1:parallel.shard=optimizer,zero3:parallel.shard=full"
 
 
 def fork(title, folder):
-    for name in ("configs", *PACKAGES):
-        shutil.copytree(ROOT / name, folder / name)
-    for path in ROOT.glob("*.py"):
-        shutil.copy(path, folder)
+    copy_project(folder)
     recipe = (ROOT / "docs/step.md").read_text("utf-8").split(f"### {title}\n")[1]
     diff = re.search(r"```diff\n(.*?)```", recipe, re.S)[1]
     for hunk in diff.split("--- ")[1:]:
