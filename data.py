@@ -339,9 +339,7 @@ def shuffled(count: int, seed: int) -> np.ndarray:
     return np.random.RandomState(seed % 2**32).permutation(count).astype(np.int32)
 
 
-def load_rows(
-    config: Config, fits: Fits, notify: Notify, passed: list[Record] | None = None
-) -> Data:
+def load_rows(config: Config, fits: Fits, notify: Notify, passed: list[Record] | None) -> Data:
     """`fits` says whether a prompt is short enough. Which rows are held out does not rest on it.
 
     `passed` are the rows that `train` was given, for which data.train has a name.

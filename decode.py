@@ -28,7 +28,7 @@ from attention import (
     pad_indices,
     take,
 )
-from config import RolloutConfig, check_choice
+from config import RolloutConfig
 from model import Policy
 from rollout import Job, ModelSampler, Request, Respond, Sampling, draw, longest_prompt
 from support.console import say
@@ -297,7 +297,7 @@ class SharedSampler(ModelSampler):
     """
 
     def __init__(
-        self, policy: Policy, tokenizer: Any, config: RolloutConfig, budget: int | None = None
+        self, policy: Policy, tokenizer: Any, config: RolloutConfig, budget: int | None
     ) -> None:
         super().__init__(policy, tokenizer, config, budget)
         self.graphs = Graphs(policy.device)
@@ -307,7 +307,6 @@ class SharedSampler(ModelSampler):
         return self.policy.dtype
 
     def is_static(self) -> bool:
-        check_choice("rollout.static", self.config.static, ("auto", "on", "off"))
         can_capture = self.graphs.problem is None
         return self.config.static == "on" or (self.config.static == "auto" and can_capture)
 

@@ -212,7 +212,7 @@ def measure_head(lm: Any) -> Head | None:
 class Critic(Network):
     """PPO's critic: a language model's body with a scalar head."""
 
-    def __init__(self, body: Any, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, body: Any, dtype: torch.dtype) -> None:
         super().__init__(body, dtype)
         with torch.no_grad():
             width = self.reply_states([([0], [0])]).shape[-1]

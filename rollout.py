@@ -272,7 +272,7 @@ class ModelSampler(Sampler):
     """Decodes on the transformers model: on the policy's own tensors, unless they are sharded."""
 
     def __init__(
-        self, policy: Policy, tokenizer: Any, config: RolloutConfig, budget: int | None = None
+        self, policy: Policy, tokenizer: Any, config: RolloutConfig, budget: int | None
     ) -> None:
         """`budget` is the most tokens in a pass over prompts."""
         super().__init__(policy, tokenizer, config)

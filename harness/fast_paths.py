@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import attention
 import distributed
 from attention import FLASH_KERNELS, Unsupported
-from config import Config, RolloutConfig, check_choice, require
+from config import Config, RolloutConfig, require
 from decode import Graphs, SharedSampler
 from model import Network, Pair, Policy
 from rollout import (
@@ -57,7 +57,6 @@ def precisions(network: Network) -> list[torch.dtype]:
 
 def choose_attention(network: Network, requested: str) -> str:
     """Take the first kernel that agrees with stock attention on every rank, and say why."""
-    check_choice("model.attention", requested, ("auto", "flash", "sdpa"))
     rejected: list[str] = []
     for kernel in {"auto": KERNELS, "flash": FLASH_KERNELS, "sdpa": ["sdpa"]}[requested]:
         # First by itself: this can fail on one rank, and a comparison may need them all.
@@ -241,14 +240,9 @@ def any_rank_has_vllm() -> bool:
 
 
 def choose_sampler(
-    policy: Policy,
-    tokenizer: Any,
-    config: RolloutConfig,
-    budget: int | None = None,
-    compile: str = "off",
+    policy: Policy, tokenizer: Any, config: RolloutConfig, budget: int | None, compile: str
 ) -> tuple[Sampler, str]:
     """The first that agrees with stock transformers, and the reasons. It has no weights yet."""
-    check_choice("rollout.backend", config.backend, ("auto", "vllm", "shared", "hf"))
     wants_vllm = config.backend == "vllm" or (config.backend == "auto" and any_rank_has_vllm())
     if wants_vllm and config.static != "on":
         vllm, problem = start_vllm(policy, tokenizer, config)

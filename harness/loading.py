@@ -181,10 +181,7 @@ def load_tokenizer(source: Source) -> Any:
 
 
 def load_weights(
-    kind: Any,
-    source: Source,
-    stored: torch.dtype = torch.float32,
-    share_on: torch.device | None = None,
+    kind: Any, source: Source, stored: torch.dtype, share_on: torch.device | None = None
 ) -> Any:
     """In fp32, but with the matrices in `stored`. No wider copy of them all is ever held.
 

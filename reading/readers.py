@@ -284,7 +284,7 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_csv(
-    text: str, known: Collection[str], delimiters: str, notify: Notify = print
+    text: str, known: Collection[str], delimiters: str, notify: Notify
 ) -> Iterator[Record]:
     csv.field_size_limit(MAX_ROW_SIZE)
     lines = text.split("\n")

@@ -25,7 +25,9 @@ def questions(numbers):
 
 def load(*args, fits=lambda row: True):
     notices = []
-    return data.load_rows(cli.load_config(["countdown", *args]), fits, notices.append), notices
+    return data.load_rows(
+        cli.load_config(["countdown", *args]), fits, notices.append, None
+    ), notices
 
 
 def drawn(dataset, steps, indices):

@@ -196,7 +196,7 @@ def test_folders_from_save_to_disk(tmp_path):
 def checked(records, tmp_path, *args):
     path = write_jsonl(tmp_path / "a.jsonl", records)
     config = cli.load_config(["custom", f"data.train={path}", *args])
-    preflight.check_rewards(config, data.load_rows(config, lambda row: True, print))
+    preflight.check_rewards(config, data.load_rows(config, lambda row: True, print, None))
 
 
 def asking(instruction, count=3):
@@ -253,5 +253,5 @@ def test_a_forgotten_training_file_is_not_replaced_by_puzzles(job, tmp_path, cap
     with pytest.raises(UserError, match=r"generated countdown puzzles, but data\.eval holds math"):
         run_training("custom", *where, f"data.eval={path}")
     config = cli.load_config(["custom", f"data.eval={path}", "data.transfer=true"])
-    preflight.check_transfer(config.data, data.load_rows(config, lambda row: True, print))
+    preflight.check_transfer(config.data, data.load_rows(config, lambda row: True, print, None))
     assert "warning: without data.train" in capsys.readouterr().out

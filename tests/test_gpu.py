@@ -39,13 +39,13 @@ def with_the_kernels_of_a_run():
 
 def static_sampler(policy, **settings):
     config = RolloutConfig(backend="shared", static="on", max_batch=20, **settings)
-    sampler, choice = fast_paths.choose_sampler(policy, TOKENIZER, config)
+    sampler, choice = fast_paths.choose_sampler(policy, TOKENIZER, config, None, "off")
     assert ("as CUDA graphs" in choice) == (DEVICE.type == "cuda"), sampler.graphs.problem
     return sampler
 
 
 def not_static(sampler):
-    return SharedSampler(sampler.policy, TOKENIZER, replace(sampler.config, static="off"))
+    return SharedSampler(sampler.policy, TOKENIZER, replace(sampler.config, static="off"), None)
 
 
 @pytest.mark.parametrize("kernel", fast_paths.KERNELS)
@@ -96,7 +96,9 @@ def test_a_step_that_waits_for_the_device_is_not_captured():
     policy = Policy(random_lm().to(DEVICE))
     policy.use("sdpa")
     policy.layers()[0].register_forward_pre_hook(lambda _, args: args[0].sum().item() and None)
-    sampler, _ = fast_paths.choose_sampler(policy, TOKENIZER, RolloutConfig("shared", max_tokens=9))
+    sampler, _ = fast_paths.choose_sampler(
+        policy, TOKENIZER, RolloutConfig("shared", max_tokens=9), None, "off"
+    )
     assert ("waits" if DEVICE.type == "cuda" else "need a CUDA GPU") in sampler.graphs.problem
     assert not sampler.is_static()
     assert logprob_gap(sampler) < 1e-4
@@ -122,7 +124,7 @@ def test_compiled_passes_and_steps_agree_with_eager_ones_at_any_length(name, set
     fast_paths.choose_attention(policy, "auto")
     loading.prepare_for_training(policy, cli.load_config(["model.compile=on", *settings]))
     config = RolloutConfig(backend="shared", static="on", max_batch=20, max_tokens=40)
-    sampler, choice = fast_paths.choose_sampler(policy, TOKENIZER, config, compile="on")
+    sampler, choice = fast_paths.choose_sampler(policy, TOKENIZER, config, None, "on")
     assert policy.is_compiled and choice.endswith("; compiled")
     for parameter in policy.trainable():
         parameter.data += 0.01 * torch.randn_like(parameter)

@@ -44,7 +44,7 @@ PAIRS = uneven_pairs()
 def choose(policy, static="off"):
     reasons = fast_paths.choose_attention(policy, "auto")
     config = RolloutConfig(max_tokens=24, static=static)
-    sampler, more = fast_paths.choose_sampler(policy, TOKENIZER, config)
+    sampler, more = fast_paths.choose_sampler(policy, TOKENIZER, config, None, "off")
     return sampler, f"{reasons} {more}"
 
 
@@ -124,7 +124,7 @@ class Engine(rollout.VllmSampler):
         pass
 
     def write(self, groups, sampling):
-        UncachedSampler(self.policy, TOKENIZER, self.config).write(groups, sampling)
+        UncachedSampler(self.policy, TOKENIZER, self.config, None).write(groups, sampling)
 
 
 @pytest.mark.parametrize("biases", BIASES)
@@ -148,7 +148,7 @@ def test_logits_are_not_rounded_in_trainer_or_sampler(kind, is_understood):
     fast_paths.choose_attention(policy, "sdpa")
     policy.head = policy.head if is_understood else None
     shifted = policy(PAIRS)[0]
-    assert logprob_gap(kind(policy, TOKENIZER, RolloutConfig(max_tokens=8))) < 0.02
+    assert logprob_gap(kind(policy, TOKENIZER, RolloutConfig(max_tokens=8), None)) < 0.02
     lm.lm_head.bias = None
     torch.testing.assert_close(shifted, policy(PAIRS)[0], atol=1e-4, rtol=0)
 
@@ -226,7 +226,7 @@ def test_the_samplers_copy_is_gone_before_the_update():
     policy = Policy(random_lm(), BF16)
     policy.use("sdpa")
     model.recompute(policy.layers())  # which makes cycles
-    sampler = SharedSampler(policy, TOKENIZER, RolloutConfig(max_tokens=3, static="on"))
+    sampler = SharedSampler(policy, TOKENIZER, RolloutConfig(max_tokens=3, static="on"), None)
     gc.disable()
     try:
         with LiveTensors() as watch:

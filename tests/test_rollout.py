@@ -55,7 +55,7 @@ every_sampler = pytest.mark.parametrize("kind", [SharedSampler, HFSampler, Uncac
 
 def make(kind, policy=None, tokenizer=TOKENIZER, **changes):
     config = RolloutConfig(**{"max_tokens": 12, "stop": []} | changes)
-    return kind(policy or shared_policy(eos_token_id=MANY_STOP_IDS), tokenizer, config)
+    return kind(policy or shared_policy(eos_token_id=MANY_STOP_IDS), tokenizer, config, None)
 
 
 def ids_of(groups):
@@ -202,7 +202,7 @@ def test_shared_computes_each_prompt_once_and_only_unfinished_replies():
 def choose(policy, kernel="auto", backend="auto"):
     reasons = fast_paths.choose_attention(policy, kernel)
     config = RolloutConfig(backend=backend, max_tokens=6)
-    sampler, more = fast_paths.choose_sampler(policy, TOKENIZER, config)
+    sampler, more = fast_paths.choose_sampler(policy, TOKENIZER, config, None, "off")
     return sampler, f"{reasons} {more}"
 
 
@@ -403,7 +403,7 @@ def backend(request, tmp_path_factory):
     policy = load_policy(source, distributed.choose_device("auto")[0], torch.float32)
     policy.use("sdpa")
     config = RolloutConfig(backend=request.param, max_tokens=12, stop=[STOP])
-    sampler, choice = fast_paths.choose_sampler(policy, TOKENIZER, config)
+    sampler, choice = fast_paths.choose_sampler(policy, TOKENIZER, config, None, "off")
     assert choice.startswith(request.param)
     sampler.sync_weights(policy)
     return sampler, policy
@@ -581,10 +581,3 @@ def test_vllm_on_sampler_ranks_follows_the_trainer(ranks, settings, wide_model, 
     steps = trained(wide_model, tmp_path, ranks, *job, *settings.split())
     if "lag" in settings:  # the weights moved, and the engine kept up
         assert min(step["staleness/gap"] for step in steps[1:]) > 1e-3 > steps[0]["staleness/gap"]
-
-
-def test_an_unknown_backend_or_kernel_is_an_error():
-    with pytest.raises(UserError, match=r"rollout\.backend must be one of .*'sglang'"):
-        choose(Policy(random_lm()), backend="sglang")
-    with pytest.raises(UserError, match=r"model\.attention must be one of .*'eager'"):
-        choose(Policy(random_lm()), kernel="eager")

@@ -38,7 +38,7 @@ STOP_IDS = [2, 3, 4]
 
 def sampler_for(policy, static="on", **changes):
     settings = {"max_tokens": 40, "stop": ["0 4", "+"], "max_batch": 20, "static": static}
-    return SharedSampler(policy, TOKENIZER, RolloutConfig(**settings | changes))
+    return SharedSampler(policy, TOKENIZER, RolloutConfig(**settings | changes), None)
 
 
 def replies_of(sampler, temperature=1.0, samples=7, **limits):
@@ -158,7 +158,7 @@ def test_steps_repeat_their_operations_and_buffers_and_read_nothing_back(
 def choose(policy, static="auto"):
     fast_paths.choose_attention(policy, "auto")
     return fast_paths.choose_sampler(
-        policy, TOKENIZER, RolloutConfig(backend="shared", static=static)
+        policy, TOKENIZER, RolloutConfig(backend="shared", static=static), None, "off"
     )
 
 

@@ -195,7 +195,7 @@ def test_what_rl_holds_out_is_held_out_and_posed_alike(layout, overlay, tmp_path
     posed = []
     for args in ([], [overlay]):
         config = cli.load_config(["custom", *args, f"data.train={path}"])
-        rows = data.load_rows(config, lambda row: True, print).held_out
+        rows = data.load_rows(config, lambda row: True, print, None).held_out
         posed.append({(row["task"], data.question(config.data, row)) for row in rows})
     assert len(posed[0]) > 5
     assert posed[0] <= posed[1]
@@ -285,7 +285,9 @@ def test_a_reply_follows_its_prompt_as_the_template_has_it(template, reply, whol
 @pytest.mark.parametrize("args", [["countdown"], ["multiply"], ["tiny"]])
 def test_generated_rows_come_with_right_replies(args):
     config = cli.load_config([*args, "algo/sft"])
-    dataset = data.load_rows(replace(config, eval=EvalConfig(every=0)), lambda row: True, print)
+    dataset = data.load_rows(
+        replace(config, eval=EvalConfig(every=0)), lambda row: True, print, None
+    )
     for row in (dataset.training_row(1, index) for index in range(200)):
         assert tasks.grade(row["own_reply"], row, config.reward).correct
 

@@ -101,11 +101,16 @@ def test_the_start_up_comparison_covers_later_turns(monkeypatch):
 
     policy = shared_policy()
     assert (
-        fast_paths.choose_sampler(policy, TOKENIZER, RolloutConfig(env="guess"))[1][:6] == "shared"
+        fast_paths.choose_sampler(policy, TOKENIZER, RolloutConfig(env="guess"), None, "off")[1][:6]
+        == "shared"
     )
     monkeypatch.setattr(decode.Decoding, "read", read)
-    assert fast_paths.choose_sampler(policy, TOKENIZER, RolloutConfig())[1].startswith("shared")
-    _, reason = fast_paths.choose_sampler(policy, TOKENIZER, RolloutConfig(env="guess"))
+    assert fast_paths.choose_sampler(policy, TOKENIZER, RolloutConfig(), None, "off")[1].startswith(
+        "shared"
+    )
+    _, reason = fast_paths.choose_sampler(
+        policy, TOKENIZER, RolloutConfig(env="guess"), None, "off"
+    )
     assert reason.startswith("hf (not shared: log-probs differ")
 
 

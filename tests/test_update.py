@@ -91,7 +91,7 @@ def perturbed(module):
 
 
 def new_critic():
-    return perturbed(Critic(random_lm().model))
+    return perturbed(Critic(random_lm().model, torch.float32))
 
 
 def plain_descent(parameters, lr, **_):
@@ -380,7 +380,7 @@ def played_groups(config):
     config.rollout.env, config.rollout.max_turns = f"{ROOT}/tests/cases/turns.py:Echo", 3
     config.rollout.max_tokens, config.data.prompt = 14, "{numbers} {target}"
     sampler = SharedSampler(
-        shared_policy(eos_token_id=list(range(2, 40))), TOKENIZER, config.rollout
+        shared_policy(eos_token_id=list(range(2, 40))), TOKENIZER, config.rollout, None
     )
     actor = actor_for(config, sampler, Markup(config, TOKENIZER))
     groups = actor.play({n: countdown_row([n, 7], 9) for n in range(4)}, 1, 3, Sampling(0.8))

@@ -31,7 +31,7 @@ def test_onednn_gives_the_plain_logprobs_and_gradient(recompute, intel, monkeypa
     linear.use_onednn(policy)
     if recompute:
         model.recompute(policy.layers())
-    SharedSampler(policy, TOKENIZER, RolloutConfig(max_tokens=2)).sample([[5]], [0], 2, 1.0)
+    SharedSampler(policy, TOKENIZER, RolloutConfig(max_tokens=2), None).sample([[5]], [0], 2, 1.0)
     monkeypatch.setattr(linear, "packed_linear", lambda *args: calls.append(1) or packed(*args))
     found = policy(uneven_pairs())[0]
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
@@ -67,7 +67,8 @@ def test_the_wide_product_fits_torchs_operator():
 @with_onednn
 @pytest.mark.parametrize("kind", [SharedSampler, HFSampler])
 def test_packed_weights_give_the_plain_replies_and_are_gone_afterwards(kind, monkeypatch):
-    sampler = kind(shared_policy("qwen2"), TOKENIZER, RolloutConfig(max_tokens=6))  # it has biases
+    policy = shared_policy("qwen2")  # it has biases
+    sampler = kind(policy, TOKENIZER, RolloutConfig(max_tokens=6), None)
     for parameter in sampler.policy.parameters():
         parameter.data += 0.02 * torch.randn_like(parameter)
     assert linear.can_pack()
