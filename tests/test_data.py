@@ -24,10 +24,8 @@ def questions(numbers):
 
 
 def load(*args, fits=lambda row: True):
-    notices = []
-    return data.load_rows(
-        cli.load_config(["countdown", *args]), fits, notices.append, None
-    ), notices
+    config, notices = cli.load_config(["countdown", *args]), []
+    return data.load_rows(config, fits, notices.append, None), notices
 
 
 def drawn(dataset, steps, indices):

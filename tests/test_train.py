@@ -395,9 +395,9 @@ def test_words_and_a_config_built_by_hand_give_the_same_run(job, tmp_path):
     [
         ("rollout", "samples", 1, "at least 2"),
         ("rollout", "prompts", 2.5, "whole number"),
-        ("rollout", "backend", "sglang", "rollout.backend must be one of"),
-        ("rollout", "static", "yes", "rollout.static must be one of"),
-        ("model", "attention", "eager", "model.attention must be one of"),
+        ("rollout", "backend", "sglang", r"rollout\.backend must be one of .*'sglang'"),
+        ("rollout", "static", "yes", r"rollout\.static must be one of .*'yes'"),
+        ("model", "attention", "eager", r"model\.attention must be one of .*'eager'"),
         ("data", "task", "chess", "data.task must be one of"),
         ("algo", "advantage", None, "needs a value"),
         ("optim", "lr", float("nan"), "finite"),

@@ -99,19 +99,15 @@ def test_the_start_up_comparison_covers_later_turns(monkeypatch):
     def read(self, rows, positions):
         return [[x[rows, :, 0] for x in layer] for layer in self.reply_cache]
 
+    def choice(**settings):
+        config = RolloutConfig(**settings)
+        return fast_paths.choose_sampler(policy, TOKENIZER, config, None, "off")[1]
+
     policy = shared_policy()
-    assert (
-        fast_paths.choose_sampler(policy, TOKENIZER, RolloutConfig(env="guess"), None, "off")[1][:6]
-        == "shared"
-    )
+    assert choice(env="guess").startswith("shared")
     monkeypatch.setattr(decode.Decoding, "read", read)
-    assert fast_paths.choose_sampler(policy, TOKENIZER, RolloutConfig(), None, "off")[1].startswith(
-        "shared"
-    )
-    _, reason = fast_paths.choose_sampler(
-        policy, TOKENIZER, RolloutConfig(env="guess"), None, "off"
-    )
-    assert reason.startswith("hf (not shared: log-probs differ")
+    assert choice().startswith("shared")
+    assert choice(env="guess").startswith("hf (not shared: log-probs differ")
 
 
 def test_a_stop_string_lies_within_one_turn():
