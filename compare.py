@@ -18,7 +18,7 @@ import re
 import statistics
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -32,18 +32,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
 import tasks
-from config import Config, UserError, require, settings
+from config import IN_MEMORY, Config, UserError, require, settings
 from harness import records
 from harness.records import Record
 from support import cli
 from support.console import say
 
-Z_95 = statistics.NormalDist().inv_cdf(0.975)
-# Settings that change a run's results by rounding at most. They split runs into groups only
-# where the runs would otherwise look like repeats.
-WITHOUT_EFFECT = ["log.", "save.", "eval.every", "parallel.", "optim.micro_batch_tokens"]
-WITHOUT_EFFECT += ["model.recompute", "rollout.max_batch", "rollout.vllm_memory", "reward.workers"]
-WITHOUT_EFFECT += ["reward.check", "code"]
+FALSE_VERDICTS = 0.05  # the chance of any in a whole table, if no group differs from the first
+# These split runs into groups only where the runs would otherwise look like repeats.
+TIE_BREAKERS = {key for key, spec in cli.SPECS.items() if not spec.metadata["has_effect"]}
+TIE_BREAKERS |= {"code", "own_code", "data.train_on_eval"}
 OF_SAMPLED_REPLIES = ["eval.samples", "eval.temperature", "eval.top_p", "eval.top_k"]
 AXES = {"step": "Step", "tokens": "Reply tokens", "seconds": "Seconds of training"}
 
@@ -79,20 +77,21 @@ class Group:
 
 # --- The interval ---------------------------------------------------------------------------------
 @cache
-def t_95(freedom: int) -> float:
-    """Student's quantile. With t = sqrt(freedom) tan(a), a has the density cos(a)^(freedom - 1)."""
+def t_quantile(freedom: int, miss: float) -> float:
+    """Student's. With t = sqrt(freedom) tan(a), a has the density cos(a)^(freedom - 1)."""
     angles = np.linspace(0, math.pi / 2, 100_001)
     mass = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(0.95, mass / mass[-1], angles[1:]))
+    return math.sqrt(freedom) * math.tan(np.interp(1 - miss, mass / mass[-1], angles[1:]))
 
 
-def squared_margin(means: np.ndarray) -> float:
-    """The square of half the 95% t interval for the mean of `means`."""
-    return t_95(len(means) - 1) ** 2 * means.var(ddof=1) / len(means) if len(means) > 1 else 0.0
+def squared_margin(means: np.ndarray, miss: float) -> float:
+    """The square of half the t interval for the mean of `means`, which misses with that chance."""
+    count = len(means)
+    return t_quantile(count - 1, miss) ** 2 * means.var(ddof=1) / count if count > 1 else 0.0
 
 
-def paired_margin(differences: np.ndarray) -> float:
-    """Half the 95% interval for the mean of (seeds, problems), if both were drawn anew.
+def paired_margin(differences: np.ndarray, miss: float) -> float:
+    """Half the interval for the mean of (seeds, problems), if both were drawn anew.
 
     The seeds' means and the problems' means each hold the noise of single replies, which must
     count once. A few seeds can also agree by chance, more closely than that noise allows.
@@ -100,22 +99,24 @@ def paired_margin(differences: np.ndarray) -> float:
     seeds, problems = differences.shape
     by_seed, by_problem = differences.mean(axis=1), differences.mean(axis=0)
     if problems == 1:
-        return math.sqrt(squared_margin(by_seed))
+        return math.sqrt(squared_margin(by_seed, miss))
     residuals = differences - by_seed[:, None] - by_problem + differences.mean()
     noise = (residuals**2).sum() / ((seeds - 1) * (problems - 1)) / differences.size
-    of_seeds = max(squared_margin(by_seed), Z_95**2 * noise)
-    of_problems = max(squared_margin(by_problem) - t_95(problems - 1) ** 2 * noise, 0)
+    z, t = statistics.NormalDist().inv_cdf(1 - miss / 2), t_quantile(problems - 1, miss)
+    of_seeds = max(squared_margin(by_seed, miss), z**2 * noise)
+    of_problems = max(squared_margin(by_problem, miss) - t**2 * noise, 0)
     return math.sqrt(of_seeds + of_problems)
 
 
-def unpaired_margin(first: np.ndarray, second: np.ndarray) -> float:
+def unpaired_margin(first: np.ndarray, second: np.ndarray, miss: float) -> float:
     """As `paired_margin`, for groups with different seeds. Adding three margins errs wide."""
     parts = first.mean(axis=1), second.mean(axis=1), second.mean(axis=0) - first.mean(axis=0)
-    return math.sqrt(sum(map(squared_margin, parts)))
+    return math.sqrt(sum(squared_margin(part, miss) for part in parts))
 
 
-def difference(first: dict[int, Scores], second: dict[int, Scores]) -> Record | None:
+def difference(first: dict[int, Scores], second: dict[int, Scores], groups: int) -> Record | None:
     """Second minus first (scores by seed), on the problems that all runs share. None if none."""
+    miss = FALSE_VERDICTS / (groups - 1)  # Bonferroni's: each group but the first gets a verdict
     everyone = [*first.values(), *second.values()]
     problems = [problem for problem in everyone[0] if all(problem in own for own in everyone)]
     if not problems:
@@ -129,7 +130,7 @@ def difference(first: dict[int, Scores], second: dict[int, Scores]) -> Record | 
     mean = float(b.mean() - a.mean())
     found: Record = {"mean": mean, "low": None, "high": None, "problems": len(problems)}
     if min(len(a), len(b)) > 1:
-        margin = paired_margin(b - a) if is_paired else unpaired_margin(a, b)
+        margin = paired_margin(b - a, miss) if is_paired else unpaired_margin(a, b, miss)
         found |= {"low": max(mean - margin, -1.0), "high": min(mean + margin, 1.0)}
     return found | {"paired_seeds": shared if is_paired else []}
 
@@ -177,8 +178,15 @@ def read_run(folder: Path, options: Options) -> Run:
     if options.replies == "greedy":
         left_out.update(OF_SAMPLED_REPLIES)
     config.eval.temperature = config.eval.temperature or config.rollout.temperature
+    starts, digest = records.read_lines(folder / records.PROVENANCE), ""
+    if cli.has_digest(config.reward.function):  # which differs with any state that a grader keeps
+        _, digest, function = str(config.reward.function).split(":", 2)
+        config.reward.function = f"{IN_MEMORY}:{function}"
     own = {key: value for key, _, value in settings(config) if key not in left_out}
-    return Run(folder, config, own, curve, records.read_lines(folder / records.PROVENANCE))
+    own["code"] = "+".join(distinct(str(line.get("source")) for line in starts))
+    hashes = (line.get("own_code") or digest or str(line.get("graders")) for line in starts)
+    own["own_code"] = "+".join(distinct(hashes)) if config.own_code else None
+    return Run(folder, config, own, curve, starts)
 
 
 def choose_steps(runs: list[Run], wanted: int | None, warnings: list[str]) -> None:
@@ -195,19 +203,21 @@ def choose_steps(runs: list[Run], wanted: int | None, warnings: list[str]) -> No
 
 def read_scores(run: Run, options: Options) -> Scores:
     """Empty if the replies are gone, or do not add up to the run's own figure."""
-    k = 1 if options.replies == "greedy" else run.config.eval.samples
     name = "step" if options.replies == "greedy" else "sampled"
     lines = records.read_lines(run.folder / "eval" / f"{name}-{run.step}.jsonl")
     lines = [line for line in lines if isinstance(line.get("correct"), int) and "row" in line]
     lines = [line for line in lines if options.source in (None, line.get("source"))]
-    scores, seen = Scores(), Counter[Any]()
-    for start in range(0, len(lines), k):
-        problem = identity(lines[start]["row"])
-        seen[problem] += 1  # a file may pose it twice
-        verdicts = [line["correct"] for line in lines[start : start + k]]
-        scores[problem, seen[problem]] = statistics.fmean(verdicts)
     logged = run.curve[run.step]["accuracy"]
-    return scores if scores and abs(statistics.fmean(scores.values()) - logged) < 1e-6 else {}
+    is_whole = lines and abs(statistics.fmean(line["correct"] for line in lines) - logged) < 1e-6
+    return by_problem(lines) if is_whole else {}
+
+
+def by_problem(lines: list[Record]) -> Scores:
+    """A problem counts once, however often a file poses it or a run samples it."""
+    verdicts = defaultdict(list)
+    for line in lines:
+        verdicts[identity(line["row"])].append(line["correct"])
+    return {problem: statistics.fmean(own) for problem, own in verdicts.items()}
 
 
 def identity(row: Any) -> Any:
@@ -241,16 +251,12 @@ def unify_seeded_paths(runs: list[Run]) -> None:
 
 def group_runs(runs: list[Run], warnings: list[str]) -> list[Group]:
     unify_seeded_paths(runs)
-    for run in runs:
-        run.settings["code"] = "+".join(
-            distinct(str(line.get("source")) for line in run.provenance)
-        )
 
     def count_distinct(keys: list[str]) -> int:
         return len(distinct([run.config.seed, *map(run.settings.get, keys)] for run in runs))
 
     differing = [key for key in runs[0].settings if distinct(r.settings[key] for r in runs)[1:]]
-    keys = [key for key in differing if not key.startswith(tuple(WITHOUT_EFFECT))]
+    keys = [key for key in differing if key not in TIE_BREAKERS]
     for key in reversed(differing):
         if count_distinct([*keys, key]) > count_distinct(keys):
             keys.append(key)
@@ -310,22 +316,28 @@ def mismatches(runs: list[Run]) -> list[str]:
     found = []
     if described(lambda line: line.get("source")):
         found.append(f"the runs differ in code: {described(code)}")
-    grader_hashes = distinct(line.get("graders") for _, line in lines)
-    if len(grader_hashes) > len(distinct(run.config.own_code for run, _ in lines)):
-        found.append("the runs differ in the code of their reward functions or tools")
+    for run in runs:
+        for step, whose in records.code_changes(run.provenance):
+            found.append(f"{whose} changed after step {step} of {run.folder}")
+    for key in ("graders", "own_code"):
+        known = [(run.config.own_code, line[key]) for run, line in lines if key in line]
+        if len(distinct(mark for _, mark in known)) > len(distinct(names for names, _ in known)):
+            found.append("the runs differ in the code of their reward functions or tools")
+            break
     for name in ["python", *records.LIBRARIES]:
         if text := described(partial(version_of, name)):
             found.append(f"the runs differ in {name}: {text}")
     if text := described(lambda line: f"{line.get('ranks')} x {line.get('device')}"):
         found.append(f"the runs differ in hardware, and so in their times: {text}")
-    contents: dict[tuple[str, str], set[str]] = defaultdict(set)  # by setting and path
+    contents: dict[tuple[str, str], set[str]] = defaultdict(set)  # by mark and path
     for run in runs:
-        paths = {key: str(value) for key, _, value in settings(run.config)}
-        for key, fingerprint in records.newest_marker(run.folder).get("data", {}).items():
-            contents[key, paths[key]].add(fingerprint[-16:])
-    for (key, path), hashes in contents.items():
-        if len(hashes) > 1:
-            found.append(f"{key} is {path} in several runs, but what it holds changed between them")
+        for name, mark in records.newest_marker(run.folder).get("data", {}).items():
+            key = name.partition(" ")[0]
+            if key not in cli.CODE_KEYS and (path := cli.value_of(run.config, key)):
+                contents[name, str(path)].add(mark[-16:])
+    for (name, path), marks in contents.items():
+        if len(marks) > 1:
+            found.append(f"{name}: several runs name {path}, but what it holds changed")
     if unknown := [run.folder for run in runs if not run.provenance]:
         found.append(f"{len(unknown)} run(s), such as {unknown[0]}, do not record their code")
     return found
@@ -366,22 +378,24 @@ def compare(paths: list[str], options: Options) -> Record:
             f"{alone} group(s) have one seed. Their spread is unknown, so no difference from them "
             "can be told from that seed's luck, however large it is. Run three seeds or more"
         )
-    entries = [summarize(group, groups[0], warnings) for group in groups]
+    entries = [summarize(group, groups, warnings) for group in groups]
     measure = "greedy accuracy" if options.replies == "greedy" else "sampled accuracy"
     measure += f" on {options.source}" if options.source else ""
     return {"measure": measure, "groups": entries, "warnings": warnings + mismatches(runs)}
 
 
-def summarize(group: Group, baseline: Group, warnings: list[str]) -> Record:
-    runs = list(group.runs.values())
+def summarize(group: Group, groups: list[Group], warnings: list[str]) -> Record:
+    runs, baseline = list(group.runs.values()), groups[0]
     accuracies = [run.curve[run.step]["accuracy"] for run in runs]
     entry: Record = {"name": group.name, "settings": group.settings, "step": runs[0].step}
     entry |= {"runs": [str(run.folder) for run in runs], "seeds": list(group.runs)}
     entry |= {"accuracies": accuracies, "accuracy": statistics.fmean(accuracies)}
     entry |= {"std": statistics.stdev(accuracies) if runs[1:] else None, "difference": None}
+    changes = {str(run.folder): records.code_changes(run.provenance) for run in runs}
+    entry["code_changes"] = {folder: own for folder, own in changes.items() if own}
     if group is not baseline:
         first, second = ({s: run.scores for s, run in g.runs.items()} for g in (baseline, group))
-        entry["difference"] = found = difference(first, second)
+        entry["difference"] = found = difference(first, second, len(groups))
         if found and found["low"] is not None and first.keys() != second.keys():
             paired = found["paired_seeds"]
             how = f"rests on the seeds {paired} alone" if paired else "is not paired by seed"
@@ -408,7 +422,9 @@ def table(result: Record) -> str:
             cells = [f"{100 * found['mean']:+.1f}", f"{low:+.1f} to {high:+.1f}", verdict]
         std = "" if group["std"] is None else f"{100 * group['std']:.1f}"
         own = [str(len(group["seeds"])), str(group["step"]), f"{group['accuracy']:.1%}", std]
-        rows.append([group["name"].replace("|", "\\|"), *own, *cells])
+        steps = sorted({step for own in group["code_changes"].values() for step, _ in own})
+        mended = f" (code changed after step {', '.join(map(str, steps))})" if steps else ""
+        rows.append([group["name"].replace("|", "\\|") + mended, *own, *cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
@@ -444,7 +460,7 @@ def main(args: list[str]) -> None:
     say(f"Held-out {result['measure']}. Std is over seeds, and differences are in points.\n")
     say(table(result) + "\n")
     if len(result["groups"]) > 2:
-        say("Each interval can miss 1 time in 20, so among many groups expect a false verdict.")
+        say("The intervals are widened so that all of them hold together 19 times in 20.")
     for warning in result["warnings"]:
         say(f"warning: {warning}")
     out = Path(options.out or time.strftime("runs/compare-%Y%m%d-%H%M%S")).expanduser()

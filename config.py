@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 IN_MEMORY = "<in memory>"  # how settings name a grader or rows that were passed to `train`
 TASK_TERM = "task"  # in reward.terms
+MAX_REPLIES = 2**20  # of a draw or an evaluation, which are all in memory at once
 
 
 class UserError(Exception):
@@ -29,15 +30,18 @@ def setting(
     above: float | None = None,
     most: float | None = None,
     may_change: bool = False,
+    has_effect: bool = True,
 ) -> Any:
     """A field with its help and bounds."""
-    about = {"text": text, "least": least, "above": above, "most": most, "may_change": may_change}
+    about = {"text": text, "least": least, "above": above, "most": most}
+    about |= {"may_change": may_change, "has_effect": has_effect}
     if isinstance(default, list):
         return field(default_factory=default.copy, metadata=about)
     return field(default=default, metadata=about)
 
 
-adjustable = partial(setting, may_change=True)  # a run can resume under another value
+revisable = partial(setting, may_change=True)  # a run can resume under another value
+adjustable = partial(revisable, has_effect=False)  # and its results differ by chance at most
 
 
 @dataclass
@@ -49,7 +53,7 @@ class ModelConfig:
         "first that agrees with stock attention, and trains on padded rows if none does",
     )
     device: Literal["auto", "cpu"] = adjustable("auto", "auto takes an accelerator if there is one")
-    dtype: Literal["auto", "fp32", "bf16"] = adjustable(
+    dtype: Literal["auto", "fp32", "bf16"] = revisable(
         "auto",
         "Precision of compute; trained weights and Adam state are always fp32. auto takes bf16 on "
         "GPUs that have it in hardware",
@@ -86,12 +90,12 @@ class DataConfig:
     task: str | None = setting(  # one of tasks.TASKS
         None, "Unset: what a file's rows show themselves to be, and without files, countdown"
     )
-    train: list[str] = adjustable(  # the files may move: a resumed run compares their contents
+    train: list[str] = revisable(  # the files may move: a resumed run compares their contents
         [],
         "Parquet, JSON, JSON Lines, CSV or TSV files, or data sets as NAME[:SUBSET][@SPLIT]. "
         "Unset: countdown and multiply generate their puzzles",
     )
-    eval: list[str] = adjustable([], "The same, for evaluation. Unset: rows are held out")
+    eval: list[str] = revisable([], "The same, for evaluation. Unset: rows are held out")
     columns: list[str] = setting([], "Unusual column names, as in [question=Frage,answer=Lösung]")
     decimal_comma: bool | None = setting(
         None, "Whether an answer like 1,250 has a decimal comma. CSV with semicolons needs it set"
@@ -132,6 +136,7 @@ class DataConfig:
     transfer: bool = adjustable(
         True, "Whether a run may train on generated puzzles while data.eval holds another task"
     )
+    train_on_eval: bool = setting(False, "Do not leave the problems of data.eval out of data.train")
 
 
 @dataclass
@@ -180,7 +185,9 @@ class RolloutConfig:
         "the cores, but at least 8",
         least=1,
     )
-    lag: int = setting(0, "Step t is sampled with the weights after step t - 1 - lag", least=0)
+    lag: int = setting(
+        0, "Step t is sampled with the weights after step t - 1 - lag", least=0, most=1000
+    )
 
     @property
     def has_turns(self) -> bool:
@@ -208,7 +215,7 @@ class RewardConfig:
     timeout: float = setting(
         5.0, "Seconds to compare two math answers, or for one run of a program", above=0, most=3600
     )
-    memory_mb: int = setting(1024, "Memory for a program of the code task", least=64)
+    memory_mb: int = revisable(1024, "Memory for a program, or for a call of a tool", least=64)
     unsafe_code: bool = adjustable(
         False,
         "Run the model's programs without bubblewrap, with your files and network open to them",
@@ -222,7 +229,9 @@ class RewardConfig:
         "Several rewards to add up, each a file.py:name or `task` for the built-in grader. The "
         "first decides what is correct",
     )
-    weights: list[float] = setting([], "One for each of reward.terms. Unset: all 1")
+    weights: list[float] = setting(
+        [], "One for each of reward.terms. Unset: all 1", least=-1e6, most=1e6
+    )
     completions: Literal["auto", "text", "messages"] = setting(
         "auto", "The form in which a TRL reward function gets its prompts and completions"
     )
@@ -445,10 +454,10 @@ class EvalConfig:
         "data.train is held out",
         least=1,
     )
-    samples: int = adjustable(0, "Sampled replies a problem, for avg@k, pass@k and maj@k", least=0)
-    temperature: float | None = adjustable(None, "Their temperature. Unset: rollout's", above=0)
-    top_p: float = adjustable(1.0, "Their top-p", above=0, most=1)
-    top_k: int = adjustable(0, "Their top-k. 0: none", least=0)
+    samples: int = revisable(0, "Sampled replies a problem, for avg@k, pass@k and maj@k", least=0)
+    temperature: float | None = revisable(None, "Their temperature. Unset: rollout's", above=0)
+    top_p: float = revisable(1.0, "Their top-p", above=0, most=1)
+    top_k: int = revisable(0, "Their top-k. 0: none", least=0)
     problem: str | None = adjustable(
         None, "evaluate.py: answer only this question, or puzzle like '3 7 12 = 16'"
     )
@@ -461,7 +470,9 @@ class SaveConfig:
         "Steps between checkpoints; the last step gets one too. 0: none, but final/ is written",
         least=0,
     )
-    keep: int = adjustable(2, "How many of the newest checkpoints to keep", least=1)
+    keep: int | None = adjustable(
+        None, "How many of the newest checkpoints to keep. Unset: as the run began, or 2", least=1
+    )
     best: bool = adjustable(
         False, "Also keep that of the best held-out accuracy, whose score is then optimistic"
     )
@@ -478,7 +489,7 @@ class LogConfig:
 @dataclass
 class Config:
     seed: int = setting(0, "Decides the prompts, the replies and the tiny model's weights")
-    steps: int = adjustable(500, "A step is one rollout and its updates", least=1)
+    steps: int = revisable(500, "A step is one rollout and its updates", least=1)
     out: str | None = adjustable(
         None, "Run folder. Unset: a new one under runs/. If it holds a run, that run resumes"
     )
@@ -677,8 +688,14 @@ def check_ranks(config: Config, ranks: int, ranks_a_node: int) -> None:
     )
 
 
+def check_replies(product: str, count: int) -> None:
+    limit = f"over the limit of {MAX_REPLIES:,}"
+    require(count <= MAX_REPLIES, f"{product} is {count:,} replies, {limit}")
+
+
 def check_objective(config: Config) -> None:
     algo, replies = config.algo, config.rollout.prompts * config.rollout.samples
+    check_replies("rollout.prompts x rollout.samples", replies)
     for name, is_on in {
         f"algo.advantage={algo.advantage}": algo.compares_replies,
         "algo.dynamic_sampling": algo.dynamic_sampling,

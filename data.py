@@ -18,7 +18,7 @@ import sys
 import unicodedata
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -28,6 +28,7 @@ from config import (
     Config,
     DataConfig,
     UserError,
+    check_replies,
     derive_seed,
     require,
 )
@@ -41,6 +42,7 @@ from support import answers, cli
 from tasks import MAX_DRAWS, OWN_REPLY, TASKS, TAUGHT, UNGRADED, identity, task_named
 
 DEFAULT_EVAL_SIZE = 256
+MAX_TEXT_BYTES = 2**20  # of a row's prompt with its own reply
 FILE_HELD_OUT_ONE_IN = 10  # at most
 PUZZLES_HELD_OUT_ONE_IN = 5
 
@@ -198,6 +200,14 @@ def length_check(config: DataConfig, tokenizer: Any, limit: int) -> Callable[[Ro
     return fits
 
 
+def is_huge(row: Row) -> bool:
+    """Too long even to count its tokens, which takes some 250 bytes of memory for each of text."""
+    prompt = row.get("prompt") or row.get("question") or ""
+    texts = [turn["content"] for turn in prompt] if isinstance(prompt, list) else [str(prompt)]
+    size = sum(map(most_tokens, [*texts, row.get(OWN_REPLY, "")]))
+    return size > MAX_TEXT_BYTES or (TAUGHT in row and is_huge(row[TAUGHT]))
+
+
 def most_tokens(text: str) -> int:
     """A token holds a byte or more of the text, which a tokenizer may first have normalised."""
     if text.isascii():
@@ -262,7 +272,6 @@ class Table:
     packed: list[bytes | None] = field(default_factory=list)  # None: its prompt is too long
     identities: list[int] = field(default_factory=list)
     tasks: set[str] = field(default_factory=set)
-    fingerprint: str = ""
     samples: dict[str, list[Row]] = field(default_factory=dict)  # from each source, to check
     sources: list[str] = field(default_factory=list)  # each row's, by its short name
     ungraded: set[int] = field(default_factory=set)  # places in `packed`
@@ -305,7 +314,6 @@ class Data:
     held_out: list[Row]
     tasks: set[str]
     avoid: set[int]  # the problems of data.eval, which the generator leaves out
-    fingerprints: dict[str, str]  # of the files, which a resumed run must have again
     samples: dict[str, list[Row]] = field(default_factory=dict)  # as in Table
     sources: list[str] = field(default_factory=list)  # of each held-out row, with data.eval
 
@@ -353,35 +361,51 @@ def load_rows(config: Config, fits: Fits, notify: Notify, passed: list[Record] |
         listed = zip(test.sources, test.packed, test.identities, strict=True)
         sources = [name for name, text, problem in listed if text and problem in chosen]
         held_out = [pickle.loads(text) for text in test.rows(chosen.__contains__)]
-        if shared := len(chosen.intersection(train.identities)):
-            notify(f"warning: {shared:,} of {len(chosen):,} evaluation problems are in data.train")
-        chosen = set()
+        chosen = left_out(train, test, files, notify)
     elif files.train:
         chosen = train.hold_out(size)
         held_out = [pickle.loads(text) for text in train.rows(chosen.__contains__)]
     else:
+        check_replies("eval.size", size or 0)
         puzzles = held_out_puzzles(files, (size or DEFAULT_EVAL_SIZE) if evaluating else 0)
         held_out = [demonstrated(config, row) for row in puzzles]
     if evaluating and not held_out:
         raise UserError("no row is left to evaluate on: set data.eval or eval.every=0")
+    check_replies("eval.samples x the held-out problems", config.eval.samples * len(held_out))
 
-    fingerprints = {"data.train": train.fingerprint, "data.eval": test.fingerprint}
     samples = train.samples | test.samples
     if files.train:
         training = train.rows(lambda problem: problem not in chosen)
-        require(training, "no row is left to train on, once some are held out: set data.eval")
+        remedy = "data.train_on_eval=true" if files.eval else "data.eval"
+        require(training, f"no row is left to train on, once some are held out: set {remedy}")
         tasks = train.tasks | test.tasks
-        return Data(config, training, held_out, tasks, set(), fingerprints, samples, sources)
+        return Data(config, training, held_out, tasks, set(), samples, sources)
     generated = {files.task or "countdown"} if task_named(files.task).generate else set()
     tasks, avoid = test.tasks | generated, set(test.identities)
-    return Data(config, None, held_out, tasks, avoid, fingerprints, samples, sources)
+    return Data(config, None, held_out, tasks, avoid, samples, sources)
 
 
-def split_problems(config: Config) -> tuple[set[int], set[int]]:
-    """The identities of the problems in data.train: those trained on, and those held out."""
-    table = read_table(config.data.train, "train", config, lambda row: True, lambda notice: None)
-    held_out = set() if config.data.eval else table.hold_out(config.eval.size)
-    return set(table.identities) - held_out, held_out
+def left_out(train: Table, test: Table, config: DataConfig, notify: Notify) -> set[int]:
+    """All of data.eval, and not only what eval.size takes of it: it may be scored whole later."""
+    shared = set(test.identities).intersection(train.identities)
+    if shared:
+        rows = sum(problem in shared for problem in train.identities)
+        notice = f"{rows:,} row(s) of data.train pose {len(shared):,} problem(s) of data.eval"
+        if config.train_on_eval:
+            notify(f"warning: {notice}, and are trained on (data.train_on_eval)")
+            return set()
+        notify(f"{notice}, and are left out of training")
+    return shared
+
+
+def trained_problems(config: Config, steps: int) -> set[int]:
+    """The identities of what a run trains on: all rows not held out, or `steps` steps' puzzles."""
+    config = replace(config, eval=replace(config.eval, every=0))
+    dataset = load_rows(config, lambda row: True, lambda notice: None, None)
+    if dataset.training is not None:
+        return {identity(pickle.loads(packed)) for packed in dataset.training}
+    places = itertools.product(range(1, steps + 1), range(config.rollout.prompts))
+    return {identity(dataset.training_row(*place)) for place in places}
 
 
 @contextmanager
@@ -411,13 +435,14 @@ def read_table(
         # One job at a time over a batch is faster than all jobs on each row in turn.
         while batch := list(itertools.islice(usable, readers.ROWS_PER_BATCH)):
             places, rows = zip(*batch, strict=True)
-            fitting = list(map(fits, rows))
+            fitting = [not is_huge(row) and fits(row) for row in rows]
             long += [place for place, ok in zip(places, fitting, strict=True) if not ok]
             table.add(rows, fitting)
         if long:
             notice = (
                 f"{source}: skipped {len(long):,} row(s), such as {long[0]}: the prompt is over "
-                "data.max_prompt_tokens, or leaves no room in the model for rollout.max_tokens"
+                "data.max_prompt_tokens or 1 MB, or leaves no room in the model for "
+                "rollout.max_tokens"
             )
             require(len(long) < len(table.packed) - before, f"{notice}. No row is left")
             notify(notice)
@@ -425,7 +450,6 @@ def read_table(
         kept = list(filter(None, table.packed[before:]))
         stride = 1 + len(kept) // (ROWS_TO_CHECK + 1)
         table.samples[source] = list(map(pickle.loads, kept[::stride]))
-    table.fingerprint = f"{len(table.packed):,} rows, hash {readers.digest(sources, split)}"
     return table
 
 

@@ -1,4 +1,4 @@
-"""Devices, process groups, sums, sharding, and stopping together.
+"""Devices, process groups, sums and sharding.
 
 Ranks work alone through their shares of a step and meet in sums, so they may have unequal work, or
 none. With split weights they also meet in every layer, and `in_lockstep` evens that out.
@@ -10,7 +10,6 @@ import logging
 import math
 import os
 import re
-import signal
 import tempfile
 import threading
 import uuid
@@ -31,7 +30,7 @@ from config import ParallelConfig, UserError, require
 from parallel import spread, tensor_parallel
 from parallel.link import ANOTHER_ENDED, LONGEST_WAIT, LOST_PEER, Link
 from support import logprobs
-from support.console import Interrupted, end_now
+from support.console import end_now
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -457,10 +456,7 @@ def clip_gradients(parameters: Sequence[Tensor], max_norm: float) -> float:
     return norm.item()
 
 
-# --- Stopping -------------------------------------------------------------------------------------
-NOTICE = b"\nStopping at the next point where the run can be saved. Ctrl-C again stops at once.\n"
-
-
+# --- Failing --------------------------------------------------------------------------------------
 @contextmanager
 def unless_alone(problem: str) -> Iterator[None]:
     """For a rank that has failed while others may wait for it in a library's own collectives.
@@ -474,53 +470,3 @@ def unless_alone(problem: str) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
-
-
-class Signals:
-    """Ctrl-C and SIGTERM: all ranks stop at the same point, at which the run can be saved.
-
-    Sampling and grading change nothing, so a signal breaks them off. Any other work is finished
-    first. A second Ctrl-C stops at once.
-    """
-
-    def __init__(self) -> None:
-        self.received: list[int] = []
-        self.may_break_off = False
-
-    def handle(self, number: int, _: Any) -> None:
-        if number == signal.SIGINT and number in self.received:
-            raise KeyboardInterrupt
-        if not self.received and rank() == 0 and not is_sampler_rank():
-            os.write(2, NOTICE)  # not print, which the signal may have come in the middle of
-        self.received.append(number)
-        if self.may_break_off:
-            self.may_break_off = False
-            raise Interrupted(number)
-
-    @contextmanager
-    def caught(self) -> Iterator[None]:
-        is_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-        before = {number: signal.signal(number, self.handle) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-
-    def stop_if_received(self) -> None:
-        """On all ranks, if any has had a signal."""
-        if received := gather(self.received):
-            raise Interrupted(received[0])
-
-    @contextmanager
-    def stopping_point(self, break_off: bool) -> Iterator[None]:
-        """Only a block in which no rank waits for another can be broken off."""
-        self.stop_if_received()
-        try:
-            self.may_break_off = break_off
-            yield
-            self.may_break_off = False
-        except Interrupted:
-            pass
-        self.stop_if_received()

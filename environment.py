@@ -114,7 +114,7 @@ class Game:
             self.has_verdict = hasattr(paid, "correct") or "acc" in score.terms
             if done in (True, False) and (done or observation is not None):
                 return observation, score, done
-        form = "(observation, a finite reward, done as a bool)"
+        form = f"(observation, a reward {functions.IN_RANGE}, done as a bool)"
         raise UserError(f"returned {result!r:.200}, not {form},")
 
     def score(self) -> Score:
@@ -133,7 +133,7 @@ class Game:
         except (Exception, SystemExit) as error:
             is_told = isinstance(error, UserError)
             problem = error if is_told else functions.describe(error, functions.file_of(self.spec))
-            notice = f"rollout.env {self.spec} {problem} {when}, on the row "
+            notice = f"rollout.env {self.spec} {problem!s:.1200} {when}, on the row "
             notice += f"{self.dialogue.row!r:.1000} and the text {self.dialogue.text!r:.2000}"
             if hasattr(worker.THREAD, "seat"):
                 notice += ". It ran on a thread, which rollout.workers=1 avoids"
@@ -247,6 +247,8 @@ class Tools:
             return self.run(self.specs[call.name], call.arguments)
         except TimeoutError:
             return f"Error: no result within {self.limits.timeout:g} seconds", "timeouts"
+        except MemoryError:
+            return f"Error: the tool took over {self.limits.memory_mb} MB of memory", "errors"
         except (worker.WorkerError, OSError):
             return "Error: the tool crashed", "errors"
 
@@ -262,8 +264,8 @@ class Tools:
                 helper.ask([self.files], worker.SECONDS_TO_START)
         except (TimeoutError, worker.WorkerError) as error:
             raise UserError(f"rollout.tools do not load in a worker process: {error!r}") from None
-        name = spec.rpartition(":")[2]
-        return helper.ask([self.files, name, arguments], self.limits.timeout)
+        name, limits = spec.rpartition(":")[2], self.limits
+        return helper.ask([self.files, name, arguments], limits.timeout, limits.memory_mb * 2**20)
 
 
 # --- Prompts and observations, as ids -------------------------------------------------------------

@@ -1,19 +1,19 @@
 """Sample, grade, keep: from rows to episodes, the record that joins sampling to the update."""
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import data
 import distributed
-from config import Config, derive_seed
+from config import Config, derive_seed, require
 from data import Data
-from distributed import Signals
 from environment import Markup, Message, Turns
 from grading.conventions import TURNS, Context
 from grading.reward_model import RewardModel
 from model import Policy
+from parallel.stopping import Stops
 from reading.chat import end_of_turn
 from reading.rows import Row
 from reward import DOES_NOT_APPLY, NO_ANSWER, Graders, Score
@@ -80,7 +80,7 @@ class Actor:
     reward_model: RewardModel | None
     markup: Markup | None  # only with an environment or tools
     clock: Clock
-    signals: Signals
+    stops: Stops
 
     def collect(self, step: int, state: State) -> Batch:
         """This rank's share of a step.
@@ -108,7 +108,7 @@ class Actor:
         indices = [first + index for index in distributed.my_share(rollout.prompts)]
         rows = {index: choose_row(self.dataset, step, index, state) for index in indices}
         if self.config.algo.is_supervised:
-            self.signals.stop_if_received()
+            self.stops.check()
             return demonstrate(rows, self.config, self.sampler.tokenizer)
         return self.play(rows, step, rollout.samples, Sampling(rollout.temperature))
 
@@ -116,10 +116,15 @@ class Actor:
         self, rows: dict[int, Row], step: int, samples: int, sampling: Sampling
     ) -> list[Group]:
         """A graded group for each of this rank's rows, which are keyed by their place."""
-        with self.stopping_point():
+        stops = self.stops
+        stops.check()
+        if self.sampler.waits_for_ranks:  # so only its turns can be broken off
             groups = self.generate(rows, step, samples, sampling)
-            with self.clock("grade"):
-                scores = iter(self.grade(flatten(groups), step))
+        else:
+            groups = stops.attempt(self.generate, rows, step, samples, sampling) or []
+        with self.clock("grade"):
+            scores = iter(stops.attempt(self.grade, flatten(groups), step) or [])
+        stops.check()
         return [[replace(episode, score=next(scores)) for episode in group] for group in groups]
 
     def generate(
@@ -128,12 +133,17 @@ class Actor:
         config, sampler = self.config, self.sampler
         prompts = [self.build_prompt(row) for row in rows.values()]
         seeds = [derive_seed("reply", config.seed, step, index) for index in rows]
-        turns = None
+        turns, respond = None, None
         if self.markup:
             turns = Turns(self.markup, config, sampler, self.clock, rows, prompts, step)
+            respond = turns.respond
+        if respond and sampler.waits_for_ranks:  # replies that get no answer end
+            respond = partial(self.stops.attempt, respond)
         with self.clock("sample"):
-            ids, respond = [ids for _, ids in prompts], turns.respond if turns else None
+            ids = [ids for _, ids in prompts]
             sampled = sampler.sample(ids, seeds, samples, *sampling, respond=respond)
+        if sampler.waits_for_ranks:
+            self.stops.check()
         groups = []
         for number, (index, row) in enumerate(rows.items()):
             group = []
@@ -151,6 +161,17 @@ class Actor:
         return data.build_prompt(self.config.data, self.sampler.tokenizer, row)
 
     def grade(self, episodes: list[Episode], step: int) -> list[Score]:
+        """Evaluation draws as step 0, and learns nothing."""
+        scores = self.scores_of(episodes, step)
+        if step and self.config.algo.advantage == "maxrl":
+            require(
+                all(score.reward >= 0 for score in scores),
+                "algo.advantage=maxrl divides by the mean reward, so it cannot take the grader's "
+                "negative rewards: set algo.advantage=grpo",
+            )
+        return scores
+
+    def scores_of(self, episodes: list[Episode], step: int) -> list[Score]:
         if self.config.rollout.env:  # it has paid already
             return [episode.score for episode in episodes]
         # The last turn is graded. A user's grader finds the others in its row.
@@ -171,9 +192,6 @@ class Actor:
         ids = [episode.reply.sampled_ids for episode in episodes]
         steps = max(step, self.config.steps)  # lag samples past the run's end
         return Context(asked, ids, special, step, steps)
-
-    def stopping_point(self) -> AbstractContextManager[None]:
-        return self.signals.stopping_point(break_off=not self.sampler.waits_for_ranks)
 
     def sleep(self) -> None:
         self.sampler.sleep()

@@ -14,16 +14,21 @@ from support import cli
 if __name__ == "__main__":
     # Ahead of the other imports, so that --help and a mistyped key do not wait for torch.
     import ranks
+    from harness.identity import with_moved_inputs
     from tasks import TASKS
 
     ranks.follow_launcher()
-    words = cli.evaluation_arguments(sys.argv[1:])
-    command_line_config = cli.read_command_line(words, "evaluate.py", TASKS)
+    command_line_config = cli.read_command_line(
+        sys.argv[1:],
+        "evaluate.py",
+        TASKS,
+        lambda words: with_moved_inputs(cli.evaluation_arguments(words)),
+    )
 
 import math
 import re
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -34,7 +39,7 @@ import distributed
 import tasks
 from config import IN_MEMORY, Config, ParallelConfig, require
 from episodes import Acting, Actor, Episode, Group, demonstrate, flatten
-from harness import checkpoint, metrics, records, startup
+from harness import checkpoint, identity, metrics, records, startup
 from harness.records import Record
 from harness.startup import Inputs
 from model import Policy
@@ -54,8 +59,9 @@ Figures = dict[str, dict[str, float]]  # by name, a mean and its interval
 
 
 class Outcome(NamedTuple):
-    """Of one held-out problem."""
+    """Of one held-out row."""
 
+    problem: int  # which other rows may pose too
     greedy: bool
     sampled: list[bool]
     majority: float
@@ -94,7 +100,8 @@ def measure(
         votes = dict(distributed.gather(mine))
     parts: dict[str, list[Outcome]] = {}
     for index, verdict in enumerate(verdicts):
-        outcome = Outcome(verdict, tries[index * k : (index + 1) * k], votes.get(index, 0.0))
+        problem, first = tasks.identity(inputs.dataset.held_out[index]), index * k
+        outcome = Outcome(problem, verdict, tries[first : first + k], votes.get(index, 0.0))
         if verdict is not None:  # else the row has nothing to be graded by
             for name in ["", *sources[index : index + 1]]:
                 parts.setdefault(name, []).append(outcome)
@@ -174,38 +181,41 @@ def pass_at(k: int, right: int, samples: int) -> float:
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)  # Chen et al., 2107.03374
 
 
-def interval(scores: list[float], samples: int) -> dict[str, float]:
-    """The mean over problems, with Wilson's 95% interval.
+def interval(scores: list[float], samples: int, problems: Sequence[int]) -> dict[str, float]:
+    """The mean over rows, with Wilson's 95% interval over the `problems` that they pose.
 
-    A problem's replies are not independent, so the count is that of the coin flips whose mean
-    would vary as much. For scores of 0 and 1, that is the number of problems.
+    A problem's replies are not independent, be they to one row or to several. So the count is that
+    of the coin flips whose mean would vary as much: for scores of 0 and 1, the number of problems.
     """
-    mean, variance, n = statistics.fmean(scores), statistics.pvariance(scores), len(scores)
-    flips = n * min(mean * (1 - mean) / variance, samples) if variance else n
+    by_problem = defaultdict(list)
+    for problem, score in zip(problems, scores, strict=True):
+        by_problem[problem].append(score)
+    means = {problem: statistics.mean(own) for problem, own in by_problem.items()}
+    mean, variance = statistics.fmean(scores), statistics.pvariance([means[p] for p in problems])
+    squares = sum(len(own) ** 2 for own in by_problem.values())
+    n = len(scores) ** 2 / squares  # Kish's count of problems, which allows for uneven repeats
+    flips = min(n * mean * (1 - mean) / variance, len(scores) * samples) if variance else n
     pull = Z_95**2 / flips
     centre = (mean + pull / 2) / (1 + pull)
     half = math.sqrt(pull * mean * (1 - mean) + pull**2 / 4) / (1 + pull)
     return {"mean": mean, "low": max(centre - half, 0.0), "high": min(centre + half, 1.0)}
 
 
-def figures(correct: list[bool], samples: int) -> Figures:
-    """avg@k, and pass@k at powers of two, from each problem's `samples` verdicts in a row."""
-    right = [sum(correct[start : start + samples]) for start in range(0, len(correct), samples)]
+def figures_of(outcomes: list[Outcome], samples: int) -> Figures:
+    """Greedy accuracy; and of sampled replies avg@k, pass@k at powers of two, and maj@k."""
+    problems = [outcome.problem for outcome in outcomes]
+    found = {"accuracy": interval([float(outcome.greedy) for outcome in outcomes], 1, problems)}
+    if not samples:
+        return found
+    right = [sum(outcome.sampled) for outcome in outcomes]
     scores = {f"avg@{samples}": [count / samples for count in right]}
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
         scores[f"pass@{k}"] = [pass_at(k, count, samples) for count in right]
-    return {name: interval(values, samples) for name, values in scores.items()}
+    scores[f"maj@{samples}"] = [outcome.majority for outcome in outcomes]
+    return found | {name: interval(values, samples, problems) for name, values in scores.items()}
 
 
-def figures_of(outcomes: list[Outcome], samples: int) -> Figures:
-    found = {"accuracy": interval([float(outcome.greedy) for outcome in outcomes], samples=1)}
-    if samples:
-        found |= figures([verdict for outcome in outcomes for verdict in outcome.sampled], samples)
-        found[f"maj@{samples}"] = interval([outcome.majority for outcome in outcomes], samples)
-    return found
-
-
-def report(inputs: Inputs, actor: Actor, config: Config) -> None:
+def report(inputs: Inputs, actor: Actor, config: Config, trained_on: int | None) -> None:
     rows, sources, folder = inputs.dataset.held_out, inputs.dataset.sources, inputs.session.folder
     graded = [index for index, row in enumerate(rows) if row["task"] != tasks.UNGRADED]
     require(graded, "no held-out row has an answer to grade by: set data.eval or reward.function")
@@ -216,11 +226,14 @@ def report(inputs: Inputs, actor: Actor, config: Config) -> None:
     summary = metrics.summarize(greedy + sampled)
     counts = {name: summary[f"reward/{name}"] for name in ("timeouts", "errors")}
     acted = {key: summary[key] for key in summary if key.startswith(("reply/turns", "tool/"))}
-    sizes = Counter(sources[index] for index in graded if sources)
+    posed = {(sources[index] if sources else "", tasks.identity(rows[index])) for index in graded}
+    sizes, count = Counter(name for name, _ in posed if name), len({own for _, own in posed})
     if distributed.rank() == 0:
         record: Record = {
             "model": config.model.path,
-            "problems": len(graded),
+            "problems": count,
+            "rows": len(graded),
+            "trained_on": trained_on,
             **results[""],
             **counts,
             **acted,
@@ -230,7 +243,8 @@ def report(inputs: Inputs, actor: Actor, config: Config) -> None:
                 name: {"problems": n, **results[name]} for name, n in sizes.items()
             }
         records.write_json(folder / "summary.json", record, indent=2)
-    headings = {"": f"\n{len(graded)} problems, with 95% intervals"}
+    repeats = f" in {len(graded)} rows" if count < len(graded) else ""
+    headings = {"": f"\n{count} problems{repeats}, with 95% intervals"}
     headings |= {name: f"{name}: {n} problems" for name, n in sizes.items() if len(sizes) > 1}
     for source, heading in headings.items():
         say(heading)
@@ -242,6 +256,8 @@ def report(inputs: Inputs, actor: Actor, config: Config) -> None:
     if acted:
         say(f"  a reply has: {', '.join(f'{key} {mean:.2f}' for key, mean in acted.items())}")
     say(f"  replies and summary: {folder}")
+    if trained_on:
+        say(f"warning: {trained_on} of these problems are among its run's own training rows")
     if was_chosen_on(rows, Path(str(config.model.path)).expanduser().resolve()):
         say(f"warning: this is its run's best checkpoint, so {checkpoint.OPTIMISTIC}")
 
@@ -274,30 +290,39 @@ def answer(actor: Actor, row: Row, config: Config) -> None:
         say("It is right." if grade_countdown(episode.text, row).correct else "It is wrong.")
 
 
-def check_held_out(config: Config) -> None:
-    """The rows held out of data.train now must not be among those that the model trained on."""
+@distributed.main_only
+def count_trained(config: Config, rows: list[Row]) -> int | None:
+    """How many of these problems the model's run trained on. None if there is no telling."""
     saved = cli.run_config_of(str(config.model.path))
-    if not saved or not config.data.train or config.data.eval:
-        return
-    run = records.config_as_trained(saved.parent)
-    if not run.data.train:
-        return
-    if not checkpoint.has_its_files(saved.parent, run):
-        is_in_memory = run.data.train[0].startswith(IN_MEMORY)
-        run.data.train = config.data.train
-        require(
-            is_in_memory or checkpoint.has_its_files(saved.parent, run),
-            f"the files that {saved.parent} was trained on have moved or changed, so its held-out "
-            "rows are unknown: name the originals as data.train, or any file as data.eval",
-        )
-    if (run.data, run.eval.size) == (config.data, config.eval.size):
-        return
-    trained, kept_back = data.split_problems(run)
+    if saved is None:
+        return None
+    folder, problems = saved.parent, set(map(tasks.identity, rows))
+    run = records.config_as_trained(folder)
+    marks = identity.recorded(folder, records.newest_marker(folder))
+    files = {k: identity.find(run, k, marks, cli.value_of(config, k)) for k in cli.DATA_KEYS}
+    # Rows that are held out of data.train now must not be among those that it trained on then.
+    holds_out = config.data.train and run.data.train and not config.data.eval
+    if holds_out and run.data.train[0].startswith(IN_MEMORY):
+        files["data.train"] = config.data.train
     require(
-        trained.isdisjoint(data.split_problems(config)[1]),
-        f"this model was trained on all of data.train but {len(kept_back)} problems: lower "
-        "eval.size, or name the file as data.eval to score it all the same",
+        files["data.train"] is not None or not holds_out,
+        f"the files that {folder} was trained on have moved or changed, so its held-out rows are "
+        "unknown: name the originals as data.train, or any file as data.eval",
     )
+    trained = records.logged_problems(folder)
+    if None in files.values() or str(files["data.train"]).count(IN_MEMORY):
+        say(f"warning: the rows of {folder} are not at hand, so only its samples.jsonl is compared")
+        return len(problems & trained) or None
+    steps = 0  # generated held-out puzzles are never among the generated training ones
+    if config.data.eval or config.data.train:
+        steps = records.read_marker(Path(str(config.model.path)).expanduser()).get("step", 0)
+    count = len(problems & (trained | data.trained_problems(cli.with_values(run, files), steps)))
+    require(
+        not (count and holds_out),
+        f"this model was trained on {count} of the problems that these settings hold out of "
+        "data.train: lower eval.size, or name the file as data.eval to score it all the same",
+    )
+    return count
 
 
 def main(config: Config) -> None:
@@ -309,11 +334,13 @@ def main(config: Config) -> None:
         if config.eval.problem is None:
             taken = ", ".join(name for name in RESULTS if (folder / name).exists())
             require(not taken, f"out: {folder} holds {taken} already: choose another")
-            check_held_out(config)
-        inputs, actor = startup.load_for_evaluation(config, session)
+        saved = checkpoint.Saved.at(str(config.model.path), config.model.trust_remote_code)
+        inputs = startup.inputs_to_evaluate(config, session, saved)
         if config.eval.problem is None:
-            report(inputs, actor, config)
+            trained_on = count_trained(config, inputs.dataset.held_out)
+            report(inputs, startup.actor_to_evaluate(inputs, saved), config, trained_on)
         else:
+            actor = startup.actor_to_evaluate(inputs, saved)
             answer(actor, typed_row(config.eval.problem, config), config)
 
 

@@ -12,6 +12,8 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 RENDEZVOUS = "FLATZERO_RENDEZVOUS"
 SECONDS_TO_END = 10
@@ -36,6 +38,18 @@ def follow_launcher() -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
+@contextmanager
+def ended_soon_on_failure() -> Iterator[None]:
+    """Or at its exit, Python would wait for any thread that a grader has left hanging."""
+    try:
+        yield
+    except BaseException:
+        timer = threading.Timer(SECONDS_TO_END, os._exit, [1])
+        timer.daemon = True
+        timer.start()
+        raise
+
+
 def run(count: int, command: list[str], rendezvous: str) -> int:
     """The exit code of the first rank that fails, or 0."""
     shared = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // count)), **os.environ}
@@ -50,6 +64,8 @@ def run(count: int, command: list[str], rendezvous: str) -> int:
             process.terminate()
 
     signal.signal(signal.SIGTERM, terminate)
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # no nohup
+        signal.signal(signal.SIGHUP, terminate)
     # A terminal sends Ctrl-C to the ranks itself. On Windows, terminate would not let them save.
     signal.signal(signal.SIGINT, signal.SIG_IGN if sys.platform == "win32" else terminate)
     while None in (codes := [process.poll() for process in ranks]) and not any(codes):

@@ -20,10 +20,11 @@ from support import cli
 if __name__ == "__main__":
     # Ahead of the other imports, so that --help and a mistyped key do not wait for torch.
     import ranks
+    from harness.identity import with_moved_inputs
     from tasks import TASKS
 
     ranks.follow_launcher()
-    command_line_config = cli.read_command_line(sys.argv[1:], "train.py", TASKS)
+    command_line_config = cli.read_command_line(sys.argv[1:], "train.py", TASKS, with_moved_inputs)
 
 from config import Config
 from episodes import Acting
@@ -54,11 +55,11 @@ def train(
     with startup.session(job) as session:
         if session.link and session.link.is_sampler:
             startup.sample_for_trainers(job, session, session.link, passed)
-        elif not startup.is_finished(job, session.folder):
+        elif not startup.is_finished(job, session.folder, passed):
             inputs = startup.load_inputs(job, session, passed, for_training=True)
-            learner, origin = startup.load_learner(inputs)
+            learner = startup.load_learner(inputs)
             actor = startup.load_actor(inputs, learner.policy)
-            run_steps(inputs, learner, actor, startup.resume(inputs, learner, actor, origin))
+            run_steps(inputs, learner, actor, startup.resume(inputs, learner, actor))
         return Result(session.folder, read_lines(session.folder / "metrics.jsonl"))
 
 
@@ -68,13 +69,13 @@ def run_steps(
     config, session, start = inputs.config, inputs.session, inputs.start
 
     def evaluate_if_due(step: int) -> None:
-        if is_due(step, config.eval.every, config.steps) and not log.has_evaluation(step):
+        if is_due(step, config.eval.every, config.steps) and not log.has_evaluation():
             with checkpoints.saved_if_stopped(step):
                 scores = evaluate(inputs, actor, learner.policy, step)
             checkpoints.keep_if_best(step, scores)
             log.add_evaluation(step, scores)
 
-    with Log(session.folder, config, start) as log, session.signals.caught():
+    with session.stops.caught(), Log(session.folder, config, start) as log:
         evaluate_if_due(start)
         for step in range(start + 1, config.steps + 1):
             session.clock.reset()
@@ -89,7 +90,8 @@ def run_steps(
             actor.sync_weights(learner.policy)
 
             metrics = summarize_step(drawn, session.clock.read(), config) | learned
-            log.step(step, metrics, sample_records(drawn, groups, config), drawn)
+            with checkpoints.saved_if_stopped(step):
+                log.step(step, metrics, sample_records(drawn, groups, config), drawn)
             checkpoints.check_can_save()
             if is_due(step, config.save.every, config.steps):
                 checkpoints.save(step)
@@ -106,5 +108,5 @@ def is_due(step: int, every: int, last_step: int) -> bool:
 
 if __name__ == "__main__":
     gc.freeze()  # or each full collection walks all that the imports have made
-    with cli.plain_errors():
+    with cli.plain_errors(), ranks.ended_soon_on_failure():
         train(command_line_config)

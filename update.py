@@ -233,11 +233,6 @@ def shaped_scores(groups: Examples, config: Config, step: int) -> Tensor:
             seed = derive_seed("shuffle", config.seed, step, group[0].episode.index)
             random.Random(seed).shuffle(values)
     scores, algo = torch.tensor(flatten(rewards)), config.algo
-    require(
-        algo.advantage != "maxrl" or scores.min() >= 0,
-        "algo.advantage=maxrl divides by the mean reward, so it cannot take the grader's negative "
-        "rewards: set algo.advantage=grpo",
-    )
     if algo.overlong_buffer:
         lengths = lengths_of(flatten(groups))
         ramp = objective.overlong_penalty(lengths, config.rollout.max_tokens, algo.overlong_buffer)

@@ -193,11 +193,21 @@ def sources(function: Any) -> str:
 def awaited(result: Any) -> Any:
     if not inspect.iscoroutine(result):
         return result
-    return asyncio.run_coroutine_threadsafe(result, event_loop()).result()
+    future = asyncio.run_coroutine_threadsafe(result, event_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # if a signal has ended the wait
 
 
 @cache  # one for good, since clients bind to it; and in a thread, since a notebook has its own
 def event_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    def run() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # a grader's: its future has them too
+                loop.run_forever()
+
+    threading.Thread(target=run, daemon=True).start()
     return loop

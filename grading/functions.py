@@ -5,7 +5,6 @@ worker processes, each of which runs this file as a script.
 """
 
 import inspect
-import math
 import pickle
 import sys
 import traceback
@@ -28,6 +27,8 @@ from reward import DOES_NOT_APPLY, Grader, Graders, Score, Term, term_names
 from support import imports, worker
 
 NO_DEADLINE = 10**6  # seconds
+MAX_REWARD = 1e9  # well within what fp32 can square and sum, for a deviation or a critic's loss
+IN_RANGE = "from -1e9 to 1e9"
 
 
 def load_graders(config: RewardConfig, passed: Grader | None) -> Graders:
@@ -87,15 +88,14 @@ def as_score(spec: str, result: Any, reply: str, row: Row) -> Score:
     with suppress(AttributeError, TypeError, ValueError, RuntimeError, OverflowError):
         # Not isinstance: an installed flatzero can be imported under two names.
         value = extras.pop("score", getattr(result, "reward", result))
-        if math.isfinite(value):
+        if abs(value) <= MAX_REWARD:
             if hasattr(result, "reward"):
                 verdict = bool(result.correct), bool(result.formatted), result.failure
                 return Score(float(value), *verdict)
             numbers = {str(k): float(v) for k, v in extras.items() if is_number(v)}
             return Score(float(value), bool(numbers.get("acc", value) >= 1), True, terms=numbers)
-    problem = (
-        f"returned {result!r:.200}, not a finite number, a bool, a Score or a dict with a score,"
-    )
+    forms = f"a finite number {IN_RANGE}, a bool, a Score or a dict with a score"
+    problem = f"returned {result!r:.200}, not {forms},"
     raise failure(spec, problem, [(reply, row)])
 
 
@@ -124,7 +124,8 @@ def failure(spec: str, problem: str, replies: Replies) -> UserError:
 def describe(error: BaseException, path: Path) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.lineno for frame in frames if Path(frame.filename) == path]
-    return f"raised {type(error).__name__}: {error}" + (f" at line {lines[-1]}" if lines else "")
+    place = f" at line {lines[-1]}" if lines else ""
+    return f"raised {type(error).__name__}: {error!s:.1000}{place}"
 
 
 # --- Workers --------------------------------------------------------------------------------------

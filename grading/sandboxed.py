@@ -36,9 +36,11 @@ import bisect, collections, functools, heapq, itertools, math, random, re, strin
 def set_limits(job: dict[str, Any]) -> None:
     if sys.platform != "win32":
         import resource
+        import signal
 
         limits = {resource.RLIMIT_FSIZE: job["output"], resource.RLIMIT_CORE: 0}
-        # The trainer enforces the timeout. This limit is for when the trainer has been killed.
+        # The trainer enforces the timeout. These two are for when the trainer has been killed.
+        signal.alarm(int(job["seconds"]) + 5)
         limits[resource.RLIMIT_CPU] = int(job["seconds"]) + 5
         if sys.platform == "linux":
             limits[resource.RLIMIT_AS] = job["memory"]

@@ -40,7 +40,7 @@ def outcome(function: Any, arguments: dict[str, Any]) -> tuple[str, str | None]:
     try:
         return as_text(conventions.awaited(function(**arguments))), None
     except (Exception, SystemExit) as error:
-        return f"Error: {type(error).__name__}: {error}", "errors"
+        return f"Error: {type(error).__name__}: {error!s:.10000}", "errors"
 
 
 def call(files: dict[str, str], name: str | None = None, arguments: Any = None) -> Any:

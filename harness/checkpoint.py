@@ -35,19 +35,22 @@ from transformers.modeling_utils import str_to_torch_dtype
 import distributed
 import lora
 import model
-from config import IN_MEMORY, Config, UserError, require, settings
+from config import Config, UserError, require, settings
 from data import Data
 from episodes import Acting
-from harness import lag, loading, optimizers
+from harness import contents, identity, lag, loading, optimizers
 from harness.records import (
     BEST,
+    KEEP,
+    LOCK,
+    LOCKS,
     MARKER,
-    PROVENANCE,
+    check_lock,
     complete_steps,
-    config_as_trained,
+    earlier_finals,
     flush,
     folders,
-    newest_marker,
+    holds_lock,
     read_json,
     read_marker,
     replacing,
@@ -55,16 +58,13 @@ from harness.records import (
     write_json,
     write_marker,
 )
-from reading import readers
 from support import cli
 from support.console import Interrupted, say
 from update import Learner
 
-LOCK = ".flatzero.lock"
 IN_FLIGHT = "in_flight"  # a tensor of bytes: see lag.packed
+SAMPLER = "sampler"  # the role of the weights that a batch which was broken off needs
 SECONDS_FOR_LOCK = 2  # the ranks of a killed job take a moment to notice
-ENTRIES = ["config.yaml", "metrics.jsonl", "samples.jsonl", "curves.png", "eval", "checkpoints"]
-ENTRIES += [PROVENANCE, "init", "final", "tensorboard", "wandb"]
 OWN_FILE = re.compile(rf"rank-\d+\.safetensors|\.?{MARKER}(\.partial|\.damaged)?|\.tmp\w{{6}}")
 CODES = {dtype: code for code, dtype in str_to_torch_dtype.items()}  # in a safetensors file
 PLAIN_ADAMW = [{"kind": "AdamW", "groups": [{}]}]  # of a checkpoint that names no optimizers
@@ -81,6 +81,7 @@ def claimed(out: str | None, prefix: str) -> Iterator[Path]:
         try:
             yield folder
         except OSError as error:
+            check_lock(folder)
             name = os.fsdecode(error.filename or os.sep)
             is_inside = Path(os.path.abspath(name)).is_relative_to(os.path.abspath(folder))
             if folder.exists() and not is_inside and error.errno != errno.EROFS:
@@ -93,22 +94,26 @@ def claim(out: str | None, prefix: str, stack: ExitStack) -> Path:
     try:
         folder = Path(out).expanduser() if out else new_folder(Path("runs"), prefix)
         require(not folder.is_file(), f"out: {folder} is a file, not a folder")
-        if not (out and folder.exists()):
-            stack.callback(remove_if_unused, folder)
+        is_new = not (out and folder.exists())
         folder.mkdir(parents=True, exist_ok=True)
         # The system releases this lock when its process ends, however that happens.
-        stack.enter_context(filelock.FileLock(folder / LOCK, timeout=SECONDS_FOR_LOCK))
+        lock = filelock.FileLock(folder / LOCK, timeout=SECONDS_FOR_LOCK)
+        lock.acquire()
+        LOCKS[folder] = os.stat(folder / LOCK)
+        stack.callback(release, folder, lock, is_new)
     except filelock.Timeout:
-        stack.pop_all()
         raise UserError(f"out: another job is using {folder}") from None
     except OSError as error:
         raise UserError(f"out: cannot write to {error.filename}: {error.strerror}") from None
     return folder
 
 
-def remove_if_unused(folder: Path) -> None:
+def release(folder: Path, lock: filelock.BaseFileLock, is_new: bool) -> None:
+    is_ours = holds_lock(folder)
+    del LOCKS[folder]
+    lock.release()
     with suppress(OSError):
-        if set(os.listdir(folder)) <= {LOCK}:
+        if is_new and is_ours and set(os.listdir(folder)) <= {LOCK}:
             (folder / LOCK).unlink(missing_ok=True)
             folder.rmdir()
 
@@ -124,42 +129,10 @@ def new_folder(parent: Path, prefix: str) -> Path:
     return folder
 
 
-def check_folder(config: Config, folder: Path) -> None:
-    """Refuse a folder that holds another run, or files that this run would overwrite."""
-    saved = folder / "config.yaml"
-    if not cli.is_run_config(saved):
-        taken = [name for name in ENTRIES if (folder / name).exists()]
-        require(not taken, f"out: {folder} holds {', '.join(taken)} but no run: choose another")
-        return
-    before = {key: value for key, _, value in settings(config_as_trained(folder))}
-    marker = newest_marker(folder)
-    if marker and "settings" not in marker:
-        before["data.columns"] = config.data.columns  # to turn off what b975e4d did not read
-    changes = [
-        f"{key} was {before[key]!r}, is now {value!r}"
-        for key, spec, value in settings(config)
-        if not spec.metadata["may_change"] and not cli.is_same_setting(key, before[key], value)
-    ]
-    require(
-        not changes,
-        f"{folder} holds a run with other settings ({'; '.join(changes)}). Choose another out, "
-        f"or pass {saved} as CONFIG, with no edits to those, to resume that run",
-    )
-
-
-def fixed_settings(config: Config) -> dict[str, Any]:
+def settings_with_effect(config: Config) -> dict[str, Any]:
     """For a marker, since anyone can edit config.yaml."""
-    listed = settings(config)
-    return {key: cli.portable(key, v) for key, spec, v in listed if not spec.metadata["may_change"]}
-
-
-def has_its_files(run: Path, config: Config) -> bool:
-    """Whether data.train can be read, and is what the run's checkpoints say that it was."""
-    with suppress(UserError, OSError):
-        if not any(source.startswith(IN_MEMORY) for source in config.data.train):
-            now = readers.digest(config.data.train, "train")
-            return newest_marker(run).get("data", {}).get("data.train", now).endswith(now)
-    return False
+    listed = [(key, value) for key, spec, value in settings(config) if spec.metadata["has_effect"]]
+    return {key: cli.portable(key, value) for key, value in listed if key != "steps"}
 
 
 def write_config(config: Config, target: Path, header: str = cli.RUN_HEADER) -> None:
@@ -183,11 +156,10 @@ class Checkpoints:
     """Those of one run. Every rank calls the methods."""
 
     def __init__(
-        self, run: Path, config: Config, learner: Learner, actor: Acting, origin: dict[str, str]
+        self, run: Path, config: Config, learner: Learner, actor: Acting, marks: identity.Marks
     ) -> None:
-        """`origin` has the fingerprints of the run's rows and of the models that it began from."""
-        self.run, self.config, self.learner = run, config, learner
-        self.origin = {"data": origin, "settings": fixed_settings(config)}
+        self.run, self.config, self.learner, self.actor = run, config, learner, actor
+        self.origin = {"data": marks, "settings": settings_with_effect(config)}
         self.in_flight = actor.in_flight if isinstance(actor, lag.Lagged | lag.Remote) else {}
         self.first_settings = {
             role: optimizers.settings_of(learner.optimizers[network])
@@ -210,6 +182,7 @@ class Checkpoints:
 
     def save(self, step: int) -> None:
         folder, learner = self.run / "checkpoints" / f"step-{step}", self.learner
+        distributed.main_only(check_lock)(folder)
         if step == 0 or distributed.main_only(read_marker)(folder):
             return
         tensors = my_tensors(learner)
@@ -220,8 +193,13 @@ class Checkpoints:
             role: optimizers.described(learner.optimizers[network], self.first_settings[role])
             for role, network in learner.trained().items()
         }
+        if isinstance(self.actor, lag.Remote) and self.actor.broken_off:
+            state["broken_off"] = self.actor.broken_off
+            for name, parameter in learner.policy.named_parameters():
+                if parameter.requires_grad and distributed.rank() == 0:
+                    tensors[f"{SAMPLER}/{name}/weight@0"] = self.actor.samplers_weight(name)
         files = write_tensors(folder, tensors)
-        complete(self.run, step, self.config.save.keep, files=files, **self.origin, **state)
+        complete(self.run, step, self.config, files=files, **self.origin, **state)
 
     @contextmanager
     def saved_if_stopped(self, step: int) -> Iterator[None]:
@@ -235,7 +213,7 @@ class Checkpoints:
     def keep_if_best(self, step: int, scores: dict[str, float]) -> None:
         if self.config.save.best and is_best(self.run, step, scores["eval/accuracy"]):
             self.save(step)
-            mark_best(self.run, step, scores["eval/accuracy"], self.config.save.keep)
+            mark_best(self.run, step, scores["eval/accuracy"], self.config)
 
     def save_final(self, tokenizer: Any) -> None:
         save_final(self.run, self.config.steps, self.learner.policy, tokenizer, **self.origin)
@@ -244,6 +222,11 @@ class Checkpoints:
         folder, learner = folders(self.run)[step], self.learner
         marker = read_marker(folder)
         learner.kl_coef, learner.state = marker["kl_coef"], marker.get("state", {})
+        if "broken_off" in marker and isinstance(self.actor, lag.Lagged | lag.Remote):
+            with opened(folder) as saved:
+                fill_weights(learner.policy, SAMPLER, saved, folder)
+            self.actor.sync_weights(learner.policy)
+            self.actor.sample_ahead(*marker["broken_off"])
         with opened(folder) as saved:
             for role, network in learner.trained().items():
                 own = learner.optimizers[network]
@@ -306,6 +289,8 @@ def save_final(run: Path, step: int, policy: model.Policy, tokenizer: Any, **ori
 
     @distributed.main_only
     def write() -> None:
+        earlier = run / contents.FINALS / f"step-{read_marker(run / 'final').get('step', step)}"
+        is_extension = earlier.name != f"step-{step}" and not earlier.exists()
         with ExitStack() as after:
             after.callback(deque, weights, 0)  # if it fails, the others are still gathering
             folder = after.enter_context(replacing(run / "final"))
@@ -314,11 +299,29 @@ def save_final(run: Path, step: int, policy: model.Policy, tokenizer: Any, **ori
                 save_model(policy, tokenizer, folder, weights, torch.float32)
             except (OSError, SafetensorError) as error:
                 raise UserError(f"cannot write {run / 'final'}: {error}") from None
-            write_marker(folder, step, **origin)
+            files = {"model.safetensors": checksum(folder / "model.safetensors")}
+            write_marker(folder, step, files=files, **origin)
+            if is_extension:
+                set_aside(run / "final", earlier)
+        for path in earlier.iterdir() if is_extension else ():
+            is_users = not path.name.startswith(("model", *contents.TOKENIZER_FILES))
+            if is_users and not (run / "final" / path.name).exists():
+                with suppress(OSError):  # on another disk, it stays with its model
+                    path.rename(run / "final" / path.name)
 
     if distributed.rank() > 0:
         deque(weights, 0)  # gathering a shard takes every rank
     write()
+
+
+def set_aside(final: Path, earlier: Path) -> None:
+    """In one move, so that the model is whole at every moment. A link must still lead to it."""
+    earlier.parent.mkdir(exist_ok=True)
+    if final.is_symlink():
+        earlier.symlink_to(final.resolve())
+        final.unlink()
+    else:
+        final.rename(earlier)
 
 
 def save_model(
@@ -365,15 +368,18 @@ def stream_safetensors(
 
 
 @distributed.main_only
-def complete(run: Path, step: int, keep: int, **state: Any) -> None:
+def complete(run: Path, step: int, config: Config, **state: Any) -> None:
+    check_lock(run)
     for name in ("metrics.jsonl", "samples.jsonl"):  # no checkpoint may be ahead of the logs
         flush(run / name)
     write_marker(folders(run)[step], step, **state)
-    prune(run, step, keep)
+    prune(run, step, config)
 
 
-def prune(run: Path, step: int, keep: int) -> None:
-    kept = [*complete_steps(run)[-keep:], read_json(run / BEST).get("step")]
+def prune(run: Path, step: int, config: Config) -> None:
+    kept = [*complete_steps(run)[-(config.save.keep or KEEP) :], read_json(run / BEST).get("step")]
+    if config.lora.rank:  # a finished model's adapters are apart nowhere else
+        kept += [*earlier_finals(run), read_marker(run / "final").get("step")]
     for old, folder in folders(run).items():
         if old < step and old not in kept:
             delete(folder)
@@ -388,14 +394,15 @@ def is_best(run: Path, step: int, accuracy: float) -> bool:
 
 
 @distributed.main_only
-def mark_best(run: Path, step: int, accuracy: float, keep: int) -> None:
+def mark_best(run: Path, step: int, accuracy: float, config: Config) -> None:
     best = {"step": step, "checkpoint": f"checkpoints/step-{step}", "accuracy": accuracy}
     write_json(run / BEST, best | {"note": OPTIMISTIC})
-    prune(run, step, keep)
+    prune(run, step, config)
 
 
 def delete(folder: Path) -> None:
     """Only what a run writes, and the marker first, so that a part is never taken for the whole."""
+    check_lock(folder)
     with suppress(OSError):  # at the latest, if a user has put files of their own there
         (folder / MARKER).unlink(missing_ok=True)
         for path in folder.iterdir():
@@ -405,26 +412,37 @@ def delete(folder: Path) -> None:
 
 
 def damage(folder: Path) -> str | None:
+    """Of a checkpoint."""
     marker = read_marker(folder)
     if not marker.keys() >= {"files", "data", "kl_coef"}:
         return f"{MARKER} cannot be read"
-    for name, expected in marker["files"].items():
+    return wrong_checksum(folder, marker["files"])
+
+
+def wrong_checksum(folder: Path, files: dict[str, int]) -> str | None:
+    for name, expected in files.items():
         if not (folder / name).is_file() or checksum(folder / name) != expected:
             return f"{name} is missing, cut short or corrupt"
     return None
 
 
-def check_fingerprints(run: Path, step: int, now: dict[str, str], otherwise: str) -> None:
-    """By the hash that ends each: another release may find more usable rows in the same file."""
-    before = read_marker(folders(run)[step])["data"]
-    changed = [key for key in now if before.get(key, now[key])[-16:] != now[key][-16:]]
-    changes = "; ".join(f"{key} was {before[key]}, is now {now[key]}" for key in changed)
-    require(not changes, f"{run} holds a run {otherwise} ({changes})")
+def damage_of_model(folder: Path) -> str | None:
+    """Of a final/. Its settings may have been edited, and format 1 has no checksum of it."""
+    for name in ("config.json", "tokenizer_config.json", "tokenizer.json"):
+        is_there = (folder / name).exists() or name != "tokenizer.json"
+        if is_there and not contents.as_json(folder / name):
+            return f"{name} is missing or cut short"
+    for path in list(folder.glob("model*.safetensors")) or [folder / "model.safetensors"]:
+        try:
+            safe_open(path, "pt")
+        except (OSError, SafetensorError):
+            return f"{path.name} is missing or cut short"
+    return wrong_checksum(folder, read_marker(folder).get("files", {}))
 
 
 @distributed.main_only
-def newest_intact(run: Path, data: dict[str, str]) -> int:
-    """The step to resume after, or 0. `data` must be what that checkpoint was trained on."""
+def newest_intact(run: Path) -> int:
+    """The step to resume after, or 0."""
     damaged: list[Path] = []
     for step, folder in reversed(folders(run).items()):
         if not (folder / MARKER).exists():
@@ -433,7 +451,6 @@ def newest_intact(run: Path, data: dict[str, str]) -> int:
             say(f"warning: {folder} is passed over: {problem}")
             damaged.append(folder)
             continue
-        check_fingerprints(run, step, data, "on other data")
         for bad in damaged:
             (bad / MARKER).replace(bad / f"{MARKER}.damaged")
         return step
@@ -511,8 +528,8 @@ class Saved(NamedTuple):
     base: str  # the model that has the shapes, the tokenizer and any frozen weights
 
     @classmethod
-    def at(cls, path: str) -> "Saved | None":
-        """None if `path` is no checkpoint, and so may be a model."""
+    def at(cls, path: str, trusted: bool) -> "Saved | None":
+        """None if `path` is no checkpoint, and so may be a model. `trusted`: its code may run."""
         if not cli.is_checkpoint(path):
             return None
         folder, saved = Path(path).expanduser(), cli.run_config_of(path)
@@ -523,20 +540,22 @@ class Saved(NamedTuple):
             saved or marker.get("settings"), f"{folder} needs its run's config.yaml: move it back"
         )
         config = with_settings(cli.load_config([str(saved)]) if saved else Config(), marker)
-        first = cli.relocated(config.model.path) or str(run / "init")
-        if not config.lora.rank and read_marker(run / "final"):  # nearer, and as good a mould
-            first = str(run / "final")
-        cli.check_model_path(f"the model that {folder} began from", first)
-        return cls(folder, config, first)
+        config.model.trust_remote_code = trusted
+        final, marks = run / "final", identity.recorded(run, marker)
+        if not config.lora.rank:  # all weights are replaced, so final/ is as good a mould
+            if read_marker(final) and not damage_of_model(final):
+                return cls(folder, config, str(final))
+            for name in ("model.path weights", "model.path"):  # the second is format 1's
+                marks.pop(name, None)
+        first = config.model.path = config.model.path or str(run / "init")
+        base = identity.find(config, "model.path", marks)
+        cli.check_model_path(f"the model that {folder} began from", base or first)
+        require(base, f"{folder} holds weights or adapters for another model than {first} is now")
+        return cls(folder, config, base)
 
-    def load_into(self, policy: model.Policy, tokenizer: Any) -> None:
+    def load_into(self, policy: model.Policy) -> None:
         """`policy` holds the base. Under LoRA it gains the adapters, apart as in training."""
         if self.config.lora.rank:
-            now = loading.fingerprint(policy.lm, tokenizer)
-            require(
-                read_marker(self.folder)["data"].get("model.path", now) == now,
-                f"{self.folder} holds adapters for another model than {self.base} is now",
-            )
             lora.add_adapters(policy, self.config.lora, seed=0)
         with opened(self.folder) as saved:
             fill_weights(policy, "policy", saved, self.folder)

@@ -5,7 +5,7 @@
     flatzero export runs/mine out=adapter adapter=true     # a LoRA run's peft adapter alone
 
 Adapters are added to their weights in fp32. It runs in one process, on the CPU, and writes a layer
-at a time.
+at a time. A model's own Python code runs only with model.trust_remote_code=true.
 """
 
 import copy
@@ -22,7 +22,7 @@ from safetensors.torch import save_file
 import lora
 from config import Config, require
 from distributed import DTYPES
-from harness import loading, records
+from harness import contents, loading, records
 from harness.checkpoint import Saved, save_model
 from harness.loading import Source
 from lora import merged_weights
@@ -36,6 +36,7 @@ class Options:
     out: str | None = None
     dtype: Literal["fp32", "bf16"] = "fp32"
     adapter: bool = False
+    trust_remote_code: bool = False
 
 
 def weights_in(path: Path, adapter: bool) -> Path:
@@ -63,6 +64,8 @@ def save_adapter(policy: Policy, base: str, dtype: torch.dtype, folder: Path) ->
     weights = peft.get_peft_model_state_dict(policy.lm, save_embedding_layers=False)
     named = {f"base_model.model.{name}": weight.to(dtype) for name, weight in weights.items()}
     save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})
+    if step := records.read_marker(Path(base)).get("step"):  # its run may yet be extended
+        records.write_json(folder / contents.TRAINED_ON, {"step": step})
 
 
 def export(path: str | Path, options: Options) -> None:
@@ -72,20 +75,19 @@ def export(path: str | Path, options: Options) -> None:
     is_free = not out.exists() or (out.is_dir() and not os.listdir(out))
     require(is_free, f"out: {out} holds something already: choose another")
 
-    saved, run_config = Saved.at(str(folder)), cli.run_config_of(str(folder))
+    saved = Saved.at(str(folder), options.trust_remote_code)
     config = saved.config if saved else Config()
-    if run_config and not saved:
-        config = cli.load_config([str(run_config)])
+    config.model.trust_remote_code = options.trust_remote_code
     source = Source.of(config, "export", saved.base if saved else str(folder))
     if options.adapter:
+        require(saved, f"adapter=true: {folder} has any adapters merged in. Name a checkpoint")
         require(config.lora.rank, f"adapter=true: {folder} was not trained with lora.rank")
-        require(saved, f"adapter=true: {folder} has its adapters merged in. Name a checkpoint")
         require(not source.adapter, f"adapter=true: {folder} began from another adapter")
     tokenizer = loading.load_tokenizer(source)
     stored = loading.precision_of_files(source)
     policy = loading.load_policy(source, torch.device("cpu"), stored, stored)
     if saved and config.lora.rank:
-        saved.load_into(policy, tokenizer)
+        saved.load_into(policy)
     weights = saved.weights(policy) if saved and not config.lora.rank else merged_weights(policy)
 
     with records.writing_to(out), records.replacing(out) as partial:

@@ -8,7 +8,8 @@ after step t - 1, and learn from batch t, the samplers write batch t + lag with 
     trainers       learn B1   learn B2    learn B3
 
 One process does the two in turn. Sampler ranks do them at once, and the sides meet after each step
-to swap a batch for new weights. Timing never decides which weights sample what.
+to swap a batch for new weights. Timing never decides which weights sample what: if a stop breaks
+off the batch that an update overlaps, the checkpoint keeps the samplers' weights to finish it with.
 """
 
 import copy
@@ -26,15 +27,15 @@ import torch
 import distributed
 from config import Config
 from data import Data
-from distributed import Interrupted, Signals
 from episodes import Actor, Batch, Episode, Group, State, choose_row
 from model import Policy
 from parallel.link import Link
+from parallel.stopping import Stops
 from reading.rows import Row
 from reward import Score
 from rollout import Reply, Sampling
-from support import precision
-from support.console import Clock
+from support import precision, worker
+from support.console import Clock, Interrupted, Reason
 from update import as_examples, logprobs_under
 
 GAP_GROUPS = 4  # of a step, on which logprob_gap is measured under lag
@@ -80,9 +81,12 @@ class Lagged:
 
     def collect(self, step: int, state: State) -> Batch:
         for due in unsampled(self.in_flight, step, self.actor.config.rollout.lag):
-            batch = collect_ahead(self.actor, self.policy, due, state)
-            self.in_flight[due] = Sampled(batch, copy.deepcopy(state))
+            self.sample_ahead(due, state)
         return self.in_flight.pop(step).batch
+
+    def sample_ahead(self, step: int, state: State) -> None:
+        batch = collect_ahead(self.actor, self.policy, step, state)
+        self.in_flight[step] = Sampled(batch, copy.deepcopy(state))
 
     def play(
         self, rows: dict[int, Row], step: int, samples: int, sampling: Sampling
@@ -100,7 +104,6 @@ class Lagged:
 class Collect(NamedTuple):
     step: int
     state: State
-    is_awaited: bool  # or else an update is under way, after which no other weights can sample it
 
 
 class Play(NamedTuple):
@@ -115,12 +118,16 @@ class Load(NamedTuple):
     is_last: bool
 
 
+class HandBack(NamedTuple):
+    name: str  # of a weight, which the first sampler sends to the first trainer
+
+
 class Answer(NamedTuple):
     """From one sampler to one trainer."""
 
-    batch: Batch
+    batch: Batch | None  # None: it was broken off
     seconds: dict[str, float]
-    signals: list[int]
+    reasons: list[Reason]  # to stop
 
 
 @contextmanager
@@ -143,10 +150,11 @@ def shared_folder(link: Link, claim: AbstractContextManager[Path]) -> Iterator[P
 class Remote:
     """Stands for the actors on the sampler ranks."""
 
-    def __init__(self, link: Link, config: Config, clock: Clock, signals: Signals) -> None:
-        self.link, self.config, self.clock, self.signals = link, config, clock, signals
+    def __init__(self, link: Link, config: Config, clock: Clock, stops: Stops) -> None:
+        self.link, self.config, self.clock, self.stops = link, config, clock, stops
         self.in_flight: dict[int, Sampled] = {}  # by step
         self.under_way: Collect | None = None  # during this update
+        self.broken_off: Collect | None = None  # the samplers then keep their weights
 
     def play(
         self, rows: dict[int, Row], step: int, samples: int, sampling: Sampling
@@ -158,28 +166,35 @@ class Remote:
     def collect(self, step: int, state: State) -> Batch:
         state, lag = copy.deepcopy(state), self.config.rollout.lag
         ahead = unsampled(self.in_flight, step, lag)
-        self.under_way = Collect(ahead.pop(), state, is_awaited=False) if lag else None
+        during_update = Collect(ahead.pop(), state) if lag else None
         for due in ahead:
-            self.in_flight[due] = Sampled(self.ask(Collect(due, state, is_awaited=True)), state)
-        if self.under_way:
-            self.signals.stop_if_received()
-            self.link.tell(self.under_way)
+            self.sample_ahead(due, state)
+        if during_update:
+            self.stops.check()
+            self.link.tell(during_update)
+        self.under_way = during_update
         return self.in_flight.pop(step).batch
 
+    def sample_ahead(self, step: int, state: State) -> None:
+        self.in_flight[step] = Sampled(self.ask(Collect(step, state)), state)
+
     def ask(self, order: Collect | Play) -> Batch:
-        with self.signals.stopping_point(break_off=False):
-            self.link.tell(order)
-            batch = self.receive()
+        self.stops.check()
+        self.link.tell(order)
+        batch = self.receive()
+        self.stops.check()
+        assert batch  # or there was a reason to stop
         return batch
 
-    def receive(self) -> Batch:
-        with self.clock("trainer_wait"):
-            answers: list[Answer] = self.link.answers()
+    def receive(self) -> Batch | None:
+        with self.clock("trainer_wait"):  # on a thread, since Gloo's wait is deaf to signals
+            (answers,) = worker.side_by_side(Link.answers, [self.link], threads=1)
         slowest = max(answers, key=lambda answer: answer.seconds["sampler_busy"])
         for phase, seconds in slowest.seconds.items():
             self.clock.add(phase, seconds)
-        self.signals.received += [number for answer in answers for number in answer.signals]
-        return merged(answer.batch for answer in answers)
+        self.stops.reasons += [reason for answer in answers for reason in answer.reasons]
+        batches = [answer.batch for answer in answers]
+        return None if None in batches else merged(batches)
 
     def sleep(self) -> None:
         """Their memory is their own."""
@@ -187,11 +202,20 @@ class Remote:
     def sync_weights(self, policy: Policy) -> None:
         """After an update: take the batch that was sampled meanwhile, and send the new weights."""
         if self.under_way:
-            self.in_flight[self.under_way.step] = Sampled(self.receive(), self.under_way.state)
+            batch = self.receive()
+            if batch is None:
+                self.broken_off = self.under_way
+                return
+            self.in_flight[self.under_way.step] = Sampled(batch, self.under_way.state)
         busy = self.clock.seconds.pop("sampler_busy", 0)
         self.clock.add("sampler_wait", max(0, self.clock.read()["step"] - busy))
         with self.clock("send_weights"):
             send_weights(self.link, policy, self.config)
+
+    def samplers_weight(self, name: str) -> torch.Tensor:
+        """For the first trainer alone."""
+        self.link.tell(HandBack(name))
+        return self.link.receive(self.link.samplers[0])
 
 
 def send_weights(link: Link, policy: Policy, config: Config) -> None:
@@ -222,8 +246,10 @@ def serve(link: Link, actor: Actor, policy: Policy) -> None:
             receive_weights(link, policy, order)
             if order.is_last:
                 actor.sync_weights(policy)
-        else:
+        elif not isinstance(order, HandBack):
             carry_out(link, actor, policy, order)
+        elif distributed.rank() == 0:
+            link.send(policy.get_parameter(order.name).detach().cpu(), to=0)
 
 
 def receive_weights(link: Link, policy: Policy, load: Load) -> None:
@@ -236,18 +262,17 @@ def receive_weights(link: Link, policy: Policy, load: Load) -> None:
 
 def carry_out(link: Link, actor: Actor, policy: Policy, order: Collect | Play) -> None:
     actor.clock.reset()
-    batch: Batch = [], []
+    batch: Batch | None = None
     with actor.clock("sampler_busy"), suppress(Interrupted):  # the answer tells the trainers
         if isinstance(order, Collect):
-            signals = actor.signals if order.is_awaited else Signals()  # one that gets none
-            batch = collect_ahead(replace(actor, signals=signals), policy, order.step, order.state)
+            batch = collect_ahead(actor, policy, order.step, order.state)
         else:
             mine = {index: order.rows[index] for index in distributed.my_share(len(order.rows))}
             batch = actor.play(mine, order.step, order.samples, order.sampling), []
 
     def part(trainer: int) -> Answer:
-        own = share_of(batch, trainer, link.trainers, actor.config.rollout.prompts)
-        return Answer(own, actor.clock.seconds, actor.signals.received)
+        own = batch and share_of(batch, trainer, link.trainers, actor.config.rollout.prompts)
+        return Answer(own, actor.clock.seconds, actor.stops.reasons)
 
     link.answer(part)
 

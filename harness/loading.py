@@ -1,7 +1,6 @@
 """Load, prepare and save networks, with errors that name the setting at fault."""
 
 import copy
-import json
 import os
 import warnings
 from collections.abc import Iterator
@@ -21,6 +20,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import distributed
 from config import Config, LoraConfig, UserError, derive_seed, require
 from grading.reward_model import RewardModel
+from harness import contents
 from harness.fast_paths import (
     choose_attention,
     choose_compiled,
@@ -100,16 +100,13 @@ class Source(NamedTuple):
     @classmethod
     def of(cls, config: Config, key: str, path: str) -> "Source":
         path, trusted = os.path.expanduser(path), config.model.trust_remote_code
-        settings = Path(path, "adapter_config.json")
-        if not settings.is_file() or any(Path(path).glob("model*.safetensors")):
-            return cls(path, key, trusted)
         try:
-            base = json.loads(settings.read_bytes())["base_model_name_or_path"]
-        except (ValueError, KeyError, TypeError):
-            base = None
-        require(base, f"{key}: {settings} names no base_model_name_or_path")
-        name = f"{key} (the base of the adapter {path})"
-        return cls(os.path.expanduser(base), name, trusted, adapter=path)
+            base = contents.base_of(path)
+        except UserError as error:
+            raise UserError(f"{key}: {error}") from None
+        if base is None:
+            return cls(path, key, trusted)
+        return cls(base, f"{key} (the base of the adapter {path})", trusted, adapter=path)
 
 
 def from_pretrained(kind: Any, source: Source, **options: Any) -> Any:
@@ -252,14 +249,15 @@ def with_adapter(lm: Any, source: Source) -> Any:
     return merged.requires_grad_(True)
 
 
-def fingerprint(lm: Any, tokenizer: Any) -> str:
-    """Of the weights as bf16 has them, the vocabulary and the template, however they are stored."""
+def fingerprint(source: Source, tokenizer: Any) -> str:
+    """How format 1 knows a model: by its weights in bf16, its vocabulary and its template."""
+    kind = kind_of(source) if source.key == "reward.model" else AutoModelForCausalLM
     total = 0
-    for parameter in lm.parameters():
-        for piece in distributed.whole(parameter, parameter.device).flatten().split(2**22):
+    for parameter in read_weights(kind, source, torch.bfloat16).parameters():
+        for piece in parameter.detach().flatten().split(2**22):
             total += int(piece.bfloat16().view(torch.int16).sum(dtype=torch.int64))
     vocabulary = sorted(tokenizer.get_vocab().items())
-    return f"hash {derive_seed(total, vocabulary, tokenizer.chat_template):016x}"
+    return f"{derive_seed(total, vocabulary, tokenizer.chat_template):016x}"
 
 
 def is_classifier(source: Source) -> bool:
@@ -314,8 +312,7 @@ def load_critic(
     return critic
 
 
-def load_teacher(config: Config, policy: Policy, tokenizer: Any) -> tuple[Policy, str]:
-    """With its fingerprint."""
+def load_teacher(config: Config, policy: Policy) -> Policy:
     source = Source.of(config, "teacher.path", str(config.teacher.path))
     in_shares = config.parallel.splits_weights
     teacher = load_policy(source, policy.device, policy.dtype, policy.dtype, in_shares)
@@ -325,9 +322,8 @@ def load_teacher(config: Config, policy: Policy, tokenizer: Any) -> tuple[Policy
         f"than the {policy.vocab_size:,} that the policy can sample",
     )
     say(f"teacher    {source.path}; {choose_attention(teacher, config.model.attention)}")
-    mark = fingerprint(teacher.lm, tokenizer)
     prepare_for_training(teacher.requires_grad_(False), replace(config, lora=LoraConfig()))
-    return teacher, mark
+    return teacher
 
 
 def load_reward_model(source: Source, device: torch.device, dtype: torch.dtype) -> RewardModel:

@@ -1,10 +1,12 @@
 """A run's log: written to its folder, TensorBoard and W&B; plotted; and watched for trouble."""
 
 import importlib.util
+import itertools
 import math
 import mmap
 import re
 import secrets
+import shutil
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -20,8 +22,12 @@ from episodes import Group
 from harness import memory
 from harness.checkpoint import OPTIMISTIC
 from harness.records import (
+    ATTEMPTS,
     BEST,
+    LOGS,
     Record,
+    add_to_line,
+    check_lock,
     read_json,
     read_line,
     read_lines,
@@ -29,7 +35,7 @@ from harness.records import (
     series,
     write_lines,
 )
-from support.console import Progress, quoted, say, transcript
+from support.console import Interrupted, Progress, quoted, say, transcript
 from tasks import task_named
 
 STEPS_WITHOUT_SIGNAL = 5
@@ -64,8 +70,24 @@ TAUGHT = {"sft/loss": "Loss (nats a token)", "teacher/kl": "KL to the teacher (n
 
 
 @distributed.main_only
-def rewind(run: Path, step: int) -> None:
-    """Drop what was logged after the checkpoint at `step`, since it is about to be redone."""
+def keep_attempt(run: Path) -> None:
+    """A run that left no checkpoint starts anew. Its logs are all that it leaves, so they stay."""
+    if not any(line.get("step") for line in read_lines(run / "metrics.jsonl")):
+        return
+    check_lock(run)
+    places = (run / ATTEMPTS / str(number) for number in itertools.count(1))
+    aside = next(place for place in places if not place.exists())
+    aside.mkdir(parents=True)
+    shutil.copy(run / "config.yaml", aside)
+    for name in reversed(LOGS):  # metrics.jsonl last, so that a crash here loses none of them
+        if (run / name).exists():
+            (run / name).rename(aside / name)
+    say(f"warning: {run} has no checkpoint, so it starts anew. Its logs are now in {aside}")
+
+
+@distributed.main_only
+def rewind(run: Path, step: int) -> Record:
+    """Drop what was logged after the checkpoint at `step`, and return the line of that step."""
     last_kept = step if step > 0 else -1  # without a checkpoint, step 0's evaluation goes too
     metrics = run / "metrics.jsonl"
     lines = metrics.read_bytes().splitlines(keepends=True) if metrics.exists() else []
@@ -91,6 +113,7 @@ def rewind(run: Path, step: int) -> None:
             path.unlink()
     if read_json(run / BEST).get("step", 0) > step:
         (run / BEST).unlink()
+    return next((record for record in kept if record["step"] == step), {"step": step})
 
 
 def is_metrics(record: Record) -> bool:
@@ -221,7 +244,7 @@ class Log:
 
     def __init__(self, run: Path, config: Config, start: int) -> None:
         self.run, self.config = run, config
-        rewind(run, start)
+        self.last = rewind(run, start)  # the newest line of metrics.jsonl
         self.steps_without_signal = self.non_finite_steps = 0
         self.warned_of_gap = self.warned_of_collapse = False
         self.watched: list[Record] = []  # each step's WATCHED metrics, also from before a resume
@@ -252,22 +275,13 @@ class Log:
         elif saved.exists():
             say(f'Stopped. To resume, give train.py the arguments "{saved}" "out={self.run}"')
 
-    def write(self, step: int, metrics: Record) -> None:
-        self.append("metrics.jsonl", step, [metrics])
-        self.track(step, metrics)
-
-    def has_evaluation(self, step: int) -> bool:
-        history = distributed.main_only(read_lines)(self.run / "metrics.jsonl")
-        keys = [key for record in history if record["step"] == step for key in record]
-        return any(key.startswith("eval/") for key in keys)
+    def has_evaluation(self) -> bool:
+        return any(key.startswith("eval/") for key in self.last)
 
     def add_evaluation(self, step: int, metrics: Record) -> None:
         """Add to the step's line, which is written first so that its checkpoint need not wait."""
         if distributed.rank() == 0:
-            history = {record["step"]: record for record in read_lines(self.run / "metrics.jsonl")}
-            history[step] = history.get(step, {"step": step}) | metrics
-            with replacing(self.run / "metrics.jsonl") as path:
-                write_lines(path, history.values())
+            add_to_line(self.run / "metrics.jsonl", self.last, metrics)
         self.track(step, metrics)
 
     def track(self, step: int, metrics: Record) -> None:
@@ -279,7 +293,9 @@ class Log:
 
     def step(self, step: int, metrics: Record, samples: list[Record], groups: list[Group]) -> None:
         self.append("samples.jsonl", step, samples)
-        self.write(step, metrics)
+        self.append("metrics.jsonl", step, [metrics])
+        self.last = {"step": step, **metrics}
+        self.track(step, metrics)
         self.stop_if_diverged(step, metrics)
         if distributed.rank() != 0:
             return
@@ -301,11 +317,11 @@ class Log:
         self.non_finite_steps = self.non_finite_steps + 1 if skipped else 0
         if skipped:
             say(f"warning: step {step} skipped an update whose loss or gradient was not finite")
-        require(
-            self.non_finite_steps < MAX_NON_FINITE_STEPS,
-            f"{MAX_NON_FINITE_STEPS} steps in a row had a loss or gradient that was not finite. "
-            "Try model.dtype=fp32, or a new run with a lower optim.lr",
-        )
+        if self.non_finite_steps >= MAX_NON_FINITE_STEPS:
+            raise Interrupted(
+                f"{MAX_NON_FINITE_STEPS} steps in a row had a loss or gradient that was not "
+                "finite. Try model.dtype=fp32, or a new run with a lower optim.lr"
+            )
 
     def watch(self, step: int, metrics: Record) -> None:
         watched = {key: metrics.get(key) for key in WATCHED}

@@ -3,8 +3,9 @@
 Imports no torch, so that compare.py starts at once.
 """
 
-import hashlib
+import errno
 import importlib.metadata
+import itertools
 import json
 import os
 import platform
@@ -19,21 +20,45 @@ from typing import Any
 import numpy as np
 
 from config import Config, UserError, require
+from harness import contents
 from support import cli
-from support.imports import PACKAGES
+from support.imports import PACKAGES, ROOT
 
-FORMAT = 1
+FORMAT = 2
+KEEP = 2  # checkpoints, unless save.keep is set
+LOCK = ".flatzero.lock"
 MARKER = "flatzero.json"  # in a checkpoint or final/, written last
 BEST = "best.json"  # names the checkpoint that save.best keeps
 PROVENANCE = "provenance.jsonl"  # a line for each start or resume
-CODE = Path(__file__).resolve().parent.parent
+ATTEMPTS = "attempts"  # the logs of each start that left no checkpoint
+LOGS = ["metrics.jsonl", "samples.jsonl", "curves.png", "eval", PROVENANCE, "tensorboard", "wandb"]
+ENTRIES = ["config.yaml", *LOGS, "checkpoints", "init", "final", contents.FINALS, ATTEMPTS]
+CODES = {"source": "flatzero's code", "graders": "the grader's, environment's or tools' code"}
+CODES["own_code"] = CODES["graders"]  # with the files that those import, and a grader in memory
 LIBRARIES = ["torch", "transformers", "tokenizers", "numpy", "math-verify", "peft", "vllm"]
 LIBRARIES += ["flash-attn"]
 
 Record = dict[str, Any]
 
+LOCKS: dict[Path, os.stat_result] = {}  # the lock file of each folder that this process has claimed
+
 
 # --- Files ----------------------------------------------------------------------------------------
+def holds_lock(folder: Path) -> bool:
+    """No longer once the folder was deleted or moved: what has its name may be another job's."""
+    with suppress(OSError):
+        return os.path.samestat(LOCKS[folder], os.stat(folder / LOCK))
+    return False
+
+
+def check_lock(path: Path) -> None:
+    """Before anything is written to a run's folder, or deleted from it."""
+    for folder in LOCKS.keys() & {path, *path.parents}:
+        cause = "it was deleted or moved, and is no longer this job's"
+        cause = cause if folder.exists() else "it has vanished"
+        require(holds_lock(folder), f"out: cannot write to {folder}: {cause}")
+
+
 def flush(path: Path) -> None:
     with path.open("ab") as file:
         os.fsync(file.fileno())
@@ -43,9 +68,11 @@ def flush(path: Path) -> None:
 def replacing(target: Path) -> Iterator[Path]:
     """A path at which to write a file or folder. It becomes `target` only once it is whole."""
     partial = target.with_name(f".{target.name}.partial")
+    check_lock(target)
     shutil.rmtree(partial, ignore_errors=True)
     try:
         yield partial
+        check_lock(target)
         files = [path for path in partial.rglob("*") if path.is_file()] or [partial]
         for path in files:
             flush(path)
@@ -59,8 +86,9 @@ def replacing(target: Path) -> Iterator[Path]:
             destination.parent.mkdir(exist_ok=True)
             path.replace(destination)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
-        with suppress(OSError):
+        with suppress(OSError, UserError):
+            check_lock(target)
+            shutil.rmtree(partial, ignore_errors=True)
             partial.unlink()
 
 
@@ -82,12 +110,31 @@ def read_json(path: Path) -> Record:
     return (read_line(path.read_bytes()) if path.is_file() else None) or {}
 
 
+def as_line(record: Record) -> bytes:
+    """JSON has no NaN. Its ASCII escapes keep a reply on one line for any reader."""
+    valid = json.loads(json.dumps(record, default=str), parse_constant=lambda _: None)
+    return json.dumps(valid).encode() + b"\n"
+
+
 def write_lines(path: Path, records: Iterable[Record], mode: str = "w") -> None:
-    with path.open(mode, encoding="utf-8", newline="\n") as file:
-        for record in records:
-            # JSON has no NaN. Its ASCII escapes keep a reply on one line for any reader.
-            valid = json.loads(json.dumps(record, default=str), parse_constant=lambda _: None)
-            file.write(json.dumps(valid) + "\n")
+    check_lock(path)
+    with path.open(f"{mode}b") as file:
+        file.writelines(map(as_line, records))
+
+
+def add_to_line(path: Path, last: Record, more: Record) -> None:
+    """Lengthen the last line where it stands. If that is not `last`, write a new one."""
+    check_lock(path)
+    old, new = as_line(last), as_line(last | more)
+    with path.open("r+b", buffering=0) as file:
+        end = file.seek(0, os.SEEK_END)
+        file.seek(max(0, end - len(old)))
+        start = end - len(old) if file.read() == old else end
+        file.write(b" " * (start + len(new) - end))  # so that a full disk tears no line
+        if file.tell() < start + len(new):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
+        file.seek(start)
+        file.write(new)
 
 
 def read_lines(path: Path) -> list[Record]:
@@ -102,6 +149,14 @@ def read_line(line: bytes) -> Record | None:
         if isinstance(record, dict) and type(record.get("step", 0)) is int:
             return record
     return None
+
+
+def logged_problems(run: Path) -> set[int]:
+    """The identities in samples.jsonl, which can be larger than memory."""
+    with suppress(OSError), (run / "samples.jsonl").open("rb") as file:
+        found = (re.search(rb'"problem": "([0-9a-f]{16})", "group"', line) for line in file)
+        return {int(problem[1], 16) for problem in found if problem}
+    return set()
 
 
 def series(history: list[dict[str, Any]], key: str) -> np.ndarray:
@@ -130,10 +185,14 @@ def read_marker(folder: Path) -> dict[str, Any]:
     return marker
 
 
-def folders(run: Path) -> dict[int, Path]:
-    """Checkpoint folders by step, oldest first. A user's copy, like step-10-keep, is left out."""
-    found = [p for p in run.glob("checkpoints/step-*") if re.fullmatch(r"step-[1-9]\d*", p.name)]
+def folders(run: Path, kind: str = "checkpoints") -> dict[int, Path]:
+    """By step, oldest first. A user's copy, like step-10-keep, is left out."""
+    found = [p for p in run.glob(f"{kind}/step-*") if re.fullmatch(r"step-[1-9]\d*", p.name)]
     return dict(sorted((int(path.name.removeprefix("step-")), path) for path in found))
+
+
+def earlier_finals(run: Path) -> dict[int, Path]:
+    return folders(run, contents.FINALS)
 
 
 def complete_steps(run: Path) -> list[int]:
@@ -141,8 +200,8 @@ def complete_steps(run: Path) -> list[int]:
 
 
 def newest_marker(run: Path) -> dict[str, Any]:
-    markers = map(read_marker, [*reversed(folders(run).values()), run / "final"])
-    return next(filter(None, markers), {})
+    markers = [m for m in map(read_marker, [run / "final", *folders(run).values()]) if m]
+    return max(markers, key=lambda marker: (marker.get("step", 0), "data" in marker), default={})
 
 
 def config_as_trained(run: Path) -> Config:
@@ -150,27 +209,46 @@ def config_as_trained(run: Path) -> Config:
 
 
 def with_settings(config: Config, marker: Record) -> Config:
-    for key, value in marker.get("settings", {}).items():
-        if key in cli.SPECS:
-            cli.assign(config, key, cli.as_text(value))
-    return config
+    """Those of the marker, since anyone can edit config.yaml. It may be a stranger's, too."""
+    stored = {key: value for key, value in marker.get("settings", {}).items() if key in cli.SPECS}
+    if marker.get("format") == 1:
+        stored["data.train_on_eval"] = bool(config.data.train and config.data.eval)
+    return cli.with_values(config, stored | cli.GRANTS)
 
 
 # --- Provenance -----------------------------------------------------------------------------------
-def record_provenance(run: Path, start: int, config: Config, **machine: Any) -> None:
+def code_hashes(config: Config, marks: dict[str, str]) -> Record:
+    own = contents.short_hash(marks[name].encode() for name in sorted(marks) if " code" in name)
+    packages = {path for package in PACKAGES for path in ROOT.glob(f"{package}/*.py")}
+    source = contents.of_texts(packages | contents.flatzeros_files())
+    return {"source": source, "graders": hash_of_graders(config), "own_code": own}
+
+
+def hash_of_graders(config: Config) -> str:
+    return contents.of_texts(Path(spec.rpartition(":")[0]).expanduser() for spec in config.own_code)
+
+
+def code_changes(starts: list[Record]) -> list[tuple[int, str]]:
+    """From lines of provenance.jsonl: after which step whose code changed."""
+    found = []
+    for old, new in itertools.pairwise(starts):
+        changed = (CODES[key] for key in CODES if key in old and old[key] != new.get(key))
+        found += [(new.get("step", 0), text) for text in dict.fromkeys(changed)]
+    return found
+
+
+def record_provenance(run: Path, start: int, line: Record) -> list[Record]:
     """Log the code and machine that run from step `start`. Drop older lines from that step on."""
-    sources = [path for part in (".", *sorted(PACKAGES)) for path in CODE.glob(f"{part}/*.py")]
-    graders = [Path(spec.rpartition(":")[0]).expanduser() for spec in config.own_code]
     versions = {"python": platform.python_version()}
     for name in LIBRARIES:
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
-    commit, edited = git_state(CODE)
-    line: Record = {"step": start, "commit": commit, "edited": edited, "source": text_hash(sources)}
-    line |= {"graders": text_hash(graders), "versions": versions, **machine}
-    earlier = [old for old in read_lines(run / PROVENANCE) if old.get("step", start) < start]
+    commit, edited = git_state(ROOT)
+    starts = [old for old in read_lines(run / PROVENANCE) if old.get("step", start) < start]
+    starts.append({"step": start, "commit": commit, "edited": edited, "versions": versions} | line)
     with replacing(run / PROVENANCE) as path:
-        write_lines(path, [*earlier, line])
+        write_lines(path, starts)
+    return starts
 
 
 def git_state(folder: Path) -> tuple[str | None, bool | None]:
@@ -185,9 +263,3 @@ def git_state(folder: Path) -> tuple[str | None, bool | None]:
         is_edited = bool(git("status", "--porcelain", "--untracked-files=no", "."))
         return git("rev-parse", "HEAD").decode().strip(), is_edited
     return None, None
-
-
-def text_hash(paths: Iterable[Path]) -> str:
-    """The same wherever the files lie, and whichever line ends they were checked out with."""
-    texts = sorted(path.read_bytes().replace(b"\r\n", b"\n") for path in paths if path.is_file())
-    return hashlib.blake2b(b"\0".join(texts), digest_size=8).hexdigest()

@@ -5,12 +5,11 @@ import gc
 import io
 import itertools
 import os
-import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,17 +33,29 @@ from config import (
     check_ranks,
     require,
 )
-from distributed import Signals
 from environment import Markup
 from episodes import Acting, Actor
 from grading import conventions, functions, sandbox
 from grading.reward_model import RewardModel
-from harness import checkpoint, fast_paths, lag, loading, log, memory, preflight, records, tiny
-from harness.checkpoint import Checkpoints
+from harness import (
+    checkpoint,
+    contents,
+    fast_paths,
+    identity,
+    lag,
+    loading,
+    log,
+    memory,
+    preflight,
+    records,
+    tiny,
+)
+from harness.checkpoint import Checkpoints, Saved
 from harness.fast_paths import choose_sampler
 from harness.loading import Source
 from model import Policy
 from parallel.link import Link
+from parallel.stopping import Stops
 from reading import calls, readers
 from reading.rows import Row
 from reward import Grader, Graders
@@ -67,7 +78,7 @@ class Session(NamedTuple):
     folder: Path
     link: Link | None  # only with sampler ranks
     clock: Clock
-    signals: Signals
+    stops: Stops
 
 
 @dataclass(frozen=True)
@@ -84,21 +95,25 @@ class Inputs:
     reward_model: RewardModel | None
     markup: Markup | None  # only with an environment or tools
     rollout: RolloutConfig  # the sampler's settings, which tools and free memory may change
-    start: int  # the steps that are done already
+    start: int = 0  # the steps that are done already
+    marks: identity.Marks = field(default_factory=dict)  # of what the files and models hold
 
 
 def configured(
     given: Config | Sequence[str], grader: Grader | None, rows: Any
 ) -> tuple[Config, Passed]:
     """`train`'s arguments. The config names a grader or rows, so no run goes on without them."""
+    if isinstance(given, list | tuple):
+        given = identity.with_moved_inputs([str(word) for word in given])
     config, read = cli.checked_config(given, tasks.TASKS), None
     if grader is not None:
-        require(callable(grader), f"grader must be a function of (reply, row), not {grader!r}")
+        kind = type(grader).__name__
+        require(callable(grader), f"grader must be a function of (reply, row), not a {kind}")
         is_free = (config.reward.function or IN_MEMORY).startswith(IN_MEMORY)
         require(is_free, "give a grader or reward.function, not both")
         require(not config.reward.terms, "give a grader or reward.terms, not both")
-        name = getattr(grader, "__name__", grader if type(grader) is partial else type(grader))
-        config.reward.function = re.sub(r" at 0x\w+|\n", "", f"{IN_MEMORY}:{name!s:.300}")
+        digest, name = contents.of_object(grader), contents.name_of(grader)
+        config.reward.function = f"{IN_MEMORY}:{digest}:{name}"  # its arguments may be secret
     if rows is not None:
         is_free = all(source.startswith(IN_MEMORY) for source in config.data.train)
         require(is_free, "give rows or data.train, not both")
@@ -125,7 +140,15 @@ def session(config: Config, prefix: str = "") -> Iterator[Session]:
         gc.collect()  # the networks of an earlier run in this process may still hold the device
     ranks, apart = distributed.launched_ranks(), config.parallel.sampler_ranks
     check_ranks(config, ranks, distributed.ranks_on_this_node())
-    with distributed.process_group(device, is_sharded, apart) as link, ExitStack() as afterwards:
+    clock = Clock(awaited(config))
+    stops = Stops(clock)
+    with (
+        memory.explained_shortage(),
+        stops.failures_raised(),
+        distributed.process_group(device, is_sharded, apart) as link,
+        ExitStack() as afterwards,
+    ):
+        stops.link = link
         forget_own_code()
         afterwards.callback(forget_own_code)
         if config.parallel.offload and device.type != "cpu" and torch.get_num_threads() == 1:
@@ -143,8 +166,22 @@ def session(config: Config, prefix: str = "") -> Iterator[Session]:
         claim = checkpoint.claimed(config.out, prefix)
         if link:
             claim = lag.shared_folder(link, claim)
-        with claim as folder, memory.explained_shortage():
-            yield Session(device, folder, link, Clock(), Signals())
+        with claim as folder:
+            yield Session(device, folder, link, clock, stops)
+
+
+def awaited(config: Config) -> dict[str, str]:
+    """What each phase of a step waits for."""
+    rollout, graders = config.rollout, [*config.reward.functions, config.reward.model]
+    return {
+        "sample": "the sampler",
+        "act": f"the environment {rollout.env}" if rollout.env else f"the tools {rollout.tools}",
+        "grade": " ".join(["the grader", *filter(None, graders)]),
+        "update": "the update",
+        "trainer_wait": "the sampler ranks",
+        "sampler_busy": "a training pass",
+        "send_weights": "the weights to be sent",
+    }
 
 
 @contextmanager
@@ -162,29 +199,37 @@ def cuda_settings() -> Iterator[None]:
 
 
 @distributed.main_only
-def is_finished(config: Config, folder: Path) -> bool:
-    """Check the folder against the config, and say whether its run has nothing left to do."""
-    checkpoint.check_folder(config, folder)
+def is_finished(config: Config, folder: Path, passed: Passed) -> bool:
+    """Check the folder against the config, and say whether it holds this very job's result."""
+    identity.check_settings(config, folder)
     final = records.read_marker(folder / "final").get("step", 0)
     newest = max(records.complete_steps(folder), default=0)
     reached = max(final, newest)
     require(reached <= config.steps, f"steps is {config.steps}, but {folder} is at step {reached}")
-    if final == config.steps:
-        before = cli.load_config([str(folder / "config.yaml")]).data
+    if final < config.steps:
         require(
-            cli.is_same_setting("data.train", before.train, config.data.train)
-            and cli.is_same_setting("data.eval", before.eval, config.data.eval),
-            f"{folder} holds a finished run on other files (data.train was {before.train}, "
-            f"data.eval {before.eval}). Choose another out",
+            newest or not final,
+            f"{folder} ended at step {final} without a checkpoint. To train its model further, "
+            f"set model.path={folder / 'final'} and another out",
         )
-        say(f"The run in {folder} is finished, at step {final}. Raise steps to go on.")
-        return True
-    require(
-        newest or not final,
-        f"{folder} ended at step {final} without a checkpoint. To train its model further, set "
-        f"model.path={folder / 'final'} and another out",
-    )
-    return False
+        return False
+    identity.check_settings(config, folder, is_finished=True)
+    marks = identity.marks_of(config, sorted(cli.PATH_KEYS), folder)
+    identity.check_contents(config, folder, marks, passed.grader, is_finished=True)
+    if problem := checkpoint.damage_of_model(folder / "final"):
+        notice = f"{folder / 'final'} is damaged: {problem}"
+        require(newest, f"{notice}, and there is no checkpoint to make it from")
+        say(f"warning: {notice}. It is made again")
+        return False
+    say(f"The run in {folder} is finished, at step {final}. Raise steps to go on.")
+    now = records.code_hashes(config, marks) | {"step": final}
+    tell_of_changes([*records.read_lines(folder / records.PROVENANCE), now])
+    return True
+
+
+def tell_of_changes(starts: list[records.Record]) -> None:
+    for step, code in records.code_changes(starts):
+        say(f"warning: {code} changed after step {step} of this run")
 
 
 # --- The three parts, for training, sampler ranks and evaluation alike ----------------------------
@@ -194,6 +239,8 @@ def load_inputs(config: Config, session: Session, passed: Passed, for_training: 
     if for_training:
         preflight.check_settings(config)
         log.check_trackers(config)
+        begun = distributed.main_only(identity.as_begun)(config, session.folder)
+        config = cli.with_values(config, begun)
     dtype = choose_precision(config, device)
     source = Source.of(config, "model.path", config.model.path or str(session.folder / "init"))
     tokenizer = loading.load_tokenizer(source) if config.model.path else tiny.tokenizer_for(config)
@@ -201,8 +248,9 @@ def load_inputs(config: Config, session: Session, passed: Passed, for_training: 
     if for_training or config.eval.problem is None:
         dataset = load_data(config, tokenizer, passed)
     else:
-        dataset = data.Data(config, None, [], set(), set(), {})
-    start = check_training(config, session.folder, tokenizer, dataset) if for_training else 0
+        dataset = data.Data(config, None, [], set(), set())
+    if for_training:
+        check_training(config, tokenizer, dataset)
 
     rows = first_rows(config, dataset) if for_training or link else []
     markup, rollout = choose_turns(config, tokenizer, rows + dataset.held_out)
@@ -213,27 +261,17 @@ def load_inputs(config: Config, session: Session, passed: Passed, for_training: 
         judge = Source.of(config, "reward.model", config.reward.model)
         reward_model = loading.load_reward_model(judge, device, dtype)
     graded = dataset, graders, reward_model
-    inputs = Inputs(config, session, dtype, source, tokenizer, *graded, markup, rollout, start)
-    if not for_training:
-        return inputs
-    if config.model.path is None:
-        create_tiny(config, session.folder)
-    if config.parallel.tensor > 1:
-        loading.check_tensor_plans(config, source)
-    return with_memory_plan(inputs)
+    inputs = Inputs(config, session, dtype, source, tokenizer, *graded, markup, rollout)
+    return with_memory_plan(in_its_folder(inputs, passed)) if for_training else inputs
 
 
-def load_learner(inputs: Inputs) -> tuple[Learner, dict[str, str]]:
-    """With the fingerprints of the models that it begins from."""
+def load_learner(inputs: Inputs) -> Learner:
     config, source, dtype = inputs.config, inputs.source, inputs.dtype
     if inputs.session.link:  # the sampler ranks load their networks while the trainers load theirs
-        inputs.session.link.tell(dtype)
+        inputs.session.link.tell((config, dtype))
     stored = dtype if config.lora.rank else torch.float32
     in_shares = config.parallel.splits_weights
     policy = loading.load_policy(source, inputs.session.device, dtype, stored, in_shares)
-    origin = {}
-    if config.model.path:
-        origin["model.path"] = loading.fingerprint(policy.lm, inputs.tokenizer)
     choose_attention(config, policy)
     if config.optim.lr >= 5e-4 and policy.lm.num_parameters() > 5e7 and not config.lora.rank:
         say("warning: this optim.lr suits the tiny model. Start from a recipe such as custom")
@@ -244,15 +282,15 @@ def load_learner(inputs: Inputs) -> tuple[Learner, dict[str, str]]:
     if config.algo.kl_coef:
         reference = loading.load_reference(config, source, policy)
     if config.teacher.path:
-        teacher, origin["teacher.path"] = loading.load_teacher(config, policy, inputs.tokenizer)
-    return update.make_learner(policy, reference, critic, teacher, config), origin
+        teacher = loading.load_teacher(config, policy)
+    return update.make_learner(policy, reference, critic, teacher, config)
 
 
 def load_actor(inputs: Inputs, policy: Policy) -> Acting:
     """For the loop. Its sampler has no weights until `sync_weights`."""
     config, session = inputs.config, inputs.session
     if session.link:
-        return lag.Remote(session.link, config, session.clock, session.signals)
+        return lag.Remote(session.link, config, session.clock, session.stops)
     actor = local_actor(inputs, policy)
     return lag.Lagged(actor, policy) if config.rollout.lag else actor
 
@@ -268,37 +306,38 @@ def local_actor(inputs: Inputs, policy: Policy) -> Actor:
     )
     say(f"sampler    {choice}")
     graders = inputs.graders, inputs.reward_model, inputs.markup
-    return Actor(config, inputs.dataset, sampler, *graders, session.clock, session.signals)
+    return Actor(config, inputs.dataset, sampler, *graders, session.clock, session.stops)
 
 
-def resume(inputs: Inputs, learner: Learner, actor: Acting, origin: dict[str, str]) -> Checkpoints:
+def resume(inputs: Inputs, learner: Learner, actor: Acting) -> Checkpoints:
     """Restore the newest checkpoint, if there is one, and record what makes the next steps."""
     config, start = inputs.config, inputs.start
     device, folder, link = inputs.session.device, inputs.session.folder, inputs.session.link
-    origin = origin | (link.answers()[0] if link else fingerprint_of(inputs.reward_model))
-    checkpoints = Checkpoints(folder, config, learner, actor, inputs.dataset.fingerprints | origin)
+    everyone = distributed.gather([inputs.marks]) + (link.answers() if link else [])
+    identity.check_ranks(everyone, config)
+    checkpoints = Checkpoints(folder, config, learner, actor, inputs.marks)
     if start:
-        check = distributed.main_only(checkpoint.check_fingerprints)
-        check(folder, start, origin, "from another model")
         checkpoints.restore(start, inputs.dataset)
+    else:
+        log.keep_attempt(folder)
     actor.sync_weights(learner.policy)
     distributed.main_only(checkpoint.write_config)(config, folder / "config.yaml")
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    ranks = distributed.world_size() + config.parallel.sampler_ranks
-    distributed.main_only(records.record_provenance)(
-        folder, start, config, device=name, ranks=ranks
-    )
+    line = records.code_hashes(config, inputs.marks) | {"device": name, "ranks": len(everyone)}
+    tell_of_changes(distributed.main_only(records.record_provenance)(folder, start, line))
     say(f"folder     {folder}" + (f" (resuming after step {start})" if start else ""))
     return checkpoints
 
 
 def sample_for_trainers(config: Config, session: Session, link: Link, passed: Passed) -> None:
     """A sampler rank's whole run. It starts once the trainers have found the input good."""
-    dtype = link.hear()
-    if dtype is None:  # the run was finished
+    told = link.hear()
+    if told is None:  # the run was finished
         return
-    config = copy.deepcopy(config)
-    config.model.dtype = "bf16" if dtype == torch.bfloat16 else "fp32"  # as the trainers chose
+    trainers, dtype = told
+    chosen = ("model.path", "reward.model", "data.train_on_eval")  # perhaps by the run's folder
+    config = cli.with_values(config, {key: cli.value_of(trainers, key) for key in chosen})
+    config.model.dtype = "bf16" if dtype == torch.bfloat16 else "fp32"
     config.reward.check, config.eval.problem = False, None
     with redirect_stdout(io.StringIO()):  # the trainers have said all this
         inputs = load_inputs(config, session, passed, for_training=False)
@@ -308,13 +347,14 @@ def sample_for_trainers(config: Config, session: Session, link: Link, passed: Pa
     if config.lora.rank:
         lora.add_adapters(policy, config.lora, seed=0)
     actor = local_actor(inputs, policy)
-    with session.signals.caught():
-        link.answer(lambda _: fingerprint_of(inputs.reward_model))
+    read = cli.PATH_KEYS - {"critic.path", "teacher.path"}
+    marks = identity.marks_of(config, read, session.folder)
+    with session.stops.caught():
+        link.answer(lambda _: marks)
         lag.serve(link, actor, policy)
 
 
-def load_for_evaluation(config: Config, session: Session) -> tuple[Inputs, Actor]:
-    saved = checkpoint.Saved.at(str(config.model.path))
+def inputs_to_evaluate(config: Config, session: Session, saved: Saved | None) -> Inputs:
     config = copy.deepcopy(config)
     config.teacher, config.eval.every = TeacherConfig(), 1
     if saved:
@@ -328,24 +368,42 @@ def load_for_evaluation(config: Config, session: Session) -> tuple[Inputs, Actor
     inputs = load_inputs(config, session, Passed(), for_training=False)
     if config.eval.problem is None:
         show_prompt(config, inputs.tokenizer, inputs.dataset.held_out[0])
-    policy = loading.load_policy(inputs.source, session.device, inputs.dtype, stored=inputs.dtype)
-    choose_attention(config, policy)
+    return inputs
+
+
+def actor_to_evaluate(inputs: Inputs, saved: Saved | None) -> Actor:
+    device, dtype = inputs.session.device, inputs.dtype
+    policy = loading.load_policy(inputs.source, device, dtype, stored=dtype)
+    choose_attention(inputs.config, policy)
     if saved:
-        saved.load_into(policy, inputs.tokenizer)
+        saved.load_into(policy)
         say(f"weights    {saved.folder}")
     actor = local_actor(inputs, policy)
     actor.sync_weights(policy)
-    return inputs, actor
+    return actor
 
 
 # --- Their steps ----------------------------------------------------------------------------------
-def check_training(config: Config, folder: Path, tokenizer: Any, dataset: data.Data) -> int:
-    """Hold the rows to the objective and to the folder. Returns the step to resume after."""
+def in_its_folder(inputs: Inputs, passed: Passed) -> Inputs:
+    """Hold the inputs to those of the run in the folder, and find the step to resume after."""
+    config, folder = inputs.config, inputs.session.folder
+    marks = identity.marks_of(config, sorted(cli.PATH_KEYS), folder)
+    distributed.main_only(identity.check_contents)(config, folder, marks, passed.grader)
+    start = checkpoint.newest_intact(folder)
+    if start:
+        preflight.compare_held_out(folder, inputs.dataset)
+    if config.model.path is None:
+        create_tiny(config, folder)
+        marks |= identity.marks_of(config, ["model.path"], folder)
+    if config.parallel.tensor > 1:
+        loading.check_tensor_plans(config, inputs.source)
+    return replace(inputs, start=start, marks=marks)
+
+
+def check_training(config: Config, tokenizer: Any, dataset: data.Data) -> None:
+    """Hold the rows to the objective."""
     preflight.check_transfer(config.data, dataset)
     preflight.check_ungraded(config, dataset)
-    start = checkpoint.newest_intact(folder, dataset.fingerprints)
-    if start:
-        preflight.compare_held_out(folder, dataset)
     first_row = dataset.training_row(step=1, index=0)
     show_prompt(config, tokenizer, first_row)
     if config.algo.is_supervised:
@@ -355,7 +413,6 @@ def check_training(config: Config, folder: Path, tokenizer: Any, dataset: data.D
         lacks_tools = config.rollout.tools and config.tiny.format != "calculator"
         if dataset.tasks != {task} or "prompt" in first_row or lacks_tools:
             say(f"warning: the tiny model knows only its own {task} prompt. Set model.path")
-    return start
 
 
 def with_memory_plan(inputs: Inputs) -> Inputs:
@@ -370,10 +427,6 @@ def with_memory_plan(inputs: Inputs) -> Inputs:
 
 def first_rows(config: Config, dataset: data.Data) -> list[Row]:
     return [dataset.training_row(1, index) for index in range(config.rollout.prompts)]
-
-
-def fingerprint_of(judge: RewardModel | None) -> dict[str, str]:
-    return {"reward.model": loading.fingerprint(judge.model, judge.tokenizer)} if judge else {}
 
 
 def choose_turns(

@@ -43,6 +43,7 @@ class Link:
         kind = dist.ProcessGroupNCCL if self.has_nccl else dist.ProcessGroupGloo
         self.weights = group(kind, "weights", [0, *self.samplers], LONGEST_WAIT)
         self.has_left = threading.Event()
+        self.stop = threading.Event()  # once any rank has set it, it is soon set on all
         self.problem: str | None = None  # this rank's, or one that it has heard of
 
     def send(self, message: Any, to: int) -> None:
@@ -112,10 +113,13 @@ class Link:
             while set(states) - {DONE} == {BUSY}:
                 mine = (self.problem or DONE) if self.has_left.wait(PULSE) else BUSY
                 rows = torch.zeros(self.samplers.stop, 1024, dtype=torch.uint8)
-                text = list(mine.encode(errors="replace")[:1024])
-                rows[self.me, : len(text)] = torch.tensor(text)
+                flag_and_text = [int(self.stop.is_set()), *mine.encode(errors="replace")[:1023]]
+                rows[self.me, : len(flag_and_text)] = torch.tensor(flag_and_text)
                 self.pulse.allreduce([rows]).wait()
-                states = [bytes(row).rstrip(b"\0").decode(errors="ignore") for row in rows.numpy()]
+                if rows[:, 0].any():
+                    self.stop.set()
+                texts = map(bytes, rows[:, 1:].numpy())
+                states = [text.rstrip(b"\0").decode(errors="ignore") for text in texts]
         except RuntimeError as error:
             is_lost = LOST_PEER.search(str(error))
             states = [ANOTHER_ENDED if is_lost else f"a rank has been silent for {LONGEST_SILENCE}"]

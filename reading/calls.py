@@ -29,7 +29,8 @@ CALL_FORMATS = (
     r'\A\s*(?:<\|python_tag\|>|(?=\{.*"(?:parameters|arguments)"))(.*)',  # Llama 3
 )
 QWEN_ARGUMENT = re.compile(r"\s*<parameter=([^>]+)>\n?(.*?)\n?</parameter>\s*", re.S)
-GLM_ARGUMENT = re.compile(r"\s*<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*", re.S)
+# (?>...) keeps a key from growing past its first closing tag, which would take quadratic time.
+GLM_ARGUMENT = re.compile(r"(?s)\s*<arg_key>(?>(.*?)</arg_key>)\s*<arg_value>(.*?)</arg_value>\s*")
 TYPES: dict[str, list[type]] = {"string": [str], "integer": [int], "number": [int, float]}
 TYPES |= {"boolean": [bool], "array": [list], "object": [dict]}
 UNREADABLE = (ValueError, SyntaxError, TypeError, ArithmeticError, RecursionError, MemoryError)
@@ -81,9 +82,14 @@ def parse_calls(body: str) -> list[tuple[Any, Any]]:
 
 
 def tagged_arguments(pattern: re.Pattern[str], text: str) -> dict[str, str]:
-    if pattern.sub("", text).strip():
-        raise ValueError("an argument's tags are incomplete")
-    return dict(pattern.findall(text))
+    """Each must begin where the last has ended, so the text is read once."""
+    arguments, text, end = {}, text.strip(), 0
+    while end < len(text):
+        found = pattern.match(text, end)
+        if found is None:
+            raise ValueError("an argument's tags are incomplete")
+        arguments[found[1]], end = found[2], found.end()
+    return arguments
 
 
 def checked(name: Any, arguments: Any, schemas: dict[str, Any]) -> Call:

@@ -30,6 +30,7 @@ from tasks import (
     ungraded_row,
 )
 
+MOST_SKIPPED = 100_000  # unusable rows, beyond 100 for each usable one
 ROWS_TO_CHECK = 32  # of each file, at start-up
 QUESTIONS = ("question", "problem", "problem_description")
 # These are read as the question only where there is no prompt.
@@ -329,6 +330,11 @@ def usable_rows(
             skipped += 1
             example = example or f"{record.place}: {error}"
             columns = list(record.columns)
+            require(
+                skipped <= MOST_SKIPPED + 100 * usable,
+                f"{source}: only {usable:,} of the first {skipped + usable:,} rows are usable: "
+                f"see {example}",
+            )
         except UserError as error:
             raise UserError(f"{source}: {record.place}: {error}") from None
         else:

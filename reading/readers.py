@@ -14,7 +14,8 @@ import os
 import re
 import zlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
+from contextlib import suppress
 from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,6 +37,8 @@ ENCODINGS = ["utf_8", "utf_32", "utf_32_le", "utf_32_be", "utf_16", "utf_16_le",
 ENCODINGS += ["cp1252"]
 NOT_SPACE = re.compile(r"[^\s\ufeff]")  # files that were joined keep their marks
 TABLE_KEYS = ("data", "rows", "examples", "items", "cases", "problems", "questions")
+TABLE = re.compile(rf'"({"|".join(TABLE_KEYS)})"\s*:\s*\[')
+SPACE, COMMA, CLOSING = (re.compile(rf"\s*{mark}\s*") for mark in ("", ",", r"(?=\])"))
 TOTAL = re.compile(r"(?i)((grand|sub)[ -]?)?(totals?|sum|summe|gesamt|totaal|totale|合计|总计):?")
 FIGURE = re.compile(r"[-+$€£ \d.,%]*|=\w+\(.*\)")
 
@@ -80,7 +83,7 @@ def digest(sources: list[str], split: str) -> str:
         elif source.startswith(IN_MEMORY):  # its name holds its hash
             total.update(source.encode())
         else:
-            for record in read_hub(source, split):
+            for record in read(source, split, (), print):
                 total.update(json.dumps(record.columns, default=str).encode())
     return total.hexdigest()[:16]
 
@@ -229,34 +232,87 @@ def is_text(reading: CharsetMatch) -> bool:
 
 def read_json(text: str, notify: Notify = print) -> Iterator[Record]:
     """Objects one after another, an array of them, or such an array under a key like `data`."""
-    decoder = json.JSONDecoder(object_pairs_hook=unique_keys)
     line, start, end = 1, 0, 0
     while found := NOT_SPACE.search(text, end):
         line += text.count("\n", start, found.start())
         is_first, start = end == 0, found.start()
         try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            # A torn line shows only on the next one, where the parser expects it to go on.
-            at = line if error.lineno == line + 1 and error.colno == 1 else error.lineno
-            raise UserError(f"line {at}: bad JSON: {error.msg.removesuffix(' at')}") from None
-        except RecursionError:
-            raise UserError(f"line {line}: {TOO_DEEP}") from None
-        except ValueError as error:
-            raise UserError(f"line {line}: {error}") from None
-        if is_first and not NOT_SPACE.search(text, end):
+            value, end = json_at(text, start)
+        except OverflowError:  # too large for a row, so it must be a table of them
+            value, end = yield from read_large_table(text, start, line)
+            require(isinstance(value, list) or unwrapped(value) == [], f"line {line}: {TOO_LARGE}")
+        if end - start > MAX_ROW_SIZE or (is_first and not NOT_SPACE.search(text, end)):
             whole, value = value, unwrapped(value)
             beside = whole.items() if value is not whole else ()
             if texts := [key for key, text in beside if isinstance(text, str) and " " in text]:
                 notify(f"texts beside its rows are left unused: {', '.join(texts)}")
         value = as_row(value)
-        items = map(as_row, value) if isinstance(value, list) else [value]
-        for number, item in enumerate(items, 1):
-            place = f"item {number} from line {line}" if item is not value else f"line {line}"
-            require(isinstance(item, dict), f'{place}: expected a row like {{"question": ...}}')
-            record = Record(place, item)
-            check_limits(record)
-            yield record
+        if isinstance(value, list):
+            for number, item in enumerate(value, 1):
+                yield json_record(f"item {number} from line {line}", item)
+        else:
+            yield json_record(f"line {line}", value)
+
+
+def json_record(place: str, value: Any) -> Record:
+    record = Record(place, as_row(value))
+    require(isinstance(record.columns, dict), f'{place}: expected a row like {{"question": ...}}')
+    check_limits(record)
+    return record
+
+
+def json_at(text: str, start: int) -> tuple[Any, int]:
+    """The value that begins there, and its end. OverflowError if it is longer than a row may be.
+
+    The parser gets ever longer pieces and never the whole, which can take 25 times its size.
+    """
+
+    def place(offset: int = 0) -> int:
+        return 1 + text.count("\n", 0, start + offset)
+
+    for size in (2**12, 2**16, 2**20, MAX_ROW_SIZE):
+        piece = text[start : start + size]
+        try:
+            value, end = DECODER.raw_decode(piece)
+            return value, start + end
+        except json.JSONDecodeError as error:
+            is_at_cut = error.pos > size - 12 or error.msg.startswith("Unterminated")
+            if not (is_at_cut and start + size < len(text)):
+                # A torn line shows only on the next one, where the parser expects it to go on.
+                at = place(0 if (error.lineno, error.colno) == (2, 1) else error.pos)
+                raise UserError(f"line {at}: bad JSON: {error.msg.removesuffix(' at')}") from None
+        except RecursionError:
+            raise UserError(f"line {place()}: {TOO_DEEP}") from None
+        except ValueError as error:
+            raise UserError(f"line {place()}: {error}") from None
+    raise OverflowError
+
+
+def read_large_table(text: str, start: int, line: int) -> Generator[Record, None, tuple[Any, int]]:
+    """Its rows, one at a time. Returns what is left of it without them, and its end."""
+    number, opening = 0, None
+    for found in itertools.islice(TABLE.finditer(text, start, start + MAX_ROW_SIZE), 10):
+        with suppress(ValueError, RecursionError):  # then the key is not at the top
+            json.loads(text[start : found.end()] + "]}")
+            opening = found.end()
+            break
+    end = opening = start + 1 if text[start] == "[" else opening
+    try:
+        if end is None:
+            raise OverflowError
+        while not (closing := CLOSING.match(text, end)):
+            gap = (COMMA if number else SPACE).match(text, end)
+            number += 1
+            if gap is None:
+                raise UserError(f"line {text.count(chr(10), 0, end) + 1}: bad JSON: no , or ]")
+            item, end = json_at(text, gap.end())
+            yield json_record(f"item {number} from line {line}", item)
+        head, end = text[start:opening], closing.end()
+        rest, length = json_at(head + text[end : end + MAX_ROW_SIZE], 0)
+    except OverflowError:
+        place = f"item {number} from line {line}" if number else f"line {line}"
+        raise UserError(f"{place}: {TOO_LARGE}") from None
+    return rest, end + length - len(head)
 
 
 def as_row(value: Any) -> Any:
@@ -283,11 +339,17 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
+DECODER = json.JSONDecoder(object_pairs_hook=unique_keys)
+
+
 def read_csv(
     text: str, known: Collection[str], delimiters: str, notify: Notify
 ) -> Iterator[Record]:
     csv.field_size_limit(MAX_ROW_SIZE)
     lines = text.split("\n")
+    for number, whole in enumerate(lines, 1):  # before it is split into cells
+        if len(whole) > MAX_ROW_SIZE:
+            raise UserError(f"line {number}: {TOO_LARGE}")
     skipped, delimiter = find_header(lines, known, delimiters)
     body = (line + "\n" for line in itertools.islice(lines, skipped, None))
     reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=True)

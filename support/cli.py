@@ -4,8 +4,10 @@ Every value, in a YAML file or on the command line, arrives as text and is conve
 of its setting. So `007`, `off` and `${x}` stay as written wherever text is expected.
 """
 
+import copy
 import difflib
 import errno
+import hashlib
 import json
 import math
 import os
@@ -14,25 +16,28 @@ import sys
 import textwrap
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
-from functools import partial, reduce
+from functools import reduce
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
-from config import Config, UserError, check_choice, require, settings, validate
+from config import IN_MEMORY, Config, UserError, check_choice, require, settings, validate
 from reading import readers
 from support.console import printable
 
 RECIPES = Path(__file__).parent.parent / "configs"
 SPECS = {key: spec for key, spec, _ in settings(Config())}
 RUN_HEADER = "# Written by flatzero. Pass this file as CONFIG to repeat the run."
-PATH_KEYS = {"model.path", "critic.path", "teacher.path", "data.train", "data.eval"}
-CODE_KEYS = {"reward.terms", "rollout.env", "rollout.tools"}  # file.py:name, or a built-in's name
-PATH_KEYS |= {"reward.function", "reward.model", *CODE_KEYS}
+MODEL_KEYS = {"model.path", "critic.path", "teacher.path", "reward.model"}
+DATA_KEYS = {"data.train", "data.eval"}
+CODE_KEYS = {"reward.function", "reward.terms", "rollout.env", "rollout.tools"}  # or built-ins
+PATH_KEYS = MODEL_KEYS | DATA_KEYS | CODE_KEYS
+# What a config that is merely found beside a model cannot set: only the user can.
+GRANTS = {"model.trust_remote_code": "false", "reward.unsafe_code": "false", "out": None}
 NULLS = ("", "~", "null")
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 USAGE = """\
@@ -49,14 +54,17 @@ Settings and their defaults, with what {chosen} makes of them:
 
 
 def read_command_line(
-    args: Sequence[str], script: str = "train.py", tasks: Collection[str] = ()
+    args: Sequence[str],
+    script: str = "train.py",
+    tasks: Collection[str] = (),
+    completed: Callable[[Sequence[str]], list[str]] = list,
 ) -> Config:
-    """The config that `args` describe. Exits after --help or on bad input."""
+    """The config that `args` describe, once `completed`. Exits after --help or on bad input."""
     with plain_errors():
         if "--help" in args or "-h" in args:
             print(help_text([arg for arg in args if arg not in ("--help", "-h")], script, tasks))
             sys.exit(0)
-        return checked_config(args, tasks)
+        return checked_config(completed(args), tasks)
 
 
 def evaluation_arguments(args: Sequence[str]) -> list[str]:
@@ -65,14 +73,28 @@ def evaluation_arguments(args: Sequence[str]) -> list[str]:
     if not paths or any("=" not in arg or os.path.isfile(arg) for arg in args):
         return list(args)
     saved = run_config_of(paths[-1])
-    return [str(saved or "custom"), *args]
+    if saved is None:
+        return ["custom", *args]
+    words = [str(saved), *(f"{key}={value or ''}" for key, value in GRANTS.items()), *args]
+    config, given = load_config(words), {arg.partition("=")[0] for arg in args}
+    graders = {"reward.function", "reward.terms"} if config.eval.problem is not None else set()
+    for key in sorted(CODE_KEYS - given - graders):  # a typed problem is not graded
+        value = value_of(config, key)
+        specs = value if isinstance(value, list) else [value or ""]
+        require(
+            not any(":" in spec and not spec.startswith(IN_MEMORY) for spec in specs),
+            f"{saved} names code to run ({key}={value}). If you trust it, pass that file too, as "
+            f'in: evaluate.py "{saved}" "model.path={paths[-1]}". Or set {key} yourself',
+        )
+    return words
 
 
 def run_config_of(model: str) -> Path | None:
     folder = os.path.expanduser(model)
     # A run's final/ may be a link to another disk, and a link may lead to a run's final/.
     runs = [Path(whole(folder)).parent for whole in (os.path.abspath, os.path.realpath)]
-    places = [(run.parent if run.name == "checkpoints" else run) / "config.yaml" for run in runs]
+    runs = [run.parent if run.name in ("checkpoints", "finals") else run for run in runs]
+    places = [run / "config.yaml" for run in runs]
     return next(filter(is_run_config, places), None) if os.path.isdir(folder) else None
 
 
@@ -96,10 +118,12 @@ def portable(key: str, value: Any) -> Any:
         return value
     if isinstance(value, list):
         return [portable(key, item) for item in value]
+    return value if key in CODE_KEYS and ":" not in value else absolute(value)
+
+
+def absolute(value: str) -> str:
     path = existing_path(value)
-    if path is None or (key in CODE_KEYS and ":" not in value):
-        return value
-    return os.path.abspath(os.path.expanduser(path)) + value[len(path) :]
+    return os.path.abspath(os.path.expanduser(path)) + value[len(path) :] if path else value
 
 
 def existing_path(value: str) -> str | None:
@@ -108,30 +132,19 @@ def existing_path(value: str) -> str | None:
     return next((path for path in paths if os.path.exists(os.path.expanduser(path))), None)
 
 
-def relocated(value: Any) -> Any:
-    """If a run's absolute path is gone, look for its tail from here: the project may have moved."""
-    if isinstance(value, list):
-        return list(map(relocated, value))
-    if value and os.path.isabs(value) and not existing_path(value):
-        parts = Path(value).parts
-        for tail in (str(Path(*parts[first:])) for first in range(1, len(parts))):
-            if existing_path(tail):
-                print(f"warning: {value} is gone, and {tail} stands for it", file=sys.stderr)
-                return tail
-    return value
+def without_arguments(spec: str) -> str:
+    """Format 1 names a grader in memory as it prints, keys and all. That is never shown again."""
+    printed = re.sub(r" at 0x\w+|\n", "", spec.removeprefix(f"{IN_MEMORY}:"))
+    opening = r"(functools\.partial\(|(?=<class ))<?(?:(?:function|bound method|class) '?)?"
+    found = re.match(opening + r"(?:[\w<>]+\.)*(<lambda>|\w*)", printed)
+    if not (found and spec.startswith(IN_MEMORY)):
+        return spec
+    digest = f"{hashlib.sha256(printed.encode()).hexdigest()[:16]}:" if found[1] else ""
+    return f"{IN_MEMORY}:{digest}{found[2]}"
 
 
-def is_same_setting(key: str, before: Any, now: Any) -> bool:
-    """A relative path is also the same after the folder that it starts from has moved."""
-    if key not in PATH_KEYS or None in (before, now):
-        return before == now
-    if isinstance(now, list):
-        return len(before) == len(now) and all(map(partial(is_same_setting, key), before, now))
-    tail = [part for part in Path(now).parts if part != ".."]
-    return (
-        portable(key, before) == portable(key, now)
-        or list(Path(before).parts[-len(tail) :]) == tail
-    )
+def has_digest(spec: str | None) -> bool:
+    return bool(re.match(rf"{IN_MEMORY}:\w+:", spec or ""))
 
 
 @contextmanager
@@ -209,13 +222,7 @@ def checked_config(given: Config | Sequence[str], tasks: Collection[str]) -> Con
             isinstance(given, list | tuple),
             f'config must be a Config, or a list of words like ["tiny", "steps=2"], not {given!r}',
         )
-        words = [str(word) for word in given]
-        config = load_config(words)
-        names, overrides = split_arguments(words)
-        if is_run_config(find_config(names[-1])):
-            for key in PATH_KEYS.difference(word.partition("=")[0] for word in overrides):
-                section, name = key.split(".")
-                assign(config, key, relocated(getattr(getattr(config, section), name)))
+        config = load_config([str(word) for word in given])
     if tasks and config.data.task is not None:
         check_choice("data.task", config.data.task, tasks)
     check_model_path("model.path", config.model.path)
@@ -249,7 +256,7 @@ def read_options(args: Sequence[str], usage: str, options: Any) -> list[str]:
         sys.exit(0 if args else 2)
     specs, paths = {spec.name: spec for spec in fields(options)}, []
     for arg in args:
-        key, is_pair, text = arg.partition("=")
+        key, is_pair, text = arg.removeprefix("model.").partition("=")  # as train.py spells it
         if os.path.isdir(arg) or not (is_pair or arg.startswith("-")):
             paths.append(arg)
             continue
@@ -333,7 +340,21 @@ def assign(config: Config, key: str, value: Any) -> None:
     if key not in SPECS:
         raise UserError(f"unknown setting {key!r}. {suggestion(key)}")
     *sections, name = key.split(".")
-    setattr(reduce(getattr, sections, config), name, convert(key, value, SPECS[key].type))
+    value = convert(key, value, SPECS[key].type)
+    if key == "reward.function" and value:
+        value = without_arguments(value)
+    setattr(reduce(getattr, sections, config), name, value)
+
+
+def value_of(config: Config, key: str) -> Any:
+    return reduce(getattr, key.split("."), config)
+
+
+def with_values(config: Config, values: dict[str, Any]) -> Config:
+    config = copy.deepcopy(config)
+    for key, value in values.items():
+        assign(config, key, as_text(value))
+    return config
 
 
 def suggestion(key: str) -> str:

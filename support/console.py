@@ -2,15 +2,20 @@
 
 import os
 import sys
+import threading
 import time
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
 SECONDS_BETWEEN_PLAIN_LINES = 10
+LONG_WAIT = 30  # seconds at least, and three times the longest such wait so far
+SCREEN_IS_GONE = threading.Event()  # a run then stops, as at a signal
+
+Reason = int | str  # to stop: a signal's number, or the text of a failure
 
 
 def is_speaker() -> bool:
@@ -20,8 +25,18 @@ def is_speaker() -> bool:
 
 def say(text: str) -> None:
     if is_speaker():
-        tqdm.write(printable(text) + "\n", end="")  # in one piece, since a sampler rank speaks too
-        sys.stdout.flush()
+        write(text, sys.stdout)
+
+
+def write(text: str, stream: TextIO) -> None:
+    """A closed pipe or terminal raises nothing here, or it would keep the run from saving."""
+    try:
+        tqdm.write(printable(text) + "\n", stream, end="")  # in one piece: other ranks speak too
+        stream.flush()
+    except OSError:
+        SCREEN_IS_GONE.set()
+        with open(os.devnull, "w", encoding="utf-8") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def printable(text: str) -> str:
@@ -35,12 +50,12 @@ def printable(text: str) -> str:
 
 
 class Interrupted(KeyboardInterrupt):
-    """Its one argument is the signal's number."""
+    """Raised on all ranks together. Its one argument is the Reason."""
 
 
 def end_now(problem: str) -> None:
     """Exit from a background thread, since the main one may be stuck in a blocking call."""
-    print(printable(f"error: {problem}"), file=sys.stderr, flush=True)
+    write(f"error: {problem}", sys.stderr)
     os._exit(1)
 
 
@@ -93,9 +108,12 @@ class Progress:
 
 
 class Clock:
-    """A stopwatch for the phases of a step."""
+    """A stopwatch for the phases of a step. `awaited` says what each of them waits for."""
 
-    def __init__(self) -> None:
+    def __init__(self, awaited: dict[str, str] | None = None) -> None:
+        self.awaited = awaited or {}
+        self.longest: dict[str, float] = {}  # of the waits so far
+        self.wait: tuple[str, float] | None = None  # the innermost: for what, and since when
         self.reset()
 
     def reset(self) -> None:
@@ -106,8 +124,29 @@ class Clock:
     def __call__(self, phase: str) -> Iterator[None]:
         """Each phase ends by reading a result from the device, so nothing is left queued."""
         began = time.perf_counter()
-        yield
+        with self.waiting(self.awaited.get(phase, f"the phase {phase}")):
+            yield
         self.add(phase, time.perf_counter() - began)
+
+    @contextmanager
+    def waiting(self, what: str) -> Iterator[None]:
+        outer, began = self.wait, time.perf_counter()
+        self.wait = what, began
+        try:
+            yield
+        finally:
+            seconds = time.perf_counter() - began
+            self.longest[what] = max(self.longest.get(what, 0), seconds)
+            self.wait = outer and (outer[0], outer[1] + seconds)
+
+    def tell_of_long_wait(self) -> None:
+        """For another thread. Any rank speaks, since only it knows what holds it up."""
+        if wait := self.wait:
+            what, seconds = wait[0], time.perf_counter() - wait[1]
+            if seconds > max(LONG_WAIT, 3 * self.longest.get(what, 0)):
+                self.longest[what] = seconds
+                who = f"rank {os.environ['RANK']}" if "RANK" in os.environ else "the run"
+                write(f"{who} has been waiting {seconds:.0f} s for {what}", sys.stdout)
 
     def add(self, phase: str, seconds: float) -> None:
         self.seconds[phase] = self.seconds.get(phase, 0) + seconds

@@ -1,28 +1,31 @@
 """Grading on all of a rank's cores: threads, each with helper processes that answer its requests.
 
-A helper is killed and replaced when a request takes too long. It needs no signal, fork or main
-thread, so it works on Windows. It is started by file path,
-because multiprocessing would run train.py again and import torch.
+A helper is killed and replaced when a request takes too long or too much memory. That needs no
+signal or main thread, so it works on Windows. It is started by file path, because multiprocessing
+would run train.py again and import torch.
 """
 
 import atexit
 import contextlib
 import faulthandler
-import itertools
 import json
+import math
+import mmap
 import os
 import queue
+import select
 import signal
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
 SECONDS_TO_START = 120
+SECONDS_BETWEEN_LOOKS = 0.05  # at a worker's memory, or for a signal
 SECONDS_WORTH_SHARING = 1.0  # of work that is left: a new worker takes about as long to start
 # For Popen. Ctrl-C then reaches only the trainer, which may want to finish its step.
 OWN_GROUP: dict[str, Any] = {
@@ -54,12 +57,33 @@ def while_quick(work: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
 
 
 def side_by_side(work: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
-    """The results in the items' order. `work` gains only where it waits for another process."""
-    seats = itertools.count()
-    with ThreadPoolExecutor(
-        threads, initializer=lambda: setattr(THREAD, "seat", next(seats))
-    ) as pool:
-        return list(pool.map(work, items))
+    """The results in the items' order. `work` gains only where it waits for another process.
+
+    A failure or a signal ends the wait at once. Unlike a pool's, threads that hang are left behind.
+    """
+    futures = [Future[T]() for _ in items]
+    due = zip(futures, items, strict=False)
+
+    def take_seat(seat: int) -> None:
+        THREAD.seat = seat
+        for future, item in due:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work(item))
+                except BaseException as error:
+                    future.set_exception(error)
+
+    try:
+        for seat in range(min(threads, len(items))):
+            threading.Thread(target=take_seat, args=[seat], daemon=True).start()
+        while True:
+            done, left = wait(futures, SECONDS_BETWEEN_LOOKS, FIRST_EXCEPTION)
+            results = [future.result() for future in futures if future in done]
+            if not left:
+                return results
+    finally:
+        for future in futures:
+            future.cancel()
 
 
 def own(script: Path) -> "Worker":
@@ -106,6 +130,7 @@ class Worker:
         )
         self.lines: queue.Queue[bytes] = queue.Queue()
         self.is_ready = self.is_asked = False
+        self.first_size = 0  # before its first request with a limit on memory
         ends = self.process.stdout, self.lines
         threading.Thread(target=forward, args=ends, daemon=True).start()
 
@@ -113,31 +138,55 @@ class Worker:
         if self.process.returncode is None:  # after that, its id may be another's
             end_with_children(self.process)
         self.process.wait()
+        self.is_ready = False
         with contextlib.suppress(OSError):
             self.process.stdin.close()
 
-    def ask(self, arguments: list[Any], seconds: float) -> Any:
-        """The result, or TimeoutError, or WorkerError. Its start-up is not on the clock."""
+    def ask(self, arguments: list[Any], seconds: float, memory: float = math.inf) -> Any:
+        """The result, or TimeoutError, MemoryError or WorkerError. Start-up is not on the clock.
+
+        A request may take `memory` bytes. Once earlier ones have leaked as many, it is replaced.
+        """
         with self.lock:
-            if self.is_asked:  # an interrupt left an answer unread, which would pass for the next
+            # An interrupt may have left an answer unread, which would pass for the next.
+            if self.is_asked or self.process.returncode is not None:
                 self.stop()
                 self.start()
             try:
                 if not self.is_ready:
-                    self.is_ready = self.receive(SECONDS_TO_START)
-                self.is_asked = True
+                    self.is_ready = self.receive(SECONDS_TO_START, math.inf)
+                size = self.size() if memory < math.inf else 0
+                self.is_asked, self.first_size = True, self.first_size or size
                 self.process.stdin.write(json.dumps([arguments, seconds]).encode() + b"\n")
                 self.process.stdin.flush()
-                return self.receive(seconds)
-            except (queue.Empty, OSError, EOFError) as error:
+                result = self.receive(seconds, size + memory)
+            except (TimeoutError, MemoryError):
                 self.stop()
-                self.start()
-                if isinstance(error, queue.Empty):
-                    raise TimeoutError from None
+                raise
+            except (OSError, EOFError):
+                self.stop()
                 raise WorkerError(f"`python {self.script}` ended without an answer") from None
+            if size and self.size() > self.first_size + memory:
+                self.stop()
+            return result
 
-    def receive(self, seconds: float) -> Any:
-        line = self.lines.get(timeout=seconds)
+    def size(self) -> int:
+        """The bytes that it has in memory. Only Linux tells."""
+        with contextlib.suppress(OSError):
+            pages = Path(f"/proc/{self.process.pid}/statm").read_bytes().split()[1]
+            return int(pages) * mmap.PAGESIZE
+        return 0
+
+    def receive(self, seconds: float, largest: float) -> Any:
+        deadline, line = time.monotonic() + seconds, None
+        while line is None:
+            try:
+                line = self.lines.get(timeout=SECONDS_BETWEEN_LOOKS)
+            except queue.Empty:
+                if time.monotonic() > deadline:
+                    raise TimeoutError from None
+                if self.size() > largest:
+                    raise MemoryError from None
         if not line.endswith(b"\n"):
             raise EOFError
         self.is_asked = False
@@ -154,8 +203,26 @@ def forward(stream: Any, lines: queue.Queue[bytes]) -> None:
     lines.put(b"")
 
 
+def end_with_trainer() -> None:
+    """Leave a process that kills this one and its children once the trainer's pipe has closed.
+
+    A thread would not do: a grader that hangs in a regular expression holds the GIL.
+    """
+    worker = os.getpid()
+    if sys.platform != "win32" and os.fork() == 0:
+        try:
+            os.close(1)  # so that the trainer sees the worker die
+            pipe = select.poll()
+            pipe.register(0, select.POLLHUP)
+            pipe.poll()
+            os.killpg(worker, signal.SIGKILL)
+        finally:
+            os._exit(1)
+
+
 def serve(work: Callable[..., Any]) -> None:
     """The worker's side. It ends when the trainer's end of the pipe closes."""
+    end_with_trainer()
     # On copies of the pipes: no library, nor its children, may read a request or print an answer.
     requests, channel = (open(os.dup(n), "rw"[n], encoding="utf-8") for n in (0, 1))  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -163,11 +230,11 @@ def serve(work: Callable[..., Any]) -> None:
     print(json.dumps([True, None]), file=channel, flush=True)
     for line in requests:
         arguments, seconds = json.loads(line)
-        # If the trainer is killed meanwhile, this watchdog, which needs no GIL, ends the worker.
+        # On Windows, it is this watchdog that ends the worker of a trainer that was killed.
         faulthandler.dump_traceback_later(seconds + 5, exit=True)
         try:
             outcome = [work(*arguments), None]
         except Exception as error:
-            outcome = [None, f"{type(error).__name__}: {error}"[:300]]
+            outcome = [None, f"{type(error).__name__}: {error!s:.300}"]
         faulthandler.cancel_dump_traceback_later()
         print(json.dumps(outcome), file=channel, flush=True)

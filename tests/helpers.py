@@ -18,13 +18,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import distributed
+import evaluate
 import train
 from config import DataConfig
 from episodes import Actor
 from grading.functions import load_graders
-from harness import startup, tiny
-from harness.checkpoint import LOCK
+from harness import identity, startup, tiny
+from harness.records import LOCK
 from model import Policy
+from parallel.stopping import Stops
+from support import cli
 from support.console import Clock
 from support.imports import PACKAGES
 
@@ -219,6 +222,10 @@ def run_training(*args):
         return train.train(args).folder
 
 
+def evaluated(*args):
+    evaluate.main(cli.load_config(identity.with_moved_inputs(cli.evaluation_arguments(args))))
+
+
 def steady_adam():
     """For runs whose weights are compared to rounding.
 
@@ -233,17 +240,17 @@ def prepared(config):
     """The actor and the learner."""
     folder = Path(config.out)
     folder.mkdir(exist_ok=True)
-    session = startup.Session(CPU, folder, None, Clock(), distributed.Signals())
+    session = startup.Session(CPU, folder, None, Clock(), Stops(Clock()))
     inputs = startup.load_inputs(config, session, startup.Passed(), for_training=True)
-    learner, origin = startup.load_learner(inputs)
+    learner = startup.load_learner(inputs)
     actor = startup.load_actor(inputs, learner.policy)
-    startup.resume(inputs, learner, actor, origin)
+    startup.resume(inputs, learner, actor)
     return actor, learner
 
 
 def actor_for(config, sampler, markup):
     graders = load_graders(config.reward, None)
-    return Actor(config, None, sampler, graders, None, markup, Clock(), distributed.Signals())
+    return Actor(config, None, sampler, graders, None, markup, Clock(), Stops(Clock()))
 
 
 def grade_all(replies, config):

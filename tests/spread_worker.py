@@ -25,7 +25,6 @@ def check_loading(path, dtype):
         assert found.dtype == expected.dtype and torch.equal(found, expected), name
     matrices = [p for layer in shared.layers() for p in layer.parameters() if p.dim() > 1]
     assert all(spread.is_hollow(p) and len(p.rows) <= -(-len(p) // 3) for p in matrices)
-    assert loading.fingerprint(shared.lm, TOKENIZER) == loading.fingerprint(whole.lm, TOKENIZER)
     assert fast_paths.choose_attention(shared, "auto") == fast_paths.choose_attention(whole, "auto")
     for policy in shared, whole:  # as the start-up comparison has them
         policy.requires_grad_(False)
@@ -45,7 +44,6 @@ def check_nothing_is_whole(path, run):
 
     policy = loading.load_policy(source, CPU, torch.float32, torch.float32, in_shares=True)
     with LiveTensors() as live:
-        loading.fingerprint(policy.lm, TOKENIZER)
         assert fast_paths.choose_attention(policy, "sdpa")
     assert live.peak < 0.3 * size
     loading.prepare_for_training(policy, config)

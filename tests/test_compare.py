@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 import statistics
@@ -8,32 +9,16 @@ from helpers import ROOT, command, metrics_of, python, run_training, write_jsonl
 from matplotlib.image import imread
 
 import compare
+from benchmarks.verdicts import WORLDS, false_verdicts, simulated
 from config import UserError
 from harness import checkpoint, records
 from support import cli
 
 
 def test_students_quantiles():
-    found = [compare.t_95(freedom) for freedom in (1, 2, 4, 29, 10_000)]
+    found = [compare.t_quantile(freedom, 0.05) for freedom in (1, 2, 4, 29, 10_000)]
     assert found == pytest.approx([12.7062, 4.3027, 2.7764, 2.0452, 1.9602], abs=1e-4)
-
-
-# In logits: what a seed does to both groups; a seed to one; and a problem to one.
-WORLDS = {
-    "replies": (0, 0, 0),
-    "seeds": (0.5, 0.5, 0),
-    "problems": (0.3, 0, 2),
-    "all": (0.5, 0.2, 1),
-}
-
-
-def simulated(rng, seeds, problems, world, gain=0.0):
-    """Two groups' verdicts (seeds, problems). Without `gain`, they differ by chance alone."""
-    shared, own, knack = WORLDS[world]
-    both = rng.normal(-0.5, 1.5, problems) + rng.normal(0, shared, (seeds, 1))
-    for lift in (0, gain):
-        logits = both + lift + rng.normal(0, own, (seeds, 1)) + rng.normal(0, knack, problems)
-        yield (rng.logistic(size=logits.shape) < logits).astype(float)
+    assert compare.t_quantile(4, 0.001) == pytest.approx(8.6103, abs=1e-3)
 
 
 @pytest.mark.parametrize("world", WORLDS)
@@ -42,20 +27,49 @@ def simulated(rng, seeds, problems, world, gain=0.0):
 def test_with_no_true_difference_the_interval_holds_zero(seeds, problems, world):
     rng = np.random.default_rng(0)
     pairs = [list(simulated(rng, seeds, problems, world)) for _ in range(2000)]
-    paired = np.mean([abs((b - a).mean()) <= compare.paired_margin(b - a) for a, b in pairs])
+    paired = np.mean([abs((b - a).mean()) <= compare.paired_margin(b - a, 0.05) for a, b in pairs])
     assert 0.94 <= paired < 1
-    assert np.mean([abs((b - a).mean()) <= compare.unpaired_margin(a, b) for a, b in pairs]) >= 0.94
+    assert (
+        np.mean([abs((b - a).mean()) <= compare.unpaired_margin(a, b, 0.05) for a, b in pairs])
+        >= 0.94
+    )
+
+
+@pytest.mark.parametrize(("groups", "repeats"), [(2, 32), (5, 1), (14, 4)])
+def test_a_whole_table_of_equal_groups_seldom_has_a_verdict(groups, repeats):
+    assert false_verdicts(groups, 3, 30, repeats, "problems", studies=300) <= 0.05
+
+
+def test_more_groups_widen_each_interval_and_repeats_do_not_narrow_it(fake):
+    def margin(groups, times):
+        runs = []
+        for lr, n in itertools.product(range(groups), range(3)):
+            own = {"solved": range(5 + n + 4 * lr), "posed": [*range(20)] * times}
+            runs.append(fake(f"{groups}-{times}-{lr}-{n}", f"seed={n}", f"optim.lr={lr}", **own))
+        found = compared(*runs)[0][1]["difference"]
+        return found["high"] - found["mean"], found["problems"]
+
+    assert margin(2, 1) == pytest.approx(margin(2, 8))
+    assert margin(5, 1)[0] > 1.2 * margin(2, 2)[0]
+
+
+@pytest.mark.parametrize(
+    "key", ["rollout.workers", "rollout.max_batch", "rollout.tensor_parallel_size"]
+)
+def test_seeds_are_not_split_by_how_they_were_run(key, fake):
+    groups, _ = compared(*(fake(str(n), f"seed={n}", f"{key}={n + 1}") for n in range(3)))
+    assert [group["seeds"] for group in groups] == [[0, 1, 2]]
 
 
 def test_a_true_difference_is_found_and_pairing_helps():
     rng = np.random.default_rng(0)
     pairs = [list(simulated(rng, 5, 500, "all", gain=0.7)) for _ in range(200)]
-    paired = np.mean([(b - a).mean() > compare.paired_margin(b - a) for a, b in pairs])
+    paired = np.mean([(b - a).mean() > compare.paired_margin(b - a, 0.05) for a, b in pairs])
     assert (
         paired
         > 0.8
         > 0.3
-        > np.mean([(b - a).mean() > compare.unpaired_margin(a, b) for a, b in pairs])
+        > np.mean([(b - a).mean() > compare.unpaired_margin(a, b, 0.05) for a, b in pairs])
     )
 
 
@@ -72,10 +86,9 @@ def fake(tmp_path):
         ]
         lines.insert(0, {"step": 0})
         for step in range(0, last + 1, 10):
-            verdicts = {n: step > 0 and n in solved for n in posed}
-            replies = [{"row": data_row(n), "correct": ok} for n, ok in verdicts.items()]
+            replies = [{"row": data_row(n), "correct": step > 0 and n in solved} for n in posed]
             write_jsonl(run / f"eval/step-{step}.jsonl", replies)
-            lines[step]["eval/accuracy"] = statistics.fmean(verdicts.values())
+            lines[step]["eval/accuracy"] = statistics.fmean(reply["correct"] for reply in replies)
         write_jsonl(run / "metrics.jsonl", lines)
         write_jsonl(run / records.PROVENANCE, [{"step": 0, "source": "abc", **provenance}])
         return str(run)
@@ -101,7 +114,7 @@ def test_runs_pair_by_seed_and_problem_in_any_order(fake):
     assert (first["name"], second["name"], warnings) == ("optim.lr=0.001", "optim.lr=0.002", "")
     assert (first["accuracy"], first["std"], second["accuracies"]) == (0.5, 0.25, [0.45, 0.7, 0.95])
     gains = np.array([[5 * n <= p < 5 * n + 4 for p in range(20)] for n in (1, 2, 3)], dtype=float)
-    margin, found = compare.paired_margin(gains), second["difference"]
+    margin, found = compare.paired_margin(gains, 0.05), second["difference"]
     assert [found[key] for key in ("low", "mean", "high")] == pytest.approx(
         [0.2 - margin, 0.2, 0.2 + margin]
     )

@@ -57,13 +57,22 @@ def test_copies_of_a_problem_stay_on_one_side_whatever_fits(tmp_path):
     assert {row["question"] for row in fewer.held_out} == held_out - {min(held_out)}
 
 
-def test_an_evaluation_file_is_used_whole_and_overlap_is_reported(tmp_path):
+def test_an_evaluation_file_is_used_whole_and_left_out_of_training(tmp_path):
     train = write_jsonl(tmp_path / "a.jsonl", questions(range(10)))
     test = write_jsonl(tmp_path / "b.jsonl", questions(range(8, 400)))
     dataset, notices = load(f"data.train={train}", f"data.eval={test}")
-    assert (len(dataset.training), len(dataset.held_out)) == (10, 392)
-    assert notices == ["warning: 2 of 392 evaluation problems are in data.train"]
-    assert len(load(f"data.train={train}", f"data.eval={test}", "eval.size=7")[0].held_out) == 7
+    assert (len(dataset.training), len(dataset.held_out)) == (8, 392)
+    assert notices == [
+        "2 row(s) of data.train pose 2 problem(s) of data.eval, and are left out of training"
+    ]
+    dataset, _ = load(f"data.train={train}", f"data.eval={test}", "eval.size=7")
+    assert (len(dataset.training), len(dataset.held_out)) == (8, 7)  # also those not yet scored
+
+    write_jsonl(train, [{**row, "question": f" {row['question']}\n"} for row in questions([9] * 3)])
+    with pytest.raises(UserError, match=r"no row is left .* data\.train_on_eval=true"):
+        load(f"data.train={train}", f"data.eval={test}")
+    dataset, notices = load(f"data.train={train}", f"data.eval={test}", "data.train_on_eval=true")
+    assert (len(dataset.training), notices[0][:17]) == (3, "warning: 3 row(s)")
 
 
 def test_the_generator_avoids_an_evaluation_files_puzzles(tmp_path):

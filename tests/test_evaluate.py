@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import (
     assert_identical,
+    evaluated,
     metrics_of,
     names,
     read_jsonl,
@@ -18,14 +19,11 @@ from helpers import (
 import data
 import evaluate
 import tasks
+import train
 from config import RewardConfig, UserError
 from episodes import Episode
 from rollout import Reply, truncate
 from support import cli
-
-
-def evaluated(*args):
-    evaluate.main(cli.load_config(cli.evaluation_arguments(args)))
 
 
 def test_pass_at_k_is_the_mean_over_all_subsets():
@@ -35,15 +33,54 @@ def test_pass_at_k_is_the_mean_over_all_subsets():
 
 
 def test_the_interval_is_wilsons_and_covers_the_truth_when_replies_are_correlated():
-    found = evaluate.interval([1.0] * 81 + [0.0] * 182, 1)  # Newcombe 1998, table II
+    found = evaluate.interval([1.0] * 81 + [0.0] * 182, 1, range(263))  # Newcombe 1998, table II
     assert (found["low"], found["high"]) == pytest.approx((0.2553, 0.3662), abs=1e-4)
     rng, covered = random.Random(0), 0
     for _ in range(400):
         skills = [rng.betavariate(0.3, 0.7) for _ in range(50)]
-        correct = [rng.random() < skill for skill in skills for _ in range(8)]
-        found = evaluate.figures(correct, 8)["avg@8"]
+        scores = [sum(rng.random() < skill for _ in range(8)) / 8 for skill in skills]
+        found = evaluate.interval(scores, 8, range(50))
         covered += found["low"] <= 0.3 <= found["high"]
     assert 0.92 < covered / 400 < 0.98
+
+
+def test_a_problem_counts_once_however_often_it_is_posed():
+    problems = list(range(30)) * 32
+    found = evaluate.interval([float(problem < 12) for problem in problems], 1, problems)
+    assert found == pytest.approx({"mean": 0.4, "low": 0.246, "high": 0.577}, abs=1e-3)
+    rng, covered = random.Random(0), 0
+    problems = [problem for problem in range(40) for _ in range(1 if problem > 9 else 12)]
+    for _ in range(400):
+        skills = [rng.betavariate(0.3, 0.7) for _ in range(40)]
+        found = evaluate.interval([float(rng.random() < skills[p]) for p in problems], 1, problems)
+        covered += found["low"] <= 0.3 <= found["high"]
+    assert covered / 400 > 0.92
+
+
+def test_the_summary_of_a_file_with_repeats_is_that_of_its_problems(job, tmp_path):
+    rows, summaries = [{"nums": [1, 2, n], "target": 3 + n} for n in range(1, 10)], []
+    for times in (1, 5):
+        path = write_jsonl(tmp_path / "a.jsonl", rows * times)
+        evaluated(*job, f"data.eval={path}", f"out={tmp_path / str(times)}")
+        summaries.append(json.loads((tmp_path / f"{times}/summary.json").read_text("utf-8")))
+    assert [(own["problems"], own["rows"]) for own in summaries] == [(9, 9), (9, 45)]
+    assert summaries[1]["accuracy"] == pytest.approx(summaries[0]["accuracy"])
+
+
+@pytest.mark.parametrize("source", ["file", "generated", "memory", "deleted file"])
+def test_scoring_a_runs_own_training_rows_is_told(source, job, tmp_path, capsys):
+    rows = [{"nums": [1, 2, n], "target": 3 + n} for n in range(1, 10)]
+    words = [f"data.train={write_jsonl(tmp_path / 'a.jsonl', rows)}"] * ("file" in source)
+    has_rows = source in ("file", "generated")  # or else they are known from the log alone
+    words += ["steps=1", "log.samples=8", "eval.every=0"]
+    run = train.train([*job, *words], rows=rows if source == "memory" else None).folder
+    seen = {line["problem"]: line["row"] for line in read_jsonl(run / "samples.jsonl")}
+    (run / "samples.jsonl" if has_rows else tmp_path / "a.jsonl").unlink(missing_ok=True)
+    puzzles = [{"nums": row["nums"][::-1], "target": row["target"]} for row in seen.values()]
+    path = write_jsonl(tmp_path / "b.jsonl", [*puzzles[:3], {"nums": [9, 9, 9], "target": 0}])
+    evaluated(f"model.path={run}/final", f"data.eval={path}", f"out={tmp_path}/scores")
+    assert "3 of these problems are among its run's own training rows" in capsys.readouterr().out
+    assert json.loads((tmp_path / "scores/summary.json").read_bytes())["trained_on"] == 3
 
 
 @pytest.mark.parametrize(
@@ -91,7 +128,7 @@ def test_training_rows_never_pass_for_held_out_ones(job, tmp_path, monkeypatch):
     run = run_training(*job, f"data.train={path}", "eval.size=2", "steps=1", "save.every=0")
     monkeypatch.chdir(tmp_path)
     for spelling in (path, "./a.jsonl", "run/../a.jsonl", copy):
-        with pytest.raises(UserError, match=r"trained on all of data\.train but 2"):
+        with pytest.raises(UserError, match=r"trained on \d of the problems"):
             evaluated("model.path=run/final", f"data.train={spelling}", "eval.size=5", "out=more")
     evaluated("model.path=run/final", "data.train=./a.jsonl", "out=same")
     assert read_jsonl(tmp_path / "same/greedy.jsonl") == read_jsonl(run / "eval/step-1.jsonl")

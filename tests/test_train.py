@@ -4,7 +4,6 @@ import signal
 import statistics
 import sys
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +42,7 @@ import train
 import update
 from config import Config, UserError
 from harness import checkpoint, log
+from harness.records import ENTRIES
 from rollout import Sampling
 from support import cli
 from update import as_examples, assign_advantages
@@ -69,7 +69,7 @@ def test_the_default_job_under_python_and_torchrun(tmp_path):
     more = {"step", "problem", "group", "sample", "advantage", "length", "ended", "terms"}
     assert [sample.keys() for sample in samples] == [REPLY_FIELDS | more] * (3 * 4 * 8)
     assert imread(run / "curves.png").std() > 0
-    assert set(names(run)) == set(checkpoint.ENTRIES) - {"tensorboard", "wandb"}
+    assert set(names(run)) == set(ENTRIES) - {"tensorboard", "wandb", "finals", "attempts"}
 
     result = torchrun(2, *args, f"out={other}")
     assert result.returncode == 0, result.stderr
@@ -363,8 +363,9 @@ def test_a_run_stops_after_several_non_finite_steps(poison, job, warm_model, mon
     config = cli.load_config([*job, "steps=9", "eval.every=0"])
     with pytest.raises(UserError, match="5 steps in a row"):
         train.train(config)
-    run = run_training(*SMALL_TINY, *job, "steps=4", "eval.every=0")
-    assert [step["skipped_updates"] for step in metrics_of(run)] == [1] * 4
+    assert checkpoint.complete_steps(Path(config.out)) == [5]
+    run = run_training(*SMALL_TINY, *job, "steps=5", "eval.every=0")
+    assert [step["skipped_updates"] for step in metrics_of(run)] == [1] * 5
     assert torch.equal(weights_of(run / "final"), weights_of(warm_model))
 
 
@@ -438,7 +439,7 @@ def test_a_run_with_a_grader_and_rows_in_memory_goes_on_only_with_them(job, tmp_
     for arguments, message in [
         ((again, None, PUZZLES), "pass the grader has_plus"),
         ((again, has_plus), "pass the rows"),
-        ((again, has_plus, PUZZLES[1:]), "on other data"),
+        ((again, has_plus, PUZZLES[1:]), r"These differ: data\.train"),
         (([*job, "steps=1"], has_plus, PUZZLES[1:]), "finished run on other"),
         ((job, None, PUZZLES), "reward.function was"),
     ]:
@@ -464,15 +465,6 @@ def test_a_run_with_a_grader_and_rows_in_memory_goes_on_only_with_them(job, tmp_
 def test_bad_arguments_to_train(words, options, message, job):
     with pytest.raises(UserError, match=message):
         train.train([*job, *words], **options)
-
-
-def test_a_sweep_over_a_graders_arguments_cannot_share_a_run(job):
-    def constant(reply, row, value):
-        return value
-
-    train.train([*job, "steps=1"], partial(constant, value=0.25))
-    with pytest.raises(UserError, match=r"reward\.function was .*0\.25.*is now .*0\.75"):
-        train.train([*job, "steps=1"], partial(constant, value=0.75))
 
 
 def test_a_second_run_has_the_edited_grader_and_leaves_the_process_as_it_was(job, tmp_path):

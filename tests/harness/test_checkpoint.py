@@ -13,7 +13,7 @@ from helpers import (
 
 import episodes
 from config import UserError
-from harness import checkpoint
+from harness import checkpoint, identity
 from support import cli
 
 JOB = ["steps=6", "save.every=2", "eval.every=3", "algo.kl_coef=0.1", "algo.minibatches=2"]
@@ -115,12 +115,13 @@ def test_changed_rows_are_refused_and_a_moved_file_is_not(job, tmp_path):
     run = run_training(*job, f"data.train={write_jsonl(tmp_path / 'a.jsonl', rows)}", "steps=1")
     saved = (run / "config.yaml").read_bytes()
     # This hash is in users' checkpoints: if it changes, their runs no longer resume.
-    with pytest.raises(UserError, match=r"data\.train was 9 rows, hash 531236aac31a77e2, is now 8"):
+    assert checkpoint.read_marker(run / "final")["data"]["data.train"] == "531236aac31a77e2"
+    with pytest.raises(UserError, match=r"These differ: data\.train\."):
         run_training(*job, f"data.train={write_jsonl(tmp_path / 'a.jsonl', rows[1:])}")
     assert (run / "config.yaml").read_bytes() == saved
     run_training(*job, f"data.train={write_jsonl(tmp_path / 'b.jsonl', rows)}")
     assert checkpoint.complete_steps(run) == [1, 3]
-    with pytest.raises(UserError, match="finished run on other files"):
+    with pytest.raises(UserError, match="finished run on other inputs"):
         run_training(*job, f"data.train={tmp_path / 'a.jsonl'}")
 
 
@@ -146,7 +147,7 @@ def test_a_finished_run_can_be_extended(job, tmp_path):
 def test_a_newer_format_is_refused(job):
     run = run_training(*job, "steps=1")
     marker = run / "checkpoints/step-1" / checkpoint.MARKER
-    assert json.loads(marker.read_text("utf-8")).items() >= {"format": 1, "step": 1}.items()
+    assert json.loads(marker.read_text("utf-8")).items() >= {"format": 2, "step": 1}.items()
     marker.write_text('{"format": 99, "step": 1}', "utf-8")
     with pytest.raises(UserError, match="format 99"):
         run_training(*job)
@@ -173,18 +174,18 @@ def test_the_saved_config_reads_back_the_same_without_out(tmp_path):
 def test_another_config_is_refused_with_the_keys_that_differ(tmp_path):
     checkpoint.write_config(cli.load_config([]), tmp_path / "config.yaml")
     safe = ["steps=9", "optim.micro_batch_tokens=9", "eval.every=9", "parallel.shard=full"]
-    checkpoint.check_folder(cli.load_config(safe), tmp_path)
+    identity.check_settings(cli.load_config(safe), tmp_path)
     with pytest.raises(UserError, match=r"\(seed was 0, is now 1; optim.lr was .*, is now 0.5\)"):
-        checkpoint.check_folder(cli.load_config(["seed=1", "optim.lr=0.5", *safe]), tmp_path)
+        identity.check_settings(cli.load_config(["seed=1", "optim.lr=0.5", *safe]), tmp_path)
 
 
 @pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "final"])
 def test_a_users_files_are_not_overwritten(name, tmp_path):
     (tmp_path / "notes.txt").touch()
-    checkpoint.check_folder(cli.load_config([]), tmp_path)
+    identity.check_settings(cli.load_config([]), tmp_path)
     (tmp_path / name).write_text("steps: 5\n", "utf-8")
     with pytest.raises(UserError, match=f"holds {name} but no run"):
-        checkpoint.check_folder(cli.load_config([]), tmp_path)
+        identity.check_settings(cli.load_config([]), tmp_path)
 
 
 @pytest.mark.parametrize(("out", "message"), [("file", "is a file"), ("file/run", "cannot write")])

@@ -19,13 +19,12 @@ from helpers import (
     run_training,
     write_jsonl,
 )
-from safetensors.torch import load_file, save_file
 
 import episodes
 from config import UserError
-from distributed import Interrupted
 from harness import checkpoint, log
 from support import cli
+from support.console import Interrupted
 
 MISTYPED = b'{"step": 1, "reward/accuracy": "0.5x"}'
 ROWS = [{"nums": [1, n], "target": n} for n in range(99)]
@@ -126,9 +125,9 @@ def test_an_older_run_whose_rows_are_now_read_otherwise_says_so(job, tmp_path, c
     rows = [{"question": f"{n} + 1", "context": "9", "answer": n + 1} for n in range(30)]
     job = [*job, f"data.train={write_jsonl(tmp_path / 'a.jsonl', rows)}", "eval.every=0"]
     run = run_training(*job, "data.columns=[body=null]", "data.prompt={question}", "steps=1")
-    marker = run / "checkpoints/step-1/flatzero.json"
-    older = {k: v for k, v in json.loads(marker.read_bytes()).items() if k != "settings"}
-    marker.write_text(json.dumps(older), "utf-8")
+    for marker in run.glob("**/flatzero.json"):
+        older = {k: v for k, v in json.loads(marker.read_bytes()).items() if k != "settings"}
+        marker.write_text(json.dumps(older), "utf-8")
     run_training(*job, "data.prompt={question}")
     assert "the rows are read otherwise" in capsys.readouterr().out
 
@@ -151,20 +150,6 @@ def test_the_saved_config_repeats_the_run_from_elsewhere(warm_model, tmp_path, m
         4,
         5,
     ]
-
-
-def test_another_model_at_the_same_path_is_refused(job, warm_model, tmp_path):
-    model = shutil.copytree(warm_model, tmp_path / "model")
-    run_training(*job, f"model.path={model}", "steps=1")
-    (model / "chat_template.jinja").write_text("{{ messages[0].content }}", "utf-8")
-    with pytest.raises(UserError, match="from another model"):
-        run_training(*job, f"model.path={model}")
-    (model / "chat_template.jinja").unlink()
-    weights = {name: w.clone() for name, w in load_file(model / "model.safetensors").items()}
-    weights["model.norm.weight"][0] *= 1.1
-    save_file(weights, model / "model.safetensors", {"format": "pt"})
-    with pytest.raises(UserError, match=r"from another model \(model.path was hash"):
-        run_training(*job, f"model.path={model}")
 
 
 def test_an_edit_to_the_saved_config_cannot_move_held_out_rows(job, tmp_path):

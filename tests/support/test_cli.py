@@ -5,7 +5,8 @@ import yaml
 from helpers import ROOT, python
 
 from config import Config, UserError, settings
-from harness.checkpoint import check_folder, write_config
+from harness.checkpoint import write_config
+from harness.identity import check_settings
 from support import cli
 from tasks import TASKS
 
@@ -182,5 +183,5 @@ def test_a_run_with_another_learning_rate_than_its_recipe_has_resumes_from_its_c
     begun = cli.load_config([*words, "optim.lr=1e-3", "rollout.samples=8"])
     write_config(begun, tmp_path / "config.yaml")
     with pytest.raises(UserError, match=r"optim\.lr was 0\.001, is now 0\.0003.* as CONFIG"):
-        check_folder(cli.checked_config(words, TASKS), tmp_path)
+        check_settings(cli.checked_config(words, TASKS), tmp_path)
     assert cli.checked_config([str(tmp_path / "config.yaml"), f"out={tmp_path}"], TASKS) == begun

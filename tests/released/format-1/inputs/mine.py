@@ -1,0 +1,2 @@
+def grade(reply, row, key=None):
+    return float("+" in reply)
