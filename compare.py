@@ -32,7 +32,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
 import tasks
-from config import IN_MEMORY, Config, UserError, require, settings
+from config import Config, UserError, require, settings
 from harness import records
 from harness.records import Record
 from support import cli
@@ -41,7 +41,7 @@ from support.console import say
 FALSE_VERDICTS = 0.05  # the chance of any in a whole table, if no group differs from the first
 # These split runs into groups only where the runs would otherwise look like repeats.
 TIE_BREAKERS = {key for key, spec in cli.SPECS.items() if not spec.metadata["has_effect"]}
-TIE_BREAKERS |= {"code", "own_code", "data.train_on_eval"}
+TIE_BREAKERS |= {"code", "own_code", "data.train_on_eval", "eval.every"}
 OF_SAMPLED_REPLIES = ["eval.samples", "eval.temperature", "eval.top_p", "eval.top_k"]
 AXES = {"step": "Step", "tokens": "Reply tokens", "seconds": "Seconds of training"}
 
@@ -178,13 +178,12 @@ def read_run(folder: Path, options: Options) -> Run:
     if options.replies == "greedy":
         left_out.update(OF_SAMPLED_REPLIES)
     config.eval.temperature = config.eval.temperature or config.rollout.temperature
-    starts, digest = records.read_lines(folder / records.PROVENANCE), ""
-    if cli.has_digest(config.reward.function):  # which differs with any state that a grader keeps
-        _, digest, function = str(config.reward.function).split(":", 2)
-        config.reward.function = f"{IN_MEMORY}:{function}"
+    if cli.has_digest(config.reward.function):  # its second half differs with a grader's caches
+        config.reward.function = re.sub(r":(\w{8})\w+:", r":\1:", str(config.reward.function))
+    starts = records.read_lines(folder / records.PROVENANCE)
     own = {key: value for key, _, value in settings(config) if key not in left_out}
     own["code"] = "+".join(distinct(str(line.get("source")) for line in starts))
-    hashes = (line.get("own_code") or digest or str(line.get("graders")) for line in starts)
+    hashes = (str(line.get("own_code") or line.get("graders")) for line in starts)
     own["own_code"] = "+".join(distinct(hashes)) if config.own_code else None
     return Run(folder, config, own, curve, starts)
 

@@ -442,7 +442,7 @@ class ParallelConfig:
 
 @dataclass
 class EvalConfig:
-    every: int = adjustable(
+    every: int = revisable(
         25,
         "Steps between evaluations, which also run before the first step and after the "
         "last. 0: none",

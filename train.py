@@ -52,7 +52,7 @@ def train(
     `grader(reply, row)` stands for reward.function. `rows`, dicts or a data set, are data.train.
     """
     job, passed = startup.configured(config, grader, rows)
-    with startup.session(job) as session:
+    with startup.session(job, grader) as session:
         if session.link and session.link.is_sampler:
             startup.sample_for_trainers(job, session, session.link, passed)
         elif not startup.is_finished(job, session.folder, passed):

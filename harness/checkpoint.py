@@ -47,7 +47,6 @@ from harness.records import (
     MARKER,
     check_lock,
     complete_steps,
-    earlier_finals,
     flush,
     folders,
     holds_lock,
@@ -289,8 +288,6 @@ def save_final(run: Path, step: int, policy: model.Policy, tokenizer: Any, **ori
 
     @distributed.main_only
     def write() -> None:
-        earlier = run / contents.FINALS / f"step-{read_marker(run / 'final').get('step', step)}"
-        is_extension = earlier.name != f"step-{step}" and not earlier.exists()
         with ExitStack() as after:
             after.callback(deque, weights, 0)  # if it fails, the others are still gathering
             folder = after.enter_context(replacing(run / "final"))
@@ -301,9 +298,8 @@ def save_final(run: Path, step: int, policy: model.Policy, tokenizer: Any, **ori
                 raise UserError(f"cannot write {run / 'final'}: {error}") from None
             files = {"model.safetensors": checksum(folder / "model.safetensors")}
             write_marker(folder, step, files=files, **origin)
-            if is_extension:
-                set_aside(run / "final", earlier)
-        for path in earlier.iterdir() if is_extension else ():
+            earlier = set_aside(run, step)
+        for path in earlier.iterdir() if earlier else ():
             is_users = not path.name.startswith(("model", *contents.TOKENIZER_FILES))
             if is_users and not (run / "final" / path.name).exists():
                 with suppress(OSError):  # on another disk, it stays with its model
@@ -314,14 +310,23 @@ def save_final(run: Path, step: int, policy: model.Policy, tokenizer: Any, **ori
     write()
 
 
-def set_aside(final: Path, earlier: Path) -> None:
-    """In one move, so that the model is whole at every moment. A link must still lead to it."""
+def set_aside(run: Path, step: int) -> Path | None:
+    """Any model in final/, even one that seems damaged. In one move, so that it stays whole."""
+    final, was = run / "final", read_marker(run / "final").get("step", step)
+    if not any(final.glob("model*")):
+        return None
+    check_lock(final)
+    names = [f"step-{was}"] if was != step else []
+    others = (f"replaced-{number}" for number in itertools.count(1))
+    places = (run / contents.FINALS / name for name in itertools.chain(names, others))
+    earlier = next(place for place in places if not os.path.lexists(place))
     earlier.parent.mkdir(exist_ok=True)
-    if final.is_symlink():
+    if final.is_symlink():  # a relative one would break
         earlier.symlink_to(final.resolve())
         final.unlink()
     else:
         final.rename(earlier)
+    return earlier
 
 
 def save_model(
@@ -379,7 +384,7 @@ def complete(run: Path, step: int, config: Config, **state: Any) -> None:
 def prune(run: Path, step: int, config: Config) -> None:
     kept = [*complete_steps(run)[-(config.save.keep or KEEP) :], read_json(run / BEST).get("step")]
     if config.lora.rank:  # a finished model's adapters are apart nowhere else
-        kept += [*earlier_finals(run), read_marker(run / "final").get("step")]
+        kept += [*folders(run, contents.FINALS), read_marker(run / "final").get("step")]
     for old, folder in folders(run).items():
         if old < step and old not in kept:
             delete(folder)

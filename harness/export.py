@@ -42,16 +42,17 @@ class Options:
 def weights_in(path: Path, adapter: bool) -> Path:
     """A run stands for its newest weights. final/ has adapters merged, and its checkpoint apart."""
     require(path.is_dir(), f"there is no folder {path}")
-    is_run = cli.is_run_config(path / "config.yaml")
-    if not (is_run or (adapter and path.name == "final")):
+    if cli.is_run_config(path / "config.yaml"):
+        run, path = path, path / "final"
+        step = records.newest_marker(run).get("step")
+        require(step, f"{run} has no checkpoint or final/ yet")
+        if best := records.read_json(run / records.BEST):
+            say(f"This is the run's newest model. For its best, name {run / best['checkpoint']}")
+    elif adapter and (saved := cli.run_config_of(str(path))):
+        run, step = saved.parent, records.read_marker(path).get("step")
+    else:
         return path
-    run = path if is_run else path.parent
-    final, steps = records.read_marker(run / "final").get("step", 0), records.complete_steps(run)
-    step = max([final, *steps]) if is_run else final
-    if is_run and (best := records.read_json(run / records.BEST)):
-        say(f"This is the run's newest model. For its best, name {run / best['checkpoint']}")
-    require(step, f"{run} has no checkpoint or final/ yet")
-    return records.folders(run)[step] if step in steps else run / "final"
+    return records.folders(run)[step] if step in records.complete_steps(run) else path
 
 
 def save_adapter(policy: Policy, base: str, dtype: torch.dtype, folder: Path) -> None:

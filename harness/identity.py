@@ -76,7 +76,8 @@ def recorded(run: Path, marker: records.Record) -> Marks:
 def differences(config: Config, key: str, before: Marks, now: Marks) -> list[str] | None:
     """The names of the marks of this setting that differ. None if `before` has none for it."""
     own = [name for name in before if name.partition(" ")[0] == key]
-    if own == [key] and key not in DATA_KEYS:
+    is_of_format_1 = own == [key] and key not in DATA_KEYS  # it names no part
+    if is_of_format_1:
         mark = mark_of_format_1(config, key)
         return None if mark is None else own * (mark != before[key])
     return [name for name in own if now.get(name, before[name]) != before[name]] if own else None
@@ -154,7 +155,8 @@ def check_contents(
     require(
         not changes,
         f"{folder} holds a {kind} on other inputs. These differ: {', '.join(changes)}. Choose "
-        "another out, or name the originals, wherever they lie now",
+        f"another out, or name the originals, as {folder / 'config.yaml'} does"
+        + (". The values that a grader holds count as its code" if grader else ""),
     )
 
 
@@ -182,6 +184,14 @@ def as_begun(config: Config, folder: Path) -> dict[str, Any]:
     return taken | moved(config, MODEL_KEYS, recorded(folder, marker))
 
 
+def known_moves(config: Config, folder: Path) -> dict[str, Any]:
+    """Where this very command has already led the run to an earlier model of another."""
+    before = records.config_as_trained(folder)
+    others = {key: elsewhere(value_of(config, key) or "") for key in MODEL_KEYS}
+    was = {key: value_of(before, key) for key in MODEL_KEYS}
+    return {key: was[key] for key in MODEL_KEYS if was[key] in map(cli.absolute, others[key])}
+
+
 def check_ranks(everyone: Sequence[Marks], config: Config) -> None:
     """A grader in memory may well hold what is its rank's own, such as a device."""
     own = "reward.function code" if str(config.reward.function).startswith(IN_MEMORY) else None
@@ -203,7 +213,7 @@ def elsewhere(path: str) -> list[str]:
     for place in [path, *found]:
         folder = Path(place).expanduser()
         if folder.name == "final":
-            found += map(str, records.earlier_finals(folder.parent).values())
+            found += map(str, sorted(folder.parent.glob(f"{contents.FINALS}/*")))
     return found
 
 

@@ -191,10 +191,6 @@ def folders(run: Path, kind: str = "checkpoints") -> dict[int, Path]:
     return dict(sorted((int(path.name.removeprefix("step-")), path) for path in found))
 
 
-def earlier_finals(run: Path) -> dict[int, Path]:
-    return folders(run, contents.FINALS)
-
-
 def complete_steps(run: Path) -> list[int]:
     return [step for step, folder in folders(run).items() if read_marker(folder)]
 

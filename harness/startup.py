@@ -112,7 +112,7 @@ def configured(
         is_free = (config.reward.function or IN_MEMORY).startswith(IN_MEMORY)
         require(is_free, "give a grader or reward.function, not both")
         require(not config.reward.terms, "give a grader or reward.terms, not both")
-        digest, name = contents.of_object(grader), contents.name_of(grader)
+        digest, name = contents.of_grader(grader), contents.name_of(grader)
         config.reward.function = f"{IN_MEMORY}:{digest}:{name}"  # its arguments may be secret
     if rows is not None:
         is_free = all(source.startswith(IN_MEMORY) for source in config.data.train)
@@ -129,7 +129,7 @@ def forget_own_code() -> None:
 
 
 @contextmanager
-def session(config: Config, prefix: str = "") -> Iterator[Session]:
+def session(config: Config, grader: Grader | None = None, prefix: str = "") -> Iterator[Session]:
     """Join the other ranks, and claim the folder. `prefix` is for the name of a new one."""
     device, reason = distributed.choose_device(config.model.device)
     is_sharded = config.parallel.splits_weights
@@ -151,6 +151,9 @@ def session(config: Config, prefix: str = "") -> Iterator[Session]:
         stops.link = link
         forget_own_code()
         afterwards.callback(forget_own_code)
+        if grader is not None:
+            digest = str(config.reward.function).split(":")[1]
+            afterwards.callback(contents.note_after_run, grader, digest)
         if config.parallel.offload and device.type != "cpu" and torch.get_num_threads() == 1:
             afterwards.callback(torch.set_num_threads, 1)  # torchrun's, too few for Adam
             torch.set_num_threads(max(1, (os.cpu_count() or 1) // distributed.ranks_on_this_node()))
@@ -213,6 +216,7 @@ def is_finished(config: Config, folder: Path, passed: Passed) -> bool:
             f"set model.path={folder / 'final'} and another out",
         )
         return False
+    config = cli.with_values(config, identity.known_moves(config, folder))
     identity.check_settings(config, folder, is_finished=True)
     marks = identity.marks_of(config, sorted(cli.PATH_KEYS), folder)
     identity.check_contents(config, folder, marks, passed.grader, is_finished=True)

@@ -81,8 +81,10 @@ def evaluation_arguments(args: Sequence[str]) -> list[str]:
     for key in sorted(CODE_KEYS - given - graders):  # a typed problem is not graded
         value = value_of(config, key)
         specs = value if isinstance(value, list) else [value or ""]
+        if key == "reward.function" and specs[0].startswith(IN_MEMORY):  # never read from a file
+            continue
         require(
-            not any(":" in spec and not spec.startswith(IN_MEMORY) for spec in specs),
+            not any(":" in spec for spec in specs),
             f"{saved} names code to run ({key}={value}). If you trust it, pass that file too, as "
             f'in: evaluate.py "{saved}" "model.path={paths[-1]}". Or set {key} yourself',
         )

@@ -90,7 +90,8 @@ def fake(tmp_path):
             write_jsonl(run / f"eval/step-{step}.jsonl", replies)
             lines[step]["eval/accuracy"] = statistics.fmean(reply["correct"] for reply in replies)
         write_jsonl(run / "metrics.jsonl", lines)
-        write_jsonl(run / records.PROVENANCE, [{"step": 0, "source": "abc", **provenance}])
+        start = {"step": 0, "source": "abc", "graders": "usual"}
+        write_jsonl(run / records.PROVENANCE, [start | provenance])
         return str(run)
 
     return write

@@ -742,6 +742,7 @@ def caller(tmp_path_factory):
     file = write_jsonl(folder / "rows.jsonl", [ROW])
     job = ["custom", f"model.path={folder}", "model.device=cpu", tools("add"), "steps=3"]
     job += [f"data.train={file}", f"data.eval={file}", "data.prompt={question}"]
+    job += ["data.train_on_eval=true"]
     return [
         *job,
         "rollout.prompts=4",
@@ -800,7 +801,7 @@ def test_an_environment_that_raises_on_one_rank_ends_the_job(job, tmp_path):
 
 
 def test_evaluate_plays_the_run_s_tools(called, tmp_path, capsys):
-    words = cli.evaluation_arguments([f"model.path={called / 'final'}", f"out={tmp_path}"])
+    words = [str(called / "config.yaml"), f"model.path={called / 'final'}", f"out={tmp_path}"]
     evaluate.main(cli.checked_config([*words, "eval.samples=2"], TASKS))
     assert read_jsonl(tmp_path / "greedy.jsonl")[0]["turns"][3]["content"] == "5"
     summary = json.loads((tmp_path / "summary.json").read_bytes())
@@ -848,6 +849,7 @@ def test_a_pretrained_model_calls_a_tool(tmp_path):
     file = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": chat, "answer": "197628"}])
     job = ["multiply", "model.path=HuggingFaceTB/SmolLM2-135M-Instruct", "model.device=cpu"]
     job += ["rollout.tools=[python]", f"data.train={file}", f"data.eval={file}", "eval.every=0"]
+    job += ["data.train_on_eval=true"]
     job += ["rollout.prompts=2", "rollout.max_tokens=80", "steps=2", f"out={tmp_path}/run"]
     for step in metrics_of(run_training(*job)):
         assert step["tool/calls"] > 0.2 and step["reward/accuracy"] > 0

@@ -75,6 +75,7 @@ def chat_job(tmp_path):
     tokenizer.save_pretrained(folder)
     rows = write_jsonl(tmp_path / "chats.jsonl", [{"messages": chat} for chat in CHATS])
     files = [f"model.path={folder}", f"data.train={rows}", f"data.eval={rows}"]
+    files.append("data.train_on_eval=true")
     sizes = ["steps=3", "rollout.prompts=7", "rollout.max_tokens=8", "rollout.temperature=0.7"]
     optim = ["optim.lr=1e-3", "optim.max_grad_norm=1e9", "save.every=1", "save.keep=3"]
     return ["custom", "algo/sft", "model.device=cpu", *files, *sizes, *optim, f"out={tmp_path}/run"]
@@ -332,7 +333,7 @@ def test_a_student_learns_from_its_teacher_alone_whatever_the_reward(job, teache
         run_training(*args, "steps=31")
     for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
         (teacher / name).write_bytes((run / "final" / name).read_bytes())
-    with pytest.raises(UserError, match=r"from another model \(teacher\.path"):
+    with pytest.raises(UserError, match=r"These differ: teacher\.path weights"):
         run_training(*args, "steps=31")
 
 

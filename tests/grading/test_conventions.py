@@ -55,7 +55,7 @@ def step(tmp_path, monkeypatch):
         monkeypatch.setattr(train, "update", watched)
         files = [
             f"data.{key}={write_jsonl(tmp_path / 'a.jsonl', rows)}" for key in ("train", "eval")
-        ]
+        ] + ["data.train_on_eval=true"]
         sizes = ["steps=1", "rollout.prompts=4", "rollout.samples=16", "rollout.max_tokens=6"]
         where = [f"model.path={model}", "model.device=cpu", f"out={tmp_path / 'run'}"]
         folder = run_training("custom", *files, *sizes, *where, *args)

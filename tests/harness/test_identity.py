@@ -3,11 +3,15 @@
 import functools
 import json
 import os
+import re
 import shutil
+import string
+import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import (
@@ -138,6 +142,7 @@ def test_a_folder_cannot_lift_the_sandbox_or_choose_where_results_go():
         ("function: null", "function: theirs.py:f"),
         ("terms: []", "terms: [task, theirs.py:f]"),
         ("env: null", "env: theirs.py:f"),
+        ("env: null", "env: <in memory>/../theirs.py:f"),
         ("tools: []", "tools: [calculator, theirs.py:f]"),
     ],
 )
@@ -211,6 +216,7 @@ def test_inputs_that_were_moved_renamed_or_saved_again_are_the_same(project, cap
     settings.write_text(json.dumps(json.loads(settings.read_bytes())), "utf-8")
     Path("there/m/README.md").write_text("Mine.", "utf-8")
     moved = ["model.path=there/m", "data.train=there/b.jsonl", "reward.function=there/g.py:grade"]
+    moved.append("eval.every=1")
     run_training(*JOB, *moved)
     assert "is finished" in capsys.readouterr().out
     assert_identical(run_training(*JOB, *moved, "steps=2"), whole)
@@ -237,6 +243,11 @@ def in_a_module(source, **values):
     return values["grade"]
 
 
+@dataclass(slots=True)
+class Slotted:
+    limit: int
+
+
 HELPED = "def helper(): return {}\ndef grade(reply, row): return helper() * WEIGHTS['a']"
 
 
@@ -250,22 +261,32 @@ HELPED = "def helper(): return {}\ndef grade(reply, row): return helper() * WEIG
         lambda n: Judge(n),
         lambda n: Judge(torch.tensor([n])).__call__,
         lambda n: functools.cache(scaled(n)),
+        lambda n: scaled(re.compile("a" * 300 + str(n)).search),
+        lambda n: scaled({"a": n}.get),
+        lambda n: scaled(np.insert(np.zeros(2000), 1000, n)),
+        lambda n: scaled(torch.nn.Embedding.from_pretrained(torch.full([2, 2], n / 1))),
+        lambda n: scaled(string.Template(f"${n}")),
+        lambda n: scaled(functools.reduce(lambda inner, _: [inner, n], range(5000))),
+        lambda n: type("Judge", (Judge,), {"_LIMIT": n, "__module__": __name__})(0),
+        Slotted,
         lambda n: in_a_module(HELPED.format(n), WEIGHTS={"a": 1}),
         lambda n: in_a_module(HELPED.format(1), WEIGHTS={"a": n}),
     ],
 )
 def test_a_grader_in_memory_is_known_by_its_code_and_all_that_it_holds(make):
-    assert contents.of_object(make(0)) == contents.of_object(make(0)) != contents.of_object(make(1))
+    assert contents.of_grader(make(0)) == contents.of_grader(make(0)) != contents.of_grader(make(1))
 
 
 def test_that_digest_is_the_same_in_every_process():
     script = (
-        "import re, threading, reward\nfrom harness import contents\n"
+        "import re, threading, time, reward\nfrom harness import contents\n"
+        "from random import choice\nstart = time.time()\n"
+        "def unused(found): return choice([found.start()])\n"
         "class Judge:\n"
         "    words, lock, pattern = {'a', 'b', 'c'}, threading.Lock(), re.compile('a')\n"
         "    def __call__(self, reply, row): return reward.grade_math(reply, row) in {'x', 'y'}\n"
-        "judge = Judge(); judge.me, judge.client = judge, object()\n"
-        "print(contents.of_object(judge))"
+        "judge = Judge(); judge.me, judge.client, judge.f = judge, object(), unused\n"
+        "print(contents.of_grader(judge))"
     )
     first, second = (python("-c", script, PYTHONHASHSEED=seed).stdout for seed in "12")
     assert first == second != ""
@@ -276,6 +297,44 @@ def test_another_lambda_does_not_get_the_first_ones_result(job):
     assert train.train([*job, "steps=1"], scaled(1)) == first
     with pytest.raises(UserError, match=r"These differ: reward\.function code"):
         train.train([*job, "steps=1"], scaled(2))
+
+
+def test_what_a_grader_keeps_during_its_run_is_no_change_but_an_edit_is(job):
+    def grade(reply, row):
+        calls.append(reply)
+        return weights["a"]
+
+    calls, weights = [], {"a": 1}
+    first, count = train.train([*job, "steps=1"], grade), len(calls)
+    assert (train.train([*job, "steps=1"], grade), len(calls)) == (first, count)
+    weights["a"] = 2
+    with pytest.raises(UserError, match="values that a grader holds"):
+        train.train([*job, "steps=1"], grade)
+
+
+def test_imports_are_followed_through_a_project_and_out_of_a_function(project, monkeypatch):
+    def digests():
+        return contents.of_code([project / "pack/rewards/m.py"]), contents.of_grader(grade)
+
+    monkeypatch.setattr(sys, "path", [*sys.path, str(project)])
+    Path("pack/rewards").mkdir(parents=True)
+    Path("pack/rewards/m.py").write_text("from pack.util import SIGN", "utf-8")
+    Path("pack/util.py").write_text("from helper import SIGN", "utf-8")
+    grade = in_a_module(GRADER)
+    before = digests()
+    edit("helper.py", "+", "-")
+    assert set(digests()).isdisjoint(before)
+
+
+def test_compare_groups_graders_in_memory_by_their_arguments_and_not_their_caches(job):
+    def grade(reply, row, sign):
+        return cache.setdefault((reply, sign), sign in reply)
+
+    cache = {}
+    for seed, sign in enumerate("+-+-"):
+        train.train([*job, "steps=1", f"seed={seed}", f"out=s/{seed}"], partial(grade, sign=sign))
+    groups = compare.compare(["s"], compare.Options())["groups"]
+    assert [group["seeds"] for group in groups] == [[0, 2], [1, 3]]
 
 
 @pytest.mark.parametrize("where", ["file", "sibling", "memory"])
@@ -366,7 +425,24 @@ def test_extending_a_run_keeps_its_model_for_all_that_began_from_it():
     with pytest.raises(UserError, match=r"model\.path weights"):  # no result for the new model
         run_training(*second, "steps=1")
     assert_identical(run_training(*second, "steps=2"), whole)
-    assert checkpoint.complete_steps(Path("second")) == [1, 2]  # with the adapters of each finish
+    assert_identical(run_training(*second, "steps=2"), whole)  # which is finished
+    export.main(["second/finals/step-1", "out=adapter-again", "adapter=true"])
+    adapters = (Path(name, "adapter_model.safetensors") for name in ("adapter", "adapter-again"))
+    assert len({path.read_bytes() for path in adapters}) == 1
+
+    Path("adapter", contents.TRAINED_ON).unlink()  # as a release or peft would have written it
+    with pytest.raises(UserError, match="was written anew after the adapter"):
+        evaluated("model.path=adapter")
+
+
+def test_an_adapter_and_its_base_are_both_inputs():
+    run_training(*JOB, "lora.rank=2", "out=first")
+    export.main(["first", "out=adapter", "adapter=true"])
+    run_training(*JOB, "model.path=adapter")
+    edit("adapter/adapter_config.json", '"lora_alpha": 4', '"lora_alpha": 8')
+    change_weights("model", lambda weight: weight.flip(0))
+    with pytest.raises(UserError, match=r"model\.path config\.json, model\.path weights"):
+        run_training(*JOB, "model.path=adapter", "steps=2")
 
 
 def test_a_final_that_is_a_link_still_leads_to_its_model():
@@ -452,6 +528,7 @@ def test_a_damaged_final_is_not_finished_and_blocks_no_checkpoint(name, spoil, c
     assert metrics_of(run_training(*job)) == metrics
     assert f"is damaged: {name}" in capsys.readouterr().out
     assert files_in("run/final") == whole
+    assert Path("run/finals/replaced-1", name).read_bytes() == spoil(path.read_bytes())
 
     path.write_bytes(spoil(path.read_bytes()))
     shutil.rmtree("run/checkpoints")

@@ -103,7 +103,8 @@ def test_split_trainers_feed_a_sampler_rank(folder):
 
 def test_one_process_evaluates_a_split_run(folder):
     checkpoint = launched(folder, "2") / "qwen3-grpo/checkpoints/step-1"
-    result = python("evaluate.py", f"model.path={checkpoint}", f"out={folder / 'scores'}")
+    words = checkpoint.parent.parent / "config.yaml", f"model.path={checkpoint}"
+    result = python("evaluate.py", *words, f"out={folder / 'scores'}")
     assert result.returncode == 0, result.stderr
 
 
