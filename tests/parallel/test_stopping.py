@@ -19,6 +19,7 @@ from helpers import (
     wait_until,
 )
 
+import rollout
 import train
 from config import UserError
 from harness import checkpoint, records
@@ -128,6 +129,24 @@ def test_a_signal_breaks_off_a_hang_and_saves(place, kind, name, job, fault, tmp
     assert stop.value.args == (signal.Signals[name],)
     assert place != "worker" or not is_alive(victim(struck))
     struck.unlink()  # which ends the hang of a thread that was left behind
+    assert_saved_and_ends_unbroken(job, tmp_path)
+
+
+def test_a_sampler_that_ranks_share_ends_its_turns_before_it_stops(
+    job, fault, tmp_path, monkeypatch
+):
+    def take_turns(sampler, *args):
+        usual(sampler, *args)
+        ended.append(struck.exists())
+
+    ended, usual, struck = [], rollout.Sampler.take_turns, fault("raise")
+    job = [*job, *PLACES["environment"], "rollout.backend=hf"]
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="raised ValueError"):
+        shared = property(lambda _: True, lambda *_: None)
+        patch.setattr(rollout.Sampler, "waits_for_ranks", shared, raising=False)
+        patch.setattr(rollout.Sampler, "take_turns", take_turns)
+        run_training(*job)
+    assert ended[-1]
     assert_saved_and_ends_unbroken(job, tmp_path)
 
 
