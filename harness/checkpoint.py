@@ -47,6 +47,7 @@ from harness.records import (
     MARKER,
     check_lock,
     complete_steps,
+    first_unused,
     flush,
     folders,
     holds_lock,
@@ -316,10 +317,9 @@ def set_aside(run: Path, step: int) -> Path | None:
     if not any(final.glob("model*")):
         return None
     check_lock(final)
-    names = [f"step-{was}"] if was != step else []
-    others = (f"replaced-{number}" for number in itertools.count(1))
-    places = (run / contents.FINALS / name for name in itertools.chain(names, others))
-    earlier = next(place for place in places if not os.path.lexists(place))
+    earlier = run / contents.FINALS / f"step-{was}"
+    if was == step or os.path.lexists(earlier):
+        earlier = first_unused(earlier.parent, "replaced-")
     earlier.parent.mkdir(exist_ok=True)
     if final.is_symlink():  # a relative one would break
         earlier.symlink_to(final.resolve())

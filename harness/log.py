@@ -1,7 +1,6 @@
 """A run's log: written to its folder, TensorBoard and W&B; plotted; and watched for trouble."""
 
 import importlib.util
-import itertools
 import math
 import mmap
 import re
@@ -28,6 +27,7 @@ from harness.records import (
     Record,
     add_to_line,
     check_lock,
+    first_unused,
     read_json,
     read_line,
     read_lines,
@@ -75,8 +75,7 @@ def keep_attempt(run: Path) -> None:
     if not any(line.get("step") for line in read_lines(run / "metrics.jsonl")):
         return
     check_lock(run)
-    places = (run / ATTEMPTS / str(number) for number in itertools.count(1))
-    aside = next(place for place in places if not place.exists())
+    aside = first_unused(run / ATTEMPTS)
     aside.mkdir(parents=True)
     shutil.copy(run / "config.yaml", aside)
     for name in reversed(LOGS):  # metrics.jsonl last, so that a crash here loses none of them

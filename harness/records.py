@@ -59,6 +59,12 @@ def check_lock(path: Path) -> None:
         require(holds_lock(folder), f"out: cannot write to {folder}: {cause}")
 
 
+def first_unused(folder: Path, prefix: str = "") -> Path:
+    """Of the names `prefix` + 1, 2, ... in `folder`. A broken link uses its name too."""
+    places = (folder / f"{prefix}{number}" for number in itertools.count(1))
+    return next(place for place in places if not os.path.lexists(place))
+
+
 def flush(path: Path) -> None:
     with path.open("ab") as file:
         os.fsync(file.fileno())

@@ -45,6 +45,18 @@ def job(job):
 
 
 @pytest.fixture
+def job_in(job, monkeypatch):
+    """The job, with its faulty code in one of PLACES."""
+
+    def words(place):
+        if place == "thread":
+            monkeypatch.setattr(worker, "while_quick", lambda *_: [])
+        return [*job, *PLACES[place]]
+
+    return words
+
+
+@pytest.fixture
 def fault(tmp_path, monkeypatch):
     """Arms one for when two steps are logged. `struck` then has the id of the process."""
     monkeypatch.setenv("FAULT_FOLDER", str(tmp_path))
@@ -93,10 +105,8 @@ def victim(struck):
         ("thread", "none", "returned .*None"),
     ],
 )
-def test_a_failure_in_a_users_code_saves(place, kind, message, job, fault, tmp_path, monkeypatch):
-    if place == "thread":
-        monkeypatch.setattr(worker, "while_quick", lambda *_: [])
-    job = [*job, *PLACES[place]]
+def test_a_failure_in_a_users_code_saves(place, kind, message, job_in, fault, tmp_path):
+    job = job_in(place)
     fault(kind)
     with pytest.raises(UserError, match=message):
         run_training(*job)
@@ -115,10 +125,8 @@ def test_a_failure_in_a_users_code_saves(place, kind, message, job, fault, tmp_p
         ("thread", "hang", "SIGTERM"),
     ],
 )
-def test_a_signal_breaks_off_a_hang_and_saves(place, kind, name, job, fault, tmp_path, monkeypatch):
-    if place == "thread":
-        monkeypatch.setattr(worker, "while_quick", lambda *_: [])
-    job, struck = [*job, *PLACES[place]], fault(kind)
+def test_a_signal_breaks_off_a_hang_and_saves(place, kind, name, job_in, fault, tmp_path):
+    job, struck = job_in(place), fault(kind)
     script = f"until [ -s {struck} ]; do sleep 0.05; done; kill -s {name[3:]} {os.getpid()}"
     with started("-c", f"import os; os.execvp('sh', ['sh', '-c', {script!r}])") as sender:
         try:
