@@ -96,7 +96,14 @@ class DataConfig:
         "Unset: countdown and multiply generate their puzzles",
     )
     eval: list[str] = revisable([], "The same, for evaluation. Unset: rows are held out")
-    columns: list[str] = setting([], "Unusual column names, as in [question=Frage,answer=Lösung]")
+    columns: list[str] = setting(
+        [], "Unusual or nested columns, as in [question=Frage,answer=meta.gold]"
+    )
+    list_answers: Literal["auto", "any", "all", "whole"] = setting(
+        "auto",
+        "What a gold that is a list of texts asks for: any one, all of them, or the list as it is "
+        "written. auto skips the rows in which that is unclear",
+    )
     decimal_comma: bool | None = setting(
         None, "Whether an answer like 1,250 has a decimal comma. CSV with semicolons needs it set"
     )
@@ -227,13 +234,15 @@ class RewardConfig:
     terms: list[str] = setting(
         [],
         "Several rewards to add up, each a file.py:name or `task` for the built-in grader. The "
-        "first decides what is correct",
+        "first that applies to a reply decides whether it is correct",
     )
     weights: list[float] = setting(
         [], "One for each of reward.terms. Unset: all 1", least=-1e6, most=1e6
     )
-    completions: Literal["auto", "text", "messages"] = setting(
-        "auto", "The form in which a TRL reward function gets its prompts and completions"
+    completions: Literal["auto", "text", "messages", "with_prompt"] = setting(
+        "auto",
+        "What a function of TRL's gets: text or messages; or one of verl's: text, or with_prompt "
+        "before it. auto tries the function at start-up",
     )
     workers: int | None = adjustable(
         None,
@@ -625,10 +634,6 @@ def check_turns(config: Config) -> None:
     require(
         not (env and (reward.function or reward.terms or reward.model or reward.format)),
         "rollout.env pays the rewards, so reward.function, terms, model or format would go unused",
-    )
-    require(
-        not (config.rollout.has_turns and config.algo.is_supervised),
-        "supervised steps teach replies of one turn, and have no use for rollout.env or tools",
     )
 
 

@@ -15,7 +15,6 @@ import pickle
 import random
 import re
 import sys
-import unicodedata
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -33,13 +32,33 @@ from config import (
     require,
 )
 from reading import readers
-from reading import rows as parsing
-from reading.chat import CHAT_MARKUP, OPEN_THOUGHT, template_options, templated, with_last_question
-from reading.columns import ROWS_TO_CHECK, usable_rows
+from reading.chat import Chat, Lesson, Posed, most_tokens
+from reading.conversation import (
+    CHAT_MARKUP,
+    THOUGHT,
+    Messages,
+    as_prompt,
+    question_in,
+    said,
+    user,
+    with_last_question,
+    words_of,
+)
+from reading.problems import ROWS_TO_CHECK, Skipped, usable_rows
 from reading.readers import Notify, Record
-from reading.rows import Messages, Row
+from reading.rows import Lost, Row
 from support import answers, cli
-from tasks import MAX_DRAWS, OWN_REPLY, TASKS, TAUGHT, UNGRADED, identity, task_named
+from tasks import (
+    EARLIER,
+    MAX_DRAWS,
+    OWN_REPLY,
+    OWN_TOOLS,
+    TASKS,
+    TAUGHT,
+    UNGRADED,
+    identity,
+    task_named,
+)
 
 DEFAULT_EVAL_SIZE = 256
 MAX_TEXT_BYTES = 2**20  # of a row's prompt with its own reply
@@ -50,7 +69,6 @@ Fits = Callable[[Row], bool]
 
 
 # --- Prompts --------------------------------------------------------------------------------------
-DIALOGUE = "A user sets a puzzle and an assistant solves it.\n\nUser: {}\n\nAssistant:"
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
@@ -67,152 +85,78 @@ def fill_in(template: str, row: Row) -> str:
     return PLACEHOLDER.sub(lambda found: str(values.get(found[1], found[0])), template)
 
 
-def conversation(config: DataConfig, row: Row) -> Messages:
+def posed(config: DataConfig, row: Row) -> Posed:
     """The row as a user would put it, without any model's template."""
-    wording = own_wording(config, row) or task_named(row["task"]).wording
-    prompt = row.get("prompt") or fill_in(wording, row)
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    own, prompt = own_wording(config, row), row.get("prompt")
+    wording, is_kept = own or task_named(row["task"]).wording, bool(prompt)
+    messages = prompt if isinstance(prompt, list) else [user(prompt or fill_in(wording, row))]
     if is_bare(config, row):
-        messages = with_last_question(
-            messages, lambda text: fill_in(wording, row | {"question": text})
+        is_kept = False
+        messages = with_last_question(messages, lambda q: fill_in(wording, row | {"question": q}))
+    # Markup counts in a prompt's own wording, not in a question that is filled into it.
+    has_markup = is_marked_up(prompt if is_kept else own)
+    if config.system is not None or EARLIER in row:
+        require(
+            config.system is None or not has_markup,
+            "data.system cannot go before a prompt with chat markup of its own",
         )
-    if config.system is None:
-        return messages
-    require(
-        not is_finished(config, row),
-        "data.system cannot go before a prompt with chat markup of its own",
-    )
+        if has_markup:
+            raise Lost(
+                "its system prompt or history cannot go before the chat markup of data.prompt: "
+                "set data.columns=[system=null,history=null]"
+            )
+        messages = with_one_system_prompt([*row.get(EARLIER, []), *messages], config.system)
+    return Posed(messages, row.get(OWN_TOOLS, ()), has_markup, stands_alone=is_kept or bool(own))
+
+
+def with_one_system_prompt(messages: Messages, chosen: str | None) -> Messages:
+    own = dict.fromkeys(message["content"] for message in messages if message["role"] == "system")
     turns = [message for message in messages if message["role"] != "system"]
-    return [{"role": "system", "content": config.system}, *turns]
+    if chosen is None and not own:
+        return turns
+    return [{"role": "system", "content": "\n\n".join(own) if chosen is None else chosen}, *turns]
 
 
 def is_bare(config: DataConfig, row: Row) -> bool:
     """Whether a file's prompt is only a question, which is then worded as any other."""
     task = task_named(row["task"])
-    if "prompt" not in row or "{question}" not in task.wording or is_finished(config, row):
+    if "prompt" not in row or "{question}" not in task.wording or is_marked_up(row["prompt"]):
         return False
     if row.get("keeps_prompt", row["task"] == "custom") and not own_wording(config, row):
         return False
-    text = f"{parsing.question_in(row['prompt'])}\n{config.system or ''}"
+    text = f"{words_of(row.get(EARLIER, []))}\n{question_in(row['prompt'])}\n{config.system or ''}"
     return not answers.marks_asked(text, task.runs_programs)
 
 
-def is_finished(config: DataConfig, row: Row) -> bool:
-    """Markup counts in a prompt's own wording, not in a question that is filled into it."""
-    text = row.get("prompt") or own_wording(config, row) or ""
-    return isinstance(text, str) and bool(CHAT_MARKUP.search(text))
+def is_marked_up(prompt: Any) -> bool:
+    return isinstance(prompt, str) and bool(CHAT_MARKUP.search(prompt))
 
 
 def question(config: DataConfig, row: Row) -> str:
-    return "\n\n".join(message["content"] for message in conversation(config, row))
+    return words_of(posed(config, row).messages)
 
 
-def uses_chat_template(config: DataConfig, tokenizer: Any, row: Row) -> bool:
-    has_template = bool(tokenizer.chat_template)
-    if config.chat_template == "auto":
-        # A bare prompt that is worded by data.prompt gets any markup from there.
-        worded = row if not is_bare(config, row) else {"task": row["task"]}
-        return has_template and not is_finished(config, worded)
-    require(
-        has_template or config.chat_template == "off",
-        "data.chat_template is on, but this model's tokenizer has no chat template",
-    )
-    return config.chat_template == "on"
+def build_prompt(chat: Chat, row: Row) -> tuple[str, list[int]]:
+    """The prompt's text and its ids."""
+    return chat.prompt(posed(chat.config, row))
 
 
-def plain_text(config: DataConfig, row: Row) -> str:
-    messages = conversation(config, row)
-    if len(messages) > 1:
-        turns = [f"{message['role'].capitalize()}: {message['content']}" for message in messages]
-        return "\n\n".join(turns if messages[-1]["role"] == "assistant" else [*turns, "Assistant:"])
-    text, is_supplied = messages[0]["content"], "prompt" in row and not is_bare(config, row)
-    return text if is_supplied or own_wording(config, row) else DIALOGUE.format(text)
+def own_reply(row: Row) -> Messages:
+    reply = row.get(OWN_REPLY, [])
+    return [said(reply)] if isinstance(reply, str) else reply
 
 
-def build_prompt(
-    config: DataConfig, tokenizer: Any, row: Row, preface: str = ""
-) -> tuple[str, list[int]]:
-    """The prompt's text and its ids. This is the only place where a prompt is tokenised."""
-    chat = uses_chat_template(config, tokenizer, row)
-    if chat:
-        messages = with_last_question(conversation(config, row), lambda text: preface + text)
-        text = templated(tokenizer, messages, config.template_args)
-    else:
-        text = preface + plain_text(config, row)
-    ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-    # Plain text gets a BOS if the tokenizer would add one, but never a second BOS or an EOS.
-    bos = [tokenizer.bos_token_id]
-    if not chat and bos not in ([None], ids[:1]) and tokenizer.encode("a")[:1] == bos:
-        ids = bos + ids
-    return text, ids
-
-
-def build_reply(
-    config: DataConfig, tokenizer: Any, row: Row, prompt: str, turn_end: list[int]
-) -> tuple[str, list[int]]:
-    """The row's own reply as it follows the text `prompt`, and its ids with the end token."""
-    text, end = row[OWN_REPLY], tokenizer.decode(turn_end)
-    if not (turn_end and end in prompt):
-        end = tokenizer.eos_token or ""
-    messages, whole = conversation(config, row), ""
-    if messages[-1]["role"] == "assistant":  # the prompt has the reply's first words
-        text = text.removeprefix(messages[-1]["content"])
-    elif uses_chat_template(config, tokenizer, row):
-        options = template_options(tokenizer, config.template_args)
-        whole = tokenizer.apply_chat_template(
-            [*messages, parsing.said(text)], tokenize=False, **options
-        )
-    # The template may put a header or an empty thought before it. But it may also drop a thought.
-    rest = whole.removeprefix(prompt).rpartition(end or "\0")[0]
-    if whole.startswith(prompt) and text.strip() in rest:
-        text = rest
-    elif OPEN_THOUGHT.search(prompt) and prompt.rstrip().endswith("<think>"):
-        text = re.sub(r"\A\s*<think>\s*", "", text)
-    elif prompt.endswith("Assistant:") and not text[:1].isspace():
-        text = f" {text}"
-    if end and text.rstrip().endswith(end):
-        text = text.rstrip().removesuffix(end)
-    texts = [prompt, prompt + text, text, end]
-    before, joint, alone, last = tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
-    # Alone, it may gain a leading space. Joined, a token may span the seam, as no sampled one can.
-    return text, (joint[len(before) :] if joint[: len(before)] == before else alone) + last[-1:]
-
-
-def length_check(config: DataConfig, tokenizer: Any, limit: int) -> Callable[[Row], bool]:
-    """Whether a row's prompt has `limit` tokens at most. Short prompts are not tokenised."""
-    per_turn = len(DIALOGUE)
-    if tokenizer.chat_template:
-        shortest = templated(tokenizer, [{"role": "user", "content": "a"}], config.template_args)
-        per_turn += len(shortest.encode())
-    wordings = [config.prompt or "", *(task.wording for task in TASKS.values())]
-    added = max(map(most_tokens, wordings))
-    if config.system:
-        added += per_turn + most_tokens(config.system)
-    copies = max(wording.count("{question}") for wording in wordings)
-
-    def fits(row: Row) -> bool:
-        prompt = row.get("prompt")  # as a rule it is short, however it is worded
-        if isinstance(prompt, str) and per_turn + added + copies * most_tokens(prompt) <= limit:
-            return True
-        most = sum(per_turn + most_tokens(turn["content"]) for turn in conversation(config, row))
-        return most <= limit or len(build_prompt(config, tokenizer, row)[1]) <= limit
-
-    return fits
+def build_lesson(chat: Chat, row: Row) -> Lesson:
+    return chat.lesson(posed(chat.config, row), own_reply(row))
 
 
 def is_huge(row: Row) -> bool:
     """Too long even to count its tokens, which takes some 250 bytes of memory for each of text."""
     prompt = row.get("prompt") or row.get("question") or ""
-    texts = [turn["content"] for turn in prompt] if isinstance(prompt, list) else [str(prompt)]
-    size = sum(map(most_tokens, [*texts, row.get(OWN_REPLY, "")]))
+    turns = [*row.get(EARLIER, ()), *own_reply(row), *(prompt if isinstance(prompt, list) else ())]
+    texts = [str(turn.get(key, "")) for turn in turns for key in ("content", THOUGHT, "tool_calls")]
+    size = sum(map(most_tokens, [*texts, "" if isinstance(prompt, list) else str(prompt)]))
     return size > MAX_TEXT_BYTES or (TAUGHT in row and is_huge(row[TAUGHT]))
-
-
-def most_tokens(text: str) -> int:
-    """A token holds a byte or more of the text, which a tokenizer may first have normalised."""
-    if text.isascii():
-        return len(text)
-    return max(len(text.encode()), len(unicodedata.normalize("NFKD", text).encode()))
 
 
 # --- Generated puzzles ----------------------------------------------------------------------------
@@ -259,8 +203,6 @@ def generate(config: DataConfig, rng: random.Random, accept: Fits) -> Row | None
 
 
 # --- Rows from files ------------------------------------------------------------------------------
-
-
 def as_taught(row: Row) -> Row:
     return row.get(TAUGHT, row)
 
@@ -269,7 +211,7 @@ def as_taught(row: Row) -> Row:
 class Table:
     """Rows, each pickled in memory, where that takes a fraction of what dicts do."""
 
-    packed: list[bytes | None] = field(default_factory=list)  # None: its prompt is too long
+    packed: list[bytes | None] = field(default_factory=list)  # None: it does not suit the model
     identities: list[int] = field(default_factory=list)
     tasks: set[str] = field(default_factory=set)
     samples: dict[str, list[Row]] = field(default_factory=dict)  # from each source, to check
@@ -348,7 +290,7 @@ def shuffled(count: int, seed: int) -> np.ndarray:
 
 
 def load_rows(config: Config, fits: Fits, notify: Notify, passed: list[Record] | None) -> Data:
-    """`fits` says whether a prompt is short enough. Which rows are held out does not rest on it.
+    """`fits` says whether a prompt is short enough, or raises Lost. The hold-out ignores that.
 
     `passed` are the rows that `train` was given, for which data.train has a name.
     """
@@ -430,21 +372,28 @@ def read_table(
 ) -> Table:
     table = Table()
     for source, name in zip(sources, short_names(sources), strict=True):
-        long = []
+        long, lost = [], Skipped()
         before, usable = len(table.packed), usable_rows(source, split, config, notify, passed)
         # One job at a time over a batch is faster than all jobs on each row in turn.
         while batch := list(itertools.islice(usable, readers.ROWS_PER_BATCH)):
-            places, rows = zip(*batch, strict=True)
-            fitting = [not is_huge(row) and fits(row) for row in rows]
-            long += [place for place, ok in zip(places, fitting, strict=True) if not ok]
-            table.add(rows, fitting)
+            fitting = [False] * len(batch)
+            for number, (place, row) in enumerate(batch):
+                try:
+                    fitting[number] = not is_huge(row) and fits(row)
+                    long += [] if fitting[number] else [place]
+                except Lost as error:
+                    lost.add(place, error)
+            table.add([row for _, row in batch], fitting)
+        lost.check(source, len(table.packed) - before)
+        if lost:
+            notify(f"{source}: skipped {len(lost):,} row(s), {lost}")
         if long:
             notice = (
                 f"{source}: skipped {len(long):,} row(s), such as {long[0]}: the prompt is over "
                 "data.max_prompt_tokens or 1 MB, or leaves no room in the model for "
                 "rollout.max_tokens"
             )
-            require(len(long) < len(table.packed) - before, f"{notice}. No row is left")
+            require(any(table.packed[before:]), f"{notice}. No row is left")
             notify(notice)
         table.sources += [name] * (len(table.packed) - before)
         kept = list(filter(None, table.packed[before:]))
@@ -475,8 +424,9 @@ def main(args: list[str]) -> None:
     for _, row in usable_rows(args[0], "train", config, lambda text: print(text, file=sys.stderr)):
         row = as_taught(row)
         if is_bare(config.data, row):
-            row["prompt"] = parsing.supplied_prompt(conversation(config.data, row))
-        keys = ["task", *task_named(row["task"]).fields, "prompt", OWN_REPLY]
+            row["prompt"] = as_prompt(posed(config.data, row).messages)
+            row.pop(EARLIER, None)
+        keys = ["task", *task_named(row["task"]).fields, EARLIER, "prompt", OWN_TOOLS, OWN_REPLY]
         if row["task"] == "custom":  # any column may be what the user's grader reads
             keys += row
         print(json.dumps({key: row[key] for key in keys if key in row}, default=str))

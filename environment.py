@@ -5,9 +5,7 @@ that `Reply.mask` marks as context. Nothing is decoded and tokenised again, so t
 what the sampler saw, even where a chat template would rewrite the past. See docs/turns.md.
 """
 
-import copy
 import inspect
-import json
 import math
 import random
 import re
@@ -17,7 +15,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -29,19 +26,20 @@ import reward
 from config import Config, UserError, derive_seed, require
 from grading import conventions, functions, sandbox, tool_worker
 from grading.tool_worker import as_text
-from reading.calls import CALL_FORMATS, OPEN_CALL, TAGGED, Call, read_calls, type_name
-from reading.chat import OPEN_THOUGHT, end_of_turn, templated
+from reading.calls import Call
+from reading.chat import Chat, most_tokens
+from reading.conversation import Message
 from reading.rows import Row
 from reward import Score
 from rollout import Reply, Request, Sampler
 from support import answers, worker
-from support.console import Clock, say
+from support.console import Clock
 
 TOOL_WORKER = Path(tool_worker.__file__)
 FEWEST_WORKERS = 8  # tools often only wait, for a server say
 FAULTS = ("malformed", "unknown", "errors", "timeouts")  # each a metric under tool/
-
-Message = dict[str, Any]  # a part of a reply: its `role`, its `content` and what else is known
+CUT = "\n[cut]\n"
+MOST_CHARACTERS = 64  # of a token, so that a huge result is not tokenised whole
 
 
 @dataclass
@@ -96,7 +94,7 @@ class Game:
         random.seed(seed)  # what it draws now is the same for its whole group, and on any rank
         np.random.seed(seed % 2**32)
         with self.blamed("before turn 1"):
-            self.env = kind(copy.deepcopy(dialogue.row))  # a group shares its row
+            self.env = kind(conventions.users_copy(dialogue.row))
 
     def answer(self) -> list[Message] | None:
         """What follows the reply's last turn; None once the game is over."""
@@ -211,13 +209,8 @@ def schema_of(spec: str) -> dict[str, Any]:
         ) from None
 
 
-def in_a_line(schema: dict[str, Any]) -> str:
-    """For a model whose template does not describe tools."""
-    tool, inputs = schema["function"], schema["function"]["parameters"]["properties"]
-    kinds = {k: type_name(v) for k, v in inputs.items()}
-    named = (k if kind in ("", "string") else f"{k}: {kind}" for k, kind in kinds.items())
-    notes = (f" {k}: {v['description']}" for k, v in inputs.items() if v["description"] != k)
-    return f"{tool['name']}({', '.join(named)}): {tool['description']}{''.join(notes)}"
+def chat_for(config: Config, tokenizer: Any) -> Chat:
+    return Chat(config.data, tokenizer, list(map(schema_of, config.rollout.tools)))
 
 
 class Tools:
@@ -225,7 +218,6 @@ class Tools:
 
     def __init__(self, config: Config) -> None:
         self.specs = {spec.rpartition(":")[2]: spec for spec in config.rollout.tools}
-        self.schemas = {name: schema_of(spec) for name, spec in self.specs.items()}
         self.files = {
             n: str(functions.file_of(spec)) for n, spec in self.specs.items() if ":" in spec
         }
@@ -233,11 +225,11 @@ class Tools:
         # With more programs than cores at once, waiting would count as a timeout.
         self.cores = threading.Semaphore(config.reward.workers or worker.cores())
 
-    def answer(self, call: "Call") -> Message:
+    def answer(self, call: Call) -> Message:
         content, fault = self.outcome(call)
         return {"role": "tool", "name": call.name, "content": content, "fault": fault}
 
-    def outcome(self, call: "Call") -> tuple[str, str | None]:
+    def outcome(self, call: Call) -> tuple[str, str | None]:
         """The result, and which of FAULTS it is."""
         if call.name is not None and call.name not in self.specs:
             return f"Error: there is no tool {call.name}, only {', '.join(self.specs)}", "unknown"
@@ -268,175 +260,33 @@ class Tools:
         return helper.ask([self.files, name, arguments], limits.timeout, limits.memory_mb * 2**20)
 
 
-# --- Prompts and observations, as ids -------------------------------------------------------------
-SAID = "\ufdd0said\ufdd0"  # noncharacters, which no template or tokenizer has a use for
-SEAM = "\ufdd1"  # no token may reach across one
-CUT = "\n[cut]\n"
-MOST_CHARACTERS = 64  # of a token, so that a huge result is not tokenised whole
-LESSON = (
-    "To use a tool, write <tool_call>name: input</tool_call>, with several inputs as a JSON "
-    "object. Its result follows in <tool_response> tags. The tools:\n{}\n\n"
-)
-
-
-class Markup:
-    """What the model is shown besides its own words: by its chat template, or as plain text."""
-
-    def __init__(self, config: Config, tokenizer: Any) -> None:
-        self.tokenizer, self.data = tokenizer, config.data
-        self.limit = config.rollout.max_observation
-        self.tools, self.turn_end = Tools(config), tokenizer.decode(end_of_turn(tokenizer))
-        self.with_tools = self.data  # the settings under which the template describes them
-        self.own_format: str | None = None  # the template's, if it has one of CALL_FORMATS
-        if self.tools.specs and tokenizer.chat_template and config.data.chat_template != "off":
-            self.find_own_format()
-        # Qwen's <tool_response> and <think> are not marked as special, but serve as such.
-        added = tokenizer.added_tokens_decoder
-        tags = [t.content for t in added.values() if t.special or t.content.startswith(("<", "["))]
-        self.control = re.compile(f"(?=(?:{'|'.join(map(re.escape, tags)) or '(?!)'})).", re.S)
-        self.anchor = tokenizer.encode("\n", add_special_tokens=False)
-        self.closers = {index: token.content for index, token in added.items()}
-        self.encode_piece = lru_cache(256)(self.encode_anew)  # observations often agree
-        self.unknown, self.has_warned = tokenizer.unk_token_id, False
-
-    def find_own_format(self) -> None:
-        """Let the template describe the tools and write a call, and see which format reads that."""
-        schemas = list(self.tools.schemas.values())
-        options = [*self.data.template_args, f"tools={json.dumps(schemas)}"]
-        call = Call("probe", {"text": "two words", "count": 7})
-        types = {"text": {"type": "string"}, "count": {"type": "integer"}}
-        function = {"name": call.name, "arguments": call.arguments}
-        called = [{"type": "function", "id": "call00000", "function": function}]
-        asked: Any = [{"role": "user", "content": "Hi"}]
-        asked += [{"role": "assistant", "content": "", "tool_calls": called}]
-        result = {"role": "tool", "name": "probe", "content": SAID}
-        try:
-            prompt = templated(self.tokenizer, asked[:1], options)
-            whole = templated(self.tokenizer, [*asked, result], options)
-        except UserError:  # it refuses such turns
-            return
-        turn = whole.removeprefix(OPEN_THOUGHT.sub("", prompt))
-        turn = turn.partition(SAID)[0].partition(self.turn_end or SAID)[0]
-        probe = {"probe": {"function": {"parameters": {"properties": types}}}}
-        readable = [f for f in CALL_FORMATS if read_calls(turn, f, probe)[-1:] == [call]]
-        if "probe" not in turn and OPEN_CALL in prompt:  # SmolLM3's only says how to write one
-            readable = [TAGGED]
-        if readable and SAID in whole and all(name in prompt for name in self.tools.specs):
-            self.own_format = readable[0]
-            self.with_tools = replace(self.data, template_args=options)
-
-    def is_tagged(self, row: Row) -> bool:
-        """Whether the row's tools are called in our format, and not the template's."""
-        return not (self.own_format and data.uses_chat_template(self.data, self.tokenizer, row))
-
-    def build_prompt(self, row: Row) -> tuple[str, list[int]]:
-        if not self.is_tagged(row):
-            return data.build_prompt(self.with_tools, self.tokenizer, row)
-        own_words = f"{self.data.system} {self.data.prompt} {row.get('prompt')}"
-        is_explained = all(word in own_words for word in (OPEN_CALL, *self.tools.specs))
-        if is_explained or not self.tools.specs:
-            return data.build_prompt(self.data, self.tokenizer, row)
-        lesson = LESSON.format("\n".join(map(in_a_line, self.tools.schemas.values())))
-        text, ids = data.build_prompt(self.data, self.tokenizer, row, lesson)
-        require(
-            not (text.startswith(lesson) and self.has_chat_markup(text)),
-            "rollout.tools cannot be described in a prompt that has chat markup of its own. Give "
-            f"the prompt as messages, or let it name each tool and {OPEN_CALL} itself",
-        )
-        return text, ids
-
-    def calls(self, text: str, row: Row, prompt: str) -> list[Call]:
-        if self.is_tagged(row):  # in the midst of a thought too: the turn has stopped for it
-            return read_calls(text, TAGGED, self.tools.schemas)
-        if prompt.rstrip().endswith("<think>"):  # the template opens a thought for each turn
-            text = "<think>" + text
-        said = re.sub(r"(?s)\A\s*<think>.*?(</think>|\Z)", "", text)
-        return read_calls(said, str(self.own_format), self.tools.schemas)
-
-    def observation(self, messages: list[Message], row: Row, prompt: str, last: int) -> list[int]:
-        """The ids between a turn that ended in the id `last`, and the model's next words."""
-        shown = [m | {"content": self.spelled_out(m["content"])} for m in messages]
-        text = self.between_turns(shown, row, prompt)
-        end = self.closers.get(last, "")
-        is_closed = end.strip() and text.lstrip().startswith(end)  # the model has sampled that
-        ids = self.encode(text)
-        return ids[ids.index(last) + 1 :] if is_closed and last in ids else ids
-
-    def between_turns(self, messages: list[Message], row: Row, prompt: str) -> str:
-        """From a chat of which only this is kept, so a template cannot rewrite the real one."""
-        config = self.data if self.is_tagged(row) else self.with_tools
-        if self.is_tagged(row):
-            told = [
-                f"<tool_response>{m['content']}</tool_response>" if "name" in m else m["content"]
-                for m in messages
-            ]
-            chat = [{"role": "user", "content": "\n".join(told)}]
-        else:
-            # An unknown name is the model's text, which the template would not keep as text.
-            names = [m["name"] if m["name"] in self.tools.specs else "" for m in messages]
-            pairs = zip(names, messages, strict=True)
-            chat = [{"role": "tool", "name": name, "content": m["content"]} for name, m in pairs]
-        if data.uses_chat_template(config, self.tokenizer, row) or self.has_chat_markup(prompt):
-            before = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": SAID}]
-            whole = templated(self.tokenizer, before + chat, config.template_args)
-            require(SAID in whole, "the model's chat template drops earlier turns")
-            return whole.partition(SAID)[2]
-        if not self.tools.specs and re.search("^Assistant:", prompt, re.M):
-            return f"\n\nUser: {chat[0]['content']}\n\nAssistant:"
-        return f"\n{chat[0]['content']}\n"
-
-    def has_chat_markup(self, prompt: str) -> bool:
-        """A file's prompts may have had the template applied already."""
-        return bool(self.turn_end and self.turn_end in prompt)
-
-    def cut(self, message: Message) -> Message:
-        """Within rollout.max_observation. Both ends stay, since an error comes last."""
-        text = message["content"].encode("utf-8", "replace").decode()  # no lone surrogates
-        if data.most_tokens(text) < self.limit:
-            return message | {"content": text}
-        reach = self.limit * MOST_CHARACTERS
-        text, is_huge = text[:reach] + text[reach:][-reach:], len(text) > 2 * reach
-
-        def is_short(part: str) -> bool:
-            return len(self.encode(self.spelled_out(part))) <= self.limit
-
-        def ends(each: int) -> str:
-            return text[:each] + CUT + text[len(text) - each :]
-
-        if is_short(text) and not is_huge:
-            return message | {"content": text}
-        each = bisect_left(range(1, len(text) // 2), True, key=lambda n: not is_short(ends(n)))
-        return message | {"content": ends(each), "cut": True}
-
-    def spelled_out(self, content: str) -> str:
-        """With a seam in whatever looks like a control token, so that it stays text."""
-        return self.control.sub(rf"\g<0>{SEAM}", content)
-
-    def encode(self, text: str) -> list[int]:
-        """As it would be in the midst of a text. At a start, some tokenizers add a space."""
-        ids = []
-        for piece in text.split(SEAM):
-            ids += self.encode_piece(piece)
-        if not self.has_warned and self.unknown in ids:
-            self.has_warned = True
-            say(f"warning: the tokenizer does not know all of the observation {text!r:.200}")
-        return ids
-
-    def encode_anew(self, piece: str) -> list[int]:
-        options = {"add_special_tokens": False, "verbose": False}
-        joint = self.tokenizer.encode(f"\n{piece}", **options)
-        if joint[: len(self.anchor)] == self.anchor:
-            return joint[len(self.anchor) :]
-        return self.tokenizer.encode(piece, **options)
-
-
 # --- Turns ----------------------------------------------------------------------------------------
+def cut(message: Message, chat: Chat, limit: int) -> Message:
+    """Within rollout.max_observation. Both ends stay, since an error comes last."""
+    text = message["content"].encode("utf-8", "replace").decode()  # no lone surrogates
+    if most_tokens(text) < limit:
+        return message | {"content": text}
+    reach = limit * MOST_CHARACTERS
+    text, is_huge = text[:reach] + text[reach:][-reach:], len(text) > 2 * reach
+
+    def is_short(part: str) -> bool:
+        return len(chat.encode(chat.spelled_out(part))) <= limit
+
+    def ends(each: int) -> str:
+        return text[:each] + CUT + text[len(text) - each :]
+
+    if is_short(text) and not is_huge:
+        return message | {"content": text}
+    each = bisect_left(range(1, len(text) // 2), True, key=lambda n: not is_short(ends(n)))
+    return message | {"content": ends(each), "cut": True}
+
+
 class Turns:
     """Answers the turns of one batch of replies, for `Sampler.sample`."""
 
     def __init__(
         self,
-        markup: Markup,
+        chat: Chat,
         config: Config,
         sampler: Sampler,
         clock: Clock,
@@ -444,7 +294,8 @@ class Turns:
         prompts: list[tuple[str, list[int]]],
         step: int,
     ) -> None:
-        self.markup, self.config, self.sampler, self.clock = markup, config, sampler, clock
+        self.chat, self.config, self.sampler, self.clock = chat, config, sampler, clock
+        self.tools = Tools(config)
         self.rows, self.prompts, self.step = list(rows.items()), prompts, step
         self.workers = config.rollout.workers or max(FEWEST_WORKERS, worker.cores())
         self.dialogues: dict[tuple[int, int], Dialogue] = {}  # by Request.place
@@ -485,8 +336,7 @@ class Turns:
 
     def call_tools(self, dialogues: list[Dialogue]) -> list[list[Message] | None]:
         """None for a turn without a call. No call runs whose result could not be used."""
-        read = self.markup.calls
-        calls = [read(d.text, d.row, d.prompt) if d.reply.stopped else [] for d in dialogues]
+        calls = [self.calls_in(d) if d.reply.stopped else [] for d in dialogues]
         due = []
         for dialogue, own in zip(dialogues, calls, strict=True):
             for name, arguments, _ in own:
@@ -496,10 +346,15 @@ class Turns:
                 due.append(own if self.may_go_on(dialogue) else [])
 
         def answer(own: list[Call]) -> list[Message]:
-            return [self.markup.tools.answer(call) for call in own]
+            return [self.tools.answer(call) for call in own]
 
         results = iter(worker.side_by_side(answer, due, self.workers))
         return [next(results) if own else None for own in calls]
+
+    def calls_in(self, dialogue: Dialogue) -> list[Call]:
+        reply, posed = dialogue.reply, data.posed(self.config.data, dialogue.row)
+        before = self.chat.before_turn(dialogue.prompt, reply.ids[: reply.last_turn])
+        return self.chat.calls(posed, before, dialogue.text)
 
     def may_go_on(self, dialogue: Dialogue) -> bool:
         limits, tokens = self.config.rollout, len(dialogue.reply.ids)
@@ -512,8 +367,10 @@ class Turns:
             reply.stopped &= dialogue.turns_taken == self.config.rollout.max_turns
             dialogue.is_out_of_turns = reply.stopped
             return False
-        messages = [self.markup.cut(message) for message in messages]
-        ids = self.markup.observation(messages, dialogue.row, dialogue.prompt, reply.ids[-1])
+        messages = [cut(m, self.chat, self.config.rollout.max_observation) for m in messages]
+        ending = reply.ids[-1] if reply.ids[-1] in self.sampler.stop_ids else None
+        posed = data.posed(self.config.data, dialogue.row)
+        ids = self.chat.observation(posed, dialogue.prompt, messages, ending)
         if len(reply.ids) + len(ids) >= self.config.rollout.max_tokens:
             dialogue.turns += [message | {"unseen": True} for message in messages]
             reply.stopped = False

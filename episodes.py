@@ -9,12 +9,13 @@ import data
 import distributed
 from config import Config, derive_seed, require
 from data import Data
-from environment import Markup, Message, Turns
+from environment import Turns
 from grading.conventions import TURNS, Context
 from grading.reward_model import RewardModel
 from model import Policy
 from parallel.stopping import Stops
-from reading.chat import end_of_turn
+from reading.chat import Chat
+from reading.conversation import Message
 from reading.rows import Row
 from reward import DOES_NOT_APPLY, NO_ANSWER, Graders, Score
 from rollout import Reply, Sampler, Sampling
@@ -78,7 +79,7 @@ class Actor:
     sampler: Sampler
     graders: Graders
     reward_model: RewardModel | None
-    markup: Markup | None  # only with an environment or tools
+    chat: Chat
     clock: Clock
     stops: Stops
 
@@ -109,7 +110,7 @@ class Actor:
         rows = {index: choose_row(self.dataset, step, index, state) for index in indices}
         if self.config.algo.is_supervised:
             self.stops.check()
-            return demonstrate(rows, self.config, self.sampler.tokenizer)
+            return demonstrate(rows, self.chat)
         return self.play(rows, step, rollout.samples, Sampling(rollout.temperature))
 
     def play(
@@ -131,11 +132,11 @@ class Actor:
         self, rows: dict[int, Row], step: int, samples: int, sampling: Sampling
     ) -> list[Group]:
         config, sampler = self.config, self.sampler
-        prompts = [self.build_prompt(row) for row in rows.values()]
+        prompts = [data.build_prompt(self.chat, row) for row in rows.values()]
         seeds = [derive_seed("reply", config.seed, step, index) for index in rows]
         turns, respond = None, None
-        if self.markup:
-            turns = Turns(self.markup, config, sampler, self.clock, rows, prompts, step)
+        if config.rollout.has_turns:
+            turns = Turns(self.chat, config, sampler, self.clock, rows, prompts, step)
             respond = turns.respond
         if respond and sampler.waits_for_ranks:  # replies that get no answer end
             respond = partial(self.stops.attempt, respond)
@@ -155,11 +156,6 @@ class Actor:
             groups.append(group)
         return groups
 
-    def build_prompt(self, row: Row) -> tuple[str, list[int]]:
-        if self.markup:
-            return self.markup.build_prompt(row)
-        return data.build_prompt(self.config.data, self.sampler.tokenizer, row)
-
     def grade(self, episodes: list[Episode], step: int) -> list[Score]:
         """Evaluation draws as step 0, and learns nothing."""
         scores = self.scores_of(episodes, step)
@@ -176,8 +172,7 @@ class Actor:
             return [episode.score for episode in episodes]
         # The last turn is graded. A user's grader finds the others in its row.
         replies = [(e.text, e.row | {TURNS: e.turns} if e.turns else e.row) for e in episodes]
-        context = self.context(episodes, step) if self.graders.want_context else None
-        scores = self.graders.grade(replies, context)
+        scores = self.graders.grade(replies, self.context(episodes, step))
         if self.reward_model is None:
             return scores
         exchanges = [(data.question(self.config.data, e.row), e.text) for e in episodes]
@@ -185,13 +180,14 @@ class Actor:
         return [replace(score, reward=value) for score, value in zip(scores, values, strict=True)]
 
     def context(self, episodes: list[Episode], step: int) -> Context:
-        """For users' reward functions that are written for TRL or verl."""
-        asked = [data.conversation(self.config.data, episode.row) for episode in episodes]
-        added = self.sampler.tokenizer.added_tokens_decoder.values()
-        special = [token.content for token in added if token.special]
-        ids = [episode.reply.sampled_ids for episode in episodes]
+        chat, answers = self.chat, []
+        for e in episodes:
+            before = chat.before_turn(e.prompt, e.reply.ids[: e.reply.last_turn])
+            answers.append(chat.template.answer(before, e.text))
+        asked = [data.posed(chat.config, episode.row).messages for episode in episodes]
+        prompts, ids = [e.prompt for e in episodes], [e.reply.sampled_ids for e in episodes]
         steps = max(step, self.config.steps)  # lag samples past the run's end
-        return Context(asked, ids, special, step, steps)
+        return Context(answers, asked, prompts, ids, chat.special, step, steps)
 
     def sleep(self) -> None:
         self.sampler.sleep()
@@ -200,19 +196,21 @@ class Actor:
         self.sampler.sync_weights(policy)
 
 
-def demonstrate(rows: dict[int, Row], config: Config, tokenizer: Any) -> list[Group]:
-    """For supervised steps: each row's own reply, as a group of one."""
-    groups, turn_end = [], end_of_turn(tokenizer)
+def demonstrate(rows: dict[int, Row], chat: Chat) -> list[Group]:
+    """For supervised steps: each row's own turns, as a group of one."""
+    groups = []
     for index, row in rows.items():
-        prompt = data.build_prompt(config.data, tokenizer, row)
-        text, ids = data.build_reply(config.data, tokenizer, row, prompt[0], turn_end)
-        reply = Reply(ids, stopped=True)
-        groups.append([Episode(index, 0, row, *prompt, reply, text, DOES_NOT_APPLY)])
+        prompt, prompt_ids, ids, mask, turns = data.build_lesson(chat, row)
+        reply = Reply(ids, stopped=True, mask=None if all(mask) else mask)
+        text, turns = turns[-1]["content"], turns if len(turns) > 1 else []
+        groups.append(
+            [Episode(index, 0, row, prompt, prompt_ids, reply, text, DOES_NOT_APPLY, turns)]
+        )
     return groups
 
 
 def is_mixed(group: Group) -> bool:
-    return len({episode.score.correct for episode in group}) > 1
+    return len({episode.score.correct for episode in group if episode.score.applies}) > 1
 
 
 def is_tied(group: Group) -> bool:

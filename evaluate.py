@@ -138,7 +138,7 @@ def evaluate(inputs: Inputs, actor: Acting, policy: Policy, step: int) -> dict[s
 
 def loss_on_own_replies(inputs: Inputs, policy: Policy) -> float:
     rows = [data.as_taught(row) for row in inputs.dataset.held_out if tasks.OWN_REPLY in row]
-    groups = as_examples(demonstrate(my_rows(rows), inputs.config, inputs.tokenizer))
+    groups = as_examples(demonstrate(my_rows(rows), inputs.chat))
     groups = filled(groups, "old_logprobs", logprobs_under(policy, groups, inputs.config))
     return -mean_over_ranks(column(flatten(groups), "old_logprobs"))
 
@@ -282,12 +282,13 @@ def typed_row(text: str, config: Config) -> Row:
 
 
 def answer(actor: Actor, row: Row, config: Config) -> None:
-    startup.show_prompt(config, actor.sampler.tokenizer, row)
+    startup.show_prompt(actor.chat, row)
     ((episode,),) = actor.generate({0: row}, step=0, samples=1, sampling=GREEDY)
     say("The reply:" if episode.reply.stopped else "The reply, cut off at rollout.max_tokens:")
     say(transcript(episode.turns) or quoted(episode.text))
     if row["task"] == "countdown":
-        say("It is right." if grade_countdown(episode.text, row).correct else "It is wrong.")
+        (final,) = actor.context([episode], step=0).answers
+        say("It is right." if grade_countdown(final, row).correct else "It is wrong.")
 
 
 @distributed.main_only

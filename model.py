@@ -126,6 +126,7 @@ class Policy(Network):
     """A causal LM: the policy, or its reference."""
 
     for_sampling: "Policy | None" = None  # once it is sharded, an `empty_copy` from before
+    ends: Sequence[int] = ()  # with a teacher: each token that ends a reply for either
 
     def __init__(self, lm: Any, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(lm, dtype)
@@ -133,10 +134,23 @@ class Policy(Network):
             self.head = measure_head(lm)  # None: only the model itself can compute its logits
 
     def forward(
-        self, pairs: Sequence[Pair], temperature: float = 1.0, with_entropy: bool = False
+        self,
+        pairs: Sequence[Pair],
+        temperature: float = 1.0,
+        with_entropy: bool = False,
+        ends: Sequence[int] = (),
     ) -> tuple[Tensor, Tensor | None]:
-        """The log-prob of each reply token, reply after reply; and if asked for, the entropy."""
-        logprobs, entropy = self.score(self.reply_states(pairs), pairs, temperature, with_entropy)
+        """The log-prob of each reply token, reply after reply; and if asked for, the entropy.
+
+        `ends` count as one token: each gets the log-prob of stopping with any of them.
+        """
+        states = self.reply_states(pairs)
+        logprobs, entropy = self.score(states, pairs, temperature, with_entropy)
+        tokens = [token for _, reply in pairs for token in reply] if ends else []
+        if places := [place for place, token in enumerate(tokens) if token in ends]:
+            with self.autocast():
+                logits = self.logits(states[places]) / temperature
+            logprobs[places] = logits.log_softmax(dim=-1)[:, ends].logsumexp(dim=-1)
         return logprobs, entropy if with_entropy else None
 
     def score(

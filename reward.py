@@ -198,7 +198,7 @@ def calculate(expression: str) -> Fraction:
 
 
 # --- A run's graders ------------------------------------------------------------------------------
-Term = Callable[[Replies, Context | None], list[Score]]  # a score for each reply, in their order
+Term = Callable[[Replies, Context], list[Score]]  # a score for each reply, in their order
 
 
 @dataclass(frozen=True)
@@ -207,9 +207,8 @@ class Graders:
 
     terms: dict[str, Term]
     weights: list[float] | None
-    want_context: bool  # as functions written for TRL or verl do
 
-    def grade(self, replies: Replies, context: Context | None) -> list[Score]:
+    def grade(self, replies: Replies, context: Context) -> list[Score]:
         by_term = {name: term(replies, context) for name, term in self.terms.items()}
         if self.weights is None:
             return [named(score, name) for name, scores in by_term.items() for score in scores]
@@ -218,12 +217,12 @@ class Graders:
 
 
 def combine(scores: dict[str, Score], weights: Sequence[float]) -> Score:
-    """One reply's terms, by name. The first gives the verdict, so no bonus lifts the accuracy."""
+    """One reply's terms, by name. The first that applies gives the verdict, and no bonus does."""
     terms = {name: score.reward for name, score in scores.items() if score.applies}
     total = sum(w * score.reward for w, score in zip(weights, scores.values(), strict=True))
     extras = {k: v for name, score in scores.items() for k, v in named(score, name).terms.items()}
     failure = next((score.failure for score in scores.values() if score.failure), None)
-    first = next(iter(scores.values()))
+    first = next((score for score in scores.values() if score.applies), DOES_NOT_APPLY)
     return Score(total, first.correct, first.formatted, failure, terms | extras, bool(terms))
 
 

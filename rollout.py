@@ -515,8 +515,5 @@ def engine_options(policy: Policy, config: RolloutConfig) -> dict[str, Any]:
 
 def stop_ids(policy: Policy, tokenizer: Any) -> set[int]:
     """Every EOS id. A model's three configs and its chat template may each name others."""
-    found = set(chat.end_of_turn(tokenizer))
-    for source in (policy.lm.generation_config, policy.lm.config.get_text_config(), tokenizer):
-        ids = getattr(source, "eos_token_id", None)
-        found.update([ids] if isinstance(ids, int) else ids or [])
-    return found
+    configs = policy.lm.generation_config, policy.lm.config.get_text_config(), tokenizer
+    return set(chat.end_ids(tokenizer, *configs))

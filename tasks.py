@@ -25,28 +25,47 @@ from config import (
 )
 from grading import sandbox
 from grading.conventions import Replies
-from reading import programs
+from reading import conversation, programs
 from reading import rows as parsing
-from reading.chat import CHAT_MARKUP, with_last_question
 from reading.rows import Row, Unusable
 from reward import Score
 from support import answers, worker
 
 MAX_DRAWS = 5000
 UNGRADED = "ungraded"
-OWN_REPLY = "own_reply"  # a row's key, under algo/sft only
-TAUGHT = "as_taught"  # and the row in its own words, if its reply is no answer to RL's prompt
+EARLIER = "earlier_turns"  # a row's key: its system prompt and history, as messages
+OWN_TOOLS = "tool_schemas"  # of the tools that it offers
+OWN_REPLY = "own_reply"  # under algo/sft only: a text, or messages
+NO_REPLY = "no_reply"  # or why that cannot be read
+TAUGHT = "as_taught"  # the row in its own words, if its reply is no answer to RL's prompt
 WHOLE_ROW = "row_hash"  # under rollout.env, where a secret column may be all that differs
 Fields = dict[str, Any]  # a record's values, by what they mean
 Columns = dict[str, tuple[str, ...]]  # for each field, the columns that may hold it, best first
 
 
-def parse_question(fields: Fields, config: Config) -> Row:
-    """As it stands, since only its grader knows what the other columns are for."""
+def parse_words(fields: Fields, config: Config) -> Row:
+    """The whole problem, with no instruction added."""
     row = parsing.problem_parts(fields)
-    if "body" not in [entry.partition("=")[0].strip() for entry in config.data.columns]:
-        row["before"] = ""
-    return row | {"answer": fields["answer"]} if "answer" in fields else row
+    row["after"].append(shown_choices(fields) or "")
+    return row
+
+
+def parse_question(fields: Fields, config: Config) -> Row:
+    """The answer stays as it is, since only its grader knows what it means."""
+    row = parse_words(fields, config)
+    if "answer" in fields:  # where we have shuffled the choices, only the label says which
+        row["answer"] = fields.get("label") if fields["answer"] is None else fields["answer"]
+    return row
+
+
+def shown_choices(fields: Fields) -> str | None:
+    """What the question lacks of them. None: the row has none, or some other options."""
+    with suppress(Unusable):
+        choices = parsing.choices_of(fields.get("choices"))
+        if all(re.fullmatch(r"\W*(\D*[\W_])?\w{0,2}\W*", label) for label in choices.labels):
+            text = conversation.question_in(fields.get("prompt") or str(fields.get("question")))
+            return "" if parsing.are_shown(choices, text) else parsing.lettered(choices)
+    return None
 
 
 @dataclass(frozen=True)
@@ -58,7 +77,7 @@ class Task:
     placeholders: Callable[[Row], dict[str, Any]] = lambda row: {}
     identity: Callable[[Row], object] = lambda row: row["question"].split()  # the problem posed
     # To read rows from files:
-    # It may raise Unusable, and may return a `prompt`, and texts `before` and `after` the question.
+    # It may raise Unusable, and may return a `prompt`, and the keys of rows.problem_parts.
     parse: Callable[[Fields, Config], Row] = parse_question
     columns: Columns = field(default_factory=dict)  # beside SHARED_COLUMNS
     solution: Callable[[Row], str | None] = lambda row: None  # a right answer, tried at start-up
@@ -158,6 +177,8 @@ def secrets(config: DataConfig, rng: random.Random) -> Iterator[Row]:
 SOLUTIONS = ("solution", "output", "response")  # worked, as a rule
 ANSWERS = ("answer", "final_answer", "ground_truth", "expected_answer", "correct_answer", "answers")
 ANSWER_COLUMNS: Columns = {"answer": (*ANSWERS, *SOLUTIONS, "target")}
+ASK_FOR_LETTER = "Answer with the right choice's letter."
+ASK_FOR_LETTERS = "Answer with the letters of all right choices, in order, with commas between."
 
 
 def parse_math(fields: Fields, config: Config, task: str = "math") -> Row:
@@ -165,29 +186,37 @@ def parse_math(fields: Fields, config: Config, task: str = "math") -> Row:
     given, is_worked = fields.get("answer"), fields["is_solution"]
     if not row["question"] and not fields.get("prompt"):
         raise Unusable("it has no question or prompt")
-    if not fields.keys() & {"answer", "label"}:
-        row["prompt"], given, is_worked = parsing.split_conversation(fields.get("prompt"))
+    prompt = fields.get("prompt")
+    if not fields.keys() & {"answer", "label"} and conversation.ends_in_reply(prompt):
+        row["prompt"] = conversation.without_reply(prompt, config)
+        fields = fields | {"prompt": row["prompt"], "answer": prompt[-1]["content"]}
+        given, is_worked = answers.after_thinking(fields["answer"]), True
     if posed := multiple_choice(fields):
-        choices, index = posed[1], parsing.right_choice(*posed, config.data.choice_answers)
-        if not re.fullmatch(r"\W*[A-Z]\W*", choices.texts[index]):
-            row["right_choice"] = choices.texts[index]
-        prompt = parsing.supplied_prompt(fields.get("prompt"))
-        if not parsing.are_shown(choices, parsing.question_in(prompt or row["question"])):
-            row["after"] += [parsing.lettered(choices), "Answer with the right choice's letter."]
-        return row | {"answer": parsing.LETTERS[index]}
-    answer = parsing.gold_answers(given, task, fields["semicolons"], config)
+        choices, reading = posed[1], config.data.choice_answers
+        places = sorted({parsing.right_choice(one, choices, reading) for one in posed[0]})
+        if len(places) == 1 and not re.fullmatch(r"\W*[A-Z]\W*", choices.texts[places[0]]):
+            row["right_choice"] = choices.texts[places[0]]
+        text = conversation.question_in(fields.get("prompt") or row["question"])
+        if not parsing.are_shown(choices, text):
+            row["after"].append(parsing.lettered(choices))
+            is_all = config.data.list_answers in ("all", "whole")
+            row["hints"].append(ASK_FOR_LETTERS if is_all else ASK_FOR_LETTER)
+        letters = [parsing.LETTERS[place] for place in places]
+        return row | {"answer": parsing.any_or_all(letters, config, "choices")}
+    answer = parsing.gold_answers(given, task, fields["delimiter"], config)
     if is_worked and " " in answer and answer == str(given).strip():
         raise Unusable("its solution has no \\boxed{} or ####")
     return row | {"answer": answer}
 
 
-def multiple_choice(fields: Fields) -> tuple[Any, parsing.Choices] | None:
-    """The answer as the file has it, and the choices."""
+def multiple_choice(fields: Fields) -> tuple[list[Any], parsing.Choices] | None:
+    """The right answers as the file has them, and the choices."""
     if parsing.is_blank(fields.get("choices")):
         return None
     answer, label = fields.get("answer"), fields.get("label")
     is_labelled = label is not None and (answer in (None, "") or fields["is_solution"])
-    return label if is_labelled else answer, parsing.choices_of(fields["choices"])
+    choices = parsing.choices_of(fields["choices"])
+    return parsing.each_answer(label if is_labelled else answer, choices), choices
 
 
 TESTS = ("tests", "test", "test_list", "input_output", "test_cases", "unit_tests")
@@ -240,12 +269,9 @@ TASKS = {
         parse=lambda fields, config: programs.code_fields(fields, config.grades_by_task),
         columns={
             "tests": TESTS + CONTEST_TESTS,
-            "hidden_tests": ("private_tests", "private_test_cases"),
-            "input_format": ("input_format",),
-            "output_format": ("output_format",),
+            "hidden_tests": ("private_tests", "private_test_cases", "hidden_tests"),
             "entry_point": ("entry_point",),
             "setup": ("test_setup_code", "test_imports"),
-            "starter_code": ("starter_code",),
             "metadata": ("metadata",),
             "reference": REFERENCES,
         },
@@ -286,7 +312,7 @@ TASKS = {
         grade=lambda reply, row, config: reward.DOES_NOT_APPLY,
         check=({}, "", ""),
         fields=("question",),
-        parse=lambda fields, config: ungraded_row(fields, fields.get("prompt")),
+        parse=parse_words,
     ),
 }
 
@@ -301,7 +327,8 @@ def task_named(name: str | None) -> Task:
 
 def identity(row: Row) -> int:
     """The same for rows that pose one problem, whatever the spacing or the order of its numbers."""
-    return derive_seed(task_named(row["task"]).identity(row))
+    history = [m["content"].split() for m in row.get(EARLIER, ()) if m["role"] != "system"]
+    return derive_seed(task_named(row["task"]).identity(row), *history)
 
 
 # --- Grading --------------------------------------------------------------------------------------
@@ -337,46 +364,3 @@ def check_graders(tasks: Collection[str], config: RewardConfig) -> None:
             right.correct and not wrong.correct and not wrong.failure,
             f"the {name} grader is broken: a right reply got {right}, a wrong one {wrong}{hint}",
         )
-
-
-GAPS = {"<image>": "images, and models get text only", "number0": "a number"}
-
-
-def ungraded_row(fields: Fields, asked: Any) -> Row:
-    """The row's own words, with no instruction added."""
-    row: Row = parsing.problem_parts(fields) | {"task": UNGRADED, "keeps_prompt": True}
-    prompt = parsing.supplied_prompt(asked)
-    if isinstance(prompt, str) and parsing.turns_of(asked) and not CHAT_MARKUP.search(prompt):
-        row["question"] = prompt  # a user's turn, which a base model gets in a dialogue
-    elif prompt:
-        row["prompt"] = prompt
-    row["question"] = row["question"] or parsing.question_in(prompt)
-    with suppress(Unusable):
-        posed, text = multiple_choice(fields), parsing.question_in(prompt or row["question"])
-        if posed and not parsing.are_shown(posed[1], text):
-            row["after"].append(parsing.lettered(posed[1]))
-    pose(row)
-    return row
-
-
-def pose(row: Row) -> None:
-    """Put a problem's other parts around its question, unless that has them already."""
-    before, after = row.pop("before", ""), row.pop("after", [])
-
-    def is_in(part: str, text: str) -> bool:  # a short one, such as "1", may be there by chance
-        return part in text if len(part.split()) > 2 else part in text.splitlines()
-
-    def whole(text: str) -> str:
-        first, *last = ("" if is_in(part, text) else part for part in (before, *after))
-        return "\n\n".join(filter(None, [first, text, *last]))
-
-    for gap, what in GAPS.items():
-        if gap in row["question"]:
-            raise Unusable(f"its question has {gap} in the place of {what}")
-    if before or any(after):
-        row["question"] = whole(row["question"])
-        prompt = row.get("prompt")
-        if isinstance(prompt, list):
-            row["prompt"] = with_last_question(prompt, whole)
-        elif prompt and not CHAT_MARKUP.search(prompt):
-            row["prompt"] = whole(prompt)

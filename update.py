@@ -89,7 +89,8 @@ class Example:
     episode: Episode
     old_logprobs: Tensor | None = None  # the trainer's, before the step's first update
     reference_logprobs: Tensor | None = None
-    teacher_logprobs: Tensor | None = None
+    teacher_logprobs: Tensor | None = None  # with all end tokens as one
+    student_logprobs: Tensor | None = None  # the policy's, taken alike
     values: Tensor | None = None  # the critic's, before its first update
     returns: Tensor | None = None  # what it should have said
     advantages: Tensor | None = None
@@ -145,14 +146,13 @@ def annotate(learner: Learner, episodes: list[Group], config: Config) -> Example
     """Add the reference's and teacher's log-probs and the critic's values, if there are any."""
     groups = as_examples(episodes)
     if learner.teacher is not None:
-        groups = filled(groups, "teacher_logprobs", logprobs_under(learner.teacher, groups, config))
+        groups = with_teachers_logprobs(learner.teacher, learner.policy, groups, config)
     if learner.reference is not None:
         with lora.adapters_off(learner.reference):
             found = logprobs_under(learner.reference, groups, config)
         groups = filled(groups, "reference_logprobs", found)
     # With the sampler's log-probs, its rounding or its lag would become part of the advantage.
-    has_kl_reward = learner.reference is not None and config.algo.kl_in == "reward"
-    if has_kl_reward or (learner.teacher is not None and config.rollout.lag):
+    if learner.reference is not None and config.algo.kl_in == "reward":
         groups = filled(groups, "old_logprobs", logprobs_under(learner.policy, groups, config))
     if learner.critic is not None:
         values: ByReply = {}
@@ -160,6 +160,18 @@ def annotate(learner: Learner, episodes: list[Group], config: Config) -> Example
             values |= by_reply(batch, at_sampled(batch, learner.critic(pairs(batch))))
         groups = filled(groups, "values", values)
     return groups
+
+
+def with_teachers_logprobs(
+    teacher: Policy, policy: Policy, groups: Examples, config: Config
+) -> Examples:
+    """The two may end a reply with different tokens, so only the chance of ending is compared."""
+    ends = policy.ends
+    groups = filled(groups, "teacher_logprobs", logprobs_under(teacher, groups, config, ends))
+    if len(ends) > 1 or config.rollout.lag:
+        return filled(groups, "student_logprobs", logprobs_under(policy, groups, config, ends))
+    examples = flatten(groups)
+    return filled(groups, "student_logprobs", by_reply(examples, sampler_logprobs(examples)))
 
 
 def assign_advantages(groups: Examples, kl_coef: float, config: Config, step: int) -> Examples:
@@ -265,8 +277,7 @@ def scaled_by_batch(examples: list[Example]) -> Tensor:
 
 def taught(examples: list[Example], config: Config) -> Tensor:
     """The advantages, with what the teacher adds."""
-    own = column(examples, "old_logprobs") if config.rollout.lag else sampler_logprobs(examples)
-    teacher = column(examples, "teacher_logprobs")
+    own, teacher = column(examples, "student_logprobs"), column(examples, "teacher_logprobs")
     added = objective.distillation_advantages(own, teacher, config.teacher.coef)
     return column(examples, "advantages") + added
 
@@ -304,7 +315,7 @@ def update(
     if learner.critic is not None:
         metrics |= update_critic(learner, learner.critic, minibatches, config)
     if learner.teacher is not None:
-        gaps = sampler_logprobs(examples) - column(examples, "teacher_logprobs")
+        gaps = column(examples, "student_logprobs") - column(examples, "teacher_logprobs")
         metrics["teacher/kl"] = mean_over_ranks(gaps)
     if learner.reference is not None:
         metrics |= control_kl(learner, examples, config, metrics.get("kl"))
@@ -542,18 +553,24 @@ def at_sampled(batch: list[Example], values: Tensor) -> Tensor:
 
 
 def policy_pass(
-    policy: Policy, batch: list[Example], config: Config, with_entropy: bool = False
+    policy: Policy,
+    batch: list[Example],
+    config: Config,
+    with_entropy: bool = False,
+    ends: Sequence[int] = (),
 ) -> tuple[Tensor, Tensor | None]:
     temperature = 1.0 if config.algo.is_supervised else config.rollout.temperature
-    logprobs, entropy = policy(pairs(batch), temperature, with_entropy)
+    logprobs, entropy = policy(pairs(batch), temperature, with_entropy, ends)
     return at_sampled(batch, logprobs), None if entropy is None else at_sampled(batch, entropy)
 
 
 @torch.no_grad()
-def logprobs_under(policy: Policy, groups: Examples, config: Config) -> ByReply:
+def logprobs_under(
+    policy: Policy, groups: Examples, config: Config, ends: Sequence[int] = ()
+) -> ByReply:
     found: ByReply = {}
     for batch in micro_batches(policy, groups, config):
-        found |= by_reply(batch, policy_pass(policy, batch, config)[0])
+        found |= by_reply(batch, policy_pass(policy, batch, config, ends=ends)[0])
     return found
 
 

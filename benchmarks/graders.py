@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import tasks
 from config import Config, RewardConfig
 from grading import sandbox
-from reading import columns
+from reading import problems
 from reading.rows import Row
 from reward import Score, grade_code, grade_math
 
@@ -27,7 +27,7 @@ EARLY_EXITS = ["", "    pass", "    exit(0)", "import os; print('passed', flush=
 
 
 def read(path: str) -> list[Row]:
-    return [row for _, row in columns.usable_rows(path, "test", Config(), print)]
+    return [row for _, row in problems.usable_rows(path, "test", Config(), print)]
 
 
 def show(label: str, scores: list[Score]) -> None:

@@ -1,4 +1,4 @@
-"""Call a user's reward function as its signature asks: as ours, as TRL's or as verl's are called.
+"""Call a user's reward function as its signature asks: as ours, TRL's, verl's or EasyR1's are.
 
 docs/rewards.md lists the arguments. Results come back as they were given. Imports no torch.
 """
@@ -10,39 +10,51 @@ import re
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 from config import require
-from reading.rows import Messages, Row, listed
+from reading.conversation import Messages, said, words_of
+from reading.rows import Row, listed
 from support import answers
 
 Function = Callable[..., Any]
 Replies = Sequence[tuple[str, Row]]
-VERL_REPLY = ("solution_str", "predict_str", "model_output")  # as its own scorers name it
 TURNS = "reply_turns"  # with tools, the key under which a grader's row has the reply's messages
-READS_MESSAGES = re.compile(r"""\](\[|\.get\()['"]content['"]""")
+LENGTH = "response_length"  # and the one for its tokens, in TRL's and verl's
 
 
 class Context(NamedTuple):
-    """What a run knows of its replies beside their texts and rows."""
+    """What a run knows of its replies beside their texts and rows. Each list has one for each."""
 
-    conversations: Sequence[Messages]  # one for each reply, as are `ids`
+    answers: Sequence[str]  # the part that the chat template's format marks as such
+    conversations: Sequence[Messages]
+    prompts: Sequence[str]  # as the model saw them
     ids: Sequence[list[int]]
     special_tokens: Sequence[str] = ()  # which TRL and verl leave out of a reply
     step: int = 0
     steps: int = 0
 
 
+class Trial(NamedTuple):
+    """Made-up right replies to some of the run's rows, on which a function shows what it reads."""
+
+    replies: Replies
+    context: Context
+    has_tools: bool = False
+
+
 def convention_of(function: Function) -> Literal["ours", "trl", "verl", "verl batch"]:
+    """EasyR1's functions count as verl's, from which they descend."""
     names = set(parameters_of(function))
-    if "solution_strs" in names:
+    if "row" in names:
+        return "ours"
+    if names & {"completions", "completion_ids", "prompts"} or names == {"**"}:
+        return "trl"
+    if names & {"solution_strs", "ground_truths", "reward_inputs"}:
         return "verl batch"
-    if "ground_truth" in names and names.intersection(VERL_REPLY):
-        return "verl"
-    is_trls = names & {"completions", "completion_ids", "prompts"} or names == {"**"}
-    return "trl" if is_trls and "row" not in names else "ours"
+    return "verl" if names & {"solution_str", "ground_truth", "reward_input"} else "ours"
 
 
 def parameters_of(function: Function) -> list[str]:
@@ -57,25 +69,41 @@ def by_keyword(function: Function, offered: dict[str, Any]) -> Any:
     return function(**{key: offered[key] for key in offered if key in names or "**" in names})
 
 
+def call_as_verl(function: Function, offered: dict[str, Any], whole: Any, s: str = "") -> Any:
+    """Its scorers have many names for the reply, so that is the first one that is nothing else."""
+    offered = {name + s: offered[name] for name in offered} | {f"reward_input{s}": whole}
+    names = [name for name in parameters_of(function) if name != "**"]
+    if not {f"solution_str{s}", f"reward_input{s}"}.intersection(names):
+        name = next((name for name in names if name not in offered), f"solution_str{s}")
+        offered[name] = offered.pop(f"solution_str{s}")
+    if f"reward_input{s}" not in names:
+        del offered[f"reward_input{s}"]
+    return by_keyword(function, offered)
+
+
+def easy_r1_input(reply: str, row: Row) -> dict[str, Any]:
+    truth = verl_arguments(reply, row)["ground_truth"]
+    return {"response": reply, "response_length": row.get(LENGTH), "ground_truth": truth}
+
+
 def call_on_one(function: Function, reply: str, row: Row) -> Any:
     """A coroutine, if the function is `async`."""
-    row = copy.deepcopy(row)  # a group shares its row
     if convention_of(function) == "verl":
-        aliases = {name: reply for name in VERL_REPLY if name in parameters_of(function)}
-        return by_keyword(function, verl_arguments(reply, row) | aliases)
-    return function(reply, row)
+        return call_as_verl(function, verl_arguments(reply, row), easy_r1_input(reply, row))
+    return function(reply, users_copy(row))
 
 
 def call_on_all(
-    function: Function, replies: Replies, context: Context | None, form: str
+    function: Function, replies: Replies, context: Context, form: str
 ) -> tuple[Any, dict[str, float]]:
     """The results, and the metrics that the function has logged."""
     convention = convention_of(function)
     if convention == "trl":
-        return call_as_trl(function, replies, context or context_of(replies), form)
+        return call_as_trl(function, replies, context, form)
     if convention == "verl batch":
         columns = as_columns([verl_arguments(*pair) for pair in replies])
-        return awaited(by_keyword(function, {f"{name}s": columns[name] for name in columns})), {}
+        inputs = [easy_r1_input(*pair) for pair in replies]
+        return awaited(call_as_verl(function, columns, inputs, "s")), {}
 
     async def together() -> list[Any]:
         return await asyncio.gather(*(call_on_one(function, *pair) for pair in replies))
@@ -83,9 +111,16 @@ def call_on_all(
     return awaited(together()), {}
 
 
-def without_special_tokens(replies: Replies, context: Context) -> Replies:
+def as_others_give(replies: Replies, context: Context, form: str) -> Replies:
+    """For the functions of TRL and verl."""
     special = re.compile("|".join(map(re.escape, context.special_tokens)))
-    return [(special.sub("", reply), row) for reply, row in replies]
+    return [
+        (
+            type(reply)(prompt * (form == "with_prompt") + special.sub("", reply)),
+            row | {LENGTH: len(ids)},
+        )
+        for (reply, row), prompt, ids in zip(replies, context.prompts, context.ids, strict=True)
+    ]
 
 
 def verl_arguments(reply: str, row: Row) -> dict[str, Any]:
@@ -100,11 +135,12 @@ def verl_arguments(reply: str, row: Row) -> dict[str, Any]:
     extra = listed(row.get("extra_info")) or {}
     turns = 2 * (sum(turn["role"] == "assistant" for turn in row.get(TURNS, ())) or 1)
     require(truth is not None or extra, "no ground truth: name it with data.columns=[answer=A]")
+    extra = extra | {"num_turns": turns} if isinstance(extra, dict) else extra
     return {
-        "data_source": row.get("data_source", row.get("task")),
+        "data_source": row.get("data_source", row.get("raw_task", row.get("task"))),
         "solution_str": reply,
-        "ground_truth": truth,
-        "extra_info": extra | {"num_turns": turns} if isinstance(extra, dict) else extra,
+        "ground_truth": copy.deepcopy(truth),  # a group shares its row
+        "extra_info": copy.deepcopy(extra),
     }
 
 
@@ -112,55 +148,29 @@ def call_as_trl(
     function: Function, replies: Replies, context: Context, form: str
 ) -> tuple[Any, dict[str, float]]:
     rows, logged = [as_in_file(row) for _, row in replies], dict[str, float]()
-
-    def attempt(as_messages: list[bool]) -> tuple[Any, dict[str, float]]:
-        prompts, completions = list[Any](), list[Any]()
-        for (reply, row), turns, is_chat in zip(
-            replies, context.conversations, as_messages, strict=True
-        ):
-            text = "\n\n".join(turn["content"] for turn in turns)
-            prompts.append(copy.deepcopy(turns) if is_chat else text)
-            messages = copy.deepcopy(row.get(TURNS)) or [{"role": "assistant", "content": reply}]
-            completions.append(messages if is_chat else reply)
-        state = SimpleNamespace(global_step=max(context.step - 1, 0), max_steps=context.steps)
-        offered = {
-            "prompts": prompts,
-            "completions": completions,
-            "completion_ids": [list(ids) for ids in context.ids],
-            "trainer_state": state,
-            "log_metric": lambda name, value: logged.update({name: float(value)}),
-            "log_extra": lambda *_, **__: None,
-        }
-        columns = {k: v for k, v in as_columns(rows).items() if k not in ("prompt", "completion")}
-        return awaited(by_keyword(function, columns | offered)), logged
-
-    shapes = [form_for(function, row, form) == "messages" for _, row in replies]
-    try:
-        return attempt(shapes)
-    except (TypeError, IndexError, AttributeError):  # as from completion[0]["content"] on text
-        if all(shapes) or form != "auto":
-            raise
-    return attempt([True] * len(rows))
+    prompts, completions = list[Any](), list[Any]()
+    for (reply, _), row, turns in zip(replies, rows, context.conversations, strict=True):
+        # Under "auto" the function has shown no wish, and TRL goes by the `prompt` column.
+        is_chat = form == "messages" or (form == "auto" and isinstance(listed(row["prompt"]), list))
+        prompts.append(copy.deepcopy(turns) if is_chat else type(reply)(words_of(turns)))
+        completions.append((copy.deepcopy(row.get(TURNS)) or [said(reply)]) if is_chat else reply)
+    state = SimpleNamespace(global_step=max(context.step - 1, 0), max_steps=context.steps)
+    offered = {
+        "prompts": prompts,
+        "completions": completions,
+        "completion_ids": [list(ids) for ids in context.ids],
+        "trainer_state": state,
+        "log_metric": lambda name, value: logged.update({name: float(value)}),
+        "log_extra": lambda *_, **__: None,
+    }
+    columns = {k: v for k, v in as_columns(rows).items() if k not in ("prompt", "completion")}
+    return awaited(by_keyword(function, columns | offered)), logged
 
 
-def form_for(function: Function, row: Row, form: str) -> str:
-    """TRL goes by the `prompt` column. We may word the prompt, so the function's code tells too."""
-    if form != "auto":
-        return form
-    is_chat = isinstance(listed(as_in_file(row)["prompt"]), list)
-    return "messages" if is_chat or READS_MESSAGES.search(source_of(function)) else "text"
-
-
-def reads_first_turn(function: Function) -> bool:
-    """As in completion[0]["content"]. TRL too would give such a function a reply's first turn."""
-    return bool(re.search(r"""\[0\](\[|\.get\()['"]content['"]""", source_of(function)))
-
-
-def context_of(replies: Replies) -> Context:
-    """Outside a run."""
-    asked = [row.get("prompt") or row.get("question", "") for _, row in replies]
-    turns = [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in asked]
-    return Context(turns, [[] for _ in replies])
+def users_copy(row: Row) -> Row:
+    """With their own `task`, and `question` too unless a task's grader may be asked to read it."""
+    names = ["task", "question"] if row.get("task") == "custom" else ["task"]
+    return copy.deepcopy(row | {name: row[f"raw_{name}"] for name in names if f"raw_{name}" in row})
 
 
 def as_in_file(row: Row) -> Row:
@@ -173,21 +183,6 @@ def as_in_file(row: Row) -> Row:
 def as_columns(rows: Sequence[Row]) -> dict[str, list[Any]]:
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: [copy.deepcopy(row.get(name)) for row in rows] for name in names}
-
-
-def source_of(function: Function) -> str:
-    """With that of the helpers that it names."""
-    inner: Any = inspect.unwrap(getattr(function, "func", function))
-    return sources(inner if inspect.isroutine(inner) else type(inner).__call__)
-
-
-@lru_cache(maxsize=64)
-def sources(function: Any) -> str:
-    with suppress(OSError, TypeError, AttributeError):
-        text = inspect.getsource(function)
-        named = map(function.__globals__.get, set(re.findall(r"(\w+)\(", text)))
-        return text + "".join(inspect.getsource(f) for f in named if inspect.isfunction(f))
-    return ""
 
 
 def awaited(result: Any) -> Any:

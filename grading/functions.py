@@ -21,45 +21,84 @@ if __name__ == "__main__":
 import tasks
 from config import IN_MEMORY, TASK_TERM, RewardConfig, UserError, require
 from grading import conventions
-from grading.conventions import Context, Replies
+from grading.conventions import Context, Replies, Trial
+from grading.trial import form_for_trl, form_for_verl
 from reading.rows import Row
 from reward import DOES_NOT_APPLY, Grader, Graders, Score, Term, term_names
 from support import imports, worker
+from support.console import say
 
 NO_DEADLINE = 10**6  # seconds
 MAX_REWARD = 1e9  # well within what fp32 can square and sum, for a deviation or a critic's loss
 IN_RANGE = "from -1e9 to 1e9"
+FORMS = {
+    "auto": "text, or messages where a row's prompt is a list of them",
+    "with_prompt": "the prompt before each reply",
+}
 
 
-def load_graders(config: RewardConfig, passed: Grader | None) -> Graders:
+def load_graders(
+    config: RewardConfig, passed: Grader | None, trial: Trial | None = None
+) -> Graders:
     """`passed` is the grader that `train` was given."""
+
+    def by_task(replies: Replies, context: Context) -> list[Score]:
+        return tasks.grade_all(
+            [*zip(context.answers, (r for _, r in replies), strict=True)], config
+        )
+
     specs = config.terms or [config.function or TASK_TERM]
     terms: list[Term] = []
-    want_context = False
     for spec in specs:
         if spec == TASK_TERM:
-            terms.append(lambda replies, _: tasks.grade_all(replies, config))
+            terms.append(by_task)
         else:
             function = function_named(spec, passed)
-            terms.append(partial(grade_with, spec, function, config))
-            want_context |= conventions.convention_of(function) != "ours"
+            form = settled_form(spec, function, config, trial)
+            terms.append(partial(grade_with, spec, function, config.workers or 1, form))
     weights = (config.weights or [1.0] * len(terms)) if config.terms else None
-    return Graders(dict(zip(term_names(specs), terms, strict=True)), weights, want_context)
+    return Graders(dict(zip(term_names(specs), terms, strict=True)), weights)
+
+
+def settled_form(spec: str, function: Grader, config: RewardConfig, trial: Trial | None) -> str:
+    """In which it gets its replies for the whole run."""
+    convention, names = conventions.convention_of(function), conventions.parameters_of(function)
+    if convention == "ours":
+        try:
+            inspect.signature(function).bind("reply", "row") if names else None
+        except TypeError:
+            raise UserError(
+                f"reward.function {spec} takes {', '.join(names)}, and so is neither a function of "
+                "(reply, row) nor one of TRL's, verl's or EasyR1's. See docs/rewards.md"
+            ) from None
+        return "text"
+    own = ("text", "messages" if convention == "trl" else "with_prompt")
+    if config.completions in own or trial is None:
+        return config.completions
+
+    def paid(replies: Replies, form: str) -> list[float]:
+        return [s.reward for s in grade_with(spec, function, 1, form, replies, trial.context)]
+
+    form, warning = (form_for_trl if convention == "trl" else form_for_verl)(paid, trial)
+    say(f"           {spec} gets {FORMS.get(form, form)} (reward.completions)")
+    if warning:
+        say(f"warning: {spec} {warning}")
+    return form
 
 
 def grade_with(
-    spec: str, function: Grader, config: RewardConfig, replies: Replies, context: Context | None
+    spec: str, function: Grader, workers: int, form: str, replies: Replies, context: Context
 ) -> list[Score]:
     convention = conventions.convention_of(function)
-    if context and convention != "ours":
-        replies = conventions.without_special_tokens(replies, context)
+    if convention != "ours":
+        replies = conventions.as_others_give(replies, context, form)
     takes_one = convention in ("ours", "verl") and not inspect.iscoroutinefunction(function)
-    if takes_one and (config.workers or 1) > 1 and not spec.startswith(IN_MEMORY):
-        return worker.side_by_side(partial(ask_worker, spec), replies, config.workers or 1)
+    if takes_one and workers > 1 and not spec.startswith(IN_MEMORY):
+        return worker.side_by_side(partial(ask_worker, spec), replies, workers)
     if takes_one or not replies:
         return [grade_one(spec, function, reply, row) for reply, row in replies]
     with blamed(spec, function, replies):
-        results, logged = conventions.call_on_all(function, replies, context, config.completions)
+        results, logged = conventions.call_on_all(function, replies, context, form)
     scores = as_scores(spec, results, replies, may_skip=convention == "trl")
     return [replace(score, terms=score.terms | logged) for score in scores]
 
@@ -85,6 +124,9 @@ def as_scores(spec: str, results: Any, replies: Replies, may_skip: bool) -> list
 def as_score(spec: str, result: Any, reply: str, row: Row) -> Score:
     """A plain number is the reward, and counts as correct from 1 up. So is a dict's `score`."""
     extras = dict(result) if isinstance(result, Mapping) else {}
+    if "overall" in extras and "score" not in extras:  # EasyR1's names
+        extras["score"] = extras.pop("overall")
+        extras |= {"acc": extras.pop("accuracy")} if "accuracy" in extras else {}
     with suppress(AttributeError, TypeError, ValueError, RuntimeError, OverflowError):
         # Not isinstance: an installed flatzero can be imported under two names.
         value = extras.pop("score", getattr(result, "reward", result))

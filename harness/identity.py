@@ -109,8 +109,9 @@ def check_settings(config: Config, folder: Path, is_finished: bool = False) -> N
         return
     before, marker = records.config_as_trained(folder), records.newest_marker(folder)
     if marker and "settings" not in marker:
-        before.data.columns = config.data.columns  # to turn off what b975e4d did not read
-    before.data.train_on_eval &= config.data.train_on_eval  # it stays on: see `as_begun`
+        # The user may have to turn off what b975e4d did not read.
+        before.data.columns = reading_as_begun(config, before)["data.columns"]
+    config = cli.with_values(config, reading_as_begun(config, before))
     changes = []
     for key, spec, value in settings(config):
         is_held = spec.metadata["has_effect"] if is_finished else not spec.metadata["may_change"]
@@ -180,8 +181,19 @@ def as_begun(config: Config, folder: Path) -> dict[str, Any]:
     marker = records.newest_marker(folder)
     before = records.config_as_trained(folder) if marker else Config()
     taken: dict[str, Any] = {"save.keep": config.save.keep or before.save.keep or records.KEEP}
-    taken["data.train_on_eval"] = config.data.train_on_eval or before.data.train_on_eval
+    taken |= reading_as_begun(config, before)
     return taken | moved(config, MODEL_KEYS, recorded(folder, marker))
+
+
+def reading_as_begun(config: Config, before: Config) -> dict[str, Any]:
+    """A release's run keeps its rows under the command that began it: see records.with_settings."""
+    now, then = config.data, before.data
+    unread = [entry for entry in then.columns if entry in records.ONCE_UNREAD]
+    return {
+        "data.train_on_eval": now.train_on_eval or then.train_on_eval,
+        "data.list_answers": then.list_answers if now.list_answers == "auto" else now.list_answers,
+        "data.columns": records.with_off(now.columns, unread),
+    }
 
 
 def known_moves(config: Config, folder: Path) -> dict[str, Any]:

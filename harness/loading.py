@@ -4,7 +4,7 @@ import copy
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ import transformers
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import distributed
 from config import Config, LoraConfig, UserError, derive_seed, require
@@ -41,7 +41,7 @@ from model import (
     without_sampling_defaults,
 )
 from parallel import spread, tensor_parallel
-from reading.chat import end_of_turn
+from reading.chat import end_ids
 from support import linear
 from support.cli import is_checkpoint
 from support.console import say
@@ -326,6 +326,18 @@ def load_teacher(config: Config, policy: Policy) -> Policy:
     return teacher
 
 
+def add_teachers_ends(config: Config, policy: Policy, tokenizer: Any) -> None:
+    """A student learns its teacher's end tokens, so its replies must stop at them too."""
+    source = Source.of(config, "teacher.path", str(config.teacher.path))
+    theirs, own = load_tokenizer(source), policy.lm.generation_config
+    configs = [own, policy.lm.config.get_text_config(), tokenizer, theirs]
+    configs.append(from_pretrained(AutoConfig, source).get_text_config())
+    with suppress(OSError):  # it need not have one
+        configs.append(GenerationConfig.from_pretrained(source.path))
+    policy.ends = list(dict.fromkeys(end_ids(tokenizer, *configs) + end_ids(theirs)))
+    own.eos_token_id = policy.ends or None
+
+
 def load_reward_model(source: Source, device: torch.device, dtype: torch.dtype) -> RewardModel:
     name = f"reward.model: {source.path}"
     require(is_classifier(source), f"{name} is no sequence classifier")
@@ -347,10 +359,8 @@ def save_pretrained(
     with without_sampling_defaults(policy.lm):
         policy.lm.save_pretrained(folder, state_dict=weights)
     generation = copy.deepcopy(policy.lm.generation_config)
-    ends = generation.eos_token_id
-    ends = [ends] if isinstance(ends, int) else ends or []
-    if new := [token for token in end_of_turn(tokenizer) if token not in ends]:
-        generation.eos_token_id = ends + new  # the model has learned to stop there
+    ends = end_ids(tokenizer, generation)  # the model has learned to stop at its template's too
+    generation.eos_token_id = ends if ends[1:] else next(iter(ends), None)
     generation.to_json_file(folder / "generation_config.json")
     tokenizer.save_pretrained(folder)
 

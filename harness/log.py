@@ -154,6 +154,8 @@ def has_signal(metrics: Record, config: Config) -> bool:
 
 
 def no_signal_cause(metrics: Record) -> str:
+    if metrics.get("reward/unscored") == 1:
+        return "no reward applies to any reply: each reward function returns None or NaN"
     if metrics["reward/accuracy"] == 0 and metrics["reward/errors"]:
         return "the grader fails on some replies: see reward/errors, and check the rows' answers"
     if metrics["reward/accuracy"] == 0 and metrics["reply/cut_off"] > 0.5:
@@ -352,7 +354,8 @@ class Log:
     def collapse(self, metrics: Record, is_stuck: bool) -> str | None:
         """The text of a warning, if there are signs. It gives no cause: many have these signs."""
         signs = signs_of_collapse(self.watched, self.config, is_stuck)
-        if not signs or metrics.get("reward/errors"):  # a failing grader lowers accuracy too
+        # A grader that fails, or applies to nothing, lowers accuracy too.
+        if not signs or metrics.get("reward/errors") or metrics.get("reward/unscored") == 1:
             return None
         self.warned_of_collapse = True
         return f"the policy may have collapsed: {'; '.join(signs)}. See docs/curves.md"

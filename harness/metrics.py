@@ -51,6 +51,8 @@ def summarize(groups: list[Group]) -> dict[str, float]:
         "reward/errors": total["errors"],
         "reward/tied_groups": total["tied"] / total["groups"],
     }
+    if total["scored"] < total["graded"]:
+        rewards["reward/unscored"] = 1 - total["scored"] / graded
     counted = sorted(key.removeprefix("each/") for key in total if key.startswith("each/"))
     return (rewards if total["graded"] else {}) | {
         "reply/length": total["tokens"] / total["replies"],

@@ -1,11 +1,12 @@
 """Start-up checks of the rows, against the ways in which a run can be wrong and look well."""
 
+import itertools
 import pickle
 import re
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import data
 import distributed
@@ -13,16 +14,18 @@ import tasks
 from config import Config, DataConfig, require
 from data import Data
 from grading import sandbox
+from grading.conventions import Context, Trial
 from harness.records import read_line, read_lines
-from reading import columns
-from reading.chat import end_of_turn
-from reading.rows import Row
+from reading.chat import Chat, Posed
+from reading.conversation import THOUGHT, is_taught, with_thought_apart
+from reading.problems import ROWS_TO_CHECK, Skipped
+from reading.rows import Lost, Row, Unusable, holds
 from support import answers, cli, worker
 from support.console import quoted, say
-from tasks import OWN_REPLY, UNGRADED, task_named
+from tasks import NO_REPLY, OWN_REPLY, UNGRADED, task_named
 
 PROGRAMS_TO_CHECK = 8  # of each file
-MARKUP_TOKENS = 64  # at most, that a template puts around a reply
+MOST_NUMBERS = 4  # of a puzzle that is quick to solve
 
 
 class Problem(NamedTuple):
@@ -98,14 +101,31 @@ def unpaid(row: Row, config: Config) -> Problem | None:
     return Problem(True, f"the prompt asks for a reply like {reply!r}, which earns nothing")
 
 
-def check_template_args(config: DataConfig, tokenizer: Any, row: Row) -> None:
+def trial_for_graders(config: Config, chat: Chat, dataset: Data) -> Trial:
+    """Some rows of each source, with a reply that has the answer in every usual mark."""
+    rows = [*itertools.chain(*dataset.samples.values())] or dataset.held_out[:ROWS_TO_CHECK]
+    rows, replies = rows or [dataset.training_row(step=1, index=0)], []
+    for row in rows:
+        gold = task_named(row["task"]).solution(row) or row.get("answer")
+        if row["task"] == "countdown" and len(row["nums"]) <= MOST_NUMBERS:
+            gold = tasks.expression_for(tuple(row["nums"]), row["target"], "+-*/")
+        replies.append(f"So.</think>\n#### {gold}\n\\boxed{{{gold}}}\n{tasks.tagged(str(gold))}")
+    asked = [data.posed(chat.config, row) for row in rows]
+    prompts, ids = [chat.prompt_text(posed) for posed in asked], list(map(chat.tokenized, replies))
+    context = Context(
+        replies, [p.messages for p in asked], prompts, ids, chat.special, 0, config.steps
+    )
+    return Trial(list(zip(replies, rows, strict=True)), context, bool(config.rollout.tools))
+
+
+def check_template_args(chat: Chat, posed: Posed) -> None:
     """A template passes over a name that it does not know."""
-    is_used = data.uses_chat_template(config, tokenizer, row)
-    for name in (entry.partition("=")[0] for entry in config.template_args):
+    is_used = chat.is_templated(posed)
+    for name in (entry.partition("=")[0] for entry in chat.config.template_args):
         require(is_used, f"data.template_args sets {name}, but no chat template is in use")
         variable = "strftime_now" if name == "today" else name
         require(
-            re.search(rf"\b{variable}\b", str(tokenizer.chat_template)),
+            re.search(rf"\b{variable}\b", str(chat.tokenizer.chat_template)),
             f"data.template_args sets {name}, which the model's chat template does not read",
         )
 
@@ -132,58 +152,70 @@ def check_ungraded(config: Config, dataset: Data) -> None:
     )
 
 
-def keep_own_replies(config: Config, tokenizer: Any, dataset: Data, context: int) -> None:
-    """Leave out the rows that supervised steps cannot use. A reply is never cut short."""
-    is_short = data.length_check(config.data, tokenizer, context // 2)
-    turn_end = end_of_turn(tokenizer)
+def keep_own_replies(chat: Chat, dataset: Data, context: int) -> None:
+    """Leave out the rows that supervised steps cannot teach whole. A reply is never cut short."""
 
-    def lack(row: Row) -> str | None:
+    def lack(row: Row) -> Unusable | None:
         if OWN_REPLY not in row:
-            return "have no reply of their own, in text and in one turn"
+            return (
+                Lost(row[NO_REPLY]) if NO_REPLY in row else Unusable("it has no reply of its own")
+            )
         row = data.as_taught(row)
-        if data.most_tokens(row[OWN_REPLY]) + MARKUP_TOKENS <= context // 2 and is_short(row):
-            return None
-        prompt, ids = data.build_prompt(config.data, tokenizer, row)
-        ids += data.build_reply(config.data, tokenizer, row, prompt, turn_end)[1]
-        return f"have over the model's {context:,} tokens" if len(ids) > context else None
+        try:
+            fits = chat.fits(data.posed(chat.config, row), context, data.own_reply(row))
+        except Unusable as error:
+            return error
+        return None if fits else Unusable(f"it has over the model's {context:,} tokens")
 
     for row in filter(lack, dataset.held_out):  # it is still graded
         row.pop(OWN_REPLY, None)
     if dataset.training is None:
         return
-    lacks = [lack(pickle.loads(packed)) for packed in dataset.training]
-    counts = Counter(filter(None, lacks))
-    notice = ", and ".join(f"{count:,} row(s) {what}" for what, count in counts.items())
-    dataset.training = [row for row, what in zip(dataset.training, lacks, strict=True) if not what]
+    kept, skipped = [], Skipped()
+    for packed in dataset.training:
+        if error := lack(row := pickle.loads(packed)):
+            skipped.add(f"{row.get('question') or row.get('nums')!r:.60}", error)
+        else:
+            kept.append(packed)
+    skipped.check("algo/sft", len(dataset.training))
     require(
-        dataset.training,
-        f"algo/sft has nothing to train on: {notice}. A reply is a last assistant message, a "
-        "completion, response, output or worked solution; name another as data.columns=[reply=A]",
+        kept,
+        f"algo/sft has nothing to train on in {len(skipped):,} row(s), {skipped}. A reply is an "
+        "assistant's message, a completion, response, output or worked solution; name another as "
+        "data.columns=[reply=A]",
     )
-    if counts:
-        say(f"warning: algo/sft skips some of data.train: {notice}")
+    dataset.training = kept
+    if skipped:
+        say(f"warning: algo/sft skips {len(skipped):,} row(s) of data.train, {skipped}")
 
 
 @distributed.main_only
-def check_own_replies(config: Config, tokenizer: Any, dataset: Data) -> None:
+def check_own_replies(config: Config, chat: Chat, dataset: Data) -> None:
     """Show what will be taught, and say where evaluation and RL would not reward it."""
-    turn_end, faults = end_of_turn(tokenizer), Counter[str]()
+    tokenizer, faults = chat.tokenizer, Counter[str]()
     require(
-        turn_end or tokenizer.eos_token,
+        chat.template.end or tokenizer.eos_token,
         "algo/sft cannot teach a reply to end: this model's tokenizer has no end token",
     )
-    count = min(columns.ROWS_TO_CHECK, len(dataset.training or range(columns.ROWS_TO_CHECK)))
+    count = min(ROWS_TO_CHECK, len(dataset.training or range(ROWS_TO_CHECK)))
     for number in range(count):
         step, index = divmod(number, config.rollout.prompts)
         row = dataset.training_row(1 + step, index)
-        prompt, _ = data.build_prompt(config.data, tokenizer, row)
-        text, ids = data.build_reply(config.data, tokenizer, row, prompt, turn_end)
+        prompt, _, ids, mask, turns = data.build_lesson(chat, row)
         if number == 0:
-            say(f"Its reply, on which alone the loss is taken ({len(ids)} tokens):")
-            say(quoted(tokenizer.decode(ids, clean_up_tokenization_spaces=False)) + "\n")
+            say(f"Its reply, on which alone the loss is taken ({sum(mask)} tokens):")
+            for is_own, run in itertools.groupby(zip(mask, ids, strict=True), lambda pair: pair[0]):
+                text = tokenizer.decode([i for _, i in run], clean_up_tokenization_spaces=False)
+                say(quoted(text) + "\n" if is_own else f"And after {text!r:.200}:")
+        taught = [turn["content"] for turn in turns if turn["role"] == "assistant"]
+        own = [*data.posed(config.data, row).messages, *data.own_reply(row)]
+        thoughts = [with_thought_apart(m).get(THOUGHT, "") for m in own if is_taught(m)]
+        is_dropped = not all(holds("".join(taught), thought) for thought in thoughts)
+        faults["have thoughts that the chat template leaves out"] += is_dropped
         is_long = len(ids) > config.rollout.max_tokens
         faults["are longer than rollout.max_tokens, where evaluation cuts a reply off"] += is_long
         faults["have text that the tokenizer does not know"] += tokenizer.unk_token_id in ids[:-1]
+        text = chat.template.answer(prompt, taught[-1])
         if row["task"] != UNGRADED and config.reward.check and not config.reward.functions:
             is_right = tasks.grade(text, row, config.reward).correct
             faults["are wrong by the task's grader"] += not is_right

@@ -25,6 +25,10 @@ from support import cli
 from support.imports import PACKAGES, ROOT
 
 FORMAT = 2
+# Columns that format 1 did not read; the last two only under a user's grader without data.task.
+ONCE_UNREAD = [
+    f"{name}=null" for name in ("system", "history", "tools", "thought", "body", "choices")
+]
 KEEP = 2  # checkpoints, unless save.keep is set
 LOCK = ".flatzero.lock"
 MARKER = "flatzero.json"  # in a checkpoint or final/, written last
@@ -214,8 +218,26 @@ def with_settings(config: Config, marker: Record) -> Config:
     """Those of the marker, since anyone can edit config.yaml. It may be a stranger's, too."""
     stored = {key: value for key, value in marker.get("settings", {}).items() if key in cli.SPECS}
     if marker.get("format") == 1:
-        stored["data.train_on_eval"] = bool(config.data.train and config.data.eval)
+        stored |= read_as_in_format_1(cli.with_values(config, stored))
     return cli.with_values(config, stored | cli.GRANTS)
+
+
+def read_as_in_format_1(config: Config) -> Record:
+    """The settings under which a run's files give the rows that they gave its release."""
+    data = config.data
+    if not (data.train or data.eval):
+        return {}
+    is_bare = not (config.grades_by_task or data.task)
+    return {
+        "data.train_on_eval": bool(data.train and data.eval),
+        "data.list_answers": "any",
+        "data.columns": with_off(data.columns, ONCE_UNREAD if is_bare else ONCE_UNREAD[:-2]),
+    }
+
+
+def with_off(columns: list[str], entries: Iterable[str]) -> list[str]:
+    named = {entry.partition("=")[0].strip() for entry in columns}
+    return [*columns, *(entry for entry in entries if entry.partition("=")[0] not in named)]
 
 
 # --- Provenance -----------------------------------------------------------------------------------

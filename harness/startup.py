@@ -3,14 +3,12 @@
 import copy
 import gc
 import io
-import itertools
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,9 +31,8 @@ from config import (
     check_ranks,
     require,
 )
-from environment import Markup
 from episodes import Acting, Actor
-from grading import conventions, functions, sandbox
+from grading import functions, sandbox
 from grading.reward_model import RewardModel
 from harness import (
     checkpoint,
@@ -57,6 +54,7 @@ from model import Policy
 from parallel.link import Link
 from parallel.stopping import Stops
 from reading import calls, readers
+from reading.chat import Chat
 from reading.rows import Row
 from reward import Grader, Graders
 from support import cli, worker
@@ -89,14 +87,17 @@ class Inputs:
     session: Session
     dtype: torch.dtype
     source: Source  # of the policy
-    tokenizer: Any
+    chat: Chat
     dataset: data.Data
     graders: Graders
     reward_model: RewardModel | None
-    markup: Markup | None  # only with an environment or tools
     rollout: RolloutConfig  # the sampler's settings, which tools and free memory may change
     start: int = 0  # the steps that are done already
     marks: identity.Marks = field(default_factory=dict)  # of what the files and models hold
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.chat.tokenizer
 
 
 def configured(
@@ -248,24 +249,27 @@ def load_inputs(config: Config, session: Session, passed: Passed, for_training: 
     dtype = choose_precision(config, device)
     source = Source.of(config, "model.path", config.model.path or str(session.folder / "init"))
     tokenizer = loading.load_tokenizer(source) if config.model.path else tiny.tokenizer_for(config)
+    chat = environment.chat_for(config, tokenizer)
     graders = functions.load_graders(config.reward, passed.grader)  # before a long read
     if for_training or config.eval.problem is None:
-        dataset = load_data(config, tokenizer, passed)
+        dataset = load_data(config, chat, passed)
     else:
         dataset = data.Data(config, None, [], set(), set())
     if for_training:
-        check_training(config, tokenizer, dataset)
+        check_training(config, chat, dataset)
 
     rows = first_rows(config, dataset) if for_training or link else []
-    markup, rollout = choose_turns(config, tokenizer, rows + dataset.held_out)
+    if config.reward.functions and dataset.tasks:
+        trial = preflight.trial_for_graders(config, chat, dataset)
+        graders = functions.load_graders(config.reward, passed.grader, trial)
+    rollout = choose_turns(config, chat, rows + dataset.held_out)
     reward_model = None
     if config.reward.model:
         say(f"reward     {config.reward.model}; accuracy is still the grader's")
     if config.reward.model and (link is None or link.is_sampler):
         judge = Source.of(config, "reward.model", config.reward.model)
         reward_model = loading.load_reward_model(judge, device, dtype)
-    graded = dataset, graders, reward_model
-    inputs = Inputs(config, session, dtype, source, tokenizer, *graded, markup, rollout)
+    inputs = Inputs(config, session, dtype, source, chat, dataset, graders, reward_model, rollout)
     return with_memory_plan(in_its_folder(inputs, passed)) if for_training else inputs
 
 
@@ -279,6 +283,8 @@ def load_learner(inputs: Inputs) -> Learner:
     choose_attention(config, policy)
     if config.optim.lr >= 5e-4 and policy.lm.num_parameters() > 5e7 and not config.lora.rank:
         say("warning: this optim.lr suits the tiny model. Start from a recipe such as custom")
+    if config.teacher.path:
+        loading.add_teachers_ends(config, policy, inputs.tokenizer)
     loading.prepare_for_training(policy, config)
     reference = critic = teacher = None
     if config.algo.advantage == "gae":
@@ -309,7 +315,7 @@ def local_actor(inputs: Inputs, policy: Policy) -> Actor:
         config.model.compile,
     )
     say(f"sampler    {choice}")
-    graders = inputs.graders, inputs.reward_model, inputs.markup
+    graders = inputs.graders, inputs.reward_model, inputs.chat
     return Actor(config, inputs.dataset, sampler, *graders, session.clock, session.stops)
 
 
@@ -339,7 +345,8 @@ def sample_for_trainers(config: Config, session: Session, link: Link, passed: Pa
     if told is None:  # the run was finished
         return
     trainers, dtype = told
-    chosen = ("model.path", "reward.model", "data.train_on_eval")  # perhaps by the run's folder
+    # Perhaps by the run's folder.
+    chosen = [*cli.MODEL_KEYS, *identity.reading_as_begun(config, trainers)]
     config = cli.with_values(config, {key: cli.value_of(trainers, key) for key in chosen})
     config.model.dtype = "bf16" if dtype == torch.bfloat16 else "fp32"
     config.reward.check, config.eval.problem = False, None
@@ -350,6 +357,8 @@ def sample_for_trainers(config: Config, session: Session, link: Link, passed: Pa
     fast_paths.choose_attention(policy, config.model.attention)
     if config.lora.rank:
         lora.add_adapters(policy, config.lora, seed=0)
+    if config.teacher.path:
+        loading.add_teachers_ends(config, policy, inputs.tokenizer)
     actor = local_actor(inputs, policy)
     read = cli.PATH_KEYS - {"critic.path", "teacher.path"}
     marks = identity.marks_of(config, read, session.folder)
@@ -371,7 +380,7 @@ def inputs_to_evaluate(config: Config, session: Session, saved: Saved | None) ->
         config.data.train = []
     inputs = load_inputs(config, session, Passed(), for_training=False)
     if config.eval.problem is None:
-        show_prompt(config, inputs.tokenizer, inputs.dataset.held_out[0])
+        show_prompt(inputs.chat, inputs.dataset.held_out[0])
     return inputs
 
 
@@ -404,14 +413,14 @@ def in_its_folder(inputs: Inputs, passed: Passed) -> Inputs:
     return replace(inputs, start=start, marks=marks)
 
 
-def check_training(config: Config, tokenizer: Any, dataset: data.Data) -> None:
+def check_training(config: Config, chat: Chat, dataset: data.Data) -> None:
     """Hold the rows to the objective."""
     preflight.check_transfer(config.data, dataset)
     preflight.check_ungraded(config, dataset)
     first_row = dataset.training_row(step=1, index=0)
-    show_prompt(config, tokenizer, first_row)
+    show_prompt(chat, first_row)
     if config.algo.is_supervised:
-        preflight.check_own_replies(config, tokenizer, dataset)
+        preflight.check_own_replies(config, chat, dataset)
     if config.model.path is None:
         task = tiny.TASKS[config.tiny.format]
         lacks_tools = config.rollout.tools and config.tiny.format != "calculator"
@@ -421,8 +430,8 @@ def check_training(config: Config, tokenizer: Any, dataset: data.Data) -> None:
 
 def with_memory_plan(inputs: Inputs) -> Inputs:
     """Say what memory the job needs, and leave vLLM no more than the rest."""
-    config, build = inputs.config, prompt_builder(inputs.config, inputs.tokenizer)
-    longest = max(len(build(row)[1]) for row in first_rows(config, inputs.dataset))
+    config, rows = inputs.config, first_rows(inputs.config, inputs.dataset)
+    longest = max(len(data.build_prompt(inputs.chat, row)[1]) for row in rows)
     job = memory.describe(config, inputs.source, longest, inputs.session.device, inputs.dtype)
     memory.report(config, job)
     rollout = replace(inputs.rollout, vllm_memory=memory.vllm_share(config, job))
@@ -433,18 +442,16 @@ def first_rows(config: Config, dataset: data.Data) -> list[Row]:
     return [dataset.training_row(1, index) for index in range(config.rollout.prompts)]
 
 
-def choose_turns(
-    config: Config, tokenizer: Any, rows: list[Row]
-) -> tuple[Markup | None, RolloutConfig]:
-    """With the settings for the sampler."""
-    rollout = config.rollout
+def choose_turns(config: Config, chat: Chat, rows: list[Row]) -> RolloutConfig:
+    """The settings for the sampler."""
+    rollout, how = config.rollout, f"answered by {config.rollout.env}"
     if not rollout.has_turns:
-        return None, rollout
-    markup, how = Markup(config, tokenizer), f"answered by {rollout.env}"
+        return rollout
+    asked = [data.posed(config.data, row) for row in rows or [{"task": "custom"}]]
     if rollout.env:
         kind = environment.load("rollout.env", rollout.env)
         require(hasattr(kind, "step"), f"rollout.env: {rollout.env} is no class with a step(text)")
-    elif any(map(markup.is_tagged, rows or [{"task": "custom"}])):
+    elif any(map(chat.is_tagged, asked)):
         how = f"with {', '.join(rollout.tools)}, called as <tool_call>name: input</tool_call>"
         rollout = replace(rollout, stop=[*rollout.stop, calls.CLOSE_CALL])
     else:
@@ -452,23 +459,7 @@ def choose_turns(
     if "python" in rollout.tools:
         sandbox.check(config.reward, "the python tool")
     say(f"turns      up to {rollout.max_turns}, {how}")
-    return markup, rollout
-
-
-def prompt_builder(config: Config, tokenizer: Any) -> Callable[[Row], tuple[str, list[int]]]:
-    if config.rollout.tools:
-        return Markup(config, tokenizer).build_prompt
-    return partial(data.build_prompt, config.data, tokenizer)
-
-
-def length_check(config: Config, tokenizer: Any) -> data.Fits:
-    limit = prompt_limit(config, tokenizer)
-    if not config.rollout.tools:
-        return data.length_check(config.data, tokenizer, limit)
-    build = prompt_builder(config, tokenizer)
-    described = 2 * len(build({"task": "custom", "question": "a"})[1])  # ample, in either format
-    is_short = data.length_check(config.data, tokenizer, limit - described)
-    return lambda row: is_short(row) or len(build(row)[1]) <= limit
+    return rollout
 
 
 def choose_precision(config: Config, device: torch.device) -> torch.dtype:
@@ -490,11 +481,14 @@ def choose_attention(config: Config, policy: Policy) -> None:
         say("logits     not in chunks: this model's last layers cannot be run apart from it")
 
 
-def load_data(config: Config, tokenizer: Any, passed: Passed) -> data.Data:
-    dataset = data.load_rows(config, length_check(config, tokenizer), say, passed.rows)
+def load_data(config: Config, chat: Chat, passed: Passed) -> data.Data:
+    lengths = context_lengths(config, chat.tokenizer)
+    limit = prompt_limit(config, chat, lengths)
+    dataset = data.load_rows(
+        config, lambda row: chat.fits(data.posed(config.data, row), limit), say, passed.rows
+    )
     if config.algo.is_supervised:
-        length = context_lengths(config, tokenizer)["model"]
-        preflight.keep_own_replies(config, tokenizer, dataset, length or sys.maxsize)
+        preflight.keep_own_replies(chat, dataset, lengths["model"] or sys.maxsize)
     source = "" if dataset.training is None else f"{len(dataset.training):,} rows to train on, "
     names = ", ".join(sorted(dataset.tasks))
     say(f"task       {names}: {source}{len(dataset.held_out):,} held out")
@@ -503,14 +497,6 @@ def load_data(config: Config, tokenizer: Any, passed: Passed) -> data.Data:
         say(f"           {', '.join(counts)}")
     if config.reward.functions:
         say(f"grader     {', '.join(config.reward.terms or config.reward.functions)}")
-    for spec in config.reward.functions:
-        function = functions.function_named(spec, passed.grader)
-        if conventions.convention_of(function) == "trl":
-            rows = [*itertools.chain(*dataset.samples.values()), *dataset.held_out[:1]] or [{}]
-            forms = {conventions.form_for(function, r, config.reward.completions) for r in rows}
-            say(f"           {spec} gets {' and '.join(sorted(forms))} (reward.completions)")
-            if config.rollout.tools and conventions.reads_first_turn(function):
-                say(f"warning: {spec} reads a first message, and a reply's answer is in its last")
     if config.grades_by_task:
         tasks.check_graders(dataset.tasks, config.reward)
         if config.reward.check:
@@ -546,13 +532,13 @@ def context_lengths(config: Config, tokenizer: Any) -> dict[str, int | None]:
     return lengths
 
 
-def prompt_limit(config: Config, tokenizer: Any) -> int:
+def prompt_limit(config: Config, chat: Chat, lengths: dict[str, int | None]) -> int:
     """The most tokens that a prompt may have, so that every network can read it and its reply."""
-    reply, lengths = config.rollout.max_tokens, context_lengths(config, tokenizer)
+    reply = config.rollout.max_tokens
     needed = 1  # a file's rows are skipped one by one, but generated ones must all fit
     longest = None if config.data.train else tasks.task_named(config.data.task).longest
     if longest:
-        needed = len(prompt_builder(config, tokenizer)(longest(config.data))[1])
+        needed = len(data.build_prompt(chat, longest(config.data))[1])
     limits = [config.data.max_prompt_tokens or sys.maxsize]
     for name, length in lengths.items():
         limits.append(length - reply if length else sys.maxsize)
@@ -573,9 +559,9 @@ def create_tiny(config: Config, folder: Path) -> None:
             tiny.create(config, unfinished)
 
 
-def show_prompt(config: Config, tokenizer: Any, row: Row) -> None:
-    preflight.check_template_args(config.data, tokenizer, row)
-    _, ids = prompt_builder(config, tokenizer)(row)
-    template = "with" if data.uses_chat_template(config.data, tokenizer, row) else "without"
+def show_prompt(chat: Chat, row: Row) -> None:
+    posed = data.posed(chat.config, row)
+    preflight.check_template_args(chat, posed)
+    ids, template = chat.prompt(posed)[1], "with" if chat.is_templated(posed) else "without"
     say(f"\nThe first prompt as the model sees it ({len(ids)} tokens, {template} a chat template):")
-    say(quoted(tokenizer.decode(ids, clean_up_tokenization_spaces=False)) + "\n")
+    say(quoted(chat.tokenizer.decode(ids, clean_up_tokenization_spaces=False)) + "\n")

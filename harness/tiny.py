@@ -22,10 +22,12 @@ import data
 import reward
 import tasks
 from config import Config, DataConfig, UserError, derive_seed, require
-from environment import Markup, Message
+from environment import chat_for
 from harness.loading import save_pretrained
 from model import Policy
 from reading.calls import CLOSE_CALL, OPEN_CALL
+from reading.chat import Chat
+from reading.conversation import Message
 from reading.rows import Row
 from rollout import Reply
 from support import answers
@@ -41,9 +43,13 @@ HINTS = ("higher", "lower", "wrong")
 
 def build_tokenizer(config: DataConfig) -> PreTrainedTokenizerFast:
     """A token for each number, operator and answer tag, and for each word of the prompt."""
-    prompt = data.plain_text(config, tasks.countdown_row([0, 0], 0))
+    prompt = plain_text(config, tasks.countdown_row([0, 0], 0))
     words = [*"+-*/()", *numbers_up_to(max(config.max_number, config.max_target))]
     return word_tokenizer(r"</?answer>|\d+|\p{L}+|\S", words, prompt)
+
+
+def plain_text(config: DataConfig, row: Row) -> str:
+    return data.build_prompt(Chat(config, word_tokenizer(".", [], "")), row)[0]
 
 
 def numbers_up_to(largest: int) -> list[str]:
@@ -60,10 +66,11 @@ def tokenizer_for(config: Config) -> PreTrainedTokenizerFast:
         return build_tokenizer(config.data)
     if config.tiny.format == "guess":
         words = [*HINTS, *numbers_up_to(config.data.max_number)]
-        prompt = data.plain_text(config.data, tasks.secret_row(0, 0, 0))
+        prompt = plain_text(config.data, tasks.secret_row(0, 0, 0))
         return word_tokenizer(r"</?answer>|\d+|\p{L}+|\S", words, prompt)
     # A token for each tag and each word of the prompt. All else is spelled out, numbers too.
-    prompt, _ = Markup(config, word_tokenizer(".", [], "")).build_prompt(tasks.product_row(1, 1))
+    chat = chat_for(config, word_tokenizer(".", [], ""))
+    prompt, _ = data.build_prompt(chat, tasks.product_row(1, 1))
     words = re.findall(r" ?[A-Za-z]+", prompt)
     pattern = "|".join([r"</?(?:answer|tool_call|tool_response)>", *(rf"{w}\b" for w in words)])
     tags = [OPEN_CALL, CLOSE_CALL, "<tool_response>", "</tool_response>"]
@@ -140,21 +147,24 @@ def examples(
     config: Config, tokenizer: PreTrainedTokenizerFast
 ) -> Iterator[tuple[list[int], Reply]]:
     rng = random.Random(derive_seed("warm-up", config.seed))
+    chat = Chat(config.data, tokenizer)
     while config.tiny.format == "countdown":
         row, text = format_example(config.data, rng)
-        yield data.build_prompt(config.data, tokenizer, row)[1], Reply(tokenizer.encode(text + EOS))
-    markup = Markup(config, tokenizer)
+        yield data.build_prompt(chat, row)[1], Reply(tokenizer.encode(text + EOS))
+    chat = chat_for(config, tokenizer)
     puzzles = replace(config.data, task=TASKS[config.tiny.format])
     example = guess_example if config.tiny.format == "guess" else calculator_example
     for number in itertools.count():
         row, reply = data.training_puzzle(puzzles, config.seed, 0, number), Reply(mask=[])
-        prompt, ids = markup.build_prompt(row)
+        prompt, ids = data.build_prompt(chat, row)
         for message in example(config, row, rng):
             if message["role"] == "assistant":
                 own = tokenizer.encode(message["content"])
                 reply.ids, reply.mask = reply.ids + own, (reply.mask or []) + [True] * len(own)
             else:
-                reply.observe(markup.observation([message], row, prompt, reply.ids[-1]))
+                reply.observe(
+                    chat.observation(data.posed(config.data, row), prompt, [message], None)
+                )
         yield ids, reply
 
 

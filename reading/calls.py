@@ -3,8 +3,11 @@
 import ast
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
+
+Schemas = Sequence[dict[str, Any]]  # of tools, as transformers makes them
 
 
 def type_name(schema: dict[str, Any]) -> str:
@@ -13,24 +16,27 @@ def type_name(schema: dict[str, Any]) -> str:
     return " or ".join(choices or kinds_of(schema)) + of
 
 
+def in_a_line(schema: dict[str, Any]) -> str:
+    """For a model whose template does not describe tools."""
+    tool, inputs = schema["function"], inputs_of(schema)
+    kinds = {k: type_name(v) for k, v in inputs.items()}
+    named = (k if kind in ("", "string") else f"{k}: {kind}" for k, kind in kinds.items())
+    notes = (f" {k}: {v['description']}" for k, v in inputs.items() if v.get("description", k) != k)
+    return f"{tool['name']}({', '.join(named)}): {tool.get('description', '')}{''.join(notes)}"
+
+
+def inputs_of(schema: dict[str, Any]) -> dict[str, Any]:
+    return schema["function"]["parameters"]["properties"]
+
+
 def kinds_of(schema: dict[str, Any]) -> list[str]:
     kinds = schema.get("type", [])
     return [kinds] if isinstance(kinds, str) else kinds
 
 
 OPEN_CALL, CLOSE_CALL = "<tool_call>", "</tool_call>"
-TAGGED = r"<tool_call>((?:(?!<tool_call>).)*?)(</tool_call>|\Z)"
-# Where a turn has its calls. A second group, if any, must close the call.
-CALL_FORMATS = (
-    TAGGED,  # Qwen, Hermes, GLM, Nemotron; and ours
-    r"\[TOOL_CALLS\](.*?)(?=\[TOOL_CALLS\]|\Z)",  # Mistral
-    r"<function_calls>(.*?)(</function_calls>|\Z)",  # OLMo 3
-    r"<\|tool_call_start\|>(.*?)(<\|tool_call_end\|>|\Z)",  # LFM2
-    r'\A\s*(?:<\|python_tag\|>|(?=\{.*"(?:parameters|arguments)"))(.*)',  # Llama 3
-)
-QWEN_ARGUMENT = re.compile(r"\s*<parameter=([^>]+)>\n?(.*?)\n?</parameter>\s*", re.S)
-# (?>...) keeps a key from growing past its first closing tag, which would take quadratic time.
-GLM_ARGUMENT = re.compile(r"(?s)\s*<arg_key>(?>(.*?)</arg_key>)\s*<arg_value>(.*?)</arg_value>\s*")
+TAG = re.compile(r"(?:<[^<>\n]{1,60}>|\[/?[A-Z_]{1,30}\])")
+NAME = r"([\w.-]+)"
 TYPES: dict[str, list[type]] = {"string": [str], "integer": [int], "number": [int, float]}
 TYPES |= {"boolean": [bool], "array": [list], "object": [dict]}
 UNREADABLE = (ValueError, SyntaxError, TypeError, ArithmeticError, RecursionError, MemoryError)
@@ -43,33 +49,122 @@ class Call(NamedTuple):
     problem: str | None = None  # why it is malformed
 
 
-def read_calls(text: str, pattern: str, schemas: dict[str, Any]) -> list[Call]:
-    calls = []
-    for found in re.finditer(pattern, text, re.S):
+class Form(NamedTuple):
+    """How a family writes its calls."""
+
+    block: str  # a pattern for where a turn has some. A second group, if any, must close them
+    before_name: str = ""  # where a name and its arguments are not one JSON object
+    argument: str = ""  # a pattern for a key and its value, where each stands in tags
+    quote: str = ""  # around a text, where that is a token
+    arguments_key: str = "arguments"
+
+
+def between(opening: str, closing: str) -> str:
+    start, end = re.escape(opening), f"({re.escape(closing)}|\\Z)"
+    return rf"{start}((?:(?!{start}).)*?){end}" if closing else rf"{start}(.*?)(?={start}|\Z)"
+
+
+TAGGED = Form(between(OPEN_CALL, CLOSE_CALL))  # ours, for a model that has no form of its own
+# Llama 3's has no mark, but for a special token that the model may put first.
+BARE_JSON = r'\A\s*(?:<\|\w+\|>|(?=\{.*"(?:parameters|arguments)"))(.*)'
+TEXT_VALUE, LAST_VALUE = "two words", "70707"
+PROBE = Call("zq_probe", {"zq_first": TEXT_VALUE, "zq_second": int(LAST_VALUE)})
+PROBE_TYPES = {
+    "zq_first": {"type": "string", "description": "A text."},
+    "zq_second": {"type": "integer", "description": "A number."},
+}
+PROBE_SCHEMA: dict[str, Any] = {
+    "type": "function",
+    "function": {
+        "name": PROBE.name,
+        "description": "A probe.",
+        "parameters": {"type": "object", "properties": PROBE_TYPES, "required": list(PROBE_TYPES)},
+    },
+}
+
+
+def learned_form(turn: str, elsewhere: str, has_channels: bool) -> Form | None:
+    """From a template's rendering of PROBE, if that reads back. `elsewhere` is a plain reply's."""
+    head, _, tail = turn.rpartition(str(PROBE.name))
+    opening = next((tag for tag in TAG.findall(head) if tag not in elsewhere), "")
+    closing = "".join(TAG.findall(tail.partition(LAST_VALUE)[2])[-1:])
+    head = head.partition(opening)[2] if opening else head
+    before_name = "" if "{" in head else head[max(head.rfind("<"), 0) :].strip("[ \n")
+    block = f"({re.escape(before_name)}.*)" if has_channels else BARE_JSON
+    quote = re.search(rf"({TAG.pattern}){TEXT_VALUE}\1", tail)
+    key = re.search(r'"(\w+)": ?\{', tail)
+    form = Form(
+        between(opening, closing) if opening else block,
+        before_name,
+        argument_pattern(tail),
+        quote[1] if quote else "",
+        key[1] if key else "arguments",
+    )
+    return form if read_calls(turn, form, [PROBE_SCHEMA]) == [PROBE] else None
+
+
+def argument_pattern(written: str) -> str:
+    """Empty unless each argument stands in tags. A text's may differ from a number's."""
+    frames = [
+        re.search(rf"(?s)(<[^<]*){key}(.*?){value}(\n?</[^<>]+>)", written)
+        for key, value in PROBE.arguments.items()
+    ]
+    if not (frames[0] and frames[1]):
+        return ""
+
+    def loosely(mark: str) -> str:
+        """Models vary in the space between tags. Beside a value, one line break is not its own."""
+        tags = r">\s*<".join(map(re.escape, re.split(r">\s*<", mark.strip("\n"))))
+        return r"\n?" * mark.startswith("\n") + tags + r"\n?" * mark.endswith("\n")
+
+    middle = "|".join(loosely(frame[2]) for frame in (frames[0], frames[1]))
+    return rf"(?s)\s*{loosely(frames[0][1])}([^<>\n]+?)(?:{middle})(.*?){loosely(frames[0][3])}"
+
+
+def message(made: Sequence[Call]) -> dict[str, Any]:
+    """An assistant's turn with these calls, as chat templates take it."""
+    functions = [{"name": call.name, "arguments": call.arguments} for call in made]
+    listed = [{"type": "function", "function": function} for function in functions]
+    return {"role": "assistant", "content": "", "tool_calls": listed}
+
+
+def tagged(function: dict[str, Any], tools: Schemas) -> str:
+    """A call in our form. A tool's only input stands as it is, if it then reads back."""
+    name, arguments = function["name"], function["arguments"]
+    texts = [value for value in arguments.values() if isinstance(value, str)][:1]
+    for text in texts:
+        written = f"{OPEN_CALL}{name}: {text}{CLOSE_CALL}"
+        if read_calls(written, TAGGED, tools) == [Call(name, arguments)]:
+            return written
+    return f"{OPEN_CALL}{name}: {json.dumps(arguments, ensure_ascii=False)}{CLOSE_CALL}"
+
+
+def read_calls(text: str, form: Form, tools: Schemas) -> list[Call]:
+    calls, schemas = [], {tool["function"]["name"]: tool for tool in tools}
+    for found in re.finditer(form.block, text, re.S):
         body, *closing = found.groups()
         try:
             if not all(closing):
                 raise ValueError("it is not closed")
-            calls += [checked(*call, schemas) for call in parse_calls(body.strip())]
+            calls += [checked(*call, schemas) for call in parse_calls(body.strip(), form)]
         except UNREADABLE as error:
             calls.append(Call(None, {}, str(error) or type(error).__name__))
     return calls
 
 
-def parse_calls(body: str) -> list[tuple[Any, Any]]:
-    """Names and arguments, in whichever syntax the text has."""
+def parse_calls(body: str, form: Form) -> list[tuple[Any, Any]]:
+    """Names and arguments: as JSON, as Python, after a colon, or in the family's own frame."""
     if re.match(r"\[?\s*\{", body):  # {"name": "f", "arguments": {"a": 1}}, or a list of such
         found = json.loads(body, strict=False)
         calls = [dict(call) for call in found] if isinstance(found, list) else [found]
-        return [(c.get("name"), c.get("arguments", c.get("parameters", {}))) for c in calls]
-    if named := re.fullmatch(r"<function=([^>]+)>(.*)</function>", body, re.S):
-        return [(named[1], tagged_arguments(QWEN_ARGUMENT, named[2]))]
-    if named := re.fullmatch(r"([\w.-]+)\s*(<arg_key>.*)?", body, re.S):
-        return [(named[1], tagged_arguments(GLM_ARGUMENT, named[2] or ""))]
-    if named := re.fullmatch(r"([\w.-]+)(?::|\[ARGS\])(.*)", body, re.S):  # ours, and Mistral's
-        return [(named[1], named[2].strip())]
+        keys = form.arguments_key, "arguments", "parameters"
+        return [(c.get("name"), next((c[key] for key in keys if key in c), {})) for c in calls]
+    if form.before_name and form.before_name in body:
+        return framed_calls(body, form)
+    if named := re.fullmatch(rf"{NAME}(?::(.*))?", body, re.S):
+        return [(named[1], (named[2] or "").strip())]
     if not re.match(r"\[?\w+\(", body):
-        raise ValueError("it names no tool")
+        return framed_calls(body, form._replace(before_name=""))
     # f(a=1), one a line or in a list. It is parsed, and never run.
     lines = [line.value if isinstance(line, ast.Expr) else line for line in ast.parse(body).body]
     nodes: list[Any] = [node for line in lines for node in getattr(line, "elts", [line])]
@@ -81,15 +176,36 @@ def parse_calls(body: str) -> list[tuple[Any, Any]]:
     ]
 
 
-def tagged_arguments(pattern: re.Pattern[str], text: str) -> dict[str, str]:
-    """Each must begin where the last has ended, so the text is read once."""
-    arguments, text, end = {}, text.strip(), 0
-    while end < len(text):
-        found = pattern.match(text, end)
-        if found is None:
-            raise ValueError("an argument's tags are incomplete")
+def framed_calls(body: str, form: Form) -> list[tuple[Any, Any]]:
+    """Each is a name, and then its arguments in tags or as a JSON object."""
+    if form.quote:  # Gemma's is JSON but for its quotes, which keys go without
+        parts = body.split(form.quote)
+        parts[1::2] = map(json.dumps, parts[1::2])
+        parts[::2] = (re.sub(r"(?<=[{,])\s*+([\w.-]++):", r'"\1":', part) for part in parts[::2])
+        body = "".join(parts)
+    name, calls, end = re.compile((re.escape(form.before_name) or r"\A") + NAME), [], 0
+    while found := name.search(body, end):
+        if form.argument:
+            arguments, end = tagged_arguments(body, found.end(), form)
+        elif (start := body.find("{", found.end())) >= 0:
+            arguments, end = json.JSONDecoder(strict=False).raw_decode(body, start)
+        else:
+            raise ValueError("it has no arguments")
+        calls.append((found[1], arguments))
+    if not calls:
+        raise ValueError("it names no tool")
+    return calls
+
+
+def tagged_arguments(body: str, start: int, form: Form) -> tuple[dict[str, str], int]:
+    """And where they end. Each must begin where the last has ended, so the text is read once."""
+    pattern, arguments = re.compile(form.argument), {}
+    end = body.find(">", start) + 1 if form.before_name else start  # past the name's own tag
+    while found := pattern.match(body, max(end, start)):
         arguments[found[1]], end = found[2], found.end()
-    return arguments
+    if not re.compile(r"\s*+(</|\Z)").match(body, max(end, start)):
+        raise ValueError("an argument's tags are incomplete")
+    return arguments, max(end, start)
 
 
 def checked(name: Any, arguments: Any, schemas: dict[str, Any]) -> Call:
@@ -98,8 +214,7 @@ def checked(name: Any, arguments: Any, schemas: dict[str, Any]) -> Call:
         raise ValueError("it names no tool")
     if name not in schemas:
         return Call(name, {})
-    parameters = schemas[name]["function"]["parameters"]
-    known = parameters["properties"]
+    parameters, known = schemas[name]["function"]["parameters"], inputs_of(schemas[name])
     if isinstance(arguments, str):
         arguments = named_arguments(arguments, list(known))
     if not isinstance(arguments, dict) or not arguments.keys() <= known.keys():

@@ -1,417 +1,271 @@
-"""From a file's records to rows: which column holds what, and which task a row belongs to."""
+"""From a record's cells to its fields: which column holds what. Imports no torch."""
 
 import itertools
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from config import Config, UserError, derive_seed, require
-from reading import readers
-from reading import rows as parsing
-from reading.readers import Notify, Record, column_key
-from reading.rows import Row, Unusable
-from support import answers
-from tasks import (
-    OWN_REPLY,
-    SOLUTIONS,
-    TASKS,
-    TAUGHT,
-    UNGRADED,
-    WHOLE_ROW,
-    Columns,
-    Fields,
-    multiple_choice,
-    parse_question,
-    pose,
-    task_named,
-    ungraded_row,
-)
+from config import UserError, derive_seed, require
+from reading import conversation, programs
+from reading.conversation import CHATS, THOUGHTS, OwnReply
+from reading.readers import Record, column_key
+from reading.rows import LETTERS, WORD, Lost, Unusable, holds, is_blank, is_media, listed, text_of
+from tasks import SOLUTIONS, TASKS, Columns, Fields
 
-MOST_SKIPPED = 100_000  # unusable rows, beyond 100 for each usable one
-ROWS_TO_CHECK = 32  # of each file, at start-up
-QUESTIONS = ("question", "problem", "problem_description")
-# These are read as the question only where there is no prompt.
-OTHER_QUESTIONS = ("instruction", "query", "question_content", "description", "text", "input")
+QUESTIONS = (
+    "question",
+    "problem",
+    "problem_description",
+    "instruction",
+    "query",
+    "question_content",
+)
+VAGUE_QUESTIONS = ("description", "text", "input")  # beside a prompt, these may be anything
+REPLIES = ("reply", "completion", "response", "output", "solution", "answer")
+PARTS: Columns = {  # of a problem, around its question
+    "body": ("body", "context", "passage", "article", "table"),
+    "input": ("input",),  # after an instruction
+    "input_format": ("input_format",),
+    "output_format": ("output_format",),
+    "starter_code": ("starter_code",),
+}
 SHARED_COLUMNS: Columns = {
-    "prompt": ("prompt", "messages", "conversations", "complete_prompt"),
-    "question": QUESTIONS + OTHER_QUESTIONS,
-    "body": ("body", "context", "passage", "article", "table"),  # goes before the question
-    "input": ("input",),  # goes after an instruction
+    "prompt": ("prompt", *CHATS, "complete_prompt"),
+    "question": QUESTIONS + VAGUE_QUESTIONS,
+    "system": ("system", "system_prompt", "system_message"),
+    "history": ("history",),
+    "tools": ("tools",),
     "images": ("images", "image", "image_url", "image_1", "picture", "figure", "audio", "video"),
     "task": ("task",),
-    "reply": (),  # only if data.columns names it; see rows.own_reply
     "data_source": ("data_source",),  # these three are verl's and TinyZero's
     "ability": ("ability",),
     "reward_model": ("reward_model",),
 }
-COLUMNS = SHARED_COLUMNS | {
-    name: keys for task in TASKS.values() for name, keys in task.columns.items()
-}
+COLUMNS = SHARED_COLUMNS | PARTS | {"reply": (), "thought": THOUGHTS}  # see `reply_in`
+COLUMNS |= {name: keys for task in TASKS.values() for name, keys in task.columns.items()}
+REPEATED = ("body", "input", "hidden_tests")  # fields that take all their columns, as a list
+POSING = {*COLUMNS["prompt"], *COLUMNS["question"], *COLUMNS["nums"]}
 CHOICE_COLUMN = re.compile(r"(?i)(option|choice)[_ ]?[a-j\d]|[a-j]")
 WRONG_COLUMN = re.compile(r"(?i)(incorrect.answer|distractor).?\d")
 NO_COLUMN = "null"
 
 
 @cache
-def mapped_columns(mappings: tuple[str, ...]) -> dict[str, str]:
-    """data.columns, as field -> column key."""
-    pairs = [mapping.partition("=") for mapping in mappings]
-    for name, _, column in pairs:
+def mapped_columns(mappings: tuple[str, ...]) -> dict[str, list[str]]:
+    """data.columns, by field."""
+    mapped: dict[str, list[str]] = {}
+    for mapping in mappings:
+        name, _, column = map(str.strip, mapping.partition("="))
         require(
-            name.strip() in COLUMNS and column.strip(),
+            name in COLUMNS and column,
             f"data.columns takes entries like question=MyColumn, for {', '.join(COLUMNS)}",
         )
-    return {name.strip(): column_key(column) for name, _, column in pairs}
+        before = mapped.get(name, []) if name in (*REPEATED, "choices") else []
+        mapped[name] = [] if column_key(column) == NO_COLUMN else [*before, column]
+    return mapped
 
 
 def known_columns(mappings: list[str]) -> set[str]:
-    return {*itertools.chain(*COLUMNS.values()), *mapped_columns(tuple(mappings)).values()}
+    named = [*itertools.chain(*mapped_columns(tuple(mappings)).values())]
+    outermost = (name.partition(".")[0] for name in named)
+    return {*itertools.chain(*COLUMNS.values()), *map(column_key, [*named, *outermost])}
 
 
-@lru_cache(maxsize=256)
-def find_columns(names: tuple[str, ...], mappings: tuple[str, ...]) -> dict[str, str]:
-    """Field -> the name of the column that holds it."""
-    mapped, found = mapped_columns(mappings), {}
-    taken = [key for meaning, key in mapped.items() if meaning != "reply"]  # it may hold the gold
-    for meaning, usual in COLUMNS.items():
-        free = [key for key in usual if key not in taken]
-        keys = [mapped[meaning]] if meaning in mapped else free
-        matches = [name for key in keys for name in names if column_key(name) == key]
-        if matches:
-            twins = [name for name in matches if column_key(name) == column_key(matches[0])]
-            require(len(twins) == 1, f"the columns {twins} have the same name")
-            found[meaning] = matches[0]
-        elif mapped.get(meaning, NO_COLUMN) != NO_COLUMN:
-            raise UserError(f"data.columns names the column {keys}, but there are only {[*names]}")
-    asking = column_key(found.get("question", ""))
-    if "question" in mapped and "prompt" not in mapped:  # or it would win over the user's choice
-        found.pop("prompt", None)
-    elif "prompt" in found and asking in OTHER_QUESTIONS and "question" not in mapped:
-        del found["question"]
-    if "input" not in mapped and (asking not in OTHER_QUESTIONS[:-1] or "question" not in found):
-        found.pop("input", None)
-    if "nums" in found and "target" in found and found.get("answer") == found["target"]:
-        del found["answer"]
+def matching(key: str, names: Sequence[str], is_exact: bool = False) -> list[str]:
+    """The column of that name, if any. Case and spacing count only between two that are alike."""
+    found = [name for name in names if column_key(name) == column_key(key)]
+    if is_exact and key in found:
+        return [key]
+    require(len(found) < 2, f"the columns {found} have the same name: choose one in data.columns")
     return found
 
 
+# --- Nested columns -------------------------------------------------------------------------------
+@lru_cache(maxsize=256)
+def nesting_of(names: tuple[str, ...], mappings: tuple[str, ...]) -> tuple[list[str], bool]:
+    """The paths like a.b in data.columns, and whether the question has to be looked for."""
+    mapped, keys = mapped_columns(mappings), set(map(column_key, names))
+    paths = [n for n in itertools.chain(*mapped.values()) if "." in n and column_key(n) not in keys]
+    return paths, not (keys & POSING or any(map(mapped.get, ("prompt", "question", "nums"))))
+
+
+def cells_of(record: Record, mappings: tuple[str, ...]) -> dict[str, Any]:
+    """With the nested values that data.columns names, and the object that has the question."""
+    cells = record.columns
+    paths, is_hidden = nesting_of(tuple(cells), mappings)
+    if is_hidden:
+        objects = (inner for inner in map(listed, cells.values()) if isinstance(inner, dict))
+        cells = next((o for o in objects if POSING & {column_key(str(k)) for k in o}), {}) | cells
+    return cells | {path: at_path(record.columns, path) for path in paths} if paths else cells
+
+
+def at_path(value: Any, path: str) -> Any:
+    for key in path.split("."):
+        value = listed(value)
+        if is_blank(value):
+            return None
+        if isinstance(value, list):
+            value = {str(n): item for n, item in enumerate(value)} | {"-1": value[-1]}
+        names = list(value) if isinstance(value, dict) else []
+        found = matching(key, names, is_exact=True)
+        require(found, f"data.columns names {path}, but in place of {key} there are {names!r:.300}")
+        value = value[found[0]]
+    return value
+
+
+# --- Fields ---------------------------------------------------------------------------------------
 class Layout(NamedTuple):
     """What follows from the columns' names alone, and so need not be found for each row."""
 
-    columns: dict[str, str]  # by field
+    columns: dict[str, list[str]]  # by field
+    mapped: dict[str, list[str]]  # data.columns
+    keys: dict[str, str]  # of each field's first column
     choices: list[str]  # where each choice has a column of its own
     wrong: list[str]  # where only the wrong ones have, beside the answer's
-    has_solution: bool  # in place of a bare answer
-    verls: list[str]  # the fields that verl's ground truth fills
-    is_padded: bool  # some name has spaces around it
+    tests: list[str]  # others whose names speak of tests
+    replies: list[tuple[str, str]]  # that may hold one, each after the usual name it stands for
 
 
 @lru_cache(maxsize=256)
 def layout_of(names: tuple[str, ...], mappings: tuple[str, ...]) -> Layout:
-    columns, mapped = find_columns(names, mappings), mapped_columns(mappings)
-    choices = sorted(name for name in names if CHOICE_COLUMN.fullmatch(name.strip()))
-    is_open = "choices" not in columns | mapped
+    mapped, columns = mapped_columns(mappings), dict[str, list[str]]()
+    for meaning, keys in mapped.items():
+        columns[meaning] = [name for key in keys for name in matching(key, names, is_exact=True)]
+        if len(columns[meaning]) < len(keys):
+            raise UserError(f"data.columns names the column {keys}, but there are only {[*names]}")
+    taken = {name for meaning in columns.keys() - {"reply"} for name in columns[meaning]}
+    free = [name for name in names if name not in taken]  # a reply's column may hold the gold too
+    for meaning, usual in COLUMNS.items():
+        found = (name for key in usual for name in matching(key, free))
+        if meaning not in mapped:
+            columns[meaning] = list(itertools.islice(found, None if meaning in REPEATED else 1))
+    asking = column_key("".join(columns["question"]))
+    if "input" not in mapped and asking in ("", "input", *QUESTIONS[:3]):
+        columns["input"] = []
+    if columns["nums"] and columns["answer"] == columns["target"]:
+        columns["answer"] = []
+
+    chats = [(column_key(name), name) for name in columns["prompt"]]
+    chats = [(key if key == "prompt" else CHATS[0], name) for key, name in chats]
+    offered = free + (columns["answer"] if "answer" in mapped else [])
+    replies = [(key, n) for key in (*CHATS, *REPLIES) for n in offered if column_key(n) == key]
+    replies = (
+        [("reply", name) for name in columns["reply"]] if "reply" in mapped else replies + chats
+    )
+    read = set(itertools.chain(*columns.values()))
+    tests = [name for name in free if name not in read and re.search("(?i)test|_output", name)]
+    choices = sorted(name for name in free if CHOICE_COLUMN.fullmatch(name.strip()))
     has_choices = len(choices) > 2 or (len(choices) == 2 and len(choices[0]) > 2)  # not just A, B
+    is_open = not columns["choices"] and "choices" not in mapped
     return Layout(
-        columns,
+        {meaning: found for meaning, found in columns.items() if found},
+        mapped,
+        {meaning: column_key(found[0]) for meaning, found in columns.items() if found},
         choices if is_open and has_choices else [],
-        wrong=[name for name in names if is_open and WRONG_COLUMN.fullmatch(name.strip())],
-        has_solution=column_key(columns.get("answer", "")) in SOLUTIONS,
-        verls=[name for name in ("answer", "tests") if name not in mapped],
-        is_padded=any(name != name.strip() for name in names),
+        [name for name in free if is_open and WRONG_COLUMN.fullmatch(name.strip())],
+        tests if columns["tests"] and "hidden_tests" not in mapped else [],
+        replies,
     )
 
 
-def fields_of(record: Record, layout: Layout) -> Fields:
-    cells = record.columns
-    fields: Fields = {"semicolons": record.semicolons, "is_solution": layout.has_solution}
-    for name, column in layout.columns.items():
-        fields[name] = cells[column]
-    # Columns named a, b and c may as well hold a problem's numbers.
-    if layout.choices and (layout.choices[0] != "a" or str(fields.get("answer")).isalpha()):
-        fields["choices"] = [cells[name] for name in layout.choices]
-        while fields["choices"] and fields["choices"][-1] in (None, ""):
-            fields["choices"].pop()
-    elif layout.wrong and not parsing.is_blank(fields.get("answer")):
-        right = parsing.text_of(fields["answer"])
-        texts = {right, *(parsing.text_of(cells[name]) for name in layout.wrong)} - {""}
-        fields["choices"] = sorted(
-            texts, key=lambda text: derive_seed(fields.get("question"), text)
+def fields_of(cells: dict[str, Any], layout: Layout, delimiter: str) -> Fields:
+    """The same under any task, grader and objective. `prompt` is a text, or all its messages."""
+    fields: Fields = {"delimiter": delimiter, "is_solution": layout.keys.get("answer") in SOLUTIONS}
+    for name, columns in layout.columns.items():
+        is_list = name in REPEATED or len(columns) > 1
+        fields[name] = [cells[column] for column in columns] if is_list else cells[columns[0]]
+    if "images" in fields and is_media(fields["images"]):
+        column = layout.columns["images"][0]
+        raise Unusable(
+            f"it has images or the like in the column {column}, and models get text only"
         )
-        fields["answer"], fields["label"] = None, parsing.LETTERS[fields["choices"].index(right)]
-    verl = fields.get("reward_model")
-    if not isinstance(verl, dict):
-        verl = parsing.listed(verl)
-    if isinstance(verl, dict):
+    if more := [cells[name] for name in layout.tests if programs.may_be_tests(cells[name])]:
+        fields["hidden_tests"] = fields.get("hidden_tests", []) + more
+    if layout.choices or layout.wrong:
+        gather_choices(fields, cells, layout)
+    if "prompt" in fields and "question" in fields:
+        choose_between(fields, layout)
+    if conversation.turns_of(fields.get("question")) and not fields.get("prompt"):
+        fields["prompt"] = fields.pop("question")
+    read_prompt(fields)
+    if isinstance(verl := listed(fields.get("reward_model")), dict):
         truth, fields["is_solution"] = verl.get("ground_truth"), False
-        for name in layout.verls:
-            fields[name] = truth
+        fields |= {name: truth for name in ("answer", "tests") if name not in layout.mapped}
         if isinstance(truth, dict) and "numbers" in truth:
             fields["nums"], fields["target"] = truth["numbers"], truth.get("target")
-        elif isinstance(extra := parsing.listed(cells.get("extra_info")), dict):
+        elif isinstance(extra := listed(cells.get("extra_info")), dict):
             for name in extra.keys() & {"question", "reference"}:
                 fields[name] = fields.get(name) or extra[name]
     return fields
 
 
-def parse_row(record: Record, config: Config) -> Row:
-    layout = layout_of(tuple(record.columns), tuple(config.data.columns))
-    fields = fields_of(record, layout)
-    if "images" in fields and parsing.is_media(fields["images"]):
-        column = layout.columns["images"]
-        raise Unusable(
-            f"it has images or the like in the column {column}, and models get text only"
-        )
-    if config.algo.uses_rewards:
-        row = graded_row(fields, config)
+def gather_choices(fields: Fields, cells: dict[str, Any], layout: Layout) -> None:
+    # Columns named a, b and c may as well hold a problem's numbers.
+    if layout.choices and (layout.choices[0] != "a" or str(fields.get("answer")).isalpha()):
+        fields["choices"] = [cells[name] for name in layout.choices]
+        while fields["choices"] and fields["choices"][-1] in (None, ""):
+            fields["choices"].pop()
+    elif layout.wrong and not is_blank(fields.get("answer")):
+        right, question = text_of(fields["answer"]), fields.get("question")
+        texts = {right, *(text_of(cells[name]) for name in layout.wrong)} - {""}
+        fields["choices"] = sorted(texts, key=lambda text: derive_seed(question, text))
+        fields["answer"], fields["label"] = None, LETTERS[fields["choices"].index(right)]
+
+
+def choose_between(fields: Fields, layout: Layout) -> None:
+    """Of a prompt and a question, one is posed. It must hold the other, unless that is code."""
+    prompt, question = fields["prompt"], fields["question"]
+    is_chosen = "question" in layout.mapped and "prompt" not in layout.mapped
+    is_named = "question" in layout.mapped or layout.keys["question"] in QUESTIONS[:3]
+    has_words = isinstance(question, str) and len(WORD.findall(question[:200])) > 2
+    is_code = "tests" in fields and isinstance(prompt, str) and programs.is_starter(prompt)
+    if is_code and has_words and (is_named or not programs.is_stub(prompt)):
+        fields["preamble"] = fields.pop("prompt")  # it runs before the program
+        if programs.is_stub(prompt) and is_blank(fields.get("starter_code")):
+            fields["starter_code"] = prompt
+    elif is_chosen or is_blank(prompt):
+        del fields["prompt"]
     else:
-        row = row_to_teach(record, fields, config)
-
-    cells = record.columns
-    others = {name.strip(): cells[name] for name in cells} if layout.is_padded else cells.copy()
-    has_functions = config.reward.function or config.reward.terms or config.rollout.env
-    if has_functions:  # which may want a column as it was
-        for name in others.keys() & {"answer", "prompt", *row}:
-            if others[name] not in (None, row.get(name)):
-                others[f"raw_{name}"] = others[name]
-    others.pop("answer", None)
-    others.pop("prompt", None)
-    others.pop(OWN_REPLY, None)
-    others.pop(TAUGHT, None)
-    others.update(row)
-    if config.rollout.env and row["task"] == "custom":
-        filled = (name for name in cells if cells[name] not in (None, ""))
-        named = [(column_key(name), str(cells[name]).split()) for name in filled]
-        others[WHOLE_ROW] = f"{derive_seed(sorted(named)):016x}"
-    return others
+        if has_words and (is_named or layout.keys["question"] in QUESTIONS):
+            fields["must_hold"] = question
+        if not is_named:
+            del fields["question"]
 
 
-def graded_row(fields: Fields, config: Config) -> Row:
-    task, has_own_grader = choose_task(fields, config), not config.grades_by_task
-    try:
-        row = task_named(task).parse(fields, config)
-    except Unusable:
-        is_guess = "prompt" in fields and not config.data.task
-        if not (has_own_grader and (is_guess or "reward_model" in fields)):
-            raise
-        task, row = "custom", parse_question(fields, config)  # it reads its own shapes
-    row["task"] = task
-    if prompt := parsing.supplied_prompt(row.pop("prompt", fields.get("prompt"))):
-        if isinstance(prompt, list) and "answer" in row:
-            prompt = parsing.without_answer(prompt, row["answer"])
-        row["prompt"] = prompt
-        if has_own_grader and task != "custom":
-            row["keeps_prompt"] = True
-    if "question" in row:
-        row["question"] = row["question"] or parsing.question_in(prompt)
-        pose(row)
-    return row
-
-
-def row_to_teach(record: Record, fields: Fields, config: Config) -> Row:
-    """As RL has it, wherever RL can use it, so that both hold out and evaluate the same rows."""
-    reply, mappings = reply_in(record, fields, config), tuple(config.data.columns)
-    column = find_columns(tuple(record.columns), mappings).get("prompt", "")
-    asked = fields.get("prompt")
-    if reply and reply.before and "question" not in mapped_columns(mappings):
-        asked = reply.before
-    elif column_key(column) in parsing.CHATS and parsing.ends_in_reply(asked):
-        asked = parsing.turns_of(asked)[:-1] or None  # another reply, not this one's first words
-    try:
-        row = graded_row(fields, config)
-    except Unusable:
-        row = ungraded_row(fields, asked)
-    if not (reply and config.algo.is_supervised):
-        return row
-    if row["task"] != UNGRADED:
-        task, text = task_named(row["task"]), answers.after_thinking(reply.text)
-        is_marked = (answers.last_code if task.runs_programs else answers.final_answer)(text)
-        # RL's prompt may be another column's, or may end in the first words of a reply.
-        is_elsewhere = asked is reply.before and reply.column != column
-        is_begun = asked is not fields.get("prompt") and parsing.ends_in_reply(row.get("prompt"))
-        if is_elsewhere or is_begun or not (is_marked or row["task"] == "custom"):
-            with suppress(Unusable):  # a puzzle has no words but ours
-                row[TAUGHT] = ungraded_row(fields, asked) | {OWN_REPLY: reply.text}
-    return row | {OWN_REPLY: reply.text}
-
-
-def reply_in(record: Record, fields: Fields, config: Config) -> parsing.OwnReply | None:
-    has_gold = bool(fields.keys() & {"answer", "nums", "tests"})
-    mapped = mapped_columns(tuple(config.data.columns))
-    with suppress(Unusable):
-        found = parsing.own_reply(record.columns, mapped, has_gold)
-        if found and found.text not in (fields.get("question"), fields.get("prompt")):
-            return found
-    return None
-
-
-def unused_reply(record: Record, config: Config) -> str | None:
-    """The column of a reply that this run does not train on."""
-    layout = layout_of(tuple(record.columns), tuple(config.data.columns))
-    reply = reply_in(record, fields_of(record, layout), config)
-    return reply.column if reply and not config.algo.is_supervised else None
-
-
-def unused_columns(record: Record, row: Row, config: Config) -> list[str]:
-    cells, mapped = record.columns, mapped_columns(tuple(config.data.columns))
-    layout = layout_of(tuple(cells), tuple(config.data.columns))
-    columns = layout.columns
-    read = {*SHARED_COLUMNS, *task_named(row["task"]).columns}
-    if row["task"] == "custom" and "body" not in mapped:
-        read -= {"body"}
-    if "prompt" in row and str(row.get("question"))[:40] not in parsing.question_in(row["prompt"]):
-        read -= {"question"}
-    if row["task"] == UNGRADED:
-        read |= {"choices"}
-    if "choices" not in fields_of(record, layout):
-        read -= {"choices", "label"}
-    used = [columns[name] for name in read if name in columns]
-    used += layout.choices + layout.wrong if "choices" in read else []
-    if OWN_REPLY in row and (reply := reply_in(record, fields_of(record, layout), config)):
-        used.append(reply.column)
-    unused = [name for name in cells if name not in used]
-    pair = [column_key(columns.get(name, "")) for name in ("question", "answer")]
-    if pair == ["input", "output"] and "question" not in mapped:  # perhaps of a program
-        longer = [name for name in unused if len(str(cells[name])) > len(row["question"])]
-        require(
-            not longer,
-            f"the question may be in {longer} as well as in input: say where, as in "
-            "data.columns=[question=A,input=B]",
-        )
-    return unused
-
-
-def choose_task(fields: Fields, config: Config) -> str:
-    """What the row says of itself, else data.task, else what its columns suggest."""
-    if isinstance(fields.get("task"), str) and fields["task"] in TASKS:
-        return fields["task"]
-    if "reward_model" in fields:
-        for label in (fields.get("data_source"), fields.get("ability")):
-            if task := task_of_source(str(label)):
-                return task
-    if config.data.task:
-        return config.data.task
-    is_puzzle = fields.get("nums") is not None and "target" in fields
-    if not config.grades_by_task and (fields.get("question") or not is_puzzle):
-        return "custom"
-    if is_puzzle:
-        return "countdown"
-    if "reward_model" in fields:
-        raise UserError(
-            f"no grader is known for the data_source {fields.get('data_source')!r}: set data.task "
-            "or reward.function"
-        )
-    return "code" if fields.get("tests") else "math"
-
-
-@lru_cache(maxsize=256)
-def task_of_source(label: str) -> str | None:
-    patterns = {name: task.sources for name, task in TASKS.items() if task.sources}
-    return next((name for name in patterns if re.search(patterns[name], label, re.I)), None)
-
-
-def usable_rows(
-    source: str, split: str, config: Config, notify: Notify, passed: list[Record] | None = None
-) -> Iterator[tuple[str, Row]]:
-    """Each row, with its place. The others are counted. `passed` are the source's, if in memory."""
-    usable = skipped = several = ungraded = 0
-    example, has_bare_questions, replies = "", False, None
-    unused: dict[object, list[str]] = {}  # for each task and set of columns, by its first row
-    known = known_columns(config.data.columns)
-    records = readers.read(source, split, known, notify) if passed is None else iter(passed)
-    records, config = with_choice_reading(source, records, config, notify)
-    for record in records:
-        try:
-            row = parse_row(record, config)
-        except Unusable as error:
-            skipped += 1
-            example = example or f"{record.place}: {error}"
-            columns = list(record.columns)
-            require(
-                skipped <= MOST_SKIPPED + 100 * usable,
-                f"{source}: only {usable:,} of the first {skipped + usable:,} rows are usable: "
-                f"see {example}",
+def read_prompt(fields: Fields) -> None:
+    if turns := conversation.turns_of(fields.get("prompt")):
+        if isinstance(turns[-1], dict) and turns[1:] and "ground_truth" in turns[-1]:
+            *turns, last = turns  # Open-Reasoner-Zero's end in the gold
+            truth = last["ground_truth"]
+            fields.setdefault("answer", truth.get("value") if isinstance(truth, dict) else truth)
+        fields["prompt"] = conversation.messages_of(turns)
+    elif "prompt" in fields:
+        fields["prompt"] = str(fields["prompt"]) if text_of(fields["prompt"]) else None
+    if question := fields.pop("must_hold", None):
+        prompt = fields["prompt"]
+        if not holds(
+            prompt if isinstance(prompt, str) else conversation.words_of(prompt), question
+        ):
+            raise Lost(
+                f"its prompt does not hold its question: {question!r:.60}: choose one, with "
+                "data.columns=[prompt=null] or [question=null], or join them as [body=A,question=B]"
             )
-        except UserError as error:
-            raise UserError(f"{source}: {record.place}: {error}") from None
-        else:
-            usable += 1
-            if row["task"] == "custom":
-                has_bare_questions |= "prompt" not in row
-            elif type(row.get("answer")) is list:
-                several += 1
-            ungraded += row["task"] == UNGRADED
-            if split == "train" and not replies and usable <= ROWS_TO_CHECK:
-                replies = unused_reply(record, config)
-            layout = row["task"], *record.columns
-            if layout not in unused:
-                with blamed(source):
-                    unused[layout] = unused_columns(record, row, config)
-            yield record.place, row
-    require(usable or skipped, f"{source} has no rows")
-    if not usable:
-        raise UserError(
-            f"{source} has no usable row. {example[0].upper()}{example[1:]}. Its columns are "
-            f"{columns!r:.300}; name others with data.columns=[question=A,answer=B] or "
-            "[tests=C], drop one as in [images=null], or give your own grader as reward.function"
-        )
-    if skipped:
-        notify(f"{source}: skipped {skipped:,} unusable row(s), such as {example}")
-    if names := ", ".join(dict.fromkeys(itertools.chain(*unused.values()))):
-        but = " but by your grader" if config.reward.functions else ""
-        but = " but by the environment" if config.rollout.env else but
-        notify(f"{source}: columns left unused{but}: {names}. See data.columns")
-    if replies:
-        notify(f"{source}: this run does not train on the replies in {replies}. algo/sft does")
-    if ungraded:
-        notify(
-            f"{source}: {ungraded:,} row(s) mark no answer: they are put as they stand, ungraded"
-        )
-    if several:
-        notify(f"{source}: {several:,} row(s) have a list of answers, any one of which is paid")
-    is_worded = config.data.task or "{question}" in str(config.data.prompt)
-    if has_bare_questions and not is_worded and not config.rollout.env:
-        notify(
-            f"{source}: with reward.function and no data.task, questions are put as they stand, "
-            "without the instruction to box the answer. For that, set data.task=math"
-        )
 
 
-@contextmanager
-def blamed(place: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{place}: {error}") from None
-
-
-def with_choice_reading(
-    source: str, records: Iterator[Record], config: Config, notify: Notify
-) -> tuple[Iterator[Record], Config]:
-    """Whether an answer of 2 means B, C or the choice "2" is for the whole file to say."""
-
-    def fields_in(record: Record) -> Fields:
-        return fields_of(record, layout_of(tuple(record.columns), tuple(config.data.columns)))
-
-    first = list(itertools.islice(records, 1))
-    records, posed = itertools.chain(first, records), list[Any]()
-    is_open = config.data.choice_answers == "auto" and (config.data.task or config.grades_by_task)
-    with blamed(source):
-        if not (first and is_open and "choices" in fields_in(first[0])):
-            return records, config
-    everything = list(records)
-    with blamed(source):
-        for record in everything:
-            with suppress(Unusable):
-                pair = multiple_choice(fields_in(record))
-                posed += [pair] if pair and parsing.readings(*pair) else []
-        reading: Any = parsing.choice_reading(posed)
-    if reading != "text" and any(reading in parsing.readings(*pair) for pair in posed):
-        notify(
-            f"{source}: an answer of {reading[-1]} is taken for the first choice. If that is "
-            "wrong, set data.choice_answers"
-        )
-    return iter(everything), replace(config, data=replace(config.data, choice_answers=reading))
+def reply_in(cells: dict[str, Any], layout: Layout, fields: Fields) -> OwnReply | None:
+    """With the thought that a column of its own holds."""
+    thought = fields.get("thought")
+    thought = text_of(thought) if isinstance(thought, str) else ""
+    has_gold = bool(fields.keys() & {"answer", "nums", "tests"})
+    offered = [(key, column, cells[column]) for key, column in layout.replies]
+    reply = conversation.own_reply(offered, has_gold, has_thought=bool(thought))
+    if reply is None or reply.turns[-1]["content"] in (
+        fields.get("question"),
+        fields.get("prompt"),
+    ):
+        return None
+    last = conversation.with_thought_apart(reply.turns[-1])
+    if thought and conversation.THOUGHT not in last and thought not in last["content"]:
+        reply.turns[-1] = last | {conversation.THOUGHT: thought}
+    return reply

@@ -16,7 +16,7 @@ import zlib
 from functools import lru_cache
 from typing import Any
 
-from reading.rows import Row, Unusable, from_json, listed, problem_parts, text_of
+from reading.rows import Lost, Row, Unusable, from_json, is_blank, listed, problem_parts, text_of
 from support import answers
 
 PYTEST = {"approx", "raises", "fail", "main", "mark.parametrize"}  # what the sandbox has of it
@@ -27,44 +27,90 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 def code_fields(fields: dict[str, Any], runs_here: bool) -> Row:
     """`runs_here`: the tests are for our own sandbox, and not for a user's grader."""
-    row, tests = problem_parts(fields), from_json(fields.get("tests"))
-    parts = row["after"]
-    prompt = fields.get("prompt")
-    if isinstance(prompt, str) and is_starter(prompt):
-        row["starter"], row["prompt"] = prompt, None  # as in HumanEval, the code's beginning
-        complete = f"Complete this function:\n\n```python\n{prompt.strip()}\n```"
-        row["question"] = row["question"] or complete
+    row, prompt = problem_parts(fields), fields.get("prompt")
+    if "preamble" in fields:
+        row["starter"] = fields["preamble"]
+    elif isinstance(prompt, str) and is_starter(prompt):  # as in HumanEval, the code's beginning
+        if not (is_stub(prompt) or "#" in prompt or '"""' in prompt):
+            raise Lost("its prompt is code that poses no problem: name the question's column")
+        row["starter"], row["prompt"] = prompt, None
+        row["question"] = f"Complete this function:\n\n```python\n{prompt.strip()}\n```"
     posed = row["question"] if "starter" in row or not prompt else str(prompt)
-    for name in ("input", "output"):
-        if text := text_of(fields.get(f"{name}_format")):
-            parts.append(f"{name.capitalize()}:\n{text}")
-    outline = text_of(fields.get("starter_code"))
-    if not all(line in posed for line in re.findall(r"\bdef .*", outline) or [outline]):
-        parts.append(f"Start from this code:\n\n```python\n{outline}\n```")
-    posed += outline
+    posed += text_of(fields.get("starter_code"))
 
-    lines = listed(tests)
-    if isinstance(tests, dict) and tests.get("functional"):
-        tests = tests["functional"]
-    elif isinstance(lines, list) and all(isinstance(x, str) for x in lines):
+    lines = listed(fields.get("tests"))
+    if isinstance(lines, list) and all(isinstance(x, str) for x in lines):
         # Show one test, since MBPP has no other signature. If it is the only one, hide its result.
         shown = lines[0] if lines[1:] else re.sub(r"(?s)==.*", "== ...", "".join(lines))
         if "\n" not in shown.strip() and "assert" in shown:
-            parts.append(f"For example: {shown}")
+            row["hints"].append(f"For example: {shown}")
             posed += shown
-        tests = "\n".join(lines)
-    if isinstance(tests, dict | list):
-        row["tests"] = with_hidden_tests(tests, fields)
-        needed = {row["tests"].get("fn_name")}
+    row["tests"] = all_tests(fields, runs_here)
+    if isinstance(row["tests"], dict):
+        needed = {row["tests"].get("fn_name", "")}
     else:
-        row["tests"] = script(tests, fields, runs_here)
         problem = missing_import(row.get("starter", ""), "starter code") if runs_here else None
         if problem:
             raise Unusable(problem)
         needed = called_names(row["tests"]) - defined_names(row.get("starter", ""))
     if unnamed := sorted(name for name in needed if name and not re.search(rf"\b{name}\b", posed)):
-        parts.append(f"The tests call {', '.join(f'`{name}`' for name in unnamed)}.")
+        row["hints"].append(f"The tests call {', '.join(f'`{name}`' for name in unnamed)}.")
     return row | {"reference": fields["reference"]} if fields.get("reference") else row
+
+
+def all_tests(fields: dict[str, Any], runs_here: bool) -> str | dict[str, Any]:
+    """Those of every column together: a program could copy the public ones from the question."""
+    cells = map(unpacked, [fields.get("tests"), *fields.get("hidden_tests", [])])
+    given = [cell for cell in cells if not is_empty(cell)] or [unpacked(fields.get("tests"))]
+    found: list[Any] = []
+    for tests in given:
+        if isinstance(tests, dict | list):
+            name = found[0].get("fn_name") if found and isinstance(found[0], dict) else None
+            found.append(input_output_tests(tests, name or function_name(fields)))
+        else:
+            found.append(script(tests, fields, runs_here))
+    if len({tests.get("fn_name") if isinstance(tests, dict) else "" for tests in found}) > 1:
+        raise Lost(
+            "its hidden tests have another shape than its public ones: name or drop them, as in "
+            "data.columns=[hidden_tests=null]"
+        )
+    if isinstance(found[0], dict):
+        merged = {k: [x for tests in found for x in tests[k]] for k in ("inputs", "outputs")}
+        if not ("fn_name" in found[0] or "".join(merged["outputs"]).strip()):
+            raise Unusable("its tests expect no output, so an empty program would pass")
+        return found[0] | merged
+    scripts = list(dict.fromkeys(found))
+    names = [name for text in scripts for name in uncalled_tests(text)]
+    if len(set(names)) < len(names):
+        raise Lost("a hidden test of its has the name of a public one, which would then not run")
+    return "\n".join(scripts)
+
+
+def unpacked(cell: Any) -> Any:
+    """A cell's tests, as Python text or as cases."""
+    tests = listed(cell)
+    if isinstance(tests, str) and re.fullmatch(r"eJ[A-Za-z0-9+/]+=*", tests.strip()):
+        try:  # LiveCodeBench's: JSON in a zipped pickle, which is read here but not run
+            operations = pickletools.genops(zlib.decompress(base64.b64decode(tests)))
+            return json.loads(next(text for _, text, _ in operations if isinstance(text, str)))
+        except (ValueError, zlib.error, StopIteration):
+            raise Lost("its hidden tests cannot be read") from None
+    if isinstance(tests, dict) and tests.get("functional"):
+        return tests["functional"]
+    is_lines = isinstance(tests, list) and all(isinstance(x, str) for x in tests)
+    return "\n".join(tests) if is_lines else tests
+
+
+def is_empty(tests: Any) -> bool:
+    return is_blank(tests) or (isinstance(tests, dict) and all(map(is_blank, tests.values())))
+
+
+def may_be_tests(cell: Any) -> bool:
+    """Of a column whose name speaks of tests, but which may as well count or describe them."""
+    tests = listed(cell)
+    text = str(tests)
+    is_cases = isinstance(tests, dict | list) and "'input" in text and "'output" in text
+    return is_cases or bool(re.search(r"(\A|\n|\\n|['\";])\s*(\w+\.)?assert", text))
 
 
 def reference(row: Row) -> str | None:
@@ -98,30 +144,21 @@ def is_starter(prompt: str) -> bool:
     return bool(has_code) and (is_python(prompt) or is_python(prompt.rstrip() + " pass"))
 
 
+def is_stub(starter: str) -> bool:
+    """Whether it ends in a function that has yet to be written, and so poses a problem."""
+    if not is_python(starter):
+        return True
+    last: ast.stmt = parsed(starter).body[-1]
+    while isinstance(last, ast.ClassDef):
+        last = last.body[-1]
+    body = last.body if isinstance(last, DEFINITIONS) else []
+    return bool(body) and isinstance(body[-1], ast.Pass | ast.Raise | ast.Expr)
+
+
 # --- Inputs and outputs ---------------------------------------------------------------------------
 def function_name(fields: dict[str, Any]) -> str | None:
     metadata = from_json(fields.get("metadata"))  # LiveCodeBench's
     return metadata.get("func_name") if isinstance(metadata, dict) else None
-
-
-def with_hidden_tests(public: Any, fields: dict[str, Any]) -> dict[str, Any]:
-    """Public and hidden tests together: a program could copy the public ones from the question."""
-    hidden = from_json(fields.get("hidden_tests"))
-    if isinstance(hidden, str) and hidden.strip():
-        try:  # LiveCodeBench's: JSON in a pickle, which is read here but not run
-            operations = pickletools.genops(zlib.decompress(base64.b64decode(hidden)))
-            hidden = json.loads(next(text for _, text, _ in operations if isinstance(text, str)))
-        except (ValueError, zlib.error, StopIteration):
-            raise Unusable("its hidden tests cannot be read") from None
-    if isinstance(public, list) and isinstance(hidden, list):
-        public = public + hidden
-    elif isinstance(public, dict) and isinstance(hidden, dict):
-        public = public | {
-            k: [*public[k], *hidden[k]] for k in public if type(hidden.get(k)) is list
-        }
-    elif hidden:
-        raise Unusable("its hidden tests have another shape than its public ones")
-    return input_output_tests(public, function_name(fields))
 
 
 def input_output_tests(tests: Any, name: str | None) -> dict[str, Any]:
@@ -130,9 +167,9 @@ def input_output_tests(tests: Any, name: str | None) -> dict[str, Any]:
     inputs, outputs = (tests.get(f"{key}s", tests.get(key)) for key in ("input", "output"))
     if not (isinstance(inputs, list) and isinstance(outputs, list)):
         raise Unusable("its tests have no lists named inputs and outputs")
-    if name := tests.get("fn_name"):
+    if name := tests.get("fn_name") or name:
         if not str(name).isidentifier():
-            raise Unusable(f"its tests' fn_name, {name!r:.60}, is no name of a function")
+            raise Unusable(f"its tests' fn_name is no name of a function: {name!r:.60}")
         if all(isinstance(text, str) for text in inputs + outputs):
             try:  # LiveCodeBench: a line of JSON for each argument
                 inputs = [list(map(json.loads, text.strip().split("\n"))) for text in inputs]
@@ -145,8 +182,6 @@ def input_output_tests(tests: Any, name: str | None) -> dict[str, Any]:
     inputs, outputs = (list(map(joined_lines, texts)) for texts in (inputs, outputs))
     if len(inputs) != len(outputs) or not all(isinstance(text, str) for text in inputs + outputs):
         raise Unusable("its tests do not pair each input text with an output text")
-    if not "".join(outputs).strip():
-        raise Unusable("its tests expect no output, so an empty program would pass")
     return {"inputs": inputs, "outputs": outputs}
 
 

@@ -48,7 +48,7 @@ Notify = Callable[[str], None]
 class Record(NamedTuple):
     place: str  # such as "line 7"
     columns: dict[str, Any]
-    semicolons: bool = False  # from such a CSV file, where 1,5 may well mean 1.5
+    delimiter: str = ""  # of a CSV file, whose cells are all text
 
 
 def column_key(name: str) -> str:
@@ -357,8 +357,10 @@ def read_csv(
     try:
         header = [name.strip() for name in next(reader)]
         keys = [column_key(name) for name in header]
-        for index, key in enumerate(keys):
-            require(not key or key not in keys[:index], f"line {line}: two columns are named {key}")
+        for index, name in enumerate(header):
+            require(
+                not name or name not in header[:index], f"line {line}: two columns are named {name}"
+            )
         width = max(index for index, key in enumerate(keys) if key) + 1
         line = skipped + reader.line_num + 1
         for cells in reader:
@@ -373,7 +375,7 @@ def read_csv(
                 )
                 columns = {name: cell for name, cell in zip(header, cells, strict=False) if name}
                 require(sum(map(len, cells)) <= MAX_ROW_SIZE, f"line {line}: {TOO_LARGE}")
-                yield Record(f"line {line}", columns, semicolons=delimiter == ";")
+                yield Record(f"line {line}", columns, delimiter)
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         cause = TOO_LARGE if "limit" in str(error) else f"a quote is unclosed or stray ({error})"
@@ -381,20 +383,33 @@ def read_csv(
 
 
 def find_header(lines: list[str], known: Collection[str], delimiters: str) -> tuple[int, str]:
-    """The first line and delimiter that give the most known names. Any title lies above."""
+    """The header's line and delimiter. A title may lie above it, but never a row of the table."""
 
-    def score(candidate: tuple[int, str]) -> tuple[int, int]:
-        number, delimiter = candidate
+    def score(number: int, delimiter: str) -> tuple[int, int]:
+        """The known names in a line, and its filled cells."""
         cells = csv.reader([lines[number][:10_000]], delimiter=delimiter, skipinitialspace=True)
-        keys = {column_key(cell) for cell in next(cells, [])}
-        return len(keys.intersection(known)), len(keys - {""})
+        keys = [column_key(cell) for cell in next(cells, []) if cell.strip()]
+        return len(set(keys).intersection(known)), len(keys)
 
     numbers = range(min(len(lines), MAX_TITLE_LINES + 1))
-    best = max(itertools.product(numbers, delimiters), key=score)
+    best, delimiter = max(itertools.product(numbers, delimiters), key=lambda pair: score(*pair))
+    names, width = score(best, delimiter)
     first = next(line for line in lines if line.strip())
     require(
-        score(best)[0],
+        names,
         f"found no header with known columns, such as question and answer; the file begins "
         f"{first[:80]!r}. Add a header, or name yours with data.columns=[question=A,answer=B]",
     )
-    return best
+    # A row may hold more such names than its header, as "input,output,text" for three choices.
+    for number in range(best):
+        own_names, own_width = score(number, delimiter)
+        if own_names and own_width >= max(width - 1, 2):  # an index column has no name
+            is_apart = any(not line.strip(f"{delimiter} \t") for line in lines[number:best])
+            if own_names > 1 and not is_apart:
+                return number, delimiter
+            require(
+                is_apart or own_width < width,
+                f"line {number + 1} and line {best + 1} may each be the header: delete any title, "
+                "or name your columns, as in data.columns=[question=A,answer=B]",
+            )
+    return best, delimiter

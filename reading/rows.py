@@ -1,4 +1,4 @@
-"""From a record's cells to fields: prompts, whole numbers, gold answers and choices.
+"""From a record's cells to values: texts, whole numbers, gold answers and choices.
 
 A row is a dict with all the record's columns, and over them `task` and that task's fields, which
 data.py names. `prompt`, where a file supplies one, is text or a list of messages. Imports no torch.
@@ -13,30 +13,29 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from config import Config, require
-from reading.readers import column_key
+from config import Config, UserError, require
 from support import answers
 
 Row = dict[str, Any]
-Messages = list[dict[str, str]]
 
-MAX_OPENING = 200  # characters of a reply that a prompt begins; a longer one is a solution
 WHOLE_NUMBER = re.compile(r"-?[0-9]{1,100}(\.0*)?")
 MAX_WORDS = 12  # of a gold answer
 CLOSING = re.compile(r"(?i).*\banswer(?: is:?|:)[* ]+(.+?)\.?$")
 SPREADSHEET_DATE = re.compile(r"(?i)\d\d?-(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(-\d+)?")
-ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
-ROLES |= {role: role for role in ("system", "user", "assistant")}
 ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?""")
-CHATS = ("messages", "conversations")
-REPLY_COLUMNS = ("reply", "completion", "response", "output", "solution", "answer")
-THOUGHTS = ("reasoning_content", "reasoning", "thinking")
-MAX_BARE_WORDS = 3  # of a solution that is only the answer
+UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff"  # scripts that put no space between words
+WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+")
+# How accountants write a negative number. In mathematics, (12) may as well be a permutation.
+BOOKED = re.compile(r"\([$€£]? ?[\d.,]+ ?[€%]?\)|[$€£]?[\d.,]+ ?[-−]")
 LETTERS = string.ascii_uppercase
 
 
 class Unusable(Exception):
-    """This row cannot be graded, though the file as a whole may be fine."""
+    """This row cannot be used, though the file may be fine. Its cause, and after a colon more."""
+
+
+class Lost(Unusable, UserError):
+    """A part of this row would not reach the model or its grader, or can be read in two ways."""
 
 
 class Choices(NamedTuple):
@@ -56,7 +55,7 @@ def from_json(value: Any) -> Any:
 
 def text_of(value: Any) -> str:
     if isinstance(value, (dict, list, bytes)):
-        raise Unusable(f"text was expected in place of {value!r:.60}")
+        raise Unusable(f"it has something else where text was expected: {value!r:.60}")
     text = "" if value is None or value != value else str(value).strip()  # NaN is unlike itself
     return checked(text)
 
@@ -70,7 +69,7 @@ def checked(text: str) -> str:
 def listed(value: Any) -> Any:
     """As `from_json`, and also a list of texts as Python prints it, which is what pandas saves."""
     value = from_json(value)
-    if isinstance(value, str) and re.match(r"\s*(\[\{?|\{)['\"]", value):
+    if isinstance(value, str) and re.match(r"\s*(\[[\[({]?|\{)['\"]", value):
         # NumPy prints no commas, and Python would join such texts into one.
         text = ITEM_END.sub(lambda found: found[1] + "," if found[2] else found[1], value)
         faults = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
@@ -91,88 +90,42 @@ def is_media(value: Any) -> bool:
     return not is_blank(value) and not is_name
 
 
-def supplied_prompt(value: Any) -> str | Messages | None:
-    """A prompt cell as text or messages, without a final solution. One user turn becomes text."""
-    if turns := turns_of(value):
-        text = turns[0].get("content")
-        if len(turns) == 1 and turns[0].get("role") == "user" and isinstance(text, str):
-            return checked(text) if text.strip() else None  # the usual case, and so made quick
-        messages = list(map(message_of, turns[:-1] if ends_in_truth(turns) else turns))
-        if len(messages) > 1 and is_solution(messages[-1]):
-            messages.pop()
-        if len(messages) > 1 or messages[0]["role"] != "user":
-            return messages
-        return messages[0]["content"] if messages[0]["content"].strip() else None
-    return str(value) if text_of(value) else None
-
-
-def turns_of(value: Any) -> list[Any]:
-    turns = value if isinstance(value, list) else listed(value)
-    return turns if isinstance(turns, list) and turns and isinstance(turns[0], dict) else []
-
-
-def ends_in_truth(turns: list[Any]) -> bool:
-    """Open-Reasoner-Zero's conversations end in a turn with a `ground_truth` and no text."""
-    return len(turns) > 1 and isinstance(turns[-1], dict) and "ground_truth" in turns[-1]
+def holds(text: str, part: str) -> bool:
+    """Whether the text has the part, or at least half of its words."""
+    if part in text:
+        return True
+    known, words = set(WORD.findall(text.casefold())), WORD.findall(part.casefold())
+    return 2 * sum(word in known for word in words) >= len(words)
 
 
 def problem_parts(fields: dict[str, Any]) -> Row:
-    question, body, given = (text_of(fields.get(name)) for name in ("question", "body", "input"))
-    return {"question": question, "before": body, "after": [given]}
+    """The question, and the row's texts `before` and `after` it. A task may add `hints`."""
+    question, after = text_of(fields.get("question")), [passages(fields.get("input", []))]
+    for name in ("input", "output"):
+        if text := text_of(fields.get(f"{name}_format")):
+            after.append(f"{name.capitalize()}:\n{text}")
+    outline, posed = text_of(fields.get("starter_code")), str(fields.get("prompt") or question)
+    if not all(line in posed for line in re.findall(r"\bdef .*", outline) or [outline]):
+        after.append(f"Start from this code:\n\n```python\n{outline}\n```")
+    return {
+        "question": question,
+        "before": passages(fields.get("body", [])),
+        "after": after,
+        "hints": [],
+    }
 
 
-def split_conversation(value: Any) -> tuple[Any, Any, bool]:
-    """For rows with no answer column: (prompt, last turn's answer, whether that is a solution)."""
-    turns = turns_of(value)
-    if ends_in_truth(turns):
-        truth = turns[-1]["ground_truth"]
-        return turns[:-1], truth.get("value") if isinstance(truth, dict) else truth, False
-    if len(turns) > 1:
-        last = message_of(turns[-1])
-        if last["role"] == "assistant":
-            return turns[:-1], last["content"], True
-    return value, None, False
-
-
-def message_of(value: Any) -> dict[str, str]:
-    """A turn in OpenAI's or ShareGPT's form, as a role and its text."""
-    if isinstance(value, dict):
-        role = value.get("role") or value.get("from")
-        content = value.get("content", value.get("value"))
-        if isinstance(content, list):
-            content = "\n".join(map(text_of_part, content))
-        if isinstance(role, str) and isinstance(content, str):
-            return {"role": ROLES.get(role.strip().lower(), role), "content": checked(content)}
-    raise Unusable("a message of its prompt lacks a role, or text as its content")
-
-
-def text_of_part(part: Any) -> str:
-    text = part.get("text") if isinstance(part, dict) else part
-    if not isinstance(text, str):
-        raise Unusable(f"its prompt has images or other parts that are no text: {part!r:.60}")
-    return text
-
-
-def is_solution(message: dict[str, str]) -> bool:
-    """Whether it is the assistant's whole reply, and not first words for the model to continue."""
-    text = message["content"]
-    is_worked = len(text) > MAX_OPENING or answers.final_answer(text) or answers.last_code(text)
-    return message["role"] == "assistant" and bool(is_worked)
-
-
-def without_answer(prompt: Messages, gold: Any) -> str | Messages | None:
-    """Drop a last assistant turn that is too short for a solution but gives the answer away."""
-    text = prompt[-1]["content"].rstrip()
-    if len(prompt) < 2 or prompt[-1]["role"] != "assistant" or text[-1:] in ":>,":
-        return prompt
-    is_given = re.search(rf"(?<![\w.]){re.escape(str(gold))}(?!\w|\.\d)", text)
-    return supplied_prompt(prompt[:-1]) if is_given else prompt
-
-
-def question_in(prompt: str | Messages | None) -> str:
-    if prompt is None:
-        raise Unusable("it has no question or prompt")
-    return prompt if isinstance(prompt, str) else "\n\n".join(m["content"] for m in prompt)
+def passages(cells: list[Any]) -> str:
+    """Texts follow one another. A table or other data is shown as JSON."""
+    texts = []
+    for cell in cells:
+        if isinstance(cell, list) and all(isinstance(item, str) for item in cell):
+            cell = "\n\n".join(cell)
+        is_data = isinstance(cell, list | dict)
+        texts.append(
+            text_of(json.dumps(cell, ensure_ascii=False, default=str) if is_data else cell)
+        )
+    return "\n\n".join(dict.fromkeys(filter(None, texts)))
 
 
 def whole_number(value: Any) -> int:
@@ -180,7 +133,7 @@ def whole_number(value: Any) -> int:
         return value
     text = text_of(value)
     if not WHOLE_NUMBER.fullmatch(text):
-        raise Unusable(f"{text!r:.60} is no whole number")
+        raise Unusable(f"one of its numbers is no whole number: {text!r:.60}")
     return int(text.partition(".")[0])
 
 
@@ -197,13 +150,38 @@ def countdown_fields(fields: dict[str, Any]) -> Row:
     return {"nums": nums, "target": whole_number(fields["target"])}
 
 
-def gold_answers(value: Any, task: str, semicolons: bool, config: Config) -> str | list[str]:
-    """A list of texts holds alternative answers. A list of numbers does not: it may be a vector."""
-    several = listed(value)
+def gold_answers(value: Any, task: str, delimiter: str, config: Config) -> str | list[str]:
+    """A list, if any one of them is right. `delimiter` is that of a CSV file."""
+    several, reading = listed(value), config.data.list_answers
     if not (isinstance(several, list) and {type(item) for item in several} == {str}):
-        return gold_answer(value, task, semicolons, config)
-    found = list(dict.fromkeys(gold_answer(item, task, semicolons, config) for item in several))
-    return found if found[1:] else found[0]
+        return gold_answer(value, task, delimiter, config)  # a list of numbers may be a vector
+    if reading == "whole" or (reading == "auto" and is_printed_list(value, delimiter)):
+        return gold_answer(
+            value if isinstance(value, str) else repr(value), task, delimiter, config
+        )
+    found = list(dict.fromkeys(gold_answer(item, task, delimiter, config) for item in several))
+    return any_or_all(found, config)
+
+
+def is_printed_list(value: Any, delimiter: str) -> bool:
+    """As Python prints one, in a file that could have held a real list."""
+    return isinstance(value, str) and not delimiter and isinstance(from_json(value), str)
+
+
+def any_or_all(golds: list[str], config: Config, kind: str = "answers") -> str | list[str]:
+    reading = config.data.list_answers
+    if reading in ("all", "whole") or len(golds) == 1:
+        return ", ".join(golds)
+    values = {answers.exact_value(gold) or tuple(WORD.findall(gold.casefold())) for gold in golds}
+    is_one_value = len(values) == 1 and all(
+        answers.exact_value(g) or g[:1].isalpha() for g in golds
+    )
+    if reading == "any" or is_one_value or not config.grades_by_task:
+        return golds
+    raise Lost(
+        f"it has several right {kind}, and a reply may need any one or all: {golds!r:.60}: "
+        "set data.list_answers to any, all or whole"
+    )
 
 
 def stated_answer(text: str) -> str | None:
@@ -214,13 +192,13 @@ def stated_answer(text: str) -> str | None:
     return closing[1] if closing else None
 
 
-def gold_answer(value: Any, task: str, semicolons: bool, config: Config) -> str:
+def gold_answer(value: Any, task: str, delimiter: str, config: Config) -> str:
     """The answer alone, even where the column holds a worked solution."""
     text = text_of(value[0] if isinstance(value, list) and len(value) == 1 else value)
     answer = stated_answer(text)
     answer = text if answer is None else answer
     if re.fullmatch(r"[-+]?[0-9][0-9.]*(,[0-9]+)?\s*[^\d,]{0,9}", answer):  # perhaps with a unit
-        is_ambiguous = semicolons and "," in answer and answer == text
+        is_ambiguous = delimiter == ";" and "," in answer and answer == text
         require(
             config.data.decimal_comma is not None or not is_ambiguous,
             f"in a file with semicolons, the comma in {answer} may be a decimal point: set "
@@ -234,88 +212,27 @@ def gold_answer(value: Any, task: str, semicolons: bool, config: Config) -> str:
     if is_placeholder or (answer == text and "\\boxed" in text):  # an empty or unclosed box
         raise Unusable("it has no answer")
     if SPREADSHEET_DATE.fullmatch(answer):
-        raise Unusable(
-            f"its answer, {answer}, looks like a fraction that a spreadsheet made a date"
-        )
+        raise Unusable(f"its answer looks like a fraction that a spreadsheet made a date: {answer}")
     if re.fullmatch(r"#(N/A|[A-Z]+[/0]*[!?])", answer):
-        raise Unusable(f"its answer is a spreadsheet's error, {answer}")
+        raise Unusable(f"its answer is a spreadsheet's error: {answer}")
+    if answer == text and BOOKED.fullmatch(answer) and answers.exact_value(answer.strip("()-−€%")):
+        raise Lost(
+            f"its answer may be a negative number as accountants write it: {answer}: write that "
+            "with a minus in front, and anything else in \\boxed{}"
+        )
+    unspaced = len(re.findall(f"[{UNSPACED}]", answer))  # about two characters make a word
+    words = len(answers.PROSE.findall(re.sub(f"[{UNSPACED}]", " ", answer))) + unspaced // 2
     is_text = "\n" in answer and answer == text and "\\" not in text
-    is_long = len(answer) > answers.MAX_LENGTH or len(answers.PROSE.findall(answer)) > MAX_WORDS
-    is_sentence = answer == text and re.fullmatch(r"[A-Z][a-z]+( [a-z]+)+ .*\d.*\.", answer)
+    is_long = len(answer) > answers.MAX_LENGTH or words > MAX_WORDS
+    is_sentence = answer == text and (
+        re.fullmatch(r"[A-Z][a-z]+( [a-z]+)+ .*\d.*\.", answer)
+        or (words > 2 and answer[-1] in "。！？")
+    )
     if is_text or is_long or is_sentence:
         raise Unusable(f"its answer is a text without \\boxed{{}} or ####: {answer!r:.60}")
     if task == "multiply" and answers.exact_value(answer) is None:
         raise Unusable(f"its answer is no number: {answer!r:.60}")
     return answer
-
-
-# --- A row's own reply, for supervised steps ------------------------------------------------------
-class OwnReply(NamedTuple):
-    column: str
-    text: str
-    before: list[Any]  # the turns that lead to it, if its column holds them too
-
-
-def own_reply(cells: dict[str, Any], mapped: dict[str, str], has_gold: bool) -> OwnReply | None:
-    """From the first column that has one. `mapped` is data.columns."""
-    names = {column_key(name): name for name in cells}
-    chats = [*CHATS, "prompt", mapped.get("prompt")]  # these hold a reply only as a last turn
-    taken = set(mapped.values()) - {mapped.get("prompt"), mapped.get("answer")}
-    usual = [key for key in (*CHATS, *REPLY_COLUMNS, *chats) if key and key not in taken]
-    is_chosen = "reply" in mapped
-    candidates = [mapped["reply"]] if is_chosen else usual
-    for key in candidates:
-        if key not in names:
-            continue
-        value = cells[names[key]]
-        turns = turns_of(value)
-        if turns and turns[0].keys() & {"role", "from"}:
-            text = last_reply(turns)
-            # In a prompt, a short last turn may be the opening words that a reply goes on from.
-            is_opening = key == "prompt" and has_gold and not is_solution(said(text))
-            if text.strip() and (is_chosen or not is_opening):
-                check_lesson(turns, is_whole=key in chats)
-                return OwnReply(names[key], text, turns[:-1])
-        elif isinstance(value, str | int | float) and text_of(value):
-            text, is_long = str(value), len(str(value).split()) > MAX_BARE_WORDS
-            counts = dict.fromkeys(chats, False)
-            counts["solution"] = is_long or "\n" in text.strip() or bool(stated_answer(text))
-            counts["answer"] = is_long and bool(stated_answer(text))  # as GSM8K's is worked
-            if is_chosen or counts.get(key, True):
-                return OwnReply(names[key], text, [])
-    return None
-
-
-def said(text: str) -> dict[str, str]:
-    return {"role": "assistant", "content": text}
-
-
-def last_reply(turns: list[Any]) -> str:
-    """The last turn's text if it is the assistant's, with any thought that is stored apart."""
-    if not turns or ends_in_truth(turns) or message_of(turns[-1])["role"] != "assistant":
-        return ""
-    thought = text_of(next(filter(None, map(turns[-1].get, THOUGHTS)), None))
-    text = message_of(turns[-1])["content"]
-    return f"<think>\n{thought}\n</think>\n\n{text}" if thought else text
-
-
-def ends_in_reply(value: Any) -> bool:
-    with suppress(Unusable):
-        return bool(last_reply(turns_of(value)))
-    return False
-
-
-def check_lesson(turns: list[Any], is_whole: bool) -> None:
-    """Only a conversation's last turn is taught, and only as the answer to the turn before it."""
-    roles = [message_of(turn)["role"] for turn in turns]
-    if any(turn.get("tool_calls") for turn in turns) or turns[-1].get("weight") == 0:
-        raise Unusable("it has tool calls, or a reply that is not to be learned")
-    if not is_whole and roles[0] == "assistant":  # it goes on from a prompt in another column
-        is_answer = len(roles) == 1
-    else:
-        is_answer = roles[-2:-1] == ["user"]
-    if not is_answer:
-        raise Unusable("its reply follows no user's turn, or takes several turns")
 
 
 # --- Multiple choice ------------------------------------------------------------------------------
@@ -330,6 +247,9 @@ def choices_of(value: Any) -> Choices:
         labels, value = list(value), list(value.values())
     elif isinstance(value, list) and all(isinstance(x, dict) and "text" in x for x in value):
         labels, value = [item.get("label", "") for item in value], [item["text"] for item in value]
+    elif isinstance(value, list) and all(isinstance(x, dict) for x in value):  # an object for each
+        pairs = [pair for item in value for pair in item.items() if pair[1] is not None]
+        labels, value = [label for label, _ in pairs], [text for _, text in pairs]
     else:
         labels = []
     if not isinstance(value, list) or not 2 <= len(value) <= len(LETTERS):
@@ -344,6 +264,12 @@ def choices_of(value: Any) -> Choices:
 def are_shown(choices: Choices, text: str) -> bool:
     pairs = zip(LETTERS, choices.texts, strict=False)
     return all(re.search(rf"(?i)\b{x} ?[).:]\W{{0,4}}{re.escape(own)}", text) for x, own in pairs)
+
+
+def each_answer(answer: Any, choices: Choices) -> list[Any]:
+    """Several choices may be right."""
+    several = answer if answer in choices.texts else listed(answer)
+    return several if isinstance(several, list) and several else [answer]
 
 
 def readings(answer: Any, choices: Choices) -> dict[str, int]:
@@ -383,7 +309,7 @@ def right_choice(answer: Any, choices: Choices, reading: str) -> int:
     for key in preferred:
         if key in found:
             return found[key]
-    raise Unusable(f"its answer, {answer!r:.60}, is none of its choices")
+    raise Unusable(f"its answer is none of its choices: {answer!r:.60}")
 
 
 def lettered(choices: Choices) -> str:

@@ -5,6 +5,7 @@ import textwrap
 from fractions import Fraction
 
 OPEN, CLOSE = "<answer>", "</answer>"
+OPEN_THOUGHT, CLOSE_THOUGHT = "<think>", "</think>"  # in text; a chat template may have others
 MAX_LENGTH = 1000  # of a mathematical answer
 BOX_PARTS = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]", re.DOTALL)
 BARE_BOX = re.compile(r"\\boxed (\w+)(?=\$)")  # a few of MATH's solutions leave the braces out
@@ -135,8 +136,8 @@ def final_answer(reply: str) -> str | None:
 
 def after_thinking(reply: str) -> str:
     """What a reply says once it has thought. If it never stops thinking, that is nothing."""
-    said = reply.rpartition("</think>")[2]
-    return "" if said.lstrip().startswith("<think>") else said
+    said = reply.rpartition(CLOSE_THOUGHT)[2]
+    return "" if said.lstrip().startswith(OPEN_THOUGHT) else said
 
 
 def exact_value(answer: str) -> Fraction | None:

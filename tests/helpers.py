@@ -21,12 +21,15 @@ import distributed
 import evaluate
 import train
 from config import DataConfig
+from environment import chat_for
 from episodes import Actor
+from grading.conventions import Context, Trial
 from grading.functions import load_graders
 from harness import identity, startup, tiny
 from harness.records import LOCK
 from model import Policy
 from parallel.stopping import Stops
+from reading.conversation import user, words_of
 from support import cli
 from support.console import Clock
 from support.imports import PACKAGES
@@ -248,14 +251,27 @@ def prepared(config):
     return actor, learner
 
 
-def actor_for(config, sampler, markup):
-    graders = load_graders(config.reward, None)
-    return Actor(config, None, sampler, graders, None, markup, Clock(), Stops(Clock()))
+def actor_for(config, sampler, trial=None):
+    graders, chat = load_graders(config.reward, None, trial), chat_for(config, sampler.tokenizer)
+    return Actor(config, None, sampler, graders, None, chat, Clock(), Stops(Clock()))
+
+
+def context_for(replies):
+    """As for a model without a chat template, and with a token for each word."""
+    texts, asked = [reply for reply, _ in replies], [messages_of(row) for _, row in replies]
+    ids = [list(range(len(text.split()))) for text in texts]
+    return Context(texts, asked, list(map(words_of, asked)), ids)
+
+
+def messages_of(row):
+    prompt = row.get("prompt") or row.get("question", "")
+    return prompt if isinstance(prompt, list) else [user(prompt)]
 
 
 def grade_all(replies, config):
     """As a run with these `reward` settings does."""
-    return load_graders(config, None).grade(replies, None)
+    context = context_for(replies)
+    return load_graders(config, None, Trial(replies, context)).grade(replies, context)
 
 
 def momenta(run, step=1):
