@@ -22,7 +22,7 @@ from support import answers
 Function = Callable[..., Any]
 Replies = Sequence[tuple[str, Row]]
 TURNS = "reply_turns"  # with tools, the key under which a grader's row has the reply's messages
-LENGTH = "response_length"  # and the one for its tokens, in TRL's and verl's
+LENGTH = "response_length"  # and the one for its tokens, which EasyR1's functions get
 
 
 class Context(NamedTuple):
@@ -111,16 +111,13 @@ def call_on_all(
     return awaited(together()), {}
 
 
-def as_others_give(replies: Replies, context: Context, form: str) -> Replies:
-    """For the functions of TRL and verl."""
-    special = re.compile("|".join(map(re.escape, context.special_tokens)))
-    return [
-        (
-            type(reply)(prompt * (form == "with_prompt") + special.sub("", reply)),
-            row | {LENGTH: len(ids)},
-        )
-        for (reply, row), prompt, ids in zip(replies, context.prompts, context.ids, strict=True)
-    ]
+def as_others_give(replies: Replies, context: Context, form: str, is_trl: bool) -> Replies:
+    """For the functions of TRL and verl. The trial's texts keep their type."""
+    special, given = re.compile("|".join(map(re.escape, context.special_tokens))), []
+    for (reply, row), prompt, ids in zip(replies, context.prompts, context.ids, strict=True):
+        text = (prompt if form == "with_prompt" else "") + special.sub("", reply)
+        given.append((type(reply)(text), row if is_trl else row | {LENGTH: len(ids)}))
+    return given
 
 
 def verl_arguments(reply: str, row: Row) -> dict[str, Any]:

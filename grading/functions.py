@@ -91,7 +91,7 @@ def grade_with(
 ) -> list[Score]:
     convention = conventions.convention_of(function)
     if convention != "ours":
-        replies = conventions.as_others_give(replies, context, form)
+        replies = conventions.as_others_give(replies, context, form, convention == "trl")
     takes_one = convention in ("ours", "verl") and not inspect.iscoroutinefunction(function)
     if takes_one and workers > 1 and not spec.startswith(IN_MEMORY):
         return worker.side_by_side(partial(ask_worker, spec), replies, workers)

@@ -255,13 +255,14 @@ def load_inputs(config: Config, session: Session, passed: Passed, for_training: 
         dataset = load_data(config, chat, passed)
     else:
         dataset = data.Data(config, None, [], set(), set())
+    if config.reward.functions and dataset.tasks:
+        say(f"grader     {', '.join(config.reward.terms or config.reward.functions)}")
+        trial = preflight.trial_for_graders(config, chat, dataset)
+        graders = functions.load_graders(config.reward, passed.grader, trial)
     if for_training:
         check_training(config, chat, dataset)
 
     rows = first_rows(config, dataset) if for_training or link else []
-    if config.reward.functions and dataset.tasks:
-        trial = preflight.trial_for_graders(config, chat, dataset)
-        graders = functions.load_graders(config.reward, passed.grader, trial)
     rollout = choose_turns(config, chat, rows + dataset.held_out)
     reward_model = None
     if config.reward.model:
@@ -418,7 +419,7 @@ def check_training(config: Config, chat: Chat, dataset: data.Data) -> None:
     preflight.check_transfer(config.data, dataset)
     preflight.check_ungraded(config, dataset)
     first_row = dataset.training_row(step=1, index=0)
-    show_prompt(chat, first_row)
+    show_prompt(chat, first_row, config.algo.is_supervised)
     if config.algo.is_supervised:
         preflight.check_own_replies(config, chat, dataset)
     if config.model.path is None:
@@ -495,8 +496,6 @@ def load_data(config: Config, chat: Chat, passed: Passed) -> data.Data:
     if dataset.sources:
         counts = (f"{count:,} of {name}" for name, count in Counter(dataset.sources).items())
         say(f"           {', '.join(counts)}")
-    if config.reward.functions:
-        say(f"grader     {', '.join(config.reward.terms or config.reward.functions)}")
     if config.grades_by_task:
         tasks.check_graders(dataset.tasks, config.reward)
         if config.reward.check:
@@ -559,9 +558,10 @@ def create_tiny(config: Config, folder: Path) -> None:
             tiny.create(config, unfinished)
 
 
-def show_prompt(chat: Chat, row: Row) -> None:
+def show_prompt(chat: Chat, row: Row, is_taught: bool = False) -> None:
     posed = data.posed(chat.config, row)
     preflight.check_template_args(chat, posed)
-    ids, template = chat.prompt(posed)[1], "with" if chat.is_templated(posed) else "without"
+    ids = data.build_lesson(chat, row).prompt_ids if is_taught else chat.prompt(posed)[1]
+    template = "with" if chat.is_templated(posed) else "without"
     say(f"\nThe first prompt as the model sees it ({len(ids)} tokens, {template} a chat template):")
     say(quoted(chat.tokenizer.decode(ids, clean_up_tokenization_spaces=False)) + "\n")

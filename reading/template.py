@@ -44,6 +44,7 @@ class Template:
         self.added = [token for token in tokenizer.get_added_vocab() if token.strip()]
         self.sources: dict[bool, str] = {}  # by whether there are tools: a model may have two
         self.openings = {"user": "", "tool": ""}  # of a turn, after a message of that role
+        self.prefill = ""  # with which a prompt begins a turn, but a finished one may not
         # Around a thought. Without marks of its own, a model gets DeepSeek-R1's in its text.
         self.open_thought, self.close_thought = f"{OPEN_THOUGHT}\n", f"\n{CLOSE_THOUGHT}\n\n"
         self.thinks = False  # whether the template knows these marks
@@ -72,6 +73,7 @@ class Template:
         before, _, ending = self.probe(said(SAID)).rpartition(SAID)
         past, _, going_on = self.probe(said(SAID), user(TOLD), opens=True).rpartition(SAID)
         going_on = going_on.partition(TOLD)[0]
+        self.prefill = opening[shared_length(opening, before) :] if before else ""
         self.learn_thoughts(opening, before, past)
 
         inside = self.tokens_in(self.close_thought + self.open_answer)
@@ -232,8 +234,9 @@ class Template:
 
     def header(self, role: str) -> str:
         """What opens every turn after a message of that role, whether it has a thought or not."""
-        opening = self.openings["tool" if role == "tool" else "user"]
-        for mark in (self.open_thought, self.close_thought):
+        opening = self.openings["tool" if role == "tool" else "user"].removesuffix(self.prefill)
+        # Where a thought is a message of its own, a header is what closes it.
+        for mark in () if self.open_answer else (self.open_thought, self.close_thought):
             opening = opening.partition(mark.strip())[0]
         return opening
 
@@ -251,7 +254,7 @@ class Template:
         return max(found) if found else max(gap.rfind(words) + len(words), start)
 
     def as_last_turn(self, gap: str, start: int, turn: Message) -> tuple[int, str]:
-        """Up to a token that ends it, and with its thought: DeepSeek's drops even the last one."""
+        """Up to a token that ends it. DeepSeek's, made for prompts, cuts even its thought out."""
         end = self.call_end if "tool_calls" in turn and self.call_end else self.end
         if self.ends_by_next_role:
             gap = gap + end if end else gap.rstrip() + (self.tokenizer.eos_token or "")
@@ -259,9 +262,10 @@ class Template:
             gap = gap[: self.end_in(gap, start, turn)]
         thought = with_thought_apart(turn).get(THOUGHT, "")
         opening = self.openings["user"][len(self.header("user")) :]
-        if thought.strip() not in gap[start:] and self.close_thought.strip() not in opening:
+        is_cut_out = thought.strip() not in gap[start:] and not self.has_thought_field
+        if is_cut_out and self.close_thought.strip() not in opening:
             before = gap[:start].removesuffix(self.open_thought)
-            gap = before + self.with_thought(said(gap[start:]) | {THOUGHT: thought})
+            gap = before + self.with_thought(said(gap[start:].lstrip()) | {THOUGHT: thought})
             start = len(before) + shared_length(self.open_thought, opening)
         return start, gap
 

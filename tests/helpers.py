@@ -17,6 +17,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+import data
 import distributed
 import evaluate
 import train
@@ -29,6 +30,7 @@ from harness import identity, startup, tiny
 from harness.records import LOCK
 from model import Policy
 from parallel.stopping import Stops
+from reading.chat import Chat
 from reading.conversation import user, words_of
 from support import cli
 from support.console import Clock
@@ -251,9 +253,13 @@ def prepared(config):
     return actor, learner
 
 
-def actor_for(config, sampler, trial=None):
-    graders, chat = load_graders(config.reward, None, trial), chat_for(config, sampler.tokenizer)
+def actor_for(config, sampler):
+    graders, chat = load_graders(config.reward, None), chat_for(config, sampler.tokenizer)
     return Actor(config, None, sampler, graders, None, chat, Clock(), Stops(Clock()))
+
+
+def prompt_for(config, tokenizer, row):
+    return data.build_prompt(Chat(config, tokenizer), row)
 
 
 def context_for(replies):

@@ -10,6 +10,7 @@ from helpers import (
     SHAPE,
     byte_tokenizer,
     metrics_of,
+    prompt_for,
     random_lm,
     run_training,
     save_lm,
@@ -22,6 +23,7 @@ import model
 import rollout
 from config import DataConfig, UserError
 from harness import loading, preflight
+from reading.chat import Chat
 
 ROW = {"task": "math", "prompt": "Box it in \\boxed{}."}
 # As Qwen3's does, this gives a last assistant turn a thought, if an empty one.
@@ -37,7 +39,7 @@ ASKED = "<user>Box it in \\boxed{}.<end><assistant>"
 
 
 def prompt_of(row, template=THINKING, **settings):
-    return data.build_prompt(DataConfig(**settings), byte_tokenizer(template), row)[0]
+    return prompt_for(DataConfig(**settings), byte_tokenizer(template), row)[0]
 
 
 def begun(words):
@@ -65,7 +67,9 @@ def test_template_arguments(spelling):
 def test_an_argument_without_effect_is_refused(template, cause):
     config = DataConfig(template_args=["enable_thinkin=false"])
     with pytest.raises(UserError, match=f"enable_thinkin, .*{cause}"):
-        preflight.check_template_args(config, byte_tokenizer(template), ROW)
+        preflight.check_template_args(
+            Chat(config, byte_tokenizer(template)), data.posed(config, ROW)
+        )
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,16 @@ from collections import Counter
 from fractions import Fraction
 
 import pytest
-from helpers import ROOT, TOKENIZER, byte_tokenizer, copy_project, python, read_jsonl, write_jsonl
+from helpers import (
+    ROOT,
+    TOKENIZER,
+    byte_tokenizer,
+    copy_project,
+    prompt_for,
+    python,
+    read_jsonl,
+    write_jsonl,
+)
 from tokenizers import processors
 
 import data
@@ -14,6 +23,7 @@ import tasks
 from config import DataConfig, RewardConfig, UserError
 from data import is_held_out
 from reading import readers
+from reading.chat import Chat
 from reward import OPERATIONS, grade_countdown
 from support import cli
 from tasks import countdown_row
@@ -203,13 +213,13 @@ TURNS = (
 
 
 def test_a_base_model_gets_a_dialogue_and_a_chat_model_its_template():
-    text, _ = data.build_prompt(DataConfig(), TOKENIZER, ROW)
+    text, _ = prompt_for(DataConfig(), TOKENIZER, ROW)
     assert "4, 9, 6" in text
     assert "equals 30" in text
     assert text.endswith("Assistant:")
     chat = copy.deepcopy(TOKENIZER)
     chat.chat_template = TEMPLATE
-    assert data.build_prompt(DataConfig(), chat, ROW)[0] == (
+    assert prompt_for(DataConfig(), chat, ROW)[0] == (
         f"<eos>[{data.fill_in(tasks.TASKS['countdown'].wording, ROW)}] 99"
     )
 
@@ -227,13 +237,13 @@ def test_a_base_model_gets_a_dialogue_and_a_chat_model_its_template():
 def test_when_the_chat_template_applies(mode, prompt, templated):
     chat = copy.deepcopy(TOKENIZER)
     chat.chat_template = TEMPLATE
-    text, _ = data.build_prompt(DataConfig(prompt=prompt, chat_template=mode), chat, ROW)
+    text, _ = prompt_for(DataConfig(prompt=prompt, chat_template=mode), chat, ROW)
     assert text.endswith("] 99") == templated
 
 
 def test_a_template_that_is_required_must_exist():
     with pytest.raises(UserError, match="no chat template"):
-        data.build_prompt(DataConfig(chat_template="on"), TOKENIZER, ROW)
+        prompt_for(DataConfig(chat_template="on"), TOKENIZER, ROW)
 
 
 @pytest.mark.parametrize(("template", "opening"), [(None, ""), (None, "<eos>"), (TEMPLATE, "")])
@@ -243,7 +253,7 @@ def test_a_prompt_has_one_bos_and_no_eos(template, opening):
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
         single="<eos> $A <eos>", special_tokens=[("<eos>", 0)]
     )
-    _, ids = data.build_prompt(DataConfig(prompt=opening + "{numbers} {target}"), tokenizer, ROW)
+    _, ids = prompt_for(DataConfig(prompt=opening + "{numbers} {target}"), tokenizer, ROW)
     assert [index for index, token in enumerate(ids) if token == 0] == [0]
 
 
@@ -284,8 +294,8 @@ def test_a_supplied_prompt_keeps_its_wording(prompt, for_chat, for_base):
         {"task": "math", "question": "?", "prompt": prompt},
         DataConfig(prompt="{question}"),
     )
-    assert data.build_prompt(config, byte_tokenizer(TURNS), row)[0] == for_chat
-    assert data.build_prompt(config, byte_tokenizer(), row)[0] == for_base
+    assert prompt_for(config, byte_tokenizer(TURNS), row)[0] == for_chat
+    assert prompt_for(config, byte_tokenizer(), row)[0] == for_base
 
 
 def test_a_question_is_text_whatever_it_holds():
@@ -295,7 +305,7 @@ def test_a_question_is_text_whatever_it_holds():
         "target": 1,
         "nums": None,
     }
-    text, _ = data.build_prompt(DataConfig(prompt="Q: {question}"), byte_tokenizer(TURNS), row)
+    text, _ = prompt_for(DataConfig(prompt="Q: {question}"), byte_tokenizer(TURNS), row)
     assert text == f"<user>Q: {row['question']}</><assistant>"
 
 
@@ -308,9 +318,10 @@ def test_countdown_wording_leaves_other_rows_alone():
 @pytest.mark.parametrize("question", ["a" * 300, "終" * 300])
 def test_the_length_check_is_exact(template, question):
     tokenizer, row = byte_tokenizer(template), {"task": "math", "question": question}
-    length = len(data.build_prompt(DataConfig(), tokenizer, row)[1])
-    assert data.length_check(DataConfig(), tokenizer, length)(row)
-    assert not data.length_check(DataConfig(), tokenizer, length - 1)(row)
+    length = len(prompt_for(DataConfig(), tokenizer, row)[1])
+    chat, posed = Chat(DataConfig(), tokenizer), data.posed(DataConfig(), row)
+    assert chat.fits(data.posed(DataConfig(), row | {"question": "a" * 260}), 10**4)
+    assert [chat.fits(posed, length - less) for less in (0, 1, 0)] == [True, False, True]
 
 
 def test_an_unknown_task_is_never_graded_worded_or_generated_as_another():

@@ -11,7 +11,7 @@ import data
 import tasks
 from config import UserError
 from harness import preflight
-from reading import columns
+from reading import problems
 from support import cli
 
 FILES = ROOT / "tests/cases/files"
@@ -67,7 +67,7 @@ LAYOUTS = {
         "5",
     ),
     "a passage": ({"passage": "Once.", "answer": 4}, "Once.\n\nQ?", "4", "5"),
-    "golds as text": ({"answer": "['4', '-4']"}, "Q?", "-4", "0"),
+    "a printed list": ({"answer": "['4', '-4']"}, "Q?", "['4', '-4']", "-4"),
     "a vector": ({"answer": "[1, 2]"}, "Q?", "[1, 2]", "1"),
     "no image": ({"image": None, "final_answer": ["$4$"]}, "Q?", "4", "5"),
     "a closing sentence": ({"response": "Add them.\nThe answer is: 4"}, "Q?", "4", "5"),
@@ -77,7 +77,7 @@ DAPO = "The last line of your response should be of the form Answer: $Answer (wi
 
 def loaded(source, *args):
     config, notices = cli.load_config(["custom", f"data.train={source}", *args]), []
-    rows = [row for _, row in columns.usable_rows(str(source), "train", config, notices.append)]
+    rows = [row for _, row in problems.usable_rows(str(source), "train", config, notices.append)]
     return rows, config, notices
 
 

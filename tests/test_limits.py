@@ -156,7 +156,13 @@ def test_a_tool_that_leaks_is_replaced_and_one_that_takes_too_much_is_ended(tmp_
 )
 def test_a_call_of_a_megabyte_with_unclosed_tags_is_read(body):
     """Tried from each tag anew, these would take hours."""
-    (call,) = calls.read_calls(f"<tool_call>{body}</tool_call>", calls.TAGGED, {})
+    frame = "<function=%s>%s</function>", "<parameter=%s>%s</parameter>"
+    if "<arg_key>" in body:
+        frame = "%s%s", "<arg_key>%s</arg_key><arg_value>%s</arg_value>"
+    arguments = "".join(frame[1] % pair for pair in calls.PROBE.arguments.items())
+    shown = f"<tool_call>{frame[0] % (calls.PROBE.name, arguments)}</tool_call>"
+    form = calls.learned_form(shown, "", has_channels=False)
+    (call,) = calls.read_calls(f"<tool_call>{body}</tool_call>", form, [])
     assert call.problem == "an argument's tags are incomplete"
 
 

@@ -13,7 +13,7 @@ import data
 import tasks
 from config import Config, RewardConfig
 from grading import sandbox
-from reading import columns, programs
+from reading import problems, programs
 from reading.readers import Record
 from reading.rows import Unusable
 from reward import Score, grade_code
@@ -53,7 +53,7 @@ STYLES = {
 
 
 def parsed(**cells):
-    return columns.parse_row(Record("row 1", {"question": "Halve it.", **cells}), Config())
+    return problems.parse_row(Record("row 1", {"question": "Halve it.", **cells}), Config())
 
 
 def graded(code, row, **settings):

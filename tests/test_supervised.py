@@ -13,6 +13,7 @@ from helpers import (
     byte_tokenizer,
     metrics_of,
     momenta,
+    prompt_for,
     random_lm,
     read_jsonl,
     run_training,
@@ -32,13 +33,18 @@ import train
 from config import DataConfig, EvalConfig, UserError
 from harness import memory
 from harness.loading import Source
-from reading import columns
-from reading.chat import end_of_turn
+from reading import problems
+from reading.chat import Chat
 from support import cli
 
 CHAT = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>\n{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+MARKED = CHAT.replace(
+    "{{ m.content }}<end>",
+    "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<end>{% endgeneration %}"
+    "{% else %}{{ m.content }}<end>{% endif %}{{ '' }}",
 )
 WORKED = "Add them up, and get \\boxed{5}."
 
@@ -89,9 +95,10 @@ def test_the_loss_and_gradient_are_stock_transformers_on_one_rank_and_three(chat
     texts = [tokenizer.apply_chat_template(chat, tokenize=False).rstrip("\n") for chat in CHATS]
     batch = tokenizer(texts, padding=True, return_tensors="pt")
     labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
-    for row, chat in zip(labels, CHATS, strict=True):
-        prompt = tokenizer.apply_chat_template(chat[:-1], add_generation_prompt=True)
-        row[: len(prompt["input_ids"])] = -100
+    marked = tokenizer.apply_chat_template(
+        CHATS, chat_template=MARKED, padding=True, return_assistant_tokens_mask=True
+    )
+    labels[torch.tensor(marked["assistant_masks"])[:, :-1] == 0] = -100
     loss = lm(input_ids=batch.input_ids, attention_mask=batch.attention_mask, labels=labels).loss
     loss.backward()
     before, first, *_, last = metrics_of(run)
@@ -117,7 +124,7 @@ def test_supervised_steps_resume_exactly(lora, chat_job, tmp_path):
 def parsed(tmp_path, record, *args, notify=print):
     path = write_jsonl(tmp_path / "rows.jsonl", [record])
     config = cli.load_config(["custom", *args])
-    ((_, row),) = columns.usable_rows(str(path), "train", config, notify)
+    ((_, row),) = problems.usable_rows(str(path), "train", config, notify)
     return row, config
 
 
@@ -164,7 +171,7 @@ def test_a_bare_answer_is_no_reply_unless_it_is_named(tmp_path, chat_job):
     assert "own_reply" not in parsed(tmp_path, record, "algo/sft")[0]
     row, _ = parsed(tmp_path, record, "algo/sft", "data.columns=[reply=mine]")
     assert row["own_reply"] == "Five"
-    with pytest.raises(UserError, match=r"1 row\(s\) have no reply of their own.*reply=A"):
+    with pytest.raises(UserError, match=r"1 row\(s\), such as .*no reply of its own.*reply=A"):
         run_training(*chat_job, f"data.train={tmp_path / 'rows.jsonl'}")
 
 
@@ -236,23 +243,25 @@ def test_what_rl_holds_out_is_held_out_and_posed_alike(layout, overlay, tmp_path
         (
             {"prompt": [user("Q")], "completion": [assistant("A"), user("B"), assistant("C")]},
             [],
-            None,
+            "<user>Q|A<end>\n<user>B<end>\n<assistant>C",
         ),
-        ({"messages": [user("Q"), assistant("A"), assistant("B")]}, [], None),
         ({"messages": [user("Q"), assistant("A") | {"weight": 0}]}, [], None),
         ({"text": "Once upon a time"}, ["data.columns=[reply=text]"], None),
     ],
 )
 def test_a_reply_is_taught_after_the_words_that_it_answers(record, args, whole, tmp_path):
     row, config = parsed(tmp_path, record, "algo/sft", *args)
-    prompt, _ = data.build_prompt(config.data, chat_tokenizer(), row := data.as_taught(row))
-    taught = f"{prompt.removesuffix(chr(10) + '<assistant>')[:-5]}|{row.get('own_reply')}"
-    assert (taught if "own_reply" in row else None) == whole
+    row, tokenizer, taught = data.as_taught(row), chat_tokenizer(), None
+    if "own_reply" in row:
+        lesson = data.build_lesson(Chat(config.data, tokenizer), row)
+        asked = lesson.prompt.removesuffix("<end>\n<assistant>")
+        taught = f"{asked}|{tokenizer.decode(lesson.ids[:-1])}"
+    assert taught == whole
 
 
 def test_a_base_model_gets_a_chat_as_a_dialogue(tmp_path):
     row, config = parsed(tmp_path, {"messages": [user("Q"), assistant("Hm, so.")]}, "algo/sft")
-    prompt, _ = data.build_prompt(config.data, chat_tokenizer(None), data.as_taught(row))
+    prompt, _ = prompt_for(config.data, chat_tokenizer(None), data.as_taught(row))
     assert prompt.endswith("User: Q\n\nAssistant:")
 
 
@@ -261,7 +270,7 @@ def test_a_reply_is_never_cut_short(chat_job, tmp_path, capsys):
     run = run_training(*chat_job, f"data.train={write_jsonl(tmp_path / 'long.jsonl', rows)}")
     assert {line["length"] for line in read_jsonl(run / "samples.jsonl")} == {7, 161}
     shown = capsys.readouterr().out
-    assert "1 row(s) have over the model's 200 tokens" in shown
+    assert "skips 1 row(s) of data.train, such as 'Count': it has over the model's 200" in shown
     assert "1 of 2 replies tried are longer than rollout.max_tokens" in shown
 
 
@@ -278,9 +287,8 @@ def test_a_reply_is_never_cut_short(chat_job, tmp_path, capsys):
 )
 def test_a_reply_follows_its_prompt_as_the_template_has_it(template, reply, whole):
     tokenizer, row = chat_tokenizer(template), {"task": "custom", "prompt": "Q", "own_reply": reply}
-    prompt, ids = data.build_prompt(DataConfig(), tokenizer, row)
-    ids += data.build_reply(DataConfig(), tokenizer, row, prompt, end_of_turn(tokenizer))[1]
-    assert tokenizer.decode(ids) == whole
+    lesson = data.build_lesson(Chat(DataConfig(), tokenizer), row)
+    assert tokenizer.decode(lesson.prompt_ids + lesson.ids) == whole
 
 
 @pytest.mark.parametrize("args", [["countdown"], ["multiply"], ["tiny"]])

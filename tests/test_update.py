@@ -23,7 +23,6 @@ from helpers import (
 import update
 from config import AlgoConfig, UserError
 from decode import SharedSampler
-from environment import Markup
 from episodes import Episode, flatten
 from harness.metrics import summarize
 from model import Critic
@@ -382,7 +381,7 @@ def played_groups(config):
     sampler = SharedSampler(
         shared_policy(eos_token_id=list(range(2, 40))), TOKENIZER, config.rollout, None
     )
-    actor = actor_for(config, sampler, Markup(config, TOKENIZER))
+    actor = actor_for(config, sampler)
     groups = actor.play({n: countdown_row([n, 7], 9) for n in range(4)}, 1, 3, Sampling(0.8))
     assert {episode.counts["reply/turns"] for episode in flatten(groups)} == {1, 2, 3}
     return groups

@@ -18,7 +18,7 @@ from helpers import (
 import train
 from config import RewardConfig, UserError
 from grading import functions
-from reading import columns
+from reading import problems
 from support import cli, worker
 
 WORDS = ["<think>", "</think>", r"\boxed{1}", r"\boxed{2}"]
@@ -218,7 +218,7 @@ def test_a_function_gets_the_columns_as_the_file_has_them(graders, tmp_path):
     source = "def f(completions, answer, **_): return [a == 'So. #### 2' for a in answer]"
     path = write_jsonl(tmp_path / "a.jsonl", [{"question": "Q?", "answer": "So. #### 2"}])
     config = cli.load_config(["custom", f"reward.terms=[task,{graders(source)}f]"])
-    ((_, row),) = columns.usable_rows(str(path), "train", config, print)
+    ((_, row),) = problems.usable_rows(str(path), "train", config, print)
     assert grade_all([(r"\boxed{2}", row)], config.reward)[0].terms == {"task": 1, "f": 1}
 
 

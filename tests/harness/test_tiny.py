@@ -3,7 +3,7 @@ import re
 
 import pytest
 import torch
-from helpers import CPU, SMALL_TINY, weights_of
+from helpers import CPU, SMALL_TINY, prompt_for, weights_of
 
 import data
 from config import UserError
@@ -35,8 +35,8 @@ def test_the_saved_tokenizer_knows_the_prompt_and_reloads_to_the_same_ids(recipe
         data.training_puzzle(config.data, 0, 1, 0),
         load_tokenizer(Source(str(tmp_path))),
     )
-    _, ids = data.build_prompt(config.data, tokenizer, row)
-    assert ids == data.build_prompt(config.data, tiny.build_tokenizer(config.data), row)[1]
+    _, ids = prompt_for(config.data, tokenizer, row)
+    assert ids == prompt_for(config.data, tiny.build_tokenizer(config.data), row)[1]
     assert tokenizer.unk_token_id not in ids
     built = load_policy(Source(str(tmp_path)), CPU, torch.float32).lm.config
     assert (built.num_hidden_layers, built.num_attention_heads, built.head_dim) == (1, 2, 64)

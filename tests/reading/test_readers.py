@@ -93,7 +93,7 @@ def test_a_data_set_by_name_and_split(tmp_path, monkeypatch):
         ("a.csv", 'question,answer\n"a\nb",1\nc, d,2\n', "line 4 has 3 cells, and the header 2"),
         ("a.csv", "question,answer\na\n", "line 2 has 1 cells"),
         ("a.csv", 'question,answer\na,1\n"b,2\nc,3\n', "line 3: a quote is unclosed"),
-        ("a.csv", "question,Answer,answer\n", "line 1: two columns are named answer"),
+        ("a.csv", "question,answer,answer\n", "line 1: two columns are named answer"),
         ("a.csv", "What?,4\n", "found no header"),
         ("a.csv", b"question\n\xc3\xb6\n\xf6\n", "line 3 is not valid UTF-8"),
         ("a.csv", " \n", "the file is empty"),

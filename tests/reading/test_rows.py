@@ -3,7 +3,7 @@ import json
 import pytest
 
 from config import UserError
-from reading.columns import parse_row
+from reading.problems import parse_row
 from reading.readers import Record
 from reading.rows import Unusable
 from support import cli
@@ -13,8 +13,8 @@ USER = [{"role": "user", "content": "Text"}]
 GRADER = "reward.function=mine.py:grade"
 
 
-def understood(columns, *args, semicolons=False):
-    return parse_row(Record("line 1", columns, semicolons), cli.load_config(args))
+def understood(columns, *args, delimiter=""):
+    return parse_row(Record("line 1", columns, delimiter), cli.load_config(args))
 
 
 def verl(source, truth, **more):
@@ -117,11 +117,11 @@ def test_a_users_grader_gets_every_column_as_it_was():
 def test_a_comma_beside_semicolons_is_not_guessed():
     columns = {"question": "Q", "answer": "1,250"}
     with pytest.raises(UserError, match=r"data\.decimal_comma"):
-        understood(columns, semicolons=True)
-    assert understood(columns, "data.decimal_comma=true", semicolons=True)["answer"] == "1.250"
+        understood(columns, delimiter=";")
+    assert understood(columns, "data.decimal_comma=true", delimiter=";")["answer"] == "1.250"
     for text, value in {"1.250": "1250", "1.250,5 %": "1250.5 %"}.items():
         assert understood(columns | {"answer": text}, "data.decimal_comma=true")["answer"] == value
-    assert understood(columns, "data.decimal_comma=false", semicolons=True)["answer"] == "1,250"
+    assert understood(columns, "data.decimal_comma=false", delimiter=";")["answer"] == "1,250"
 
 
 def test_a_problem_is_the_same_under_other_spacing():
