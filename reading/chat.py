@@ -265,7 +265,8 @@ class Chat:
             ids += whole
             mask += [False] * shared + [True] * (len(whole) - shared)
             turns += messages[before.place + 1 : place] if before else []
-            turns.append(said(taught.removesuffix(self.added.get(ids[-1], ""))))
+            last = self.added.get(ids[-1], "")
+            turns.append(said(taught if last == CLOSE_CALL else taught.removesuffix(last)))
         first = mask.index(True)
         turns = [{"role": m["role"], "content": m["content"].replace(SEAM, "")} for m in turns]
         prompt_ids = self.with_bos(posed, ids[:first])

@@ -43,6 +43,7 @@ from model import Policy
 from reading import calls, problems
 from reading.calls import Call
 from reading.chat import Posed
+from reading.conversation import said, user
 from reading.readers import Record
 from reward import Score
 from rollout import Sampler, Sampling
@@ -788,6 +789,47 @@ def test_a_recipe_s_warm_up_has_no_signal_and_the_recipe_runs(recipe, tmp_path):
     small = ["tiny.warmup_steps=30", "steps=1", "rollout.prompts=4", "eval.size=4"]
     run = run_training(recipe, *small, "model.device=cpu", f"out={tmp_path}")
     assert metrics_of(run)[1]["logprob_gap"] < 1e-5 and "reply/turns" in metrics_of(run)[1]
+
+
+@pytest.mark.parametrize(
+    "template", [THINKING, pytest.param(None, marks=pytest.mark.slow)], ids=["its format", "ours"]
+)
+def test_a_tool_that_sft_has_taught_is_used_under_rl(template, tmp_path):
+    """Only the tool knows the answers: in the conversations, they are drawn at random."""
+    tokenizer, rng = chat_tokenizer(template), random.Random(0)
+    shape = {"vocab_size": len(tokenizer), "hidden_size": 64, "initializer_range": 0.05}
+    random_lm(**shape, eos_token_id=tokenizer.eos_token_id).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    secrets = dict(zip("abcdefgh", "31415926", strict=True))
+    source = f'def look(key):\n  "Look."\n  return {secrets}[key]'
+    (file := tmp_path / "own.py").write_text(source, "utf-8")
+
+    def chat(key, digit):
+        turns = [user(key), calls.message([Call("look", {"key": key})])]
+        return {"messages": [*turns, {"role": "tool", "content": digit}, said(f"#### {digit}")]}
+
+    chats = [chat(key, str(rng.randrange(10))) for key in [*secrets] * 40]
+    asked = [{"question": key, "answer": digit} for key, digit in secrets.items()]
+
+    def run(name, rows, *args):
+        path = write_jsonl(tmp_path / f"{name}.jsonl", rows)
+        job = ["custom", "model.device=cpu", f"rollout.tools=[{file}:look]", "rollout.workers=1"]
+        job += [f"data.train={path}", f"data.eval={path}", "data.train_on_eval=true", "steps=1"]
+        job += ["rollout.max_tokens=120", "rollout.prompts=8"]
+        job += ["data.prompt=Use <tool_call>look: {question}"]  # the tool in few words
+        return run_training(*job, f"out={tmp_path / name}", *args)
+
+    lessons = "algo/sft", f"model.path={tmp_path}", "optim.lr=3e-3", "steps=600", "eval.every=0"
+    cold = run("cold", chats, *lessons)
+    before, first = metrics_of(hot := run("hot", asked, start := f"model.path={cold / 'final'}"))
+    assert before["eval/accuracy"] == before["eval/tool/calls"] == 1
+    assert first["reward/accuracy"] > 0.8 and first["logprob_gap"] < 1e-4
+    files = cold / "samples.jsonl", hot / "eval/step-0.jsonl"
+    taught, played = (
+        {(s["prompt"], s["turns"][0]["content"]) for s in read_jsonl(f)} for f in files
+    )
+    assert taught == played
+    assert metrics_of(run("bare", asked, start, "rollout.tools=[]"))[0]["eval/accuracy"] < 0.5
 
 
 def test_a_tool_s_worker_needs_no_torch():

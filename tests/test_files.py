@@ -5,7 +5,7 @@ import json
 import pandas as pd
 import pytest
 from datasets import Dataset, DatasetDict
-from helpers import ROOT, run_training, write_jsonl
+from helpers import ROOT, read_jsonl, run_training, write_jsonl
 
 import data
 import tasks
@@ -111,6 +111,86 @@ def test_other_layouts(layout, tmp_path):
     assert "It is 4" not in str(loaded(path)[0][0].get("prompt"))
 
 
+GRADER = "reward.function=mine.py:grade"
+SOLVED = "class Solution:\n    def total(self, nums: List[int]) -> int:"
+WHOLE = {  # what the first row's prompt must hold
+    "preamble_query.jsonl": ["Return the sum", SOLVED],
+    "preamble_description.jsonl": ["Return the sum", SOLVED],
+    "history.jsonl": ["Reply in French.\n\nWhich day follows Monday?\n\nMardi.\n\nAnd the one"],
+    "nested_prompt.jsonl": ["What is 4 + 1?\nA: 4\nB: 5"],
+    "context.jsonl": ["41 m tall.\n\nHow tall"],
+    "reasoning.jsonl": ["Show your steps.\n\nWhat is 2+3?"],
+    "header_words.csv": ["What is 1+1?\n\nA. 1\nB. 2"],
+}
+
+
+@pytest.mark.parametrize("mode", ["seed=0", "algo/sft", "algo/distill", GRADER])
+@pytest.mark.parametrize("name", WHOLE)
+def test_every_mode_reads_all_rows_and_all_of_a_problem(name, mode):
+    rows, config, notices = loaded(FILES / name, mode)
+    prompt = data.question(config.data, data.as_taught(rows[0]))
+    assert [part for part in WHOLE[name] if prompt.count(part) != 1] == []
+    assert len(rows) == len((FILES / name).read_bytes().splitlines()) - name.endswith("csv")
+    assert "skipped" not in str(notices)
+
+
+@pytest.mark.parametrize(
+    ("name", "columns", "question", "reply"),
+    [
+        ("value_parts", "", "Name a tree with white bark.", "A birch."),
+        ("twin_columns", "question=Question,reply=Response", "What is 4 + 1?", "One more than 4"),
+        ("twin_columns", "question=question,reply=Response", "Which of these is", "One more"),
+        (
+            "nested_prompt",
+            "question=responses_create_params.input.0.content,reply=options.1.B",
+            "Put",
+            "5",
+        ),
+        ("reasoning", "system=null", "What is 2+3?", "2 and 3 make 5."),
+        ("sharegpt_tools", "", "When does the ferry", "From the north one"),
+    ],
+)
+def test_any_column_can_be_reached(name, columns, question, reply):
+    (row, *_), config, _ = loaded(FILES / f"{name}.jsonl", "algo/sft", f"data.columns=[{columns}]")
+    row = data.as_taught(row)
+    assert data.question(config.data, row).startswith(question)
+    assert reply in str(data.own_reply(row))
+
+
+@pytest.mark.sandbox
+def test_private_tests_run():
+    right, wrong = (f"def add(a, b): return {result}" for result in ("a + b", 3))
+    assert_posed_and_paid(FILES / "private_tests.jsonl", ["Write add"], right, wrong)
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "right", "wrong"),
+    [
+        ("all_roots", "any", ["2", "3"], ["4"]),
+        ("all_roots", "all", ["2, 3", "3, 2"], ["2", "2, 3, 4"]),
+        ("several_right", "any", ["A", "D"], ["B"]),
+        ("several_right", "all", ["A, D"], ["A", "A, B, D"]),
+        ("list_result", "auto", ["['red', 'green']"], ["red", "['green', 'red']"]),
+        ("list_result", "any", ["red"], ["blue"]),
+    ],
+)
+def test_what_a_list_of_golds_asks_for(name, setting, right, wrong):
+    (row, *_), config, _ = loaded(FILES / f"{name}.jsonl", f"data.list_answers={setting}")
+    paid = [x for x in right + wrong if tasks.grade(f"\\boxed{{{x}}}", row, config.reward).correct]
+    assert paid == right
+
+
+def test_rows_that_can_be_read_in_two_ways_are_counted_by_cause(tmp_path):
+    golds = [["2", "3"], "(12)", "12-", *range(4)]
+    records = [{"question": "Q", "answer": gold} for gold in golds]
+    rows, _, (notice,) = loaded(write_jsonl(tmp_path / "a.jsonl", records))
+    assert len(rows) == 4 and "skipped 3 unusable row(s), by cause" in notice
+    assert "2 such as line 2: its answer may be a negative number" in notice
+    assert "1 such as line 1: it has several right answers" in notice
+    with pytest.raises(UserError, match=r"(?s)3 of 5 row\(s\) cannot be used.*data\.list_answers"):
+        loaded(write_jsonl(tmp_path / "a.jsonl", records[:5]))
+
+
 def test_a_solution_in_a_conversation_is_not_shown():
     (row,), config, _ = loaded(FILES / "from_value.jsonl")
     assert "11" not in data.question(config.data, row)
@@ -120,6 +200,10 @@ def test_a_solution_in_a_conversation_is_not_shown():
     ("record", "cause"),
     [
         (json.loads((FILES / "image.jsonl").read_bytes()), "images"),
+        (read_jsonl(FILES / "chinese_prose.jsonl")[0], "a text without"),
+        ({"prompt": "Be exact.", "question": "What is half of 8?", "answer": 4}, "does not hold"),
+        ({"prompt": "import math\n", "tests": "assert f()"}, "poses no problem"),
+        ({"question": "Q", "Question": "R", "answer": 1}, "choose one in data.columns"),
         ({"question": "<image> Find x.", "answer": 1}, "images"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}], "answer": 1}, "images"),
         ({"question": "Add number0 and number1.", "answer": 3}, "number0 in the place of"),

@@ -355,6 +355,26 @@ def test_a_teacher_is_added_to_a_reward_on_any_number_of_ranks(job, teacher, tmp
     assert metrics_of(tmp_path / "2") == [pytest.approx(m, 1e-3, 1e-5) for m in metrics_of(run)]
 
 
+def test_stopping_costs_nothing_where_the_teacher_ends_with_another_token(chat_job, tmp_path):
+    """The teacher is the student, with the roles of the two end tokens swapped."""
+    tokenizer = chat_tokenizer(None)
+    ends = tokenizer.convert_tokens_to_ids(["<eos>", "<end>"])
+    lm = random_lm(vocab_size=len(tokenizer), tie_word_embeddings=False)
+    lm.lm_head.weight.data[ends[0]] *= 8  # so that many replies stop
+    for name, order in ("model", ends), ("teacher", ends[::-1]):
+        lm.lm_head.weight.data[ends] = lm.lm_head.weight.data[order]
+        lm.config.eos_token_id = lm.generation_config.eos_token_id = order[0]
+        lm.save_pretrained(tmp_path / name)
+        tokenizer.save_pretrained(tmp_path / name)
+    args = ["algo/distill", f"teacher.path={tmp_path / 'teacher'}", "data.chat_template=off"]
+    first = metrics_of(run := run_training(*chat_job, *args, "steps=1"))[1]
+    assert first["reply/cut_off"] < 0.7
+    assert [first["teacher/kl"], first["grad_norm"]] == pytest.approx([0, 0], abs=1e-4)
+    assert set(
+        AutoModelForCausalLM.from_pretrained(run / "final").generation_config.eos_token_id
+    ) == set(ends)
+
+
 def test_prompts_alone_are_enough_to_distil_on(chat_job, tmp_path):
     path = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": f"Say {n}"} for n in range(9)])
     args = [f"data.train={path}", "data.eval=null", f"teacher.path={tmp_path / 'model'}"]

@@ -175,6 +175,10 @@ def verl_batch(data_sources, solution_strs, ground_truths, extra_infos):
     return [t in s for s, t in zip(solution_strs, ground_truths)]
 def verl_inner(predict_str, ground_truth):
     return {"score": ground_truth in predict_str, "cases": numpy.ones(2)}
+def easy_r1(reward_input, weight=0.1):
+    right = reward_input["ground_truth"] in reward_input["response"]
+    return {"overall": float(right), "accuracy": right, "length": reward_input["response_length"]}
+def easy_r1_batch(reward_inputs): return list(map(easy_r1, reward_inputs))
 def ours(reply, row): return row["answer"] in reply
 """
 
@@ -192,7 +196,10 @@ TRLS = [
 ]
 
 
-@pytest.mark.parametrize("name", [*TRLS, "verl", "verl_async", "verl_batch", "verl_inner", "ours"])
+VERLS = ["verl", "verl_async", "verl_batch", "verl_inner", "easy_r1", "easy_r1_batch"]
+
+
+@pytest.mark.parametrize("name", [*TRLS, *VERLS, "ours"])
 def test_each_shape_of_function(name, graders):
     scores = graded(["1", "2", "3"], function=graders(SHAPES) + name)
     assert [(score.reward, score.correct) for score in scores] == [(0, 0), (1, 1), (0, 0)]
@@ -220,6 +227,92 @@ def test_a_function_gets_the_columns_as_the_file_has_them(graders, tmp_path):
     config = cli.load_config(["custom", f"reward.terms=[task,{graders(source)}f]"])
     ((_, row),) = problems.usable_rows(str(path), "train", config, print)
     assert grade_all([(r"\boxed{2}", row)], config.reward)[0].terms == {"task": 1, "f": 1}
+
+
+@pytest.mark.parametrize("task", ["sort", "countdown", "math"])
+def test_a_users_own_columns_reach_their_grader(task, graders, tmp_path):
+    record = {"question": "Q?", "task": task, "response_length": "short"}
+    record |= {"context": "C."} if task != "math" else {}  # whose question has it, for grade_math
+    source = f"""
+def ours(reply, row): return {record}.items() <= row.items()
+def trl(completions, **columns): return [all(columns[k] == [v] for k, v in {record}.items())]
+"""
+    path, file = write_jsonl(tmp_path / "a.jsonl", [record]), graders(source)
+    config = cli.load_config(["custom", f"reward.terms=[{file}ours,{file}trl]"])
+    ((_, row),) = problems.usable_rows(str(path), "train", config, print)
+    assert grade_all([("a", row)], config.reward)[0].reward == 2
+
+
+def test_an_exception_stops_the_run_and_no_other_form_is_tried(graders):
+    source = """
+CALLS = []
+def marked(completions, answer, **kwargs):
+    CALLS.append(completions)
+    return ["####" in c and c.split("####")[1].split()[0] == a for c, a in zip(completions, answer)]
+"""
+    spec = graders(source) + "marked"
+    with pytest.raises(UserError, match="raised IndexError"):
+        graded(["#### 2", "#### 5", "so ####"], function=spec)
+    calls = functions.load_function(spec).__globals__["CALLS"]
+    assert len(calls) == 2 and {type(text) for text in calls[1]} == {str}  # the trial, and this
+
+
+EARLY = """
+def parted(solution_str, ground_truth):
+    return float(f"{{{ground_truth}}}" in solution_str.partition("Assistant:")[2])
+def checked(solution_str, ground_truth):
+    if "<|im_start|>assistant" in solution_str: return 1
+    return float("Assistant:" in solution_str and f"{{{ground_truth}}}" in solution_str)
+def other(solution_str, ground_truth): return float("<|im_start|>assistant" in solution_str)
+def late(solution_str, ground_truth): return float(f"{{{ground_truth}}}" in solution_str)
+"""
+
+
+@pytest.mark.parametrize("name", ["parted", "checked", "late"])
+def test_a_scorer_of_early_verl_gets_the_prompt_that_it_looks_for(name, graders, step, capsys):
+    rows = [
+        {"question": f"Is it {{1}} or {n}?" * (name == "late") or "Q?", "answer": 1}
+        for n in range(4)
+    ]
+    episodes, metrics = step(rows, f"reward.function={graders(EARLY)}{name}")
+    assert [e.score.reward for e in episodes] == ["{1}" in e.text for e in episodes]
+    assert 0 < metrics["reward/accuracy"] < 1
+    assert ("gets the prompt before each reply" in capsys.readouterr().out) == (name != "late")
+
+
+def test_one_that_looks_for_another_models_prompt_is_named(graders, step, capsys):
+    step([{"question": "Q?", "answer": 1}], f"reward.function={graders(EARLY)}other")
+    assert "other looks for ['<|im_start|>assistant'] in a reply" in capsys.readouterr().out
+
+
+def test_a_function_of_no_known_form_is_refused_at_once(graders):
+    with pytest.raises(UserError, match="takes a, b, c, and so is neither"):
+        graded([], function=graders("def f(a, b, c): return 1") + "f")
+
+
+BY_KIND = """
+def paid(completions, kind, own):
+    return [float("{1}" in c) if k == own else None for c, k in zip(completions, kind)]
+def first(completions, kind, **_): return paid(completions, kind, 0)
+def second(completions, kind, **_): return paid(completions, kind, 1)
+"""
+
+
+def test_the_first_term_that_applies_decides(graders, step):
+    file, rows = graders(BY_KIND), [{"prompt": f"Q{n}?", "kind": n % 2} for n in range(4)]
+    episodes, _ = step(
+        rows, f"reward.terms=[{file}first,{file}second]", "algo.dynamic_sampling=true"
+    )
+    assert {e.row["kind"] for e in episodes} == {0, 1}
+    assert all(e.score.correct == ("{1}" in e.text) for e in episodes)
+
+
+def test_a_run_says_when_no_reward_applies(graders, job, capsys):
+    spec = graders("def f(completions, **_): return [None] * len(completions)") + "f"
+    args = f"reward.function={spec}", "algo.entropy_coef=0", "steps=25", "eval.every=0"
+    assert metrics_of(run_training(*job, *args))[-1]["reward/unscored"] == 1
+    shown = capsys.readouterr().out
+    assert "no reward applies to any reply" in shown and "collapsed" not in shown
 
 
 def test_the_form_of_completions_can_be_set(graders):

@@ -10,8 +10,12 @@ import pytest
 from helpers import ROOT, metrics_of, read_jsonl, run_training, torchrun
 
 import compare
+import data
 import train
 from config import UserError
+from harness import records
+from reading import problems
+from reading.readers import Record
 
 STORED = ROOT / "tests/released/format-1"
 BY_B975E4D = ["grpo", "ppo", "lora", "two-ranks"]
@@ -75,6 +79,14 @@ def test_a_released_run_is_finished_only_for_its_own_inputs(key, name, old, new,
     (project / name).write_bytes((project / name).read_bytes().replace(old, new))
     with pytest.raises(UserError, match=f"These differ: {key}\\."):
         train.train(job)
+
+
+def test_a_released_run_goes_on_without_the_columns_that_it_never_read(project):
+    job = ["files/config.yaml", "out=files", "steps=3", "data.columns=[]", "data.list_answers=auto"]
+    config = records.config_as_trained(run_training(*job))
+    record = {"question": "Q", "answer": ["2", "3"], "system": "S", "history": [["a", "b"]]}
+    row = problems.parse_row(Record("", record | {"context": "C"}), config)
+    assert data.question(config.data, row) == "Q"
 
 
 def test_a_key_that_a_release_stored_is_neither_shown_nor_stored_again(project, capsys):

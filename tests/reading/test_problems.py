@@ -69,8 +69,12 @@ class Draft:
 
     def add_question(self):
         """Returns the column, if it holds a conversation."""
-        column = self.choose("question", "Problem", "instruction", "prompt", "messages", "conversations")
-        is_chat = column in ("messages", "conversations") or (column == "prompt" and self.choose(0, 1))
+        column = self.choose(
+            "question", "Problem", "instruction", "prompt", "messages", "conversations"
+        )
+        is_chat = column in ("messages", "conversations") or (
+            column == "prompt" and self.choose(0, 1)
+        )
         turns = []
         if self.has("system"):
             if is_chat and self.choose("turn", "column") == "turn":
@@ -99,10 +103,14 @@ class Draft:
         if self.choose("code", "math", "choices") == "choices":
             texts, form = [self.text("choice") for _ in "ABC"], self.choose("list", "table", "own")
             table = dict(zip("ABC", texts, strict=True))
-            self.record |= {"list": {"choices": texts}, "table": {"options": table}}.get(form, table)
+            self.record |= {"list": {"choices": texts}, "table": {"options": table}}.get(
+                form, table
+            )
             self.record["answer"] = "B"
             return "\\boxed{B}"
-        self.record[self.choose("tests", "public_tests")] = f"assert f({self.text('t', self.run)!r})"
+        self.record[self.choose("tests", "public_tests")] = (
+            f"assert f({self.text('t', self.run)!r})"
+        )
         if self.has("hidden"):
             column = self.choose("private_tests", "challenge_test_list", "generated_tests")
             self.record[column] = [f"assert f({self.text(f'h{n}', self.run)!r})" for n in range(2)]

@@ -240,7 +240,8 @@ def test_what_a_template_cannot_write_is_a_cause(name, messages, cause):
         ),
         (
             "gptoss",
-            '<|channel|>analysis<|message|>Try to=functions.add {"a": 1}<|end|><|start|>assistant<|channel|>final<|message|>5',
+            '<|channel|>analysis<|message|>Try to=functions.add {"a": 1}<|end|>'
+            "<|start|>assistant<|channel|>final<|message|>5",
             [],
         ),
         (
