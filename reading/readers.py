@@ -401,14 +401,15 @@ def find_header(lines: list[str], known: Collection[str], delimiters: str) -> tu
         f"{first[:80]!r}. Add a header, or name yours with data.columns=[question=A,answer=B]",
     )
     # A row may hold more such names than its header, as "input,output,text" for three choices.
+    least = max(width - 1, 2)  # cells of a line of the table. An index column has no name
     for number in range(best):
         own_names, own_width = score(number, delimiter)
-        if own_names and own_width >= max(width - 1, 2):  # an index column has no name
-            is_apart = any(not line.strip(f"{delimiter} \t") for line in lines[number:best])
+        if own_names and own_width >= least:
+            is_apart = score(best - 1, delimiter)[1] < least
             if own_names > 1 and not is_apart:
                 return number, delimiter
-            require(
-                is_apart or own_width < width,
+            require(  # a title like "task,math" has one name, and two cells
+                own_names == 1 and (own_width < width or (is_apart and width == 2)),
                 f"line {number + 1} and line {best + 1} may each be the header: delete any title, "
                 "or name your columns, as in data.columns=[question=A,answer=B]",
             )

@@ -63,6 +63,20 @@ def test_every_way_of_saving_gives_the_same_rows(name, tmp_path):
         assert read(saved(tmp_path, f"{name}.gz", gzip.compress(raw))) == ROWS
 
 
+@pytest.mark.parametrize("blank", range(1, 5))
+def test_a_row_of_column_names_is_never_taken_for_the_header(blank, tmp_path):
+    lines = ["question,A,B,answer", "Q,x,y,A", "Which?,input,output,text", "R,x,y,B"]
+    path = saved(tmp_path, "a.csv", "\n".join([*lines[:blank], "", *lines[blank:]]))
+    records = readers.read(
+        str(path), "train", {"question", "answer", *lines[2].split(",")[1:]}, print
+    )
+    if blank == 2:  # as under a title
+        with pytest.raises(UserError, match="line 1 and line 4 may each be the header"):
+            list(records)
+    else:
+        assert [record.columns["question"] for record in records] == ["Q", "Which?", "R"]
+
+
 def test_parquet_zipped_or_not(tmp_path):
     pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "a.parquet")
     raw = (tmp_path / "a.parquet").read_bytes()
