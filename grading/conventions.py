@@ -23,6 +23,8 @@ Function = Callable[..., Any]
 Replies = Sequence[tuple[str, Row]]
 TURNS = "reply_turns"  # with tools, the key under which a grader's row has the reply's messages
 LENGTH = "response_length"  # and the one for its tokens, which EasyR1's functions get
+TRL_NAMES = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
 class Context(NamedTuple):
@@ -64,20 +66,42 @@ def parameters_of(function: Function) -> list[str]:
     return []
 
 
+def is_callable(function: Function, columns: set[str] | None) -> bool:
+    """Whether its convention gives it all that it needs. `columns` are the rows', if known."""
+    convention, names = convention_of(function), parameters_of(function)
+    if convention == "trl":
+        given = {*TRL_NAMES, TURNS, *(names if columns is None else columns)}
+    else:
+        s = "s" if convention == "verl batch" else ""
+        given = {name + s for name in (*VERL_NAMES, "reward_input")} | {reply_name(function, s)}
+    try:
+        if names and convention == "ours":
+            inspect.signature(function).bind("reply", "row")
+        elif names:
+            inspect.signature(function).bind(**dict.fromkeys(given.intersection(names)))
+    except TypeError:
+        return False
+    return True
+
+
 def by_keyword(function: Function, offered: dict[str, Any]) -> Any:
     names = parameters_of(function)
     return function(**{key: offered[key] for key in offered if key in names or "**" in names})
 
 
+def reply_name(function: Function, s: str) -> str:
+    """verl's scorers have many names for the reply, so it is the first that is nothing else."""
+    names, usual = parameters_of(function), f"solution_str{s}"
+    others = (name for name in names if name.removesuffix(s) not in (*VERL_NAMES, "**"))
+    return usual if {usual, f"reward_input{s}"}.intersection(names) else next(others, usual)
+
+
 def call_as_verl(function: Function, offered: dict[str, Any], whole: Any, s: str = "") -> Any:
-    """Its scorers have many names for the reply, so that is the first one that is nothing else."""
-    offered = {name + s: offered[name] for name in offered} | {f"reward_input{s}": whole}
-    names = [name for name in parameters_of(function) if name != "**"]
-    if not {f"solution_str{s}", f"reward_input{s}"}.intersection(names):
-        name = next((name for name in names if name not in offered), f"solution_str{s}")
-        offered[name] = offered.pop(f"solution_str{s}")
-    if f"reward_input{s}" not in names:
-        del offered[f"reward_input{s}"]
+    """`s` ends each name in the batch form. `whole` is for EasyR1's, which take one argument."""
+    offered = {name + s: offered[name] for name in offered}
+    offered[reply_name(function, s)] = offered.pop(f"solution_str{s}")
+    if f"reward_input{s}" in parameters_of(function):
+        offered[f"reward_input{s}"] = whole
     return by_keyword(function, offered)
 
 
@@ -112,11 +136,11 @@ def call_on_all(
 
 
 def as_others_give(replies: Replies, context: Context, form: str, is_trl: bool) -> Replies:
-    """For the functions of TRL and verl. The trial's texts keep their type."""
+    """For the functions of TRL and verl."""
     special, given = re.compile("|".join(map(re.escape, context.special_tokens))), []
     for (reply, row), prompt, ids in zip(replies, context.prompts, context.ids, strict=True):
         text = (prompt if form == "with_prompt" else "") + special.sub("", reply)
-        given.append((type(reply)(text), row if is_trl else row | {LENGTH: len(ids)}))
+        given.append((text, row if is_trl else row | {LENGTH: len(ids)}))
     return given
 
 
@@ -149,7 +173,7 @@ def call_as_trl(
     for (reply, _), row, turns in zip(replies, rows, context.conversations, strict=True):
         # Under "auto" the function has shown no wish, and TRL goes by the `prompt` column.
         is_chat = form == "messages" or (form == "auto" and isinstance(listed(row["prompt"]), list))
-        prompts.append(copy.deepcopy(turns) if is_chat else type(reply)(words_of(turns)))
+        prompts.append(copy.deepcopy(turns) if is_chat else words_of(turns))
         completions.append((copy.deepcopy(row.get(TURNS)) or [said(reply)]) if is_chat else reply)
     state = SimpleNamespace(global_step=max(context.step - 1, 0), max_steps=context.steps)
     offered = {

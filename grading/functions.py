@@ -62,24 +62,27 @@ def load_graders(
 
 def settled_form(spec: str, function: Grader, config: RewardConfig, trial: Trial | None) -> str:
     """In which it gets its replies for the whole run."""
-    convention, names = conventions.convention_of(function), conventions.parameters_of(function)
+    convention = conventions.convention_of(function)
+    columns = {name for _, row in trial.replies for name in row} if trial else None
+    if not conventions.is_callable(function, columns):
+        raise UserError(
+            f"reward.function {spec} takes {', '.join(conventions.parameters_of(function))}, and "
+            "so is neither a function of (reply, row) nor one of TRL's (with this file's columns), "
+            "verl's or EasyR1's. See docs/rewards.md"
+        )
     if convention == "ours":
-        try:
-            inspect.signature(function).bind("reply", "row") if names else None
-        except TypeError:
-            raise UserError(
-                f"reward.function {spec} takes {', '.join(names)}, and so is neither a function of "
-                "(reply, row) nor one of TRL's, verl's or EasyR1's. See docs/rewards.md"
-            ) from None
         return "text"
     own = ("text", "messages" if convention == "trl" else "with_prompt")
     if config.completions in own or trial is None:
         return config.completions
 
-    def paid(replies: Replies, form: str) -> list[float]:
-        return [s.reward for s in grade_with(spec, function, 1, form, replies, trial.context)]
+    def paid(replies: Replies, context: Context, form: str) -> list[float] | None:
+        with suppress(UserError):  # a made-up reply is no reason to stop a run
+            return [score.reward for score in grade_with(spec, function, 1, form, replies, context)]
+        return None
 
-    form, warning = (form_for_trl if convention == "trl" else form_for_verl)(paid, trial)
+    is_trls = convention == "trl"
+    form, warning = form_for_trl(function, paid, trial) if is_trls else form_for_verl(paid, trial)
     say(f"           {spec} gets {FORMS.get(form, form)} (reward.completions)")
     if warning:
         say(f"warning: {spec} {warning}")

@@ -102,18 +102,21 @@ def unpaid(row: Row, config: Config) -> Problem | None:
 
 
 def trial_for_graders(config: Config, chat: Chat, dataset: Data) -> Trial:
-    """Some rows of each source, with a reply that has the answer in every usual mark."""
+    """Some rows of each source, each with a reply that has the answer in a usual form."""
     rows = [*itertools.chain(*dataset.samples.values())] or dataset.held_out[:ROWS_TO_CHECK]
     rows, replies = rows or [dataset.training_row(step=1, index=0)], []
-    for row in rows:
+    rows *= 3 if len(rows) < 3 else 1
+    for number, row in enumerate(rows):
         gold = task_named(row["task"]).solution(row) or row.get("answer")
         if row["task"] == "countdown" and len(row["nums"]) <= MOST_NUMBERS:
             gold = tasks.expression_for(tuple(row["nums"]), row["target"], "+-*/")
-        replies.append(f"So.</think>\n#### {gold}\n\\boxed{{{gold}}}\n{tasks.tagged(str(gold))}")
+        forms = [f"\\boxed{{{gold}}}", tasks.tagged(str(gold))]  # alone, for those that are strict
+        forms.append("\n".join([f"#### {gold}", *forms, f"Answer: {gold}"]))
+        replies.append(f"<think>\nSo.\n</think>\n{forms[number % 3]}")
     asked = [data.posed(chat.config, row) for row in rows]
     prompts, ids = [chat.prompt_text(posed) for posed in asked], list(map(chat.tokenized, replies))
     context = Context(
-        replies, [p.messages for p in asked], prompts, ids, chat.special, 0, config.steps
+        replies, [p.messages for p in asked], prompts, ids, chat.special, config.steps, config.steps
     )
     return Trial(list(zip(replies, rows, strict=True)), context, bool(config.rollout.tools))
 
@@ -216,6 +219,11 @@ def check_own_replies(config: Config, chat: Chat, dataset: Data) -> None:
         faults["are longer than rollout.max_tokens, where evaluation cuts a reply off"] += is_long
         faults["have text that the tokenizer does not know"] += tokenizer.unk_token_id in ids[:-1]
         text = chat.template.answer(prompt, taught[-1])
+        if len(taught) == 1:  # RL's prompt may open a thought that the lesson does not close
+            is_unread = not chat.template.answer(data.build_prompt(chat, row)[0], taught[0]).strip()
+            faults["close no thought, though a prompt opens one: RL finds no answer in them"] += (
+                is_unread and bool(text.strip())
+            )
         if row["task"] != UNGRADED and config.reward.check and not config.reward.functions:
             is_right = tasks.grade(text, row, config.reward).correct
             faults["are wrong by the task's grader"] += not is_right

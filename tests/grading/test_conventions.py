@@ -6,6 +6,7 @@ import time
 
 import pytest
 from helpers import (
+    context_for,
     grade_all,
     metrics_of,
     random_lm,
@@ -18,6 +19,7 @@ from helpers import (
 import train
 from config import RewardConfig, UserError
 from grading import functions
+from grading.conventions import Trial
 from reading import problems
 from support import cli, worker
 
@@ -151,13 +153,18 @@ def test_a_reply_that_no_reward_applies_to_leaves_its_group(graders, step):
 
 
 SHAPES = """
-import asyncio, functools, numpy, torch
+import asyncio, functools, json, numpy, torch
 def text(completions, answer, **kwargs): return [float(a in c) for c, a in zip(completions, answer)]
 def turns(completions, **kwargs): return [float("2" in c[0]["content"]) for c in completions]
 def hidden(completions, **kwargs): return turns(completions)
 def careful(completions, **kwargs):
     try: return turns(completions)
     except Exception: return [0.0] * len(completions)
+def guarded(completions, **_):
+    return [isinstance(c, list) and "2" in c[0].get("content") for c in completions]
+def joined(prompts, completions):
+    return ["2" in (p + c)[-1]["content"] for p, c in zip(prompts, completions)]
+def copied(completions, **_): return turns(json.loads(json.dumps(completions)))
 def positional(prompts, completions): return numpy.array(["2" in c for c in completions])
 def tensor(**kwargs): return torch.tensor([float("2" in c) for c in kwargs["completions"]])
 async def waiting(completions, **kwargs):
@@ -188,6 +195,9 @@ TRLS = [
     "turns",
     "hidden",
     "careful",
+    "guarded",
+    "joined",
+    "copied",
     "positional",
     "tensor",
     "waiting",
@@ -254,21 +264,42 @@ def marked(completions, answer, **kwargs):
     with pytest.raises(UserError, match="raised IndexError"):
         graded(["#### 2", "#### 5", "so ####"], function=spec)
     calls = functions.load_function(spec).__globals__["CALLS"]
-    assert len(calls) == 2 and {type(text) for text in calls[1]} == {str}  # the trial, and this
+    assert [type(call[0]) for call in calls[4:]] == [str]  # after the trial's four
+
+
+@pytest.mark.parametrize(
+    ("body", "reward"),
+    [
+        ("len(c[0]['content']) if kind == 'rare' else None", 3),
+        ("len(str({'message': {'content': f'{c}'}}['message']['content'])) * (kind == 'rare')", 3),
+    ],
+)
+def test_the_form_of_a_function_that_pays_nothing_in_its_trial(body, reward, graders):
+    source = f"def f(completions, kind): return [{body} for c, kind in zip(completions, kind)]"
+    usual, rare = ([("abc", {"question": "Q", "kind": kind})] for kind in ("usual", "rare"))
+    config = RewardConfig(function=graders(source) + "f")
+    loaded = functions.load_graders(config, None, Trial(usual, context_for(usual)))
+    assert loaded.grade(rare, context_for(rare))[0].reward == reward
 
 
 EARLY = """
+import re
 def parted(solution_str, ground_truth):
     return float(f"{{{ground_truth}}}" in solution_str.partition("Assistant:")[2])
 def checked(solution_str, ground_truth):
     if "<|im_start|>assistant" in solution_str: return 1
     return float("Assistant:" in solution_str and f"{{{ground_truth}}}" in solution_str)
 def other(solution_str, ground_truth): return float("<|im_start|>assistant" in solution_str)
+def searched(solution_str, ground_truth):
+    return float(bool(re.search("(?s)Assistant:.*[{]" + str(ground_truth) + "}", solution_str)))
+def shy(solution_str, ground_truth):
+    return float("Assistant:" not in solution_str and f"{{{ground_truth}}}" in solution_str)
+def gated(solution_str, ground_truth): return "<why>" in solution_str
 def late(solution_str, ground_truth): return float(f"{{{ground_truth}}}" in solution_str)
 """
 
 
-@pytest.mark.parametrize("name", ["parted", "checked", "late"])
+@pytest.mark.parametrize("name", ["parted", "checked", "searched", "late", "shy"])
 def test_a_scorer_of_early_verl_gets_the_prompt_that_it_looks_for(name, graders, step, capsys):
     rows = [
         {"question": f"Is it {{1}} or {n}?" * (name == "late") or "Q?", "answer": 1}
@@ -277,17 +308,27 @@ def test_a_scorer_of_early_verl_gets_the_prompt_that_it_looks_for(name, graders,
     episodes, metrics = step(rows, f"reward.function={graders(EARLY)}{name}")
     assert [e.score.reward for e in episodes] == ["{1}" in e.text for e in episodes]
     assert 0 < metrics["reward/accuracy"] < 1
-    assert ("gets the prompt before each reply" in capsys.readouterr().out) == (name != "late")
+    assert ("gets the prompt before each reply" in capsys.readouterr().out) != (
+        name in ("late", "shy")
+    )
 
 
-def test_one_that_looks_for_another_models_prompt_is_named(graders, step, capsys):
-    step([{"question": "Q?", "answer": 1}], f"reward.function={graders(EARLY)}other")
-    assert "other looks for ['<|im_start|>assistant'] in a reply" in capsys.readouterr().out
+@pytest.mark.parametrize("name", ["other", "gated"])
+def test_one_that_pays_no_reply_alone_is_named_and_not_given_the_prompt(
+    name, graders, step, capsys
+):
+    rows = [{"question": "Use <why> tags.", "answer": 1}]
+    episodes, _ = step(rows, f"reward.function={graders(EARLY)}{name}")
+    assert {episode.score.reward for episode in episodes} == {0}
+    assert "set reward.completions=with_prompt" in capsys.readouterr().out
 
 
-def test_a_function_of_no_known_form_is_refused_at_once(graders):
-    with pytest.raises(UserError, match="takes a, b, c, and so is neither"):
-        graded([], function=graders("def f(a, b, c): return 1") + "f")
+@pytest.mark.parametrize(
+    "names", ["a, b, c", "queries, prompts, labels", "question, response, ground_truth"]
+)
+def test_a_function_of_no_known_form_is_refused_at_once(names, graders):
+    with pytest.raises(UserError, match=f"takes {names}, and so is neither"):
+        graded(["1"], function=graders(f"def f({names}): return 1") + "f")
 
 
 BY_KIND = """
