@@ -188,10 +188,12 @@ def as_begun(config: Config, folder: Path) -> dict[str, Any]:
 def reading_as_begun(config: Config, before: Config) -> dict[str, Any]:
     """A release's run keeps its rows under the command that began it: see records.with_settings."""
     now, then = config.data, before.data
-    unread = [entry for entry in then.columns if entry in records.ONCE_UNREAD]
+    is_released = set(records.ONCE_UNREAD[:-2]) <= set(then.columns)
+    unread = [entry for entry in then.columns if is_released and entry in records.ONCE_UNREAD]
+    lists = then.list_answers if is_released and now.list_answers == "auto" else now.list_answers
     return {
         "data.train_on_eval": now.train_on_eval or then.train_on_eval,
-        "data.list_answers": then.list_answers if now.list_answers == "auto" else now.list_answers,
+        "data.list_answers": lists,
         "data.columns": records.with_off(now.columns, unread),
     }
 

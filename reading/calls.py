@@ -146,7 +146,10 @@ def read_calls(text: str, form: Form, tools: Schemas) -> list[Call]:
         try:
             if not all(closing):
                 raise ValueError("it is not closed")
-            calls += [checked(*call, schemas) for call in parse_calls(body.strip(), form)]
+            calls += [
+                checked(*call, schemas, bool(form.argument))
+                for call in parse_calls(body.strip(), form)
+            ]
         except UNREADABLE as error:
             calls.append(Call(None, {}, str(error) or type(error).__name__))
     return calls
@@ -171,9 +174,22 @@ def parse_calls(body: str, form: Form) -> list[tuple[Any, Any]]:
     if not all(isinstance(node, ast.Call) and not node.args for node in nodes):
         raise ValueError("its arguments need names")
     return [
-        (ast.unparse(node.func), {word.arg: ast.literal_eval(word.value) for word in node.keywords})
+        (ast.unparse(node.func), {word.arg: literal(word.value) for word in node.keywords})
         for node in nodes
     ]
+
+
+def literal(node: Any) -> Any:
+    """Templates mix JSON's constants into Python's."""
+
+    class Constants(ast.NodeTransformer):
+        def visit_Name(self, name: ast.Name) -> ast.Constant:
+            return ast.Constant(json.loads(name.id))
+
+    try:
+        return ast.literal_eval(Constants().visit(node))
+    except ValueError:  # whose message has an address in memory
+        raise ValueError("an argument is no plain value") from None
 
 
 def framed_calls(body: str, form: Form) -> list[tuple[Any, Any]]:
@@ -208,7 +224,7 @@ def tagged_arguments(body: str, start: int, form: Form) -> tuple[dict[str, str],
     return arguments, max(end, start)
 
 
-def checked(name: Any, arguments: Any, schemas: dict[str, Any]) -> Call:
+def checked(name: Any, arguments: Any, schemas: dict[str, Any], is_text: bool) -> Call:
     """The call with its arguments named and typed as the tool's schema asks, or its problem."""
     if not isinstance(name, str):
         raise ValueError("it names no tool")
@@ -221,7 +237,7 @@ def checked(name: Any, arguments: Any, schemas: dict[str, Any]) -> Call:
         return Call(name, {}, f"{name} takes {', '.join(known) or 'no arguments'}")
     if missing := [key for key in parameters.get("required", []) if key not in arguments]:
         return Call(name, {}, f"{name} needs {', '.join(missing)}")
-    typed = {key: as_type(value, known[key]) for key, value in arguments.items()}
+    typed = {key: as_type(value, known[key], is_text) for key, value in arguments.items()}
     typed = json.loads(json.dumps(typed))  # as a worker would get them
     if wrong := [key for key, value in typed.items() if not fits(value, known[key])]:
         kind = type_name(known[wrong[0]]) or "less deeply nested"
@@ -240,11 +256,15 @@ def named_arguments(text: str, names: list[str]) -> Any:
     return dict.fromkeys(names[:1], text) if text else {}
 
 
-def as_type(value: Any, schema: dict[str, Any]) -> Any:
+def as_type(value: Any, schema: dict[str, Any], is_text: bool) -> Any:
     """Some formats have only text, in which any other value is written as JSON or as Python's."""
+    if value in ("None", "null") and schema.get("nullable") and is_text:
+        return None
     if isinstance(value, str) and not fits(value, schema):
         with suppress(*UNREADABLE):
-            return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+            return json.loads(value)
+        with suppress(*UNREADABLE):
+            return literal(ast.parse(value.strip(), mode="eval"))
     return value
 
 

@@ -27,7 +27,7 @@ from reading.conversation import (
     with_last_question,
     with_thought_apart,
 )
-from reading.rows import Lost, holds
+from reading.rows import Lost
 from reading.template import Template, common_length
 from support.console import say
 
@@ -303,16 +303,14 @@ class Chat:
         parts = self.parts(posed, messages[len(posed.messages) :])[0] if reply else []
         taught = "".join(part.taught for part in parts)
         text = "".join(part.context for part in parts) + taught or self.prompt_text(posed)
-        text = text.replace(SEAM, "")
+        text, taught = (" ".join(own.replace(SEAM, "").split()) for own in (text, taught))
         for number, message in enumerate(messages):
             is_reply = number >= len(posed.messages) and is_taught(message)
             names = [call["function"]["name"] for call in message.get("tool_calls", [])]
-            words = message["content"]
-            if message["role"] == "assistant":
-                words = with_thought_apart(message)["content"]
-            for what, part in [("text", words), *(("calls", name) for name in names)]:
-                found = taught if is_reply else text
-                if part.strip() and not (part.split()[-1] in found and holds(found, part)):
+            words = with_thought_apart(message)["content"].split()
+            words = words if message["role"] == "assistant" else words[-1:]  # which it may escape
+            for what, part in [("text", " ".join(words)), *(("calls", name) for name in names)]:
+                if part not in (taught if is_reply else text):
                     raise Lost(
                         f"the model's chat template drops the {what} of its {message['role']} turn"
                     )
@@ -381,12 +379,14 @@ class Chat:
         """Of a finished turn."""
         template = self.template
         words = template.after_thought((template.turn_so_far(before) or "") + text)
+        is_answered = template.open_answer and template.answer_mark.search(words)
+        words = words[: is_answered.start()] if is_answered else words  # it may speak of a call
         if self.is_tagged(posed) or not template.call_form:
             # In the midst of a thought too: the turn has stopped for it.
             found = calls.read_calls(text, calls.TAGGED, self.tools)
         else:
             found = calls.read_calls(words, template.call_form, self.tools)
-        is_astray = template.open_answer and template.open_answer not in words and words.strip()
+        is_astray = template.open_answer and not is_answered and words.strip()
         if is_astray and not found and self.is_templated(posed):
             return [Call(None, {}, "the turn is neither an answer nor a call in the right form")]
         return found
@@ -394,12 +394,13 @@ class Chat:
 
 def shape_of(message: Message) -> tuple[Any, ...]:
     text = message["content"]
-    return message["role"], *message, len(text).bit_length(), frozenset(TAG.findall(text))
+    tags = frozenset(TAG.findall(text)), text.lstrip().startswith("<")
+    return message["role"], *message, len(text).bit_length(), tags
 
 
 def numbered(message: Message, number: int) -> Message:
     text = message["content"]
-    if text.strip():
+    if with_thought_apart(message)["content"].strip():
         message = message | {"content": f"{text.rstrip()} zq{number}q"}
     if "tool_calls" in message:
         made = [call["function"] for call in message["tool_calls"]]

@@ -10,7 +10,18 @@ from config import UserError, derive_seed, require
 from reading import conversation, programs
 from reading.conversation import CHATS, THOUGHTS, OwnReply
 from reading.readers import Record, column_key
-from reading.rows import LETTERS, WORD, Lost, Unusable, holds, is_blank, is_media, listed, text_of
+from reading.rows import (
+    LETTERS,
+    WORD,
+    Lost,
+    Unusable,
+    holds,
+    is_blank,
+    is_media,
+    listed,
+    passages,
+    text_of,
+)
 from tasks import SOLUTIONS, TASKS, Columns, Fields
 
 QUESTIONS = (
@@ -35,7 +46,7 @@ SHARED_COLUMNS: Columns = {
     "question": QUESTIONS + VAGUE_QUESTIONS,
     "system": ("system", "system_prompt", "system_message"),
     "history": ("history",),
-    "tools": ("tools",),
+    "tools": ("tools", "functions"),
     "images": ("images", "image", "image_url", "image_1", "picture", "figure", "audio", "video"),
     "task": ("task",),
     "data_source": ("data_source",),  # these three are verl's and TinyZero's
@@ -48,6 +59,7 @@ REPEATED = ("body", "input", "hidden_tests")  # fields that take all their colum
 POSING = {*COLUMNS["prompt"], *COLUMNS["question"], *COLUMNS["nums"]}
 CHOICE_COLUMN = re.compile(r"(?i)(option|choice)[_ ]?[a-j\d]|[a-j]")
 WRONG_COLUMN = re.compile(r"(?i)(incorrect.answer|distractor).?\d")
+LABEL = re.compile(r"[A-Za-z_-]+( [A-Za-z_-]+)?|\d")  # as `reasoning: off` is, and no thought
 NO_COLUMN = "null"
 
 
@@ -172,6 +184,7 @@ def layout_of(names: tuple[str, ...], mappings: tuple[str, ...]) -> Layout:
 def fields_of(cells: dict[str, Any], layout: Layout, delimiter: str) -> Fields:
     """The same under any task, grader and objective. `prompt` is a text, or all its messages."""
     fields: Fields = {"delimiter": delimiter, "is_solution": layout.keys.get("answer") in SOLUTIONS}
+    fields["is_chat"] = layout.keys.get("prompt") in CHATS
     for name, columns in layout.columns.items():
         is_list = name in REPEATED or len(columns) > 1
         fields[name] = [cells[column] for column in columns] if is_list else cells[columns[0]]
@@ -180,7 +193,7 @@ def fields_of(cells: dict[str, Any], layout: Layout, delimiter: str) -> Fields:
         raise Unusable(
             f"it has images or the like in the column {column}, and models get text only"
         )
-    if more := [cells[name] for name in layout.tests if programs.may_be_tests(cells[name])]:
+    if more := [cells[name] for name in further_tests(cells, layout)]:
         fields["hidden_tests"] = fields.get("hidden_tests", []) + more
     if layout.choices or layout.wrong:
         gather_choices(fields, cells, layout)
@@ -189,6 +202,7 @@ def fields_of(cells: dict[str, Any], layout: Layout, delimiter: str) -> Fields:
     if conversation.turns_of(fields.get("question")) and not fields.get("prompt"):
         fields["prompt"] = fields.pop("question")
     read_prompt(fields)
+    take_from_first_turn(fields, cells, layout)
     if isinstance(verl := listed(fields.get("reward_model")), dict):
         truth, fields["is_solution"] = verl.get("ground_truth"), False
         fields |= {name: truth for name in ("answer", "tests") if name not in layout.mapped}
@@ -198,6 +212,27 @@ def fields_of(cells: dict[str, Any], layout: Layout, delimiter: str) -> Fields:
             for name in extra.keys() & {"question", "reference"}:
                 fields[name] = fields.get(name) or extra[name]
     return fields
+
+
+def take_from_first_turn(fields: Fields, cells: dict[str, Any], layout: Layout) -> None:
+    """A conversation's tools; and its system prompt, where another column has its question."""
+    for chat in (cells[name] for key, name in layout.replies if key in CHATS):
+        for turn in conversation.turns_of(chat)[:1]:
+            found = {"tools": turn.get("tools") or turn.get("functions")}
+            if turn.get("role") == "system" and isinstance(fields.get("prompt"), str):
+                is_plain = not conversation.CHAT_MARKUP.search(fields["prompt"])
+                found["system"] = conversation.words_of(conversation.read_turn(turn)) * is_plain
+            for name in found.keys() - layout.mapped.keys():
+                fields[name] = fields.get(name) or found[name]
+
+
+def further_tests(cells: dict[str, Any], layout: Layout) -> list[str]:
+    """Beside asserts, a column like `input_output` only lists their cases again."""
+    if not layout.tests:
+        return []
+    has_cases = programs.are_cases(cells[layout.columns["tests"][0]])
+    names = (name for name in layout.tests if has_cases or "test" in name.lower())
+    return [name for name in names if programs.may_be_tests(cells[name])]
 
 
 def gather_choices(fields: Fields, cells: dict[str, Any], layout: Layout) -> None:
@@ -220,15 +255,17 @@ def choose_between(fields: Fields, layout: Layout) -> None:
     is_named = "question" in layout.mapped or layout.keys["question"] in QUESTIONS[:3]
     has_words = isinstance(question, str) and len(WORD.findall(question[:200])) > 2
     is_code = "tests" in fields and isinstance(prompt, str) and programs.is_starter(prompt)
-    if is_code and has_words and (is_named or not programs.is_stub(prompt)):
+    poses = is_code and programs.is_stub(prompt) and programs.is_described(prompt)
+    if is_code and has_words and (is_named or not poses):
         fields["preamble"] = fields.pop("prompt")  # it runs before the program
         if programs.is_stub(prompt) and is_blank(fields.get("starter_code")):
             fields["starter_code"] = prompt
     elif is_chosen or is_blank(prompt):
         del fields["prompt"]
     else:
-        if has_words and (is_named or layout.keys["question"] in QUESTIONS):
-            fields["must_hold"] = question
+        is_text = isinstance(question, str | int | float) and not is_blank(question)
+        if is_text and not poses and (is_named or layout.keys["question"] in QUESTIONS):
+            fields["must_hold"] = str(question)
         if not is_named:
             del fields["question"]
 
@@ -256,7 +293,9 @@ def read_prompt(fields: Fields) -> None:
 def reply_in(cells: dict[str, Any], layout: Layout, fields: Fields) -> OwnReply | None:
     """With the thought that a column of its own holds."""
     thought = fields.get("thought")
-    thought = text_of(thought) if isinstance(thought, str) else ""
+    thought = passages([thought]) if isinstance(thought, str | list) else ""
+    if "thought" not in layout.mapped and LABEL.fullmatch(thought):
+        thought = ""
     has_gold = bool(fields.keys() & {"answer", "nums", "tests"})
     offered = [(key, column, cells[column]) for key, column in layout.replies]
     reply = conversation.own_reply(offered, has_gold, has_thought=bool(thought))

@@ -50,9 +50,9 @@ def words_of(messages: Messages) -> str:
 def with_thought_apart(message: Message) -> Message:
     """Data sets write a thought into the text, in DeepSeek-R1's marks."""
     thought, found, text = message["content"].partition(CLOSE_THOUGHT)
-    if not found or THOUGHT in message:
-        return message
     thought = thought.strip().removeprefix(OPEN_THOUGHT).strip()
+    if not found or THOUGHT in message or OPEN_THOUGHT in thought:  # then the marks are quoted
+        return message
     return message | {"content": text.lstrip()} | ({THOUGHT: thought} if thought else {})
 
 
@@ -65,7 +65,7 @@ def turns_of(value: Any) -> list[Any]:
 def messages_of(turns: list[Any]) -> Messages:
     """From OpenAI's or ShareGPT's turns. A turn of calls joins the words before it."""
     messages: Messages = []
-    for message in map(message_of, turns):
+    for message in (message for turn in turns for message in read_turn(turn)):
         if "tool_calls" in message and messages and messages[-1]["role"] == "assistant":
             before = messages.pop()
             text = "\n".join(filter(None, [before["content"], message["content"]]))
@@ -75,18 +75,18 @@ def messages_of(turns: list[Any]) -> Messages:
     return messages
 
 
-def message_of(turn: Any) -> Message:
+def read_turn(turn: Any) -> Messages:
     given = {k: v for k, v in turn.items() if v is not None} if isinstance(turn, dict) else {}
     role, content = given.get("role") or given.get("from"), given.get("content", given.get("value"))
-    made = given.get("tool_calls") or given.get("function_call")
+    made = next(filter(None, map(given.get, ("tool_calls", "function_call", "function_calls"))), "")
     if not isinstance(role, str) or (content is None and is_blank(made)):
         raise Unusable("one of its messages lacks a role, or text as its content")
     role = ROLES.get(role.strip().lower(), role.strip().lower())
     if role == "call":
-        return said("") | {"tool_calls": calls_of(content)}
+        return [said("") | {"tool_calls": calls_of(content)}]
     if role == "tool":
         named = {key: given[key] for key in ("name", "tool_call_id") if given.get(key)}
-        return {"role": role, "content": result_of(content), **named}
+        return [{"role": role, "content": text, **named} for text in results_of(content)]
     text, thought = text_and_thought("" if content is None else content)
     message: Message = {"role": role, "content": text}
     if thought := thought or text_of(next(filter(None, map(given.get, THOUGHTS)), None)):
@@ -95,7 +95,7 @@ def message_of(turn: Any) -> Message:
         message["tool_calls"] = calls_of(made)
     if role == "assistant" and 0 in (given.get("weight"), given.get("loss_weight")):
         message["weight"] = 0
-    return message
+    return [message]
 
 
 def text_and_thought(content: Any) -> tuple[str, str]:
@@ -115,15 +115,16 @@ def text_and_thought(content: Any) -> tuple[str, str]:
     return "\n".join(texts), "\n".join(thoughts).strip()
 
 
-def result_of(content: Any) -> str:
+def results_of(content: Any) -> list[str]:
     """Without our tags, which some files have written already. Data is shown as JSON."""
     is_parts = any("type" in part for part in turns_of(content)[:1]) and isinstance(content, list)
     if not (isinstance(content, str) or is_parts):
-        return checked(json.dumps(content, ensure_ascii=False, default=str))
+        return [checked(json.dumps(content, ensure_ascii=False, default=str))]
     text, _ = text_and_thought(content)
-    if text.strip().startswith(OPEN_RESULT) and text.count(CLOSE_RESULT) == 1:
-        return text.strip().removeprefix(OPEN_RESULT).removesuffix(CLOSE_RESULT).strip()
-    return text
+    *tagged, rest = map(str.strip, text.split(CLOSE_RESULT))
+    if tagged and not rest and all(result.startswith(OPEN_RESULT) for result in tagged):
+        return [result.removeprefix(OPEN_RESULT).strip() for result in tagged]
+    return [text]
 
 
 def functions_in(value: Any) -> list[tuple[dict[str, Any], dict[str, Any]]]:
@@ -216,10 +217,12 @@ def without_reply(messages: Messages, config: Config) -> Messages:
     return messages[: past_last_question(messages) if makes_calls else -1]
 
 
-def without_solution(prompt: Prompt, gold: Any, config: Config) -> Prompt:
-    if ends_in_reply(prompt) and is_solution(prompt[-1], gold):
-        return without_reply(prompt, config)
-    return prompt
+def without_solution(prompt: Prompt, gold: Any, is_chat: bool, config: Config) -> Prompt:
+    """`is_chat`: it is a whole conversation, whose last turn is a reply unless it breaks off."""
+    if not ends_in_reply(prompt):
+        return prompt
+    is_whole = is_chat and not re.search(r"[:>,= ]\n*\Z", prompt[-1]["content"])
+    return without_reply(prompt, config) if is_whole or is_solution(prompt[-1], gold) else prompt
 
 
 def past_last_question(messages: Messages) -> int:
@@ -231,6 +234,13 @@ def with_last_question(messages: Messages, change: Callable[[str], str]) -> Mess
     return [
         m | {"content": change(m["content"])} if n == last else m for n, m in enumerate(messages, 1)
     ]
+
+
+def with_opening(messages: Messages, text: str) -> Messages:
+    """Before the first question."""
+    first = next((n for n, turn in enumerate(messages, 1) if turn["role"] == "user"), 0)
+    asked = with_last_question(messages[:first], lambda own: f"{text}\n\n{own}" if text else own)
+    return asked + messages[first:]
 
 
 def question_in(prompt: Prompt) -> str:

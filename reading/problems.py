@@ -13,10 +13,10 @@ from functools import lru_cache
 from typing import Any
 
 from config import Config, UserError, derive_seed, require
-from reading import columns, conversation, programs, readers
+from reading import columns, conversation, readers
 from reading import rows as parsing
 from reading.columns import Layout
-from reading.conversation import CHAT_MARKUP, CHATS, Prompt, as_prompt, question_in
+from reading.conversation import CHAT_MARKUP, Prompt, as_prompt, question_in
 from reading.readers import Notify, Record, column_key
 from reading.rows import Lost, Row, Unusable
 from support import answers
@@ -83,7 +83,7 @@ def graded_row(fields: Fields, config: Config) -> Row:
             raise
         task, row = "custom", parse_question(fields, config)  # it reads its own shapes
     prompt = row.pop("prompt", fields.get("prompt"))
-    prompt = conversation.without_solution(prompt, row.get("answer"), config)
+    prompt = conversation.without_solution(prompt, row.get("answer"), fields["is_chat"], config)
     if prompt and (task == UNGRADED or (has_own_grader and task != "custom")):
         row["keeps_prompt"] = True
     return posed(row | {"task": task}, fields, as_prompt(prompt))
@@ -128,6 +128,9 @@ def posed(row: Row, fields: Fields, prompt: Prompt) -> Row:
         if isinstance(prompt, str):
             prompt = whole(prompt)
         else:
+            if fields["is_chat"] and not is_in(before, conversation.words_of(prompt)):
+                prompt = conversation.with_opening(prompt, before)  # every reply may rest on it
+            before = "" if fields["is_chat"] else before
             prompt = conversation.with_last_question(prompt, whole)
     tools = conversation.tools_of(fields["tools"]) if fields.get("tools") else []
     parts = {"prompt": prompt, EARLIER: earlier, OWN_TOOLS: tools}
@@ -142,10 +145,13 @@ def row_to_teach(cells: dict[str, Any], layout: Layout, fields: Fields, config: 
     except Unusable as error:
         lack = {NO_REPLY: str(error)}
     prompt, column = fields.get("prompt"), layout.keys.get("prompt")
-    asked, is_elsewhere = conversation.without_solution(prompt, None, config), False
+    asked, is_elsewhere = (
+        conversation.without_solution(prompt, None, fields["is_chat"], config),
+        False,
+    )
     if reply and reply.before and "question" not in layout.mapped:
         asked, is_elsewhere = reply.before, column_key(reply.column) != column
-    elif column in CHATS and conversation.ends_in_reply(prompt):  # not this one's first words
+    elif fields["is_chat"] and conversation.ends_in_reply(prompt):  # not this one's first words
         asked = conversation.without_reply(prompt, config)
     try:
         row = graded_row(fields, config)
@@ -281,7 +287,8 @@ class Survey:
         self.unused: dict[object, list[str]] = {}  # for each task and set of columns
         self.replies: str | None = None  # a column of them that this run does not train on
         self.first: Row = {}
-        self.alike = 0  # rows with the first one's prompt, but another gold
+        self.golds = Counter[int]()  # of the rows that have the first one's prompt
+        self.added: list[str] = []  # columns that joined the prompt by their names alone
 
     def add(self, record: Record, row: Row) -> None:
         config, answer = self.config, row.get("answer")
@@ -299,18 +306,21 @@ class Survey:
                 self.replies = self.replies or (reply.column if reply else None)
         if (layout := (row["task"], *record.columns)) not in self.unused:
             self.unused[layout] = unused_columns(record, row, config)
+            self.added += (
+                n for n in added_columns(record, row, config) if n not in self.unused[layout]
+            )
         first = self.first = self.first or row
         words = row.get("prompt") or row.get("question")
-        if words and words == (first.get("prompt") or first.get("question")):
-            differs = any(row.get(key) != first.get(key) for key in ("answer", "tests", "nums"))
-            self.alike += differs and row.get(EARLIER) == first.get(EARLIER)
+        is_same = words == (first.get("prompt") or first.get("question"))
+        if words and is_same and row.get(EARLIER) == first.get(EARLIER):
+            self.golds[derive_seed([row.get(key) for key in ("answer", "tests", "nums")])] += 1
 
     def report(self, notify: Notify) -> None:
         source, config = self.source, self.config
         names = ", ".join(dict.fromkeys(itertools.chain(*self.unused.values())))
         has_secret = config.rollout.has_turns or self.first["task"] == "custom"
         require(
-            has_secret or not names or 2 * self.alike < self.usable,
+            has_secret or not names or len(self.golds) < 2 or 2 * self.golds.total() <= self.usable,
             f"{source}: most rows have one prompt but different answers, so their problem may be "
             f"in another column ({names}). Name it, as in data.columns=[question=A] or [input=A]",
         )
@@ -318,6 +328,8 @@ class Survey:
             but = " but by your grader" if config.reward.functions else ""
             but = " but by the environment" if config.rollout.env else but
             notify(f"{source}: columns left unused{but}: {names}. See data.columns")
+        if added := ", ".join(dict.fromkeys(self.added)):
+            notify(f"{source}: the prompt also has the columns {added}. See data.columns")
         if self.replies:
             notify(
                 f"{source}: this run does not train on the replies in {self.replies}. algo/sft does"
@@ -339,12 +351,20 @@ class Survey:
             )
 
 
+def added_columns(record: Record, row: Row, config: Config) -> list[str]:
+    """Those whose names a file may as well use for something else."""
+    _, layout, _ = read_fields(record, config)
+    meanings = ["system", "history", "body"] + ["choices"] * (row["task"] in ("custom", UNGRADED))
+    names = [n for m in meanings if m not in layout.mapped for n in layout.columns.get(m, [])]
+    return names + layout.choices * ("choices" in meanings)
+
+
 def unused_columns(record: Record, row: Row, config: Config) -> list[str]:
     cells, layout, fields = read_fields(record, config)
     read = {*columns.SHARED_COLUMNS, *task_named(row["task"]).columns} - {"choices", "label"}
     read |= columns.PARTS.keys() if "question" in row else set()
     read -= set() if OWN_TOOLS in row else {"tools"}
-    used = [name for name in layout.tests if "tests" in row and programs.may_be_tests(cells[name])]
+    used = columns.further_tests(cells, layout) if "tests" in row else []
     if "question" in row and shown_choices(fields) is not None:
         read |= {"choices", "label"}
         used += layout.choices + layout.wrong

@@ -31,7 +31,7 @@ def code_fields(fields: dict[str, Any], runs_here: bool) -> Row:
     if "preamble" in fields:
         row["starter"] = fields["preamble"]
     elif isinstance(prompt, str) and is_starter(prompt):  # as in HumanEval, the code's beginning
-        if not (is_stub(prompt) or "#" in prompt or '"""' in prompt):
+        if not (is_stub(prompt) or is_described(prompt)):
             raise Lost("its prompt is code that poses no problem: name the question's column")
         row["starter"], row["prompt"] = prompt, None
         row["question"] = f"Complete this function:\n\n```python\n{prompt.strip()}\n```"
@@ -105,12 +105,15 @@ def is_empty(tests: Any) -> bool:
     return is_blank(tests) or (isinstance(tests, dict) and all(map(is_blank, tests.values())))
 
 
+def are_cases(cell: Any) -> bool:
+    tests = listed(cell)
+    return isinstance(tests, dict | list) and "'input" in str(tests) and "'output" in str(tests)
+
+
 def may_be_tests(cell: Any) -> bool:
     """Of a column whose name speaks of tests, but which may as well count or describe them."""
-    tests = listed(cell)
-    text = str(tests)
-    is_cases = isinstance(tests, dict | list) and "'input" in text and "'output" in text
-    return is_cases or bool(re.search(r"(\A|\n|\\n|['\";])\s*(\w+\.)?assert", text))
+    has_asserts = re.search(r"(\A|\n|\\n|['\";])\s*(\w+\.)?assert", str(listed(cell)))
+    return bool(has_asserts) or are_cases(cell)
 
 
 def reference(row: Row) -> str | None:
@@ -142,6 +145,10 @@ def is_python(source: str) -> bool:
 def is_starter(prompt: str) -> bool:
     has_code = re.search(r"^(def|class|import|from) ", prompt, re.M)
     return bool(has_code) and (is_python(prompt) or is_python(prompt.rstrip() + " pass"))
+
+
+def is_described(starter: str) -> bool:
+    return any(mark in starter for mark in ("#", '"""', "'''"))
 
 
 def is_stub(starter: str) -> bool:

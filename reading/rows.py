@@ -5,6 +5,7 @@ data.py names. `prompt`, where a file supplies one, is text or a list of message
 """
 
 import ast
+import itertools
 import json
 import re
 import string
@@ -91,11 +92,12 @@ def is_media(value: Any) -> bool:
 
 
 def holds(text: str, part: str) -> bool:
-    """Whether the text has the part, or at least half of its words."""
+    """Whether the text has the part, or all its numbers and nine in ten of its words."""
     if part in text:
         return True
     known, words = set(WORD.findall(text.casefold())), WORD.findall(part.casefold())
-    return 2 * sum(word in known for word in words) >= len(words)
+    missing = [word for word in words if word not in known]
+    return 10 * len(missing) < len(words) and not re.search(r"\d", "".join(missing))
 
 
 def problem_parts(fields: dict[str, Any]) -> Row:
@@ -105,7 +107,7 @@ def problem_parts(fields: dict[str, Any]) -> Row:
         if text := text_of(fields.get(f"{name}_format")):
             after.append(f"{name.capitalize()}:\n{text}")
     outline, posed = text_of(fields.get("starter_code")), str(fields.get("prompt") or question)
-    if not all(line in posed for line in re.findall(r"\bdef .*", outline) or [outline]):
+    if not all(line.strip() in f"{posed} pass ..." for line in outline.splitlines()):
         after.append(f"Start from this code:\n\n```python\n{outline}\n```")
     return {
         "question": question,
@@ -267,8 +269,10 @@ def are_shown(choices: Choices, text: str) -> bool:
 
 
 def each_answer(answer: Any, choices: Choices) -> list[Any]:
-    """Several choices may be right."""
+    """Several choices may be right. They are listed, or each choice has a 0 or a 1."""
     several = answer if answer in choices.texts else listed(answer)
+    if isinstance(several, list) and [x in (0, 1) for x in several] == [True] * len(choices.texts):
+        several = list(itertools.compress(LETTERS, several))
     return several if isinstance(several, list) and several else [answer]
 
 

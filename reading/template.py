@@ -295,13 +295,19 @@ class Template:
         thoughts = rf"(?s)(?:\s*+(?:{re.escape(opening)}.*?)?(?:{re.escape(closing)}|\Z))*+"
         return re.sub(thoughts, "", turn, count=1)
 
+    @property
+    def answer_mark(self) -> re.Pattern[str]:
+        """A channel's name may have more after it, such as the type of its text."""
+        head, bracket, rest = self.open_answer.rpartition("<")
+        mark = f"{re.escape(head)}(?: .{{0,40}}?)?{re.escape(bracket + rest)}"
+        return re.compile(mark if self.open_answer else re.escape(self.close_thought.strip()))
+
     def answer(self, prompt: str, text: str) -> str:
         """What the format marks as a turn's answer. An unfinished thought has none."""
         begun = self.turn_so_far(prompt)
         if begun is None:
             return text
-        mark = self.open_answer or self.close_thought.strip()
-        _, found, answer = (begun + text).rpartition(mark) if self.thinks else ("", "", text)
+        *found, answer = self.answer_mark.split(begun + text) if self.thinks else [text]
         if self.thinks and not found and (self.open_answer or self.open_thought.strip() in answer):
             return ""
         return answer[max(len(answer) - len(text), 0) :].removesuffix(self.after_answer)

@@ -68,6 +68,7 @@ LAYOUTS = {
     ),
     "a passage": ({"passage": "Once.", "answer": 4}, "Once.\n\nQ?", "4", "5"),
     "a printed list": ({"answer": "['4', '-4']"}, "Q?", "['4', '-4']", "-4"),
+    "one-hot labels": ({"choices": [*"xyz"], "label": [0, 0, 1]}, ABC, "C", "A"),
     "a vector": ({"answer": "[1, 2]"}, "Q?", "[1, 2]", "1"),
     "no image": ({"image": None, "final_answer": ["$4$"]}, "Q?", "4", "5"),
     "a closing sentence": ({"response": "Add them.\nThe answer is: 4"}, "Q?", "4", "5"),
@@ -157,6 +158,88 @@ def test_any_column_can_be_reached(name, columns, question, reply):
     assert reply in str(data.own_reply(row))
 
 
+def chat_of(*texts, first="user"):
+    roles = [first] * (first != "user") + ["user", "assistant"] * len(texts)
+    return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+
+
+STUB = 'def add(a, b):\n    """Add them."""\n'
+PARTED = {  # a record, what its prompt must hold, and what it must not
+    "a short reply": ({"messages": chat_of("Where?", "Paris")}, "Where?", "Paris"),
+    "a passage for all turns": (
+        {"context": "Al won.", "messages": chat_of("Who?", "Al.", "Sure?", "Yes.")},
+        "Al won.\n\nWho?",
+        "Yes.",
+    ),
+    "a system turn beside a prompt": (
+        {"prompt": "Hi", "messages": chat_of("Be Bob.", "Hi", "Hello.", first="system")},
+        "Be Bob.\n\nHi",
+        "Hello.",
+    ),
+    "a stub and its paraphrase": (
+        {"prompt": STUB, "instruction": "Write a function that sums.", "test": "assert add(1, 2)"},
+        "Add them.",
+        "sums",
+    ),
+    "more in the starter": (
+        {
+            "question": "Write def f(a):",
+            "starter_code": "MOD = 7\ndef f(a):",
+            "test": "assert f(1)",
+        },
+        "MOD = 7",
+        "assert",
+    ),
+}
+
+
+@pytest.mark.parametrize("mode", ["algo/sft", GRADER])
+@pytest.mark.parametrize("name", PARTED)
+def test_a_prompt_has_all_of_a_problem_and_no_reply(name, mode, tmp_path):
+    record, wanted, unwanted = PARTED[name]
+    (row,), config, _ = loaded(write_jsonl(tmp_path / "a.jsonl", [record]), mode)
+    prompt = data.question(config.data, data.as_taught(row))
+    assert wanted in prompt and unwanted not in prompt
+
+
+@pytest.mark.parametrize(
+    ("given", "thought"),
+    [("off", None), ("word problem", None), (["So 2.", "Yes."], "So 2.\n\nYes.")],
+)
+def test_a_label_is_no_thought(given, thought, tmp_path):
+    record = {"messages": chat_of("Q?", "A."), "reasoning": given}
+    (row,), _, _ = loaded(write_jsonl(tmp_path / "a.jsonl", [record]), "algo/sft")
+    assert data.own_reply(row)[0].get("reasoning_content") == thought
+
+
+def test_tools_in_a_turn_and_results_in_one_text(tmp_path):
+    system, asked, calling = chat_of("S", "Q?", "Wait.", first="system")
+    system["functions"] = json.dumps([{"name": "f", "parameters": {}}])
+    calling["function_calls"] = [{"name": "f", "arguments": {}}] * 2
+    told = {"role": "tool", "content": "<tool_response>1</tool_response>\n" * 2}
+    record = {"messages": [system, asked, calling, told, chat_of("", "A.")[1]]}
+    (row,), config, _ = loaded(write_jsonl(tmp_path / "a.jsonl", [record]), "algo/sft")
+    assert [turn["content"] for turn in data.own_reply(row)] == ["Wait.", "1", "1", "A."]
+    assert len(data.own_reply(row)[0]["tool_calls"]) == 2 and data.posed(config.data, row).tools
+
+
+def test_columns_that_join_the_prompt_are_named_and_one_that_hides_a_problem_refused(tmp_path):
+    path, record = tmp_path / "a.jsonl", {"prompt": "A poem.", "options": ["a", "b"], "system": "x"}
+    assert "also has the columns system, options" in str(
+        loaded(write_jsonl(path, [record]), GRADER)
+    )
+    records = [{"prompt": "Odd?", "text": str(n), "answer": n // 3} for n in range(4)]
+    with pytest.raises(UserError, match=r"in another column \(text\)"):
+        loaded(write_jsonl(path, records))
+
+
+def test_cases_that_repeat_the_asserts_are_named_as_unused(tmp_path):
+    record = {"question": "Write f.", "test": "assert f(a=1) == 3"}
+    record["input_output"] = [{"input": "a = 1", "output": "3"}]
+    (row,), _, notices = loaded(write_jsonl(tmp_path / "a.jsonl", [record]))
+    assert row["tests"] == record["test"] and "unused: input_output" in str(notices)
+
+
 @pytest.mark.sandbox
 def test_private_tests_run():
     right, wrong = (f"def add(a, b): return {result}" for result in ("a + b", 3))
@@ -202,6 +285,9 @@ def test_a_solution_in_a_conversation_is_not_shown():
         (json.loads((FILES / "image.jsonl").read_bytes()), "images"),
         (read_jsonl(FILES / "chinese_prose.jsonl")[0], "a text without"),
         ({"prompt": "Be exact.", "question": "What is half of 8?", "answer": 4}, "does not hold"),
+        ({"prompt": "Be exact.", "question": "2*23", "answer": 46}, "does not hold"),
+        ({"prompt": "Find x below.", "problem": "Find x if 2x = 6", "answer": 3}, "does not hold"),
+        ({"prompt": "User: Who won?\nAssistant:", "context": "Al won.", "answer": "Al"}, "markup"),
         ({"prompt": "import math\n", "tests": "assert f()"}, "poses no problem"),
         ({"question": "Q", "Question": "R", "answer": 1}, "choose one in data.columns"),
         ({"question": "<image> Find x.", "answer": 1}, "images"),

@@ -220,6 +220,7 @@ def test_several_calls_in_a_turn(name):
         ("gemma", CHATS["turns"], "System role not supported"),
         ("qwen2_5", [ASKED, {"role": "critic", "content": "No."}, said("A")], "drops"),
         ("qwen3", [ASKED, said("A"), said("B")], "follow one another"),
+        ("qwen3", [ASKED, said("Models use <think> and </think> tags.")], "drops the text"),
     ],
 )
 def test_what_a_template_cannot_write_is_a_cause(name, messages, cause):
@@ -244,6 +245,8 @@ def test_what_a_template_cannot_write_is_a_cause(name, messages, cause):
             "<|start|>assistant<|channel|>final<|message|>5",
             [],
         ),
+        ("gptoss", '<|channel|>final<|message|>It went to=functions.add {"a": 2, "b": 3}', []),
+        ("gptoss", "<|channel|>final <|constrain|>JSON<|message|>{}", []),
         (
             "qwen3_5_think",
             "</think><tool_call><function=add><parameter=a>2</parameter><parameter=b>3</parameter></function></tool_call>",
@@ -254,6 +257,28 @@ def test_what_a_template_cannot_write_is_a_cause(name, messages, cause):
 def test_calls_as_models_write_them(name, turn, found):
     chat, posed = Chat(DataConfig(), tokenizer_of(name), TOOLS), Posed([ASKED])
     assert chat.calls(posed, chat.prompt_text(posed), turn) == found
+
+
+@pytest.mark.parametrize("name", [*CALLERS, "qwen3_coder_v2"])
+def test_arguments_of_every_type_read_back(name):
+    values = {"b": False, "l": ["a", "b c"], "o": {"k": [1, True, None]}, "n": None, "f": -0.5}
+    kinds = zip(values, ["boolean", "array", "object", "string", "number"], strict=True)
+    inputs = {key: {"type": kind, "description": key, "nullable": True} for key, kind in kinds}
+    parameters = {"type": "object", "properties": inputs}
+    tool = {"name": "f", "description": "F.", "parameters": parameters}
+    messages = [ASKED, *calling(1, Call("f", values), "5"), said("So.")]
+    chat, lesson, _ = taught(name, messages, [{"type": "function", "function": tool}])
+    found = chat.calls(Posed([ASKED]), lesson.prompt, lesson.turns[0]["content"])
+    assert found == [Call("f", values)]
+
+
+@pytest.mark.parametrize("name", THINKERS)
+def test_a_thought_in_the_text_before_a_call(name):
+    turn, result = calling(1, ADD, "5")
+    messages = [ASKED, turn | {"content": "<think>Mused.</think>"}, result, said(ANSWER)]
+    apart = [ASKED, thinking(turn, "Mused."), result, said(ANSWER)]
+    texts = ["".join(taught(name, own, TOOLS)[2][0].split()) for own in (messages, apart)]
+    assert texts[0] == texts[1]
 
 
 @pytest.mark.parametrize(("name", "end"), [("llama3_1", "<|eom_id|>"), ("gptoss", "<|return|>")])
