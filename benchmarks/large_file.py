@@ -18,18 +18,21 @@ import pyarrow.parquet as pq
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
+import data
 import tasks
 from config import DataConfig
 from harness import tiny
+from reading.chat import Chat
 from reading.rows import Row
 
 JOB = ["countdown", "model.path=HuggingFaceTB/SmolLM2-135M-Instruct", "steps=1", "eval.every=0"]
 JOB += ["save.every=0", "rollout.prompts=1", "rollout.samples=2", "rollout.max_tokens=4"]
+CHAT = Chat(DataConfig(), tiny.build_tokenizer(DataConfig()))  # without a template
 
 
 def record(rng: random.Random, index: int) -> Row:
     nums, target = rng.sample(range(1, 100), rng.choice([3, 4])), rng.randint(10, 100)
-    text = tiny.plain_text(DataConfig(), tasks.countdown_row(nums, target)).rjust(600)
+    text = CHAT.prompt_text(data.posed(CHAT.config, tasks.countdown_row(nums, target))).rjust(600)
     return {
         "target": target,
         "nums": nums,

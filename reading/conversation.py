@@ -27,7 +27,8 @@ CHATS = ("messages", "conversations")
 MAX_OPENING = 200  # characters of a reply that a prompt begins; a longer one is a solution
 MAX_BARE_WORDS = 3  # of a solution that is only the answer
 # A special token such as <|im_start|>, a Mistral or Gemma turn, or a line opened by "Assistant:".
-CHAT_MARKUP = re.compile(r"<[|｜][^\s|｜]+[|｜]>|\[INST\]|<start_of_turn>|^Assistant:", re.M)
+# Each alternative begins with a plain character, which makes the search several times as fast.
+CHAT_MARKUP = re.compile(r"(?m)<[|｜][^\s|｜]+[|｜]>|\[INST\]|<start_of_turn>|A(?<=^A)ssistant:")
 OPEN_RESULT, CLOSE_RESULT = "<tool_response>", "</tool_response>"
 
 

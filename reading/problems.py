@@ -116,7 +116,8 @@ def posed(row: Row, fields: Fields, prompt: Prompt) -> Row:
             if gap in row["question"]:
                 raise Unusable(f"its question has {gap} in the place of {what}")
         row["question"] = whole(row["question"])
-    if isinstance(prompt, str) and CHAT_MARKUP.search(prompt):
+    has_parts = before or any(after) or hints
+    if (has_parts or earlier) and isinstance(prompt, str) and CHAT_MARKUP.search(prompt):
         for part in (before, *after, *(turn["content"] for turn in earlier)):
             if not parsing.holds(prompt, part):
                 raise Lost(
@@ -124,7 +125,7 @@ def posed(row: Row, fields: Fields, prompt: Prompt) -> Row:
                     f"{part!r:.60}: turn one off, as in data.columns=[prompt=null] or [body=null]"
                 )
         earlier = []
-    elif prompt and (before or any(after) or hints):
+    elif prompt and has_parts:
         if isinstance(prompt, str):
             prompt = whole(prompt)
         else:
