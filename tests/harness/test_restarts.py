@@ -89,7 +89,8 @@ def test_samples_are_cut_without_being_read_whole(tmp_path):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")  # TensorBoard's
 @pytest.mark.parametrize("args", [[], ["log.samples=0"], ["log.tensorboard=true"]])
 def test_a_folder_that_vanishes_is_named(args, job, tmp_path, monkeypatch):
-    during_step(2, monkeypatch, lambda: shutil.rmtree(tmp_path / "run"))
+    # At one stroke: TensorBoard's thread may write into a folder that is half deleted.
+    during_step(2, monkeypatch, lambda: (tmp_path / "run").rename(tmp_path / "gone"))
     with pytest.raises(UserError, match=r"cannot write to .*run: it has vanished"):
         run_training(*job, *args)
     assert not (tmp_path / "run").exists()

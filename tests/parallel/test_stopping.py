@@ -68,6 +68,14 @@ def fault(tmp_path, monkeypatch):
     return arm
 
 
+@pytest.fixture
+def without_nohup():
+    """The tests themselves may run under it."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
 def assert_saved_and_ends_unbroken(job, tmp_path, saved=2):
     run = tmp_path / "run"
     assert checkpoint.complete_steps(run) == [saved] == [metrics_of(run)[-1]["step"]]
@@ -125,6 +133,7 @@ def test_a_failure_in_a_users_code_saves(place, kind, message, job_in, fault, tm
         ("thread", "hang", "SIGTERM"),
     ],
 )
+@pytest.mark.usefixtures("without_nohup")
 def test_a_signal_breaks_off_a_hang_and_saves(place, kind, name, job_in, fault, tmp_path):
     job, struck = job_in(place), fault(kind)
     script = f"until [ -s {struck} ]; do sleep 0.05; done; kill -s {name[3:]} {os.getpid()}"
