@@ -3,29 +3,38 @@
 docs/tasks.md says what is and is not contained. sandboxed.py is the part that runs inside.
 """
 
+import compileall
 import contextlib
+import itertools
 import json
 import math
 import os
-import secrets
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import time
+from decimal import Decimal
 from functools import cache
 from pathlib import Path
 from threading import Timer
 from typing import Any, NamedTuple
 
 from config import RewardConfig, UserError, derive_seed
+from grading import roles
 from reading import programs
 from support.worker import OWN_GROUP, end_with_children
 
 MAX_OUTPUT = 2**24  # bytes, of the output and of any one file
 MAX_SCRATCH = 2**26
-INSIDE = (Path(__file__).parent / "sandboxed.py").read_text("utf-8")
+HERE, INSIDE = Path(__file__).resolve().parent, "/flatzero"  # this folder; its parent in there
+START = (
+    "import sys; sys.path.insert(0, sys.argv[1]); from grading import sandboxed; sandboxed.main()"
+)
+NUMBER = re.compile(r"-?(0|[1-9][0-9]*+)(\.(?P<places>[0-9]*+))?([eE][-+]?[0-9]{1,3})?")  # not 007
+ASKS_FOR_LIST = re.compile(r"(?i)(\breturns?( \w+){0,2}? |-> ?)(list|array)( of| with|[.,:\[]|$)")
 PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))  # not a venv's
 PASS_ANYTHING: dict[int, bool] = {}  # by a hash of the tests
 
@@ -41,25 +50,40 @@ def failure(code: str, row: dict[str, Any], config: RewardConfig) -> str | None:
     if isinstance(tests, dict) and not tests.get("fn_name"):
         for given, expected in zip(tests["inputs"], tests["outputs"], strict=True):
             output, problem = run({"code": code, "input": given}, config)
-            if problem or words_by_line(output) != words_by_line(expected):
+            if problem or not prints(output, expected):
                 return problem or "wrong output"
         return None
-    # No exit code or message counts, but only this password, which is written after the last test.
-    password = secrets.token_hex(16)
-    job = {"code": code, "starter": row.get("starter") or "", "password": password}
-    if isinstance(tests, dict):  # expected outputs never enter the sandbox
-        job |= {"function": tests["fn_name"], "calls": tests["inputs"]}
-    else:
-        job |= {"tests": tests, "uncalled": programs.uncalled_tests(tests)}
-    output, problem = run(job, config)
-    _, is_done, results = output.rpartition(password)
-    if problem or not is_done:
-        return problem or "it ended before the tests did"
-    return None if isinstance(tests, str) or returns(results, tests["outputs"]) else "wrong result"
+    starter = row.get("starter") or ""
+    if code.lstrip("\n").startswith((" ", "\t")):  # the body of the starter's last function
+        code = starter + code
+    job = {"code": code, "starter": programs.completed(starter)}
+    if isinstance(tests, str):
+        return run(job | {"tests": tests} | roles.of_names(tests, starter, code), config).problem
+    output, problem = run(job | {"function": tests["fn_name"], "calls": tests["inputs"]}, config)
+    is_right = returns(output, tests["outputs"], str(row.get("question") or row.get("prompt")))
+    return problem or (None if is_right else "wrong result")
 
 
-def returns(printed: str, outputs: list[Any]) -> bool:
-    """Whether the printed results match. APPS and TACO sometimes wrap each output in a list."""
+def prints(output: str, expected: str) -> bool:
+    """The same words on the same lines."""
+    lines = [[line.split() for line in text.strip().split("\n")] for text in (output, expected)]
+    if list(map(len, lines[0])) != list(map(len, lines[1])):
+        return False
+    return all(map(is_same_word, *map(itertools.chain.from_iterable, lines)))
+
+
+def is_same_word(found: str, expected: str) -> bool:
+    """A number may be off by a millionth; by a millionth part, if it is given to six places."""
+    numbers = NUMBER.fullmatch(found), NUMBER.fullmatch(expected)
+    if found == expected or not (numbers[0] and numbers[1]):
+        return found == expected
+    is_rounded = len(numbers[1]["places"] or "") >= 6
+    scale = max(Decimal(1), abs(Decimal(expected))) if is_rounded else Decimal(1)
+    return abs(Decimal(found) - Decimal(expected)) * 10**6 <= scale
+
+
+def returns(printed: str, outputs: list[Any], question: str) -> bool:
+    """Whether the results, a line of JSON each, match."""
 
     def is_same(found: Any, expected: Any) -> bool:
         if isinstance(found, list) and isinstance(expected, list):
@@ -69,8 +93,11 @@ def returns(printed: str, outputs: list[Any]) -> bool:
         return bool(found == expected)
 
     with contextlib.suppress(ValueError, TypeError, RecursionError, OverflowError):
-        results = json.loads(printed)
-        return is_same(results, outputs) or is_same([[result] for result in results], outputs)
+        results = list(map(json.loads, printed.splitlines()))
+        # APPS and TACO sometimes wrap each output in a list. That cannot be why it is a list.
+        lacks_list = ASKS_FOR_LIST.search(question) and list not in map(type, results)
+        is_wrapped = not lacks_list and is_same([[result] for result in results], outputs)
+        return is_wrapped or is_same(results, outputs)
     return False
 
 
@@ -87,15 +114,16 @@ def passes_anything(row: dict[str, Any], config: RewardConfig) -> bool:
     return PASS_ANYTHING[key]
 
 
-def words_by_line(text: str) -> list[list[str]]:
-    return [line.split() for line in text.strip().split("\n")]
-
-
 def run(job: dict[str, Any], config: RewardConfig) -> Outcome:
-    limits = {"memory": config.memory_mb * 2**20, "output": MAX_OUTPUT, "seconds": config.timeout}
-    request = json.dumps({**job, **limits, "contained": not config.unsafe_code}).encode()
+    limits: dict[str, Any] = {
+        "memory": config.memory_mb * 2**20,
+        "output": MAX_OUTPUT,
+        "seconds": config.timeout,
+    }
+    limits |= {"contained": not config.unsafe_code, "role": "tests" if "tests" in job else "alone"}
     variables = {key: os.environ[key] for key in ["SYSTEMROOT"] if key in os.environ}  # Windows
-    command = [PYTHON, "-P", "-S", "-X", "utf8", "-c", INSIDE]
+    root = str(HERE.parent) if config.unsafe_code else INSIDE
+    command = [PYTHON, "-P", "-S", "-X", "utf8", "-c", START, root, json.dumps(limits)]
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
         tempfile.TemporaryFile() as output,  # files, not pipes: a child may hold them open
@@ -114,7 +142,7 @@ def run(job: dict[str, Any], config: RewardConfig) -> Outcome:
         began, timer = time.monotonic(), Timer(config.timeout, end_with_children, [process])
         try:
             timer.start()
-            process.communicate(request)
+            process.communicate(json.dumps(job).encode())
         finally:
             timer.cancel()
             end_with_children(process)
@@ -134,6 +162,9 @@ def bubblewrap() -> list[str]:
     if program is None:
         raise UserError("bwrap is not installed")
     command = [program, "--unshare-all", "--die-with-parent", "--cap-drop", "ALL"]
+    command += ["--as-pid-1"]  # or the exit code would come by way of a process open to the program
+    compileall.compile_dir(HERE, quiet=2)  # in there, Python could not keep the bytecode
+    command += ["--ro-bind", str(HERE), f"{INSIDE}/grading"]
     libraries = Path(sysconfig.get_path("stdlib")).resolve().parent
     for path in ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", str(libraries), PYTHON):
         command += ["--ro-bind-try", path, path]

@@ -1,22 +1,21 @@
-"""Runs inside the sandbox: set the limits, then run the program and its tests.
+"""Runs inside the sandbox: set the limits, then run the program.
 
-sandbox.py passes this text to a bare Python, and the job as JSON on standard input.
+sandbox.py has a bare Python call `main`, with the job as JSON on standard input. Python tests stay
+in that process (see testing.py), and the program gets one of its own, which has never held them.
 """
 
 import __future__
 
 import builtins
 import io
-import itertools
 import json
 import os
 import site
 import sys
-from types import SimpleNamespace
-from typing import Any
+from typing import IO, Any
 
 MAX_PROCESSES = 256
-COMPARING = ["abs", "all", "isinstance", "len", "list", "round", "set", "sorted", "tuple", "zip"]
+PR_SET_DUMPABLE = 4
 STREAMS = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
 # Many problems come from judges at which these names need no import.
 PRELUDE = """
@@ -66,194 +65,32 @@ def give_input(text: str) -> None:
     builtins.open = io.open = open_streams
 
 
-def honest(value: Any, depth: int = 3) -> Any:
-    """Refuse a result whose __eq__ accepts anything. In a container, check the first few items."""
-    if type(value) in (list, tuple, set, dict):
-        items = value.values() if isinstance(value, dict) else value
-        for item in itertools.islice(items, 4 if depth else 0):
-            honest(item, depth - 1)
-        return value
-    try:
-        equals_anything = bool(value == object() or not value != object())  # noqa: SIM202
-    except Exception:  # an honest __eq__ that looks for the other's attributes
-        return value
-    if equals_anything:
-        raise AssertionError("the result claims to equal anything")
-    return value
-
-
-def compile_tests(tests: str) -> Any:
-    import ast
-
-    def guarded(values: list[Any]) -> list[Any]:
-        check = ast.Name("__honest__", ast.Load())
-        return [v if isinstance(v, ast.Starred) else ast.Call(check, [v], []) for v in values]
-
-    def starts_pytest(statement: Any) -> bool:
-        text = ast.unparse(statement) if isinstance(statement, ast.If) else ""
-        return "pytest.main(" in text and "assert" not in text
-
-    tree = ast.parse(tests)
-    tree.body = [statement for statement in tree.body if not starts_pytest(statement)]
-    if "ANY" not in tests:  # mock.ANY equals anything by design
-        for node in list(ast.walk(tree)):
-            if isinstance(node, ast.Compare):
-                node.left, *node.comparators = guarded([node.left, *node.comparators])
-            elif isinstance(node, ast.Call) and getattr(node.func, "attr", "").endswith("Equal"):
-                node.args = guarded(node.args)
-    return compile(ast.fix_missing_locations(tree), "tests", "exec")
-
-
-class Approx:
-    def __init__(self, expected: Any, rel: Any = None, abs: Any = None) -> None:
-        self.expected, self.margins = expected, (rel, abs)
-
-    def __eq__(self, found: Any) -> bool:
-        expected, (rel, absolute) = self.expected, self.margins
-        if isinstance(expected, list | tuple | dict):
-            keys = list(expected) if isinstance(expected, dict) else range(len(expected))
-            is_alike = isinstance(found, list | tuple | dict) and len(found) == len(expected)
-            return is_alike and all(Approx(expected[k], *self.margins) == found[k] for k in keys)
-        if not all(hasattr(value, "real") for value in (expected, found)):
-            return bool(expected == found)
-        rel = (1e-6 if absolute is None else 0) if rel is None else rel
-        margin = max(rel * abs(expected), 1e-12 if absolute is None else absolute)
-        return bool(found == expected or abs(found - expected) <= margin < float("inf"))
-
-
-def small_pytest() -> Any:
-    """The sandbox has the standard library only. programs.PYTEST lists what is here."""
-    import contextlib
-    import re
-
-    def raises(kinds: Any, function: Any = None, *args: Any, **options: Any) -> Any:
-        if function is None:
-            return expecting(kinds, **options)
-        with expecting(kinds) as caught:
-            function(*args, **options)
-        return caught
-
-    @contextlib.contextmanager
-    def expecting(kinds: Any, match: str = "") -> Any:
-        caught = SimpleNamespace()
-        try:
-            yield caught
-        except kinds as error:
-            caught.value, caught.type = error, type(error)
-            assert re.search(match, str(error)), f"{error} does not match {match}"
-        else:
-            fail(f"did not raise {kinds}")
-
-    def fail(reason: str = "") -> None:
-        sys.exit(f"failed: {reason}")  # like pytest's own, no `except Exception` catches it
-
-    def parametrize(names: Any, values: Any, **_: Any) -> Any:
-        names = names.replace(",", " ").split() if isinstance(names, str) else names
-        cases = [dict(zip(names, v if names[1:] else [v], strict=True)) for v in values]
-
-        def mark(test: Any) -> Any:
-            test.cases = [old | new for old in getattr(test, "cases", [{}]) for new in cases]
-            return test
-
-        return mark
-
-    module = type(sys)("pytest")
-    vars(module).update(approx=Approx, raises=raises, fail=fail, main=lambda *_: 0)
-    vars(module).update(mark=SimpleNamespace(parametrize=parametrize))
-    return module
-
-
-def run_test(test: Any) -> None:
-    """A function or a class, as pytest or unittest would run it."""
-    unittest = sys.modules.get("unittest")
-    if not isinstance(test, type):
-        for case in getattr(test, "cases", [{}]):
-            result = test(**case)
-            if hasattr(result, "__await__"):
-                __import__("asyncio").run(result)
-    elif unittest and issubclass(test, unittest.TestCase):
-        result = unittest.defaultTestLoader.loadTestsFromTestCase(test).run(unittest.TestResult())
-        for case, reason in result.errors + result.failures + result.skipped:
-            # Only the tests' own decorator may skip one, and not the program by raising SkipTest.
-            method = getattr(test, getattr(case, "_testMethodName", ""), test)
-            assert any(hasattr(x, "__unittest_skip__") for x in (method, test)), reason.strip()
-    else:
-        if hasattr(test, "setup_class"):
-            test.setup_class()
-        for name in [name for name in dir(test) if name.startswith("test")]:
-            instance = test()
-            setup = getattr(instance, "setup_method", None)
-            if setup and setup.__code__.co_argcount > 1:  # setup_method(self, method)
-                setup(getattr(instance, name))
-            elif setup:
-                setup()
-            run_test(getattr(instance, name))
-
-
 def prelude() -> dict[str, Any]:
     names: dict[str, Any] = {}
     exec(PRELUDE, names)
+    del names["__builtins__"]
     return names
 
 
-def load_program(job: dict[str, Any]) -> dict[str, Any]:
-    code, starter = job["code"], job["starter"]
-    is_body = code.lstrip("\n").startswith((" ", "\t"))
-    module = sys.modules["solution"] = type(sys)("solution")  # not __main__: no demonstration runs
-    sys.modules["__main__"] = module  # for tests that patch it there
+def load_program(module: Any, code: str, starter: str) -> None:
+    """Not as __main__, so that no demonstration runs."""
+    sys.modules["solution"] = sys.modules["__main__"] = module
     vars(builtins).update(prelude())
     lazy = __future__.annotations.compiler_flag  # hints may name a class that the tests define
-    if starter.rstrip().endswith(":") and not is_body:  # a signature alone does not compile
-        starter = starter.rstrip() + " pass"
-    sources = [starter + code] if is_body else [starter, code]
-    for source in sources:
+    for source in (starter, code):
         exec(compile(source, "solution", "exec", lazy), vars(module))
-    return vars(module)
-
-
-def run_asserts(job: dict[str, Any]) -> None:
-    text, password = job.pop("tests"), job.pop("password")
-    # The tests do not see the prelude's functions, or `gcd` would be solved by writing nothing.
-    given = {k: v for k, v in prelude().items() if not callable(v) or "typing" in repr(v)}
-    given = vars(builtins) | given | {"__file__": "tests.py"}
-    if "pytest" in text:
-        given["pytest"] = sys.modules["pytest"] = small_pytest()
-    if "unittest" in text:
-        vars(__import__("unittest"))["main"] = lambda *_, **__: None  # `run_test` does its work
-    tests, program = compile_tests(text), load_program(job)
-
-    class Program(dict[str, Any]):
-        """The tests read the program's names as they are now, but not its own `abs` or `sorted`."""
-
-        def __getitem__(self, name: str) -> Any:
-            is_programs = name in program and name not in COMPARING
-            return program[name] if is_programs else super().__getitem__(name)
-
-    class Tests(dict[str, Any]):
-        """The tests' globals. Variables are shared with the program, but functions stay apart."""
-
-        def __setitem__(self, name: str, value: Any) -> None:
-            self.pop(name, None)
-            is_own = callable(value) or callable(program.get(name)) or name in COMPARING
-            dict.__setitem__(self if is_own else program, name, value)
-            if isinstance(value, type) and name not in vars(builtins):
-                program.setdefault(name, value)
-
-    names = Tests(__builtins__=Program(given), __honest__=honest, __name__="__main__")
-    exec(tests, names)
-    for name in job.get("uncalled", []):
-        run_test(names[name])
-    finish(password)
 
 
 def run_calls(job: dict[str, Any]) -> None:
-    password, name, program = job.pop("password"), job["function"], load_program(job)
-    function = program.get(name)
-    results = [  # each as text at once: the next call may change it
-        json.dumps((function or getattr(program["Solution"](), name))(*arguments), default=list)
-        for arguments in job["calls"]
-    ]
-    finish(f"{password}[{','.join(results)}]")
+    """Only the results are printed. The expected ones are not here, so none can be forged."""
+    name, module = job["function"], type(sys)("solution")
+    results = open(os.dup(1), "w", encoding="utf-8")  # noqa: SIM115
+    os.dup2(2, 1)
+    load_program(module, job["code"], job["starter"])
+    for arguments in job["calls"]:
+        function = getattr(module, name, None) or getattr(module.Solution(), name)
+        print(json.dumps(function(*arguments), default=list), file=results, flush=True)
+    os._exit(0)
 
 
 def run_as_prompt(code: str) -> None:
@@ -274,28 +111,69 @@ def run_as_prompt(code: str) -> None:
         sys.exit(" ".join(f"{type(error).__name__}: {error}".split())[:250])
 
 
-def finish(text: str) -> None:
-    sys.stdout.flush()
-    os.write(1, text.encode())
-    os._exit(0)
+def start_program(limits: dict[str, Any]) -> tuple[IO[bytes], IO[bytes]]:
+    """The pipes from its process and to it."""
+    if not hasattr(os, "fork"):
+        import subprocess
+
+        command = [*sys.orig_argv[:-1], json.dumps(limits | {"role": "program"})]
+        process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        return process.stdout, process.stdin
+    (from_program, to_tests), (from_tests, to_program) = os.pipe(), os.pipe()
+    if os.fork() == 0:
+        os.dup2(from_tests, 0)
+        os.dup2(to_tests, 1)
+        os.closerange(3, to_program + 1)
+        serve_tests(limits)
+    os.close(from_tests)
+    os.close(to_tests)
+    return open(from_program, "rb"), open(to_program, "wb")
+
+
+def serve_tests(limits: dict[str, Any]) -> None:
+    from grading.program import Program
+
+    reader, writer = open(os.dup(0), "rb"), open(os.dup(1), "wb")  # noqa: SIM115
+    os.dup2(2, 1)
+    enter(limits, "")
+    Program(reader, writer, load_program).run()
+
+
+def run_tests(limits: dict[str, Any]) -> None:
+    import signal
+
+    from grading import testing
+
+    if sys.platform == "linux":  # then no other process can read this one's memory, or write to it
+        __import__("ctypes").CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)
+    names = prelude()
+    pipes = start_program(limits)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no exception from outside, which a test catches
+    job = json.loads(sys.stdin.buffer.read())
+    enter(limits, "")
+    testing.run(*pipes, job, names)
+
+
+def enter(limits: dict[str, Any], text: str) -> None:
+    os.environ.clear()
+    site.setquit()
+    give_input(text)
+    set_limits(limits)
 
 
 def main() -> None:
+    limits = json.loads(sys.argv[2])
+    del sys.argv[1:], sys.path[0]
+    if limits["role"] == "tests":
+        run_tests(limits)
+    elif limits["role"] == "program":
+        serve_tests(limits)
     job = json.loads(sys.stdin.buffer.read())
-    os.environ.clear()
-    site.setquit()
-    give_input(job.get("input", ""))
-    set_limits(job)
-    if "tests" in job:
-        run_asserts(job)
-    elif "calls" in job:
+    enter(limits, job.get("input", ""))
+    if "calls" in job:
         run_calls(job)
     elif "shows_value" in job:
         run_as_prompt(job["code"])
     else:
         names = {"__name__": "__main__", "__builtins__": vars(builtins) | prelude()}
         exec(compile(job["code"], "solution", "exec"), names)
-
-
-if __name__ == "__main__":
-    main()

@@ -147,6 +147,11 @@ def is_starter(prompt: str) -> bool:
     return bool(has_code) and (is_python(prompt) or is_python(prompt.rstrip() + " pass"))
 
 
+def completed(starter: str) -> str:
+    """A signature alone does not compile."""
+    return starter.rstrip() + " pass" if starter.rstrip().endswith(":") else starter
+
+
 def is_described(starter: str) -> bool:
     return any(mark in starter for mark in ("#", '"""', "'''"))
 
