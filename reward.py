@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from config import RewardConfig, derive_seed
-from grading import notation, sandbox
+from grading import forms, notation, sandbox
 from grading.conventions import Context, Replies
 from reading.rows import Row
 from support import answers, worker
@@ -51,10 +51,10 @@ def verdict(correct: bool, format_reward: float) -> Score:
 
 def grade_countdown(reply: str, row: Row, format_reward: float = 0.1) -> Score:
     """Grade the last answer in tags against the row's `nums` and `target`."""
-    found = answers.last_tags(reply)
-    if found is None:
+    found = answers.all_tags(reply)
+    if not found:
         return NO_ANSWER
-    return verdict(solves(found[1], row["nums"], row["target"]), format_reward)
+    return verdict(solves(found[-1].text, row["nums"], row["target"]), format_reward)
 
 
 def grade_multiply(reply: str, row: Row, format_reward: float = 0.1) -> Score:
@@ -75,12 +75,18 @@ def grade_math(
     timeout: float = RewardConfig.timeout,
 ) -> Score:
     """Grade the last marked answer against the row's `answer`, or any of a list of them."""
-    expected, answer = golds(row), answers.final_answer(answers.after_thinking(reply))
-    if not answer:
+    expected, said = golds(row), answers.after_thinking(reply)
+    if not (answer := answers.final_answer(said)):
         return NO_ANSWER
     question = str(row.get("question") or "")
+
+    def answers_to(gold: str) -> bool:
+        is_part = notation.count(answer) < notation.count(gold)  # each may have a box of its own
+        whole = answers.final_answer(said, takes_all=True) if is_part else None
+        return any(equivalent(gold, text, timeout, question) for text in {answer, whole} if text)
+
     try:
-        is_right = any(equivalent(gold, answer, timeout, question) for gold in expected)
+        is_right = any(map(answers_to, expected))
         if choice := row.get("right_choice"):
             is_right |= notation.plain(answer) == notation.plain(str(choice))
         return verdict(is_right, format_reward)
@@ -125,13 +131,33 @@ def gold(row: Row) -> str:
 
 
 def equivalent(expected: str, answer: str, timeout: float, question: str = "") -> bool:
+    """Whether the answer has the gold's value, and does more than hand the question back."""
     if answer == expected or max(len(answer), len(expected)) > answers.MAX_LENGTH:
         return answer == expected
     outcome = notation.compare(expected, answer, question)
-    settled = outcome if isinstance(outcome, bool) else ask_math_verify(*outcome, timeout)
-    if settled is None:
-        raise TimeoutError
-    return settled
+    if isinstance(outcome, bool):
+        return outcome
+    gold, given = outcome
+
+    def has_value(text: str) -> bool:
+        verdict = notation.same_number(gold, text, question)
+        if verdict is None:
+            texts = notation.for_library(gold, text), notation.for_library(text, gold)
+            verdict = ask_math_verify(*texts, timeout)
+        if verdict is None:
+            raise TimeoutError
+        return verdict
+
+    if forms.count(gold) == 1 and len(parts := forms.items(given)) > 1:  # as in 1/2 or 0.5
+        return all(equivalent(gold, part, timeout, question) for part in dict.fromkeys(parts))
+    if not has_value(given):
+        return False
+    posed, result = notation.tidy_question(question), forms.result(given, gold)
+    if forms.is_undone(result, gold, posed) or forms.lists_differ(result, gold, posed):
+        return False
+    with suppress(TimeoutError, WorkerError):  # the question's fault, and not the reply's
+        return not any(map(has_value, forms.rivals(result, gold, posed)))
+    return True
 
 
 @lru_cache(maxsize=4096)  # a group's replies often agree, in their timeouts too

@@ -1,23 +1,32 @@
-"""What a written answer means, where math-verify would misread it: words, units, times and bases.
+"""What a written answer means, where math-verify would misread it: words, choices, times and bases.
 
-`compare` settles what it can, and leaves two tidy LaTeX expressions for the rest. docs/tasks.md has
-the rules. Answers are at most answers.MAX_LENGTH long here.
+`compare` settles what it can, and leaves two tidy values for the rest. docs/tasks.md has the rules.
+Answers are at most answers.MAX_LENGTH long here.
 """
 
 import re
 import unicodedata
-from collections.abc import Iterable
 from fractions import Fraction
 from functools import lru_cache
-from typing import NamedTuple
 
+from grading import forms, units
+from grading.forms import FUNCTION, NUMBER_WORDS, has_variable, number, without_percent
+from grading.units import HEDGES, Quantity, stems, words_in
 from support import answers
 
 COMMANDS = {"×": "times", "·": "cdot", "⋅": "cdot", "÷": "div", "π": "pi", "∞": "infty", "±": "pm"}
 COMMANDS |= {"≤": "le", "≥": "ge", "≠": "ne", "≈": "approx", "∪": "cup", "∈": "in", "θ": "theta"}
 SIGNS = {sign: f"\\{name} " for sign, name in COMMANDS.items()}
-SIGNS |= {"−": "-", "–": "-", "°": r"^\circ ", "º": r"^\circ ", "℃": r"^\circ C", "⁄": "/"}
-SIGNS |= dict.fromkeys("€£¥₹。✅✓", "")
+SIGNS |= {
+    "−": "-",
+    "–": "-",
+    "°": r"^\circ ",
+    "º": r"^\circ ",
+    "℃": r"^\circ C",
+    "℉": r"^\circ F",
+    "⁄": "/",
+}
+SIGNS |= {"¢": " cents", "ℝ": r"\mathbb{R}"} | dict.fromkeys("€£¥₹。✅✓", "")
 SIGNS |= {
     sign: "\\frac{" + unicodedata.normalize("NFKC", sign).replace("⁄", "}{") + "}"
     for sign in "½⅓⅔¼¾⅕⅖⅗⅘⅙⅚⅐⅛⅜⅝⅞⅑⅒"
@@ -32,7 +41,8 @@ DECORATIONS = [
     (r"(?<!\\)\\[!()[\]$]|\$|\\displaystyle|`|^(Rs\.?|USD) ?(?=\d)", ""),
     (r"(?<!\\)\\[,;: ]|~|\\q?quad", " "),
     (r"\{,\}", ","),
-    (r"\\varnothing", r"\\emptyset"),
+    (r"(\\[dt]?frac) ?(?:(\d)|\{([^{}]*)\}) ?(?:(\d)|\{([^{}]*)\})", r"\1{\2\3}{\4\5}"),
+    (r"\\varnothing|∅", r"\\emptyset"),
     (r"(?<![\\a-zA-Z])pi\b", r"\\pi"),
     (r"\\math(?:bf|it)\{([a-zA-Z])\}", r" \1"),  # a vector, and no unit
     (r"(?i)^[* ]*the (?:final |correct )?answer is:? |^\\approx", ""),
@@ -41,60 +51,48 @@ DECORATIONS = [
     (r"^(\*{1,3}|__)(.+?)\1(?= |\.|$)", r"\2"),  # Markdown's emphasis
     (r"^[* ]+|(?<![\^_])[* ]+$|(?<!\.)\.$", ""),
 ]
+SETS = {  # in words
+    r"(there (is|are) )?no (real )?(solution|root)s?( exists?)?": r"\emptyset",
+    r"(the )?empty set|\\?\{ ?\\?\}": r"\emptyset",
+    r"all real( number)?s|(x \\in )?\\mathbb ?\{?r\}?": r"(-\infty, \infty)",
+}
+MAX_QUESTION = 10_000  # characters, from its end, in which its expressions are looked for
+DELIMITER = re.compile(r"(?<!\\)(?:\$|\\[()[\]])|\n")
 GROUPED = re.compile(r"(?<![\d.^_])[1-9]\d{0,2}(?:[ '’]\d{3})+(?!\d)")
-SCIENTIFIC = re.compile(
-    r"(?:(-?[\d.]+) ?(?:\\times|\\cdot|[*x]) ?)?10\^(?:\{ ?(-?\d{1,3}) ?\}|(\d))"
-)
 E_NOTATION = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d+)")
-MIXED = re.compile(r"(-?)(\d+)(?: (\d+/\d+)| ?(\\[dt]?frac\{\d+\}\{\d+\}))")
 REPEATING = re.compile(r"(\d*\.(\d*))\\(?:overline|bar)\{(\d+)\}")
 CLOCK = re.compile(r"([01]?\d|2[0-4]) ?: ?([0-5]\d(?::[0-5]\d)?)(?: ?([ap])\.? ?m\.?)?", re.I)
 RATIO = re.compile(r"\b(ratios?|odds|scale|proportion)\b", re.I)
-BASE = re.compile(r"\(?(-?\d[\dA-Fa-f.]*)\)?_\{?\(?(\w+)\)?\}?")
+BASE = re.compile(
+    r"\(?(-?\d[\dA-Fa-f.]*|[A-F][\dA-F]*(?=_\{?16))\)?(?:_|\(?(?:in)?base)\{?\(?(\w+)\)?\}?"
+)
+BASES = NUMBER_WORDS | {"binary": 2, "ternary": 3, "octal": 8, "decimal": 10, "hexadecimal": 16}
+NAMED_BASE = re.compile(
+    r"(?i)(\bto |\binto |\bas an? )?(?:base[-\s$\\(]{1,3}(\w+)|(\w+(?:ary|al))\b)"
+)
 CHOICE = re.compile(
     r"(?:(?i:option|choice) )?(?:\(([A-Za-z])\)|([A-Z])(?:$|\)|[.:](?= )|(?= \d)))(.*)"
 )
 WORDS = re.compile(r"(?![xyz]+$)(?=.*[^\W\d_]{3}|[A-Z]{2}$|[Nn]o$).*")
 
-# Almost any word can be a unit. Listed are the few that cannot, as they change or hedge a value.
-HEDGES = {"or", "not", "no", "maybe", "perhaps", "possibly", "probably", "either", "but", "wait"}
-HEDGES |= {"actually", "alternatively", "unless", "except", "least", "most", "otherwise", "if"}
-NOT_UNITS = HEDGES | {"plus", "minus", "half", "halve", "quarter", "squared", "cubed", "factorial"}
-NOT_UNITS |= {"third", "fourth", "fifth", "sixth", "eighth", "tenth", "hundredth", "thousandth"}
-NOT_UNITS |= {"pi", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"}
-NOT_UNITS |= {"i", "e", "x", "y", "z", "abc", "root", "negative", "sin", "cos", "tan", "log", "mod"}
-SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6}
-SCALES |= {"crore": 10**7, "billion": 10**9, "trillion": 10**12}
-SHORT_SCALES = {"k": "thousand", "M": "million", "B": "billion", "bn": "billion"}  # as in 14k
-SPELLINGS = """
-mm millimeter, cm centimeter, m meter, km kilometer, in inch inche, ft foot feet, yd yard, mi mile,
-mg milligram, g gram, kg kilogram, lb pound, oz ounce, ml milliliter, l liter, dollar usd, cent,
-s sec second, min minute, h hr hour, day, week, month, yr year, am, pm, deg degree circ, rad radian,
-mph, kph kmph, kwh, kw, hz, kj, mol, gb, mb, sq, th st nd rd, north, south, east, west,
-increase profit gain, decrease loss los
-"""  # between commas, the spellings of one unit, each without a final s
-MEASURES = {word: words.split()[0] for words in SPELLINGS.split(",") for word in words.split()}
-RATES = {"mph": {"mi", "h"}, "kph": {"km", "h"}}
-POWER = r"(?:\^\d|\^\{-?\d\}|\{\^\d\})?"
-LAST_WORDS = re.compile(  # in \text{}, a degree sign, in brackets, or bare
-    rf"(?:\^?\{{\\text\{{([^{{}}]*)\}}\}}|\^?\\text\{{([^{{}}]*)\}}{POWER}"
-    r"|(?<=\d) (?P<symbol>N|V|J|W|\\Omega|Ω)"
-    r"|\^? ?\{?\\(circ|degree)\}?(?: ?[CF])?| \(([^\W\d_]{2}[^()\d]*)\)"
-    rf"|(?<![^\W\d])(?<!\\)(?P<bare>[^\W\d_]+)\.?{POWER})$"
+LEAD = re.compile(r"(?:[^\W\d_]++(?:'s)?[,:]? )++(?=-?\.?\d|-?\\(?!text)|[(\[])")  # before a value
+# What such words may not say, beyond what a unit may not.
+BOUNDS = {"than", "over", "under", "above", "below", "between", "near", "twice", "double", "times"}
+BOUNDS |= {
+    "square",
+    "cube",
+    "factor",
+    "multiple",
+    "divisible",
+    "never",
+    "isn",
+    "reciprocal",
+    "from",
+}
+ASKS_PERCENT = re.compile(
+    r"(?i)(?<![\d -]) ?\bper ?cent|^percent|(\bin |\bwhat |\()\\?%|百分|\bpct"
 )
-
-OPERATORS = {"times": "*", "cdot": "*", "multiplied": "*", "div": "/", "divided": "/", "plus": "+"}
-OPERATORS |= {"minus": "-", "dfrac": "/", "tfrac": "/", "frac": "/", "choose": "binom"}
-OPERATORS |= {"dbinom": "binom", "tbinom": "binom"}
-OPERATORS |= {"left": "", "right": "", "by": "", "gcd": "", "lcm": ""}
-# Where a question's expression may end, although signs or digits follow.
-EDGES = re.compile(r"""[$\n"]|\\[()[\]]|\*\*|'s\b| \((?=\d+ [a-z]{3})""")
-TOKEN = re.compile(r"\\?[^\W\d_]+|\d+(?:\.\d+)?|\S")
-
-
-class Quantity(NamedTuple):
-    value: str
-    unit: list[str]  # its words
+MAY_BE_PERCENT = re.compile(r"(?i)^$|\b(rate|probabilit|chance|likel|yield|efficienc|share)")
 
 
 def tidy(text: str) -> str:
@@ -125,13 +123,14 @@ def plain(text: str) -> str:
     return as_words(tidy(text[: answers.MAX_LENGTH]))
 
 
-def stems(words: Iterable[str]) -> set[str]:
-    singular = (word.removesuffix("s") if len(word) > 2 else word for word in words)
-    return {word.replace("tre", "ter") for word in singular}
+def count(text: str) -> int:
+    return forms.count(tidy(text[: answers.MAX_LENGTH]))
 
 
-def words_in(text: str) -> list[str]:
-    return re.findall(r"(?<![\\\w])[^\W\d_]+", text.lower())
+@lru_cache(maxsize=64)  # a group shares its question
+def tidy_question(question: str) -> str:
+    """With each formula on a line of its own."""
+    return "\n".join(map(tidy, DELIMITER.split(question[-MAX_QUESTION:])))
 
 
 def first_sentence(text: str) -> str:
@@ -140,68 +139,39 @@ def first_sentence(text: str) -> str:
     return first if rest and not HEDGES.intersection(words_in(rest[0])) else text
 
 
-def split_unit(text: str, asked: set[str], bare: bool = True) -> Quantity:
-    """`asked`: what the question counts. `bare`: whether letters outside \\text{} may be a unit."""
-    value, unit = text, list[str]()
-    while found := LAST_WORDS.search(value):
-        before, piece = value[: found.start()], next(filter(None, found.groups()), "")
-        is_scale = piece in SHORT_SCALES and before[-1:].isdigit()
-        words = [SHORT_SCALES[piece]] if is_scale else words_in(piece.replace(".", ""))
-        is_word = before.endswith((" ", "/")) and len(piece) > 2 and re.search("[aeiou]", piece)
-        is_link = unit and piece in ("a", "an", "of", "to")  # as in 5 miles an hour
-        may_be_unit = is_word or is_link or is_scale or stems(words) <= MEASURES.keys()
-        is_letters = found["bare"] or found["symbol"]
-        if re.search(r"(?<!\^)\d", piece) or (is_letters and not bare):
-            break
-        if found["bare"] and not may_be_unit:
-            break
-        value, unit = re.sub(r"\s*(/|\\cdot)?\s*$", "", before), words + unit
-        if not is_letters:  # as in a list of lengths
-            value = value.replace(found[0], "")
-    powers = {"squared", "cubed"} if stems(unit) & MEASURES.keys() else set()  # as in cm squared
-    is_unit = re.search(r"\d|\\pi", value) and not (stems(unit) - powers - asked) & NOT_UNITS
-    is_whole = not re.search(r"[-+*^_=<>,(]$|\\(?!pi|infty)[a-z]+$", value)
-    return Quantity(value, unit) if is_unit and is_whole else Quantity(text, [])
-
-
-def has_variable(text: str) -> bool:
-    return bool(re.search("[a-zA-Z]", re.sub(r"\\[a-zA-Z]+|^\w+ ?=|(?<=\d)[eE](?=-?\d)", "", text)))
+def value_in(sentence: str) -> str:
+    """Without the words before it, as in "Janet makes 18", unless they change or hedge it."""
+    lead = LEAD.match(sentence)
+    words = set(words_in(lead[0] if lead else "")) - {"i"}
+    is_sentence = any(len(word) > 1 for word in words) and not FUNCTION.search(sentence)
+    if lead and is_sentence and not (words | stems(words)) & (units.NOT_UNITS | BOUNDS):
+        return sentence[lead.end() :].replace("'s ", " ").replace("' ", " ")
+    return sentence
 
 
 def scaled(quantity: Quantity, asked: set[str]) -> str:
     """14 million is not 14, unless the question asks how many million."""
-    text = quantity.value
-    for word in sorted(stems(quantity.unit).difference(asked).intersection(SCALES)):
-        value = number(text)
-        text = rf"({text}) \cdot {SCALES[word]}" if value is None else str(value * SCALES[word])
-    if {"percent", "pct", "percentage"} & set(quantity.unit):
-        text += r"\%"
-    return text
+    text, words = quantity.value, words_in(quantity.unit)
+    for word in sorted(stems(words).difference(asked).intersection(units.SCALES)):
+        value, scale = number(text), units.SCALES[word]
+        text = rf"({text}) \cdot {scale}" if value is None else str(value * scale)
+    return text + r"\%" if units.PERCENT.intersection(words) else text
 
 
-def number(text: str) -> Fraction | None:
-    """The value of a plain number, a fraction, a mixed number or scientific notation."""
-    if parts := SCIENTIFIC.fullmatch(text):
-        factor = answers.exact_value(parts[1] or "1")
-        return None if factor is None else factor * Fraction(10) ** int(parts[2] or parts[3])
-    if parts := MIXED.fullmatch(text):
-        part = answers.exact_value(parts[3] or parts[4])
-        return None if part is None else int(parts[1] + "1") * (int(parts[2]) + part)
-    return answers.exact_value(text)
-
-
-def same_number(gold: str, answer: str) -> bool | None:
-    """None unless both are numbers. 10% stands for 0.1 and for 10."""
-    digits = [re.sub(r" ?\\?%$", "", text) for text in (gold, answer)]
-    expected, found = map(number, digits)
+def same_number(gold: str, answer: str, question: str = "") -> bool | None:
+    """None unless both are numbers. 10% is 0.1, and also 10 where a percentage is meant."""
+    expected, found = (number(without_percent(text)) for text in (gold, answer))
     if expected is None or found is None:
         return None
-    is_percent = digits[0] != gold, digits[1] != answer
-    scale = Fraction(100) ** (is_percent[0] - is_percent[1])
+    is_percent = gold.endswith("%"), answer.endswith("%")
+    readings = [found * Fraction(100) ** (is_percent[0] - is_percent[1])]
+    may_be_meant = abs(expected) > 1 and MAY_BE_PERCENT.search(question)
+    if is_percent[0] or may_be_meant or ASKS_PERCENT.search(question):
+        readings.append(found)
     # A gold answer that a program printed, such as 0.30000000000000004, is not meant exactly.
     is_float = re.fullmatch(r"-?\d+\.\d+", gold) and len(gold.lstrip("-0.")) >= 15
     slack = abs(expected) / 10**12 if is_float else 0
-    return any(abs(expected - value) <= slack for value in (found, found * scale))
+    return any(abs(expected - value) <= slack for value in readings)
 
 
 def same_time(gold: re.Match[str], answer: re.Match[str] | None) -> bool:
@@ -225,79 +195,75 @@ def same_ratio(gold: str, answer: str) -> bool:
     return len(parts[0]) == len(parts[1]) and len(factors) == 1 and None not in factors
 
 
-def same_choice(gold: re.Match[str], answer: str) -> bool | tuple[str, str]:
+def same_base(gold: str, answer: str, question: str) -> bool | None:
+    """None unless one has a base. A gold without one is in the base asked for, or in ten."""
+
+    def base_named(name: str) -> str:
+        return str(BASES.get(name.lower(), name))
+
+    texts = [text.replace(" ", "") for text in (gold, answer)]
+    expected, found = map(BASE.fullmatch, texts)
+    if not (expected or found) or not all(re.fullmatch(r"[-\w.(){}]+", text) for text in texts):
+        return None
+    named = [(to, base_named(a or b)) for to, a, b in NAMED_BASE.findall(question)]
+    named = [(to, base) for to, base in named if base.isdigit()]
+    asked = [base for to, base in named if to] or [base for _, base in named] or ["10"]
+    digits = [m[1] if m else text for m, text in zip((expected, found), texts, strict=True)]
+    bases = [base_named(expected[2])] if expected else asked
+    is_same = len({text.upper().lstrip("0") for text in digits}) == 1
+    return is_same and (not found or base_named(found[2]) in bases)
+
+
+def same_choice(gold: re.Match[str], answer: str, question: str) -> bool | tuple[str, str]:
+    """What follows the letter may be that choice's text, but no other choice or its text."""
+    letter = (gold[1] or gold[2]).upper()
     found = CHOICE.fullmatch(re.sub(r"^([A-J]) [-(](?= ?\w)", r"\1) ", answer))
     if found is None:
-        is_letter = answer == (gold[1] or gold[2]).lower()
-        return is_letter or (bool(gold[3].strip()) and compare(gold[3], answer))
-    is_hedged = re.search(
-        r"\b[A-J]\)|[,;] [A-J][.:] |^\W*(or|and)\b|^[ ,/&]*[A-J]\)?$|\bor [A-J]\b", found[3]
+        return answer == letter.lower() or (bool(gold[3].strip()) and compare(gold[3], answer))
+    parts = re.split(r"(?<![\w\\])\(?([A-J])[).:]", question)
+    texts = {
+        x: plain(text.strip().partition("\n")[0])
+        for x, text in zip(parts[1::2], parts[2::2], strict=True)
+    }
+    own, rest = texts.get(letter, gold[3]), plain(found[3])
+    named = (
+        r"(?<![\w\\°])(?<!circ )(?:[A-J]|(?<=\()[a-j](?=\)))(?![\w'])(?<!^[AI](?= (?!or|and)[a-z]))"
     )
-    return (found[1] or found[2]).upper() == (gold[1] or gold[2]).upper() and not is_hedged
-
-
-def expressions(text: str) -> list[list[str]]:
-    """The text's runs of mathematics, each as its sorted tokens, whatever their spelling."""
-    text = re.sub(r"(?<=\d) ?x ?(?=\d)", "*", tidy(text)).replace("**", "^")
-    text = re.sub(r"(?<=gcd|lcm) ?\([^()]*\)", lambda call: call[0].replace(",", "&"), text)
-    runs: list[list[str]] = [[]]
-    for token in TOKEN.findall(re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text)):
-        name = token.removeprefix("\\")
-        if name in OPERATORS:
-            runs[-1].append(OPERATORS[name])
-        elif token in ",.:;?=" or name == "text" or (token.isalpha() and len(token) > 1):
-            runs.append([])
-        elif token not in "(){}[]\\":
-            runs[-1].append(name)
-    return [sorted(filter(None, run)) for run in runs if run]
-
-
-def restates(question: str, gold: str, answer: str) -> bool:
-    """Whether the answer ends in one of the question's expressions, and the gold does not."""
-    posed, given = question_expressions(question), expressions(answer)[-1:]
-    if not given or given[0] not in posed or given == expressions(gold)[-1:]:
-        return False
-    value, terms = answers.exact_value(answer), [token for token in given[0] if token != "-"]
-    if value is None:
-        return len(terms) > 1
-    if "/" in terms and sorted(["/", *map(str, abs(value).as_integer_ratio())]) != terms:
-        return True  # a division to carry out, or a fraction to reduce
-    # A question may hold its answer by chance. So a plain number counts as restated only if the
-    # task was to convert it between a fraction and a decimal.
-    is_alone = len(words_in(question)) <= 6
-    is_other_form = ("/" in terms) != any("/" in run for run in expressions(gold))
-    return is_other_form and (
-        is_alone or bool(re.search(r"\ban? (decimal|\w* ?fraction)", question))
-    )
-
-
-@lru_cache(maxsize=64)  # a group shares its question
-def question_expressions(question: str) -> list[list[str]]:
-    return [run for text in {question, *EDGES.split(question)} for run in expressions(text)]
-
-
-def measures(unit: list[str]) -> set[str]:
-    known = {MEASURES[word] for word in stems(unit) if word in MEASURES}
-    return {part for measure in known for part in RATES.get(measure, {measure})}
+    others = set(re.findall(named, rest)) - set(re.findall(r"\w", own)) - {letter}
+    is_hedged = others or HEDGES.intersection(words_in(rest)).difference(words_in(own))
+    is_anothers = rest != own and rest in filter(None, texts.values())
+    return (found[1] or found[2]).upper() == letter and not (is_hedged or is_anothers)
 
 
 def is_product(quantity: Quantity, question: str) -> bool:
     """Whether 2mg is algebra, since the question speaks of an m and a g."""
     letters = re.findall(r"(?<![\w\\'’/.{~])(?<!\d )(?<!in )[b-z](?![\w'/])", question)
-    return len(quantity.unit) == 1 and set(quantity.unit[0]) <= set(letters)
+    words = words_in(quantity.unit)
+    return len(words) == 1 and set(words[0]) <= set(letters)
+
+
+def as_set(text: str) -> str:
+    words = as_words(text).lower()
+    return next((name for said, name in SETS.items() if re.fullmatch(said, words)), text)
 
 
 def compare(gold: str, answer: str, question: str = "") -> bool | tuple[str, str]:
-    """The verdict, or else the two expressions for math-verify."""
-    gold, answer = tidy(gold), tidy(answer)
+    """The verdict, or else the two values without their units."""
+    currencies = units.currency(gold), units.currency(answer)
+    gold, answer = as_set(tidy(gold)), tidy(answer)
     if not re.search(r"[.!] [A-Z]", gold):
         answer = tidy(first_sentence(answer))
+    if not words_in(as_words(gold).partition(" ")[0]):
+        answer = value_in(answer if "\\text" not in answer[:5] else as_words(answer))
+    answer = as_set(answer)
     spoken = as_words(gold), as_words(answer)
+    if all(currencies) and len(set(currencies)) > 1:
+        return False
     if len({re.sub(r"(?<=\d) (?=[a-z])|(?<=,) ", "", text) for text in spoken}) == 1:
         return True
     choice = CHOICE.fullmatch(spoken[0])
     if choice and (choice[1] or choice[2]) in "ABCDEFGHIJ":
-        return same_choice(choice, spoken[1])
+        return same_choice(choice, spoken[1], question)
     if any(map(WORDS.fullmatch, spoken)) and "".join(spoken).replace(" ", "").isalpha():
         return spoken[0].casefold() == spoken[1].casefold()
     times = [CLOCK.fullmatch(text.replace("{:}", ":").removesuffix(" o'clock")) for text in spoken]
@@ -305,29 +271,23 @@ def compare(gold: str, answer: str, question: str = "") -> bool | tuple[str, str
         return same_time(times[0], times[1])
     if re.fullmatch(r"[\d.]+( ?: ?[\d.]+){2,}", gold):
         return same_ratio(gold, answer)
-    in_bases = [BASE.fullmatch(text.replace(" ", "")) for text in spoken]
-    if in_bases[0] and in_bases[1]:
-        return in_bases[0][1].upper() == in_bases[1][1].upper() and in_bases[0][2] == in_bases[1][2]
+    if (verdict := same_base(*spoken, question)) is not None:
+        return verdict
     if (HEDGES - {"or"}).intersection(words_in(spoken[1])).difference(words_in(spoken[0])):
         return False
 
     answer = re.sub(r"^(\\text\{ ?\([A-J]\) ?\}|\([A-J]\) ) ?(?=[\d\\])", "", answer)  # (C) 12
-    asked = stems(re.findall(r"(?:\bin |\bmany |\((?=[a-z]{4}))([a-z]+)", question.lower()))
-    expected, found = split_unit(gold, asked), split_unit(answer, asked)
-    if any(has_variable(q.value) or is_product(q, question) for q in (expected, found)):
-        expected, found = (split_unit(text, asked, bare=False) for text in (gold, answer))
-    units = measures(expected.unit), measures(found.unit)
-    if not (units[0] <= units[1] or units[1] <= units[0]):
+    asked = units.asked_for(question)
+    quantities = [units.split_unit(text, asked) for text in (gold, answer)]
+    if any(has_variable(q.value) or is_product(q, question) for q in quantities):
+        quantities = [units.split_unit(text, asked, bare=False) for text in (gold, answer)]
+    expected, found = (f"{sign} {q.unit}" for sign, q in zip(currencies, quantities, strict=True))
+    if units.contradict(expected, found, asked):
         return False
-    gold, answer = scaled(expected, asked), scaled(found, asked)
-    if restates(question, gold, answer):
-        return False
-    verdict = same_number(gold, answer)
-    if verdict is not None:
-        return verdict
+    gold, answer = (scaled(quantity, asked) for quantity in quantities)
     if any(re.fullmatch(r"-?[\d.]+( -?[\d.]+)+", text) for text in (gold, answer)):  # not a sum
         return re.split("[, ]+", gold) == re.split("[, ]+", answer)
-    return for_library(gold, answer), for_library(answer, gold)
+    return gold, answer
 
 
 def for_library(text: str, other: str) -> str:

@@ -3,10 +3,12 @@
 import re
 import textwrap
 from fractions import Fraction
+from typing import NamedTuple
 
 OPEN, CLOSE = "<answer>", "</answer>"
 OPEN_THOUGHT, CLOSE_THOUGHT = "<think>", "</think>"  # in text; a chat template may have others
 MAX_LENGTH = 1000  # of a mathematical answer
+TAGS = re.compile(rf"(?s){OPEN}((?:(?!{OPEN}|{CLOSE}).)*+){CLOSE}")
 BOX_PARTS = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]", re.DOTALL)
 BARE_BOX = re.compile(r"\\boxed (\w+)(?=\$)")  # a few of MATH's solutions leave the braces out
 BLANK = re.compile(r"\s*+")
@@ -18,7 +20,15 @@ ANSWER_LINE = re.compile(  # but not "let us check the answer:"
     r"(?:\*\*|__| ?\})?+\s*+(?:(?:\\\[|\$\$)\s*+)?+",
     re.MULTILINE,
 )
-BETWEEN_BOXES = re.compile(r"(?:[$ ]|\\[()])*+(?:,|,? ?(?:and|or) )(?:[$ ]|\\\(|\w ?=)*+")
+# Between two marked answers that are offered together: no words at all, or one of choice.
+BARE_LINK = re.compile(
+    r"(?:[\s$,;*&-]|\\[()[\],;\\ ]|\\q?quad|\\text\{|\}|\band\b|\w(?:_\{?\w\}?)? ?=|\d[.)] )*+"
+)
+CHOOSING = re.compile(r"(?i)\b(or|maybe|perhaps|possib\w+|alternativ\w+|option|could|might|also)\b")
+SETTLING = re.compile(
+    r"(?i)\b(no|not|but|wait|actually|rather|sorry|wrong|so|thus|therefore|hence)\b"
+)
+MAX_LINK = 80
 PROSE = re.compile(r"(?<![\\\w{])[^\W\d_]{3}")
 FENCE = re.compile(r"[^`]*+(`{3,})[ \t]*+([\w+#-]*+)[^`]*+")
 DECORATION = re.compile(r"\\[$!,; ]|\\[()[\]]|\$|^\*+|\*+$")
@@ -50,60 +60,56 @@ ASKED_BARE = re.compile(
 )
 ASKED_FENCE = re.compile(r"(?i)```|code ?block|markdown|backticks")
 
-Found = tuple[int, str]  # where an answer ends, and its text
+
+class Mark(NamedTuple):
+    start: int
+    end: int
+    text: str
 
 
-def last_tags(reply: str) -> Found | None:
-    before_close, _, _ = reply.rpartition(CLOSE)
-    before_open, opened, answer = before_close.rpartition(OPEN)
-    answer = answer.partition(CLOSE)[0]
-    return (len(before_open + OPEN + answer + CLOSE), answer) if opened else None
+def all_tags(reply: str) -> list[Mark]:
+    return [Mark(*found.span(), found[1]) for found in TAGS.finditer(reply)]
 
 
-def last_box(reply: str) -> Found | None:
-    """The last closed \\boxed{}; of boxes within boxes, the outer one. Boxes in a list are one."""
+def all_boxes(reply: str) -> list[Mark]:
+    """The closed ones that are not empty; of boxes within boxes, the outer one."""
     opened: list[re.Match[str] | None] = []  # for each open brace: its box
-    listed, end = list[tuple[int, int]](), 0
+    spans = list[tuple[re.Match[str], int]]()
     for part in BOX_PARTS.finditer(reply):
         if part[0] == "}":
             box = opened.pop() if opened else None
-            if box and not BLANK.fullmatch(reply, box.end(), part.start()):  # skip an empty box
-                is_near = 0 < box.start() - end < 20
-                if not (is_near and BETWEEN_BOXES.fullmatch(reply, end, box.start())):
-                    listed = []
-                listed.append((box.end(), part.start()))
-                end = part.end()
+            if box and not BLANK.fullmatch(reply, box.end(), part.start()):
+                while spans and spans[-1][0].start() > box.start():
+                    spans.pop()
+                spans.append((box, part.start()))
         elif part[0] != "\\{" and part[0].endswith("{"):
             opened.append(None if part[0] == "{" else part)
-    if listed:
-        return end, ", ".join(dict.fromkeys(reply[a:b] for a, b in listed))
-    bare = BARE_BOX.search(reply)
-    return (bare.end(), bare[1]) if bare else None
+    boxes = [Mark(box.start(), end + 1, reply[box.end() : end]) for box, end in spans]
+    return boxes or [Mark(*bare.span(), bare[1]) for bare in BARE_BOX.finditer(reply)]
 
 
-def last_hashes(reply: str) -> Found | None:
-    """The rest of the line after ####, unless it is a Markdown heading: words, and text below."""
-    end = len(reply.rstrip())
-    for found in reversed(list(HASHES.finditer(reply))):
+def all_hashes(reply: str) -> list[Mark]:
+    """The rest of a line after ####, unless it is a Markdown heading: words, and text below."""
+    end, marks = len(reply.rstrip()), []
+    for found in HASHES.finditer(reply):
         text = found[1].partition(CLOSE)[0]
         if text.strip() and not (is_heading(text) and found.end() < end):
-            return found.start(1) + len(text), text
-    return None
+            marks.append(Mark(found.start(), found.start(1) + len(text), text))
+    return marks
 
 
 def is_heading(text: str) -> bool:
     return bool(HEADING.match(text)) and not (len(text) <= MAX_LENGTH and SENTENCE.fullmatch(text))
 
 
-def last_answer_line(reply: str) -> Found | None:
+def all_answer_lines(reply: str) -> list[Mark]:
     """What follows `Answer:`, as DAPO's prompts ask, on that line or the next."""
-    starts = [found.end() for found in ANSWER_LINE.finditer(reply)]
-    if not starts:
-        return None
-    text = reply[starts[-1] :].partition("\n")[0].partition(CLOSE)[0]
-    if any(map(str.isalnum, text)) and not any(mark in text for mark in (OPEN, "\\boxed")):
-        return starts[-1] + len(text), text
-    return None
+    labels, marks = list(ANSWER_LINE.finditer(reply)), []
+    for label, limit in zip(labels, [*(x.start() for x in labels[1:]), None], strict=False):
+        text = reply[label.end() : limit].partition("\n")[0].partition(CLOSE)[0]
+        if any(map(str.isalnum, text)) and not any(mark in text for mark in (OPEN, "\\boxed")):
+            marks.append(Mark(label.start(), label.end() + len(text), text))
+    return marks
 
 
 def is_remark(text: str) -> bool:
@@ -112,25 +118,40 @@ def is_remark(text: str) -> bool:
     return len(PROSE.findall(text)) > unit_words
 
 
-def final_answer(reply: str) -> str | None:
-    """The last \\boxed{}, <answer>, #### or `Answer:`. Where one holds another, the inner one."""
+def are_together(reply: str, first: Mark, second: Mark) -> bool:
+    if second.start - first.end > MAX_LINK:
+        return False
+    link = reply[first.end : second.start]
+    return bool(BARE_LINK.fullmatch(link) or (CHOOSING.search(link) and not SETTLING.search(link)))
+
+
+def final_answer(reply: str, takes_all: bool = False) -> str | None:
+    """The last \\boxed{}, <answer>, #### or `Answer:`. Where one holds another, the inner one.
+
+    Marks of that kind which are offered with it, or with `takes_all` any, make a list.
+    """
     answer = None
     for _ in range(4):
         text = reply if answer is None else answer
-        found = [item for item in (last_tags(text), last_box(text)) if item]
+        kinds = [marks for marks in (all_tags(text), all_boxes(text)) if marks]
         # Words after #### or `Answer:` may be a heading or a remark, so any other mark wins.
-        in_words: list[Found] = []
-        for item, is_wordy in (
-            (last_hashes(text), is_heading),
-            (last_answer_line(text), is_remark),
+        in_words = []
+        for marks, is_wordy in (
+            (all_hashes(text), is_heading),
+            (all_answer_lines(text), is_remark),
         ):
-            if item and is_wordy(item[1]):
-                in_words.append(item)
-            elif item:
-                found.append(item)
-        if not found and not in_words:
+            if marks and is_wordy(marks[-1].text):
+                in_words.append(marks[-1:])
+            elif marks:
+                kinds.append([mark for mark in marks if not is_wordy(mark.text)])
+        if not kinds and not in_words:
             break
-        answer = max(found or in_words)[1].strip()
+        marks = max(kinds or in_words, key=lambda marks: marks[-1].end)
+        first = 0 if takes_all else len(marks) - 1
+        while first and are_together(text, marks[first - 1], marks[first]):
+            first -= 1
+        texts = [mark.text.strip() for mark in marks[first:] if mark.text.strip()]
+        answer = ", ".join(texts if len(set(texts)) > 1 and not takes_all else dict.fromkeys(texts))
     return answer
 
 

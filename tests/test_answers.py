@@ -57,7 +57,7 @@ NOTATION = {
     "choices": (
         "B",
         ["(B)", r"\text{(B)}", "B) 17", r"\textbf{(B) } 17", "b", "Option B"],
-        ["C", r"\textbf{(C)}\ 17", "B or C", "(B) or (C)", "B, C", "17"],
+        ["C", r"\textbf{(C)}\ 17", "B or C", "(B) or (C)", "B, C", "(B), C, D", "(b), (c)", "17"],
     ),
     "Markdown": (r"\frac{2}{3}", ["**2/3**", r"*\frac{2}{3}*", "`2/3`", "__2/3__"], ["**3/2**"]),
     "intervals": (r"[1, 5)", [r"1 \le x < 5", "1 ≤ t < 5"], ["1 < x < 5", r"1 \le x \le 5"]),
@@ -74,8 +74,46 @@ NOTATION = {
     "repeating": (r"\frac{1}{6}", [r"0.1\overline{6}"], [r"0.\overline{16}", "0.16"]),
     "a repeating gold": (r"-0.\overline{3}", [r"-\frac13", r"\approx -1/3 ✅"], ["-0.3", "1/3"]),
     "a list like thousands": ("120,240", ["120, 240"], ["120"]),
-    "a choice's words": ("B", ["B (Paris)", "B - Paris"], ["B. 17, C. 18", "B - C", "Paris"]),
+    "a choice's words": (
+        "B",
+        ["B (Paris)", "B - Paris", "B. A city"],
+        ["B. 17, C. 18", "B - C", "Paris"],
+    ),
     "a choice's value": (r"\textbf{(B) }\frac{1}{2}", ["B", "0.5", r"\dfrac12"], ["A", "0.4"]),
+    "powers of units": (
+        r"12 \text{ cm}^2",
+        [
+            "12 sq cm",
+            "12 square centimetres",
+            "12 cm²",
+            "12 cm squared",
+            r"12 \text{ square units}",
+        ],
+        ["12 cm", r"12\text{ cm}^{3}", "12 cubic cm", "12 m^2"],
+    ),
+    "quotients of units": (
+        "5 m/s^2",
+        [r"5\,\mathrm{m\,s^{-2}}", "5 meters per second squared", r"5 \text{ m/s}^2"],
+        ["5 m/s", "5 m", "5 seconds"],
+    ),
+    "temperatures": (
+        "20°C",
+        ["20°", "20 degrees Celsius", r"20^\circ\text{C}", "20℃"],
+        ["20°F", "20 K", "20 degrees Fahrenheit", "20 radians"],
+    ),
+    "money": (
+        r"\$5",
+        ["$5", "$5$", "5 dollars a day", r"\$5.00 \text{ per pen}", "5 USD", "5 in total"],
+        ["5 cents", "€5", "5 euros", "5¢", "5 hours"],
+    ),
+    "electricity": ("5 amperes", ["5 A", "5 amps"], ["5 V", "5 mA", "5 watts", r"5 \Omega"]),
+    "units of no table": ("5 furlongs", ["5 furlong", "5 furlongs long"], ["5 fathoms", "5 km"]),
+    "a percent sign too many": ("0.25", [r"25\%", "25 percent"], [r"0.25\%", "0.25 percent"]),
+    "a base too many": ("13", ["13_{10}"], ["13_{16}", "13 (base 8)", "1101_2"]),
+    "a base left out": ("52_8", ["52", r"52_{\text{eight}}", "52 base 8"], ["42", "52 base 9"]),
+    "repeats": ("2, 2, 3", ["3, 2, 2", "2, 3 and 2"], ["2, 3", "2, 3, 3", "2, 2, 2, 3"]),
+    "no solution": (r"\emptyset", ["∅", r"\text{No real solutions}", r"\{\}"], ["0", "1"]),
+    "every solution": (r"\mathbb{R}", ["all real numbers", r"(-\infty, \infty)"], ["no solution"]),
     "mixed numbers": ("2.5", [r"2\frac{1}{2}", "2 1/2", "2½"], ["21/2", "1"]),
 }
 
@@ -142,6 +180,22 @@ def test_the_question_has_a_say(question, gold, right, wrong):
         ("\\boxed{42}\nWait, that is wrong.\nAnswer: 43 apples", False),
         ("It is $\\boxed{41}$ or $\\boxed{42}$.", False),
         ("Not \\boxed{41}, but \\boxed{42}.", True),
+        ("\\boxed{41} \\boxed{42}", False),
+        ("It could be \\boxed{41}. It might also be \\boxed{42}.", False),
+        ("Option 1: \\boxed{41}\nOption 2: \\boxed{42}", False),
+        ("<answer>41</answer>\n<answer>42</answer>", False),
+        ("Answer: 41\nAnswer: 42", False),
+        ("<answer></answer> <answer>42</answer>", True),
+        ("\\boxed{42}, or as a fraction \\boxed{\\frac{84}{2}}", True),
+        ("The width is \\boxed{6}. The area is \\boxed{42}.", True),
+        ("It has \\boxed{6} or more rows, so there are \\boxed{42}.", True),
+        ("\\boxed{6} \\times \\boxed{7} = \\boxed{42}", True),
+        ("#### She earns $42 every day at the farmers' market.", True),
+        ("\\boxed{\\text{There are 42 apples in total}}", True),
+        ("Answer: It is more than 42.", False),
+        ("Answer: It is not 42.", False),
+        ("Answer: She had 41 and now has 42.", False),
+        ("Answer: The square of 42", False),
         ("#### 42. That settles it!", True),
         ("#### 42. Or maybe 43.", False),
         ("<think>\\boxed{41}</think>\\boxed{42}", True),
@@ -157,6 +211,14 @@ def test_where_the_answer_is(reply, is_right):
 def test_boxes_in_a_list_are_one_answer():
     assert answers.final_answer(r"So $x = \boxed{1}$, and $x = \boxed{2}$.") == "1, 2"
     assert grade_math(r"\boxed{2} and \boxed{1}", {"answer": "1,2"}).correct
+
+
+@pytest.mark.parametrize("gold", ["2, 3", r"\{2, 3\}", "(2, 3)", r"2.5 \pm 0.5"])
+def test_each_of_several_answers_may_have_its_own_box(gold):
+    said = "One is $\\boxed{%d}$, as we have seen by putting it in. " * 2
+    assert grade_math(said % (2, 3), {"answer": gold}).correct
+    assert not grade_math(said % (2, 4), {"answer": gold}).correct
+    assert not grade_math(said % (1, 2) + said % (3, 3), {"answer": gold}).correct
 
 
 def test_a_thought_is_no_answer_except_in_countdown():
@@ -210,7 +272,7 @@ def spelled(draw, value):
         forms += [f"{top:,}".replace(",", between) for between in ("", ",", "{,}", " ", r"\,")]
         forms += [f"{top}.00", f"{top}0e-1", rf"{top} \times 10^{{0}}"]
     number = draw(st.sampled_from([sign, sign.replace("-", "−")])) + draw(st.sampled_from(forms))
-    dressed = ["%s", "$%s$", "**%s**", " %s.", r"%s \text{ cm}", "%s apples", r"\(%s\)"]
+    dressed = ["%s", "$%s$", "**%s**", " %s.", r"%s \text{ cm}", "%s centimetres", r"\(%s\)"]
     return draw(st.sampled_from(dressed)) % number
 
 
@@ -226,7 +288,7 @@ def test_a_number_in_any_spelling_and_mark_is_paid_and_no_other_is(data, value, 
 @seeded
 @given(st.lists(st.tuples(PROSE, MARKS, st.integers(0, 99)), min_size=1, max_size=5), PROSE)
 def test_the_last_marked_answer_counts_whatever_its_mark(parts, after):
-    reply = "".join(prose + mark % number for prose, mark, number in parts) + after
+    reply = "".join(f"{prose} So {mark % number}" for prose, mark, number in parts) + after
     assert answers.final_answer(reply) == str(parts[-1][2])
 
 
