@@ -29,6 +29,7 @@ CONTAINERS = (OrderedDict, defaultdict, dict, list, set, deque, bytearray)
 PLAIN = (*SEQUENCES, *SCALARS, *CONTAINERS, range, slice)
 VALUE_MODULES = {"array", "datetime", "decimal", "fractions", "ipaddress", "pathlib"}
 RECORDS = {"Counter", "ChainMap", "UserDict", "UserList", "UserString", "SimpleNamespace", "UUID"}
+RECORDS |= {"Namespace", "HTTPStatus"}
 CONSTANTS = (NotImplemented, ..., object, type, type(None), bool, *PLAIN)
 Contents = tuple[list[Any], list[Any]]  # attributes' names and values in turn; and items
 
@@ -135,10 +136,12 @@ class Bridge:
         self.bases: dict[type, Any] = {cls: cls for cls in (object, *PLAIN)}  # of known classes
         self.copied: set[type] = {object, *PLAIN}  # classes whose instances are no handles
         self.synced: dict[int, Contents | None] = {}  # as the other side has them
-        self.hashes: dict[int, int | None] = {}  # of the handles here, by their id
+        self.handles: dict[int, int | None] = {}  # the id of each here, mirrors too, and its hash
+        self.twins: set[str] = set()
         self.fresh: list[Any] = []  # what the next message introduces
         self.lock, self.is_coding = RLock(), False
         sys.set_int_max_str_digits(0)
+        sys.setrecursionlimit(10_000)  # a call across takes several frames
 
     def serve(self, request: str, *args: Any) -> Any:
         raise NotImplementedError
@@ -149,7 +152,7 @@ class Bridge:
     def is_twin(self, cls: type) -> bool:
         raise NotImplementedError
 
-    def mirror(self, name: str, bases: tuple[type, ...], methods: list[str]) -> type:
+    def mirror(self, module: str, name: str, bases: tuple[type, ...], methods: set[str]) -> type:
         raise NotImplementedError
 
     def ask(self, request: str, *args: Any) -> Any:
@@ -244,7 +247,9 @@ class Bridge:
         code = None  # a handle's hash goes along, since a set needs it while a message is read
         if cls not in self.copied:
             with suppress(Exception):
-                code = hash(value)
+                code = (
+                    id(value) if package(cls) == "unittest" else hash(value)
+                )  # a mock would note it
         number = self.introduce(value, ["object", kind, self.encode(seed_of(value, base)), code])
         if self.is_synced(cls):
             self.synced[number] = None
@@ -258,7 +263,7 @@ class Bridge:
         own = [c for c in cls.__mro__ if not (c in CONSTANTS or is_standard(c) or self.is_twin(c))]
         methods = [k for c in own for k, v in vars(c).items() if hasattr(type(v), "__get__")]
         methods += [k for c in own for k, v in vars(c).items() if callable(v)]
-        return ["mirror", cls.__name__, self.encode(cls.__bases__), methods]
+        return ["mirror", str(cls.__module__), cls.__name__, self.encode(cls.__bases__), methods]
 
     def introduce(self, value: Any, description: list[Any]) -> int:
         number = next(self.unused)
@@ -296,7 +301,7 @@ class Bridge:
     def referred(self, number: int, seed: list[Any] | None = None) -> Any:
         found = self.objects[number]
         if seed is None:
-            is_awaitable = id(found) in self.hashes and "__await__" in vars(type(found))
+            is_awaitable = id(found) in self.handles and "__await__" in vars(type(found))
             return self.awaited(found) if is_awaitable else found
         assert self.is_value(found)
         if issubclass(found, Enum):
@@ -307,13 +312,14 @@ class Bridge:
         return self.ask("await", handle)
 
     def is_shared(self, cls: type) -> bool:
-        return cls in self.copied or id(cls) in self.hashes
+        return cls in self.copied or id(cls) in self.handles
 
     def new_class(self, kind: str, *description: Any) -> type:
         if kind == "mirror":
-            name, bases, methods = description
-            cls = self.mirror(name, tuple(filter(self.is_shared, self.decode(bases))), methods)
-            self.hashes[id(cls)] = None
+            module, name, bases, methods = description
+            bases = tuple(filter(self.is_shared, self.decode(bases)))
+            cls = self.mirror(module, name, bases, set(methods))
+            self.handles[id(cls)] = None
         else:
             module, name = description
             assert module is None or module.partition(".")[0] in sys.stdlib_module_names
@@ -330,5 +336,5 @@ class Bridge:
         if self.is_synced(cls):
             self.synced[number] = self.contents(value)
         if cls not in self.copied:
-            self.hashes[id(value)] = code
+            self.handles[id(value)] = code
         return value

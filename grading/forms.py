@@ -205,7 +205,7 @@ class Arithmetic:
             alike.setdefault(written if term.value is None else "", []).append(signed)
         totals = []
         for kind, terms in alike.items():
-            total = None if kind else sum((term.value or 0 for term in terms), Fraction(0))
+            total = None if kind else Fraction(sum(term.value or 0 for term in terms))
             totals.append(self.step(total, terms) if terms[1:] else terms[0])
         return totals[0] if len(totals) == 1 else Term(None)
 
@@ -295,7 +295,7 @@ def rational_power(base: Fraction, exponent: Fraction) -> Fraction | None:
 def numbers_in(text: str) -> set[Fraction]:
     written = [token for token in tokens(text) if re.fullmatch(r"[0-9.]{0,99}[0-9]\.?", token)]
     spelled = (NUMBER_WORDS.get(word) for word in re.findall("[a-z]+", text.lower()))
-    return set(map(Fraction, written or [value for value in spelled if value is not None]))
+    return set(map(Fraction, written)) or {Fraction(n) for n in spelled if n is not None}
 
 
 def has_variable(text: str) -> bool:

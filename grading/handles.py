@@ -4,9 +4,10 @@ A handle is an instance of a mirror, a class with the name, bases and methods of
 pass on what is done to them. Which methods a mirror gets is for each side to say.
 """
 
+import sys
 import types
 from abc import ABCMeta
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
@@ -41,7 +42,9 @@ class Mirror(ABCMeta):  # since a twin among its bases may be abstract
     def __getattribute__(cls, name: str) -> Any:
         if name.startswith("_abc_") or (is_special(name) and name != "__doc__"):
             return super().__getattribute__(name)
-        return Mirror.bridge.ask("getattr", cls, name) if is_handle(cls) else None
+        if not is_handle(cls):  # ABCMeta, as it makes the class, looks for abstract methods
+            return None
+        return Mirror.bridge.ask("getattr", cls, name)
 
     def __getattr__(cls, name: str) -> Any:
         return attribute_there(cls, name)
@@ -64,7 +67,7 @@ def is_special(name: str) -> bool:
 
 
 def is_handle(value: Any) -> bool:
-    return id(value) in Mirror.bridge.hashes
+    return id(value) in Mirror.bridge.handles
 
 
 def attribute_there(value: Any, name: str) -> Any:
@@ -98,10 +101,11 @@ for special in specials("call iter reversed len getitem contains"):  # an Enum h
 
 
 def mirror(
+    module: str,
     name: str,
     bases: tuple[type, ...],
     methods: set[str],
-    hides: Callable[[str], bool] = lambda name: False,
+    hidden: Collection[str] = (),
     checked: Callable[[str, Method], Method] = lambda name, method: method,
 ) -> type:
     """A method of a plain base that is not among `methods` runs here, on the handle's own copy."""
@@ -114,11 +118,11 @@ def mirror(
 
     def attribute(self: Any, name: str) -> Any:
         if name == "__class__":  # for isinstance
-            return INTERPRETERS.get(type(self).__name__, type(self))
+            return in_library(module, type(self).__name__) or type(self)
         if is_here(self, name):
             with suppress(AttributeError):
                 return object.__getattribute__(self, name)
-        if hides(name):
+        if name in hidden:
             raise AttributeError(f"the program returned an object where {name} needs a plain value")
         return attribute_there(self, name)
 
@@ -129,7 +133,7 @@ def mirror(
             bridge.ask("setattr", self, name, value)
 
     def hash_of(self: Any) -> int:
-        if (code := bridge.hashes[id(self)]) is None:
+        if (code := bridge.handles[id(self)]) is None:
             raise TypeError(f"unhashable type: {name!r}")
         return code
 
@@ -145,4 +149,15 @@ def mirror(
     if "__eq__" in members or all(base_of(base) is object for base in bases):
         members["__hash__"] = hash_of
     owner.append(ABCMeta.__new__(Mirror, name, bases, members))
+    if isinstance(abstract := in_library(module, name), ABCMeta):  # such as Mapping
+        abstract.register(owner[0])
     return owner[0]
+
+
+def in_library(module: str, name: str) -> type | None:
+    """The class itself, if it is one of the library's and this side has loaded it."""
+    if module == "builtins":
+        return INTERPRETERS.get(name)
+    is_library = module.partition(".")[0] in sys.stdlib_module_names
+    found = getattr(sys.modules.get(module), name, None) if is_library else None
+    return found if isinstance(found, type) else None

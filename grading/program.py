@@ -4,12 +4,12 @@ The program can change all of this, so no verdict depends on it.
 """
 
 import copy
-import os
 import random
 import sys
 import types
 from collections.abc import Callable
 from contextlib import suppress
+from os import chdir, environ  # as they are before any test patches them
 from typing import IO, Any, NoReturn
 
 from grading import handles
@@ -23,8 +23,8 @@ class Program(Bridge):
 
     def __init__(self, reader: IO[bytes], writer: IO[bytes], load: Callable[..., None]) -> None:
         super().__init__(reader, writer, sign=-1)
-        self.module, self.load = types.ModuleType("solution"), load
-        self.twins: list[str] = []
+        self.module = sys.modules["solution"] = types.ModuleType("solution")
+        self.load = load
         self.unpatched: list[tuple[Any, str, Any]] = []
         self.loop: Any = None
 
@@ -43,18 +43,17 @@ class Program(Bridge):
     def is_twin(self, cls: type) -> bool:
         return cls.__qualname__ in self.twins and cls.__module__ == "solution"
 
-    def mirror(self, name: str, bases: tuple[type, ...], methods: list[str]) -> type:
-        return handles.mirror(name, bases, set(methods))
+    def mirror(self, module: str, name: str, bases: tuple[type, ...], methods: set[str]) -> type:
+        return handles.mirror(module, name, bases, methods)
 
     def do_load(self, code: str, starter: str, shared: list[str], twins: list[str]) -> list[str]:
-        """`shared`: the tests' classes that the program names. Returns the twins that it has."""
-        sys.modules["solution"] = self.module
+        """`shared`: the tests' classes that the program names. Returns what it defines."""
         for source in shared:
             with suppress(Exception):
                 exec(source, vars(self.module))
         self.load(self.module, code, starter)
-        self.twins = twins
-        return [name for name in twins if isinstance(vars(self.module).get(name), type)]
+        self.twins = set(twins)
+        return list(vars(self.module))
 
     def do_global(self, name: str) -> Any:
         return vars(self.module)[name]
@@ -70,6 +69,20 @@ class Program(Bridge):
 
     do_method = staticmethod(handles.call_method)
     do_seed = staticmethod(random.seed)
+    do_setrecursionlimit = staticmethod(sys.setrecursionlimit)
+
+    def do_report(self, emit: Any, warn: Any) -> None:
+        """Pass every log message and warning on."""
+        import logging
+        import warnings
+
+        class Handler(logging.Handler):
+            def emit(self, record: logging.LogRecord) -> None:
+                emit(record.name, record.levelno, record.getMessage())
+
+        logging.basicConfig(handlers=[Handler()], level=logging.DEBUG)
+        warnings.simplefilter("always")
+        vars(warnings)["showwarning"] = lambda text, *place: warn(text, *place[:3])
 
     def do_copy(self, value: Any, how: str) -> Any:
         return getattr(copy, how)(value)
@@ -99,7 +112,7 @@ class Program(Bridge):
             return items[0]
         return {"list": list, "tuple": tuple, "set": set}[kind](items)
 
-    def do_surroundings(self, patches: Any, variables: dict[str, str], folder: str) -> None:
+    def do_surroundings(self, patches: Any, variables: Any, folder: str) -> None:
         from pkgutil import resolve_name
 
         while self.unpatched:
@@ -109,6 +122,7 @@ class Program(Bridge):
             target = resolve_name(path)
             self.unpatched.append((target, name, vars(target).get(name, ABSENT)))
             setattr(target, name, value)
-        os.environ.clear()
-        os.environ.update(variables)
-        os.chdir(folder)
+        environ.clear()
+        environ.update(variables)
+        with suppress(OSError):
+            chdir(folder)

@@ -5,55 +5,80 @@ The row's text decides, and never the program. testing.py puts it into effect.
 
 import ast
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
 from reading import programs
 from reading.programs import DEFINITIONS, parsed
 
+PROGRAM = ("solution", "__main__")  # as tests import it
 
-def of_names(tests: str, starter: str, code: str) -> dict[str, Any]:
+
+def of_names(tests: str, starter: str, entry_point: str, code: str) -> dict[str, Any]:
     """With the classes of the tests that the program names, such as ListNode: it gets a copy."""
-    roles, classes, imports = read(tests, starter)
+    roles, classes, imports = read(tests, starter, entry_point)
     twins = [name for name in classes if re.search(rf"\b{name}\b", code)]
     shared = imports + [classes[name] for name in twins] if twins else []
     return roles | {"twins": twins, "shared": shared}
 
 
 @lru_cache(maxsize=64)  # a group shares its row
-def read(tests: str, starter: str) -> tuple[dict[str, list[str]], dict[str, str], list[str]]:
-    tree, given = (tree_of(text) for text in (tests, programs.completed(starter)))
+def read(tests: str, starter: str, entry_point: str) -> tuple[Any, dict[str, str], list[str]]:
+    tree, given = tree_of(tests), tree_of(programs.completed(starter))
     nodes, uncalled = list(ast.walk(tree)), programs.uncalled_tests(tests)
-    imported = {
-        alias.name
-        for node in nodes
-        if isinstance(node, ast.ImportFrom) and node.module in ("solution", "__main__")
-        for alias in node.names
-    }
-    members = {n.attr for n in nodes if isinstance(n, ast.Attribute) and is_solution(n.value)}
-    free = names(nodes, ast.Load) - programs.defined_names(tests) | imported | members
     calls = [node for node in nodes if isinstance(node, ast.Call)]
-    asserted = [n for s in nodes if isinstance(s, ast.Assert) for n in ast.walk(s.test)]
-    innermost = [n.func for n in asserted if isinstance(n, ast.Call) and calls_in(n) == 1]
-    defined = [node for node in given.body if isinstance(node, DEFINITIONS)]
+    dotted = [(x, n) for n in nodes if isinstance(n, ast.Attribute) for x in names([n.value])]
+    aliases = {n.asname or n.name: n.name for n in nodes if isinstance(n, ast.alias)}
+    imports = [n for n in nodes if isinstance(n, ast.ImportFrom) and n.module in PROGRAM]
+    imported = {alias.name for node in imports for alias in node.names} - {"*"}
+    imported |= {node.attr for name, node in dotted if aliases.get(name) in PROGRAM}
+    free = names(nodes) - programs.defined_names(tests) - aliases.keys() | imported
+    library = [(name, node) for name, node in dotted if name in sys.stdlib_module_names]
+    modules = {name for name, _ in library} & free - names(call.func for call in calls)
+
+    defined = [node.name for node in given.body if isinstance(node, DEFINITIONS)]
+    checked = names(value for c in calls if ast.unparse(c.func) == "check" for value in c.args)
+    entries = {entry_point.partition("(")[0], "Solution", *checked}
+    loops = [node.iter for node in nodes if isinstance(node, ast.For | ast.comprehension)]
+    looped = {node for loop in loops for node in ast.walk(loop)}
+    innermost = names(c.func for c in calls if calls_in(c) == 1 and c not in looped)
     roles = {
         "uncalled": uncalled,
-        "free": free,  # used, but not defined
-        "called": names(call.func for call in calls),
-        "posed": free & {node.name for node in defined} or free & names(innermost),
-        "classes": {name for name in free if name[0].isupper() and name != "Solution"},
-        "settings": names(outside_definitions(tree), ast.Store) - names(nodes, ast.Load),
-        "stubs": [node.name for node in defined if is_stub(node)],
-        "variables": names(outside_definitions(given), ast.Store),
+        "free": list(free),  # used, but not defined
+        "programs": [*entries, *unfinished(given, names(looped))],  # whatever the starter has
+        # The program's too, if the tests would otherwise need nothing of it:
+        "posed": list(free & set(defined) or free & innermost),
+        "classes": [name for name in free - {"Solution"} if name[0].isupper()],
+        "modules": {name: [n.attr for own, n in library if own == name] for name in modules},
+        "settings": list(variables(tree).keys() - names(nodes)),  # set only for the program to read
+        "assigned": [
+            (name, n.attr)
+            for name, n in library
+            if isinstance(n.ctx, ast.Store) and (name in modules or aliases.get(name) == name)
+        ],
     }
     classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
-    imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
     return (
-        {role: list(found) for role, found in roles.items()},
+        roles,
         {node.name: ast.unparse(node) for node in classes if node.name not in uncalled},
-        list(map(ast.unparse, imports)),
+        [ast.unparse(node) for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)],
     )
+
+
+def unfinished(starter: ast.Module, looped: set[str]) -> Iterator[str]:
+    """Its stubs, and its variables but for constants, tolerances and lists of cases."""
+    yield from (
+        node.name for node in starter.body if isinstance(node, DEFINITIONS) and is_stub(node)
+    )
+    for name, value in variables(starter).items():
+        is_fixed = name.isupper() and not isinstance(
+            value, ast.List | ast.Dict | ast.Set | ast.Call
+        )
+        is_float = type(getattr(value, "value", None)) is float
+        if not (is_fixed or is_float or name in looped) or not getattr(value, "value", True):
+            yield name
 
 
 def tree_of(source: str) -> ast.Module:
@@ -64,17 +89,14 @@ def names(nodes: Iterable[ast.AST], use: type = ast.Load) -> set[str]:
     return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, use)}
 
 
-def is_solution(node: ast.AST) -> bool:
-    return isinstance(node, ast.Name) and node.id == "solution"
-
-
 def calls_in(node: ast.AST) -> int:
     return sum(isinstance(inner, ast.Call) for inner in ast.walk(node))
 
 
-def outside_definitions(tree: ast.Module) -> list[ast.AST]:
+def variables(tree: ast.Module) -> dict[str, ast.expr | None]:
+    """Those that its top level sets, each with what it is set to."""
     assignments = (node for node in tree.body if isinstance(node, ast.Assign | ast.AnnAssign))
-    return [inner for node in assignments for inner in ast.walk(node)]
+    return {name: node.value for node in assignments for name in names(ast.walk(node), ast.Store)}
 
 
 def is_stub(node: ast.AST) -> bool:

@@ -33,7 +33,9 @@ HERE, INSIDE = Path(__file__).resolve().parent, "/flatzero"  # this folder; its 
 START = (
     "import sys; sys.path.insert(0, sys.argv[1]); from grading import sandboxed; sandboxed.main()"
 )
-NUMBER = re.compile(r"-?(0|[1-9][0-9]*+)(\.(?P<places>[0-9]*+))?([eE][-+]?[0-9]{1,3})?")  # not 007
+NUMBER = re.compile(  # but not 007
+    r"[-+]?(?=\.?[0-9])(0|[1-9][0-9]{0,999})?(\.(?P<places>[0-9]{0,999}))?([eE][-+]?[0-9]{1,3})?"
+)
 ASKS_FOR_LIST = re.compile(r"(?i)(\breturns?( \w+){0,2}? |-> ?)(list|array)( of| with|[.,:\[]|$)")
 PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))  # not a venv's
 PASS_ANYTHING: dict[int, bool] = {}  # by a hash of the tests
@@ -58,7 +60,10 @@ def failure(code: str, row: dict[str, Any], config: RewardConfig) -> str | None:
         code = starter + code
     job = {"code": code, "starter": programs.completed(starter)}
     if isinstance(tests, str):
-        return run(job | {"tests": tests} | roles.of_names(tests, starter, code), config).problem
+        entry = str(row.get("entry_point") or "")
+        return run(
+            job | {"tests": tests} | roles.of_names(tests, starter, entry, code), config
+        ).problem
     output, problem = run(job | {"function": tests["fn_name"], "calls": tests["inputs"]}, config)
     is_right = returns(output, tests["outputs"], str(row.get("question") or row.get("prompt")))
     return problem or (None if is_right else "wrong result")

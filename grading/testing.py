@@ -1,13 +1,13 @@
-"""Runs inside the sandbox, in the tests' own process: the row's Python tests, and what they trust.
+"""Runs inside the sandbox, in the tests' own process: run a row's Python tests.
 
 The program is in another process, and nothing of its runs here. Only this process says whether it
-has passed, by its exit code. docs/tasks.md has the rules.
+has passed, by its exit code. The job has the names of roles.py, and docs/tasks.md has the rules.
 """
 
 import __future__
 
 import builtins
-import operator
+import importlib
 import os
 import random
 import re
@@ -15,21 +15,16 @@ import sys
 import types
 import typing
 from collections.abc import Iterator
-from contextlib import contextmanager
-from numbers import Number
+from contextlib import contextmanager, suppress
+from os import environ, getcwd  # as they are before any test patches them
 from typing import IO, Any, NoReturn
 
 from grading import handles
-from grading.bridge import Bridge, base_of, give_up, package
-from grading.handles import COMPARISONS, OPERATORS, TEXTS, Method, is_handle
+from grading.bridge import give_up
+from grading.handles import is_handle
+from grading.referee import Referee
 
-INTERNALS = (types.FrameType, types.TracebackType, types.CodeType, types.ModuleType)
 STREAMS = [(sys, "stdin"), (sys, "stdout"), (sys, "stderr")]
-STREAMS += [(builtins, "input"), (builtins, "print"), (builtins, "open")]
-# A plain value's methods that give a verdict, such as startswith and issubset.
-PREDICATES = {
-    name for cls in (str, set, float) for name in dir(cls) if re.match("is|.*with$", name)
-}
 LAZY = __future__.annotations.compiler_flag  # hints may name a class that the tests define
 AFTER_PYTEST = object()  # what pytest.main returns, so that sys.exit of it ends no test
 
@@ -37,30 +32,71 @@ AFTER_PYTEST = object()  # what pytest.main returns, so that sys.exit of it ends
 class Names(dict[str, Any]):
     """Builtins for the tests. Any other name is looked up in the program."""
 
-    program: "Tests"
+    tests: "Tests"
 
     def __missing__(self, name: str) -> Any:
         try:
-            return self.program.look_up(name)
+            return self.tests.look_up(name)
         except KeyError:
             return vars(typing)[name]
 
 
-class Tests(Bridge):
-    """The tests' end of the bridge."""
-
-    at_end = "it ended before the tests did"
+class Tests(Referee):
+    """Makes it look to the tests as if the program were in their process."""
 
     def __init__(self, reader: IO[bytes], writer: IO[bytes], job: dict[str, Any]) -> None:
-        super().__init__(reader, writer, sign=1)
-        self.job, self.under_test = job, set[type]()
+        super().__init__(reader, writer)
+        self.job, self.given = job, Names()  # what they have without the program
         self.names: dict[str, Any] = {"__name__": "__main__", "__file__": "tests.py"}
-        self.helpers: dict[str, Any] = {}  # from the starter code
+        self.names["__builtins__"] = self.given
         self.functions: dict[str, Any] = {}  # the program's
-        self.watched: dict[Any, Any] = {
-            (target, name): getattr(target, name) for target, name in STREAMS
-        }
-        self.told: Any = ([], {}, os.getcwd())
+        self.usual: dict[Any, Any] = {place: getattr(*place) for place in STREAMS}
+        self.told: tuple[Any, ...] = (), {}, getcwd()  # the program's surroundings
+
+    def run(self, prelude: dict[str, Any]) -> None:
+        text = self.job["tests"]
+        sys.modules["solution"] = self.as_module()
+        self.set_up(text)
+        self.load(prelude)
+        sys.modules["__main__"] = sys.modules["solution"]
+        try:
+            exec(compile(text, "tests", "exec"), self.names)
+        except SystemExit as error:
+            if error.code is not AFTER_PYTEST:
+                raise
+        for name in self.job["uncalled"]:
+            run_test(self.names[name])
+
+    # --- Whose name is it? ------------------------------------------------------------------------
+    def load(self, prelude: dict[str, Any]) -> None:
+        job, given = self.job, self.given
+        starter = {"__name__": "solution", "__builtins__": Names(vars(builtins) | prelude)}
+        exec(compile(job["starter"], "starter", "exec", LAZY), starter)
+        for name in ["__name__", *job["programs"]]:
+            starter.pop(name, None)
+        # The prelude's functions are left out, or `gcd` would be solved by writing nothing.
+        given |= {k: v for k, v in prelude.items() if isinstance(v, str | float)} | vars(builtins)
+        given |= {k: v for k, v in starter.items() if k != "__builtins__"}
+        for name, attributes in job["modules"].items():  # used, but not imported
+            with suppress(ImportError):
+                module = importlib.import_module(name)
+                if all(hasattr(module, attribute) for attribute in attributes):
+                    given.setdefault(name, module)
+        if given.keys() >= set(job["free"]):  # then what they call is the very thing to write
+            for name in job["posed"]:
+                self.functions[name] = given.pop(name)
+
+        helpers = {k: v for k, v in given.items() if getattr(v, "__module__", "") == "solution"}
+        classes = [name for name, value in helpers.items() if isinstance(value, type)]
+        self.named = set(job["classes"]) - given.keys()
+        defined = self.ask(
+            "load", job["code"], job["starter"], job["shared"], job["twins"] + classes
+        )
+        self.twins = set(job["twins"] + classes).intersection(defined)
+        self.functions = {k: v for k, v in self.functions.items() if k not in defined}
+        for name in self.twins.intersection(classes):
+            if not hasattr(helpers[name], "__getattr__"):
+                helpers[name].__getattr__ = added_method
 
     def look_up(self, name: str) -> Any:
         """A variable of the program's as it is now. A function is asked for only once."""
@@ -71,113 +107,11 @@ class Tests(Bridge):
             self.functions[name] = value
         return value
 
-    def twin(self, name: str) -> type:
-        return self.names.get(name) or self.helpers[name]
+    def twin(self, name: str) -> Any:
+        return self.names.get(name, self.given.get(name))
 
     def is_twin(self, cls: type) -> bool:
-        name = cls.__name__
-        is_own = cls is self.names.get(name, self.helpers.get(name)) and not is_handle(cls)
-        return is_own and name in self.job["twins"]
-
-    def ask(self, request: str, *args: Any) -> Any:
-        """What the tests have patched, redirected or set for the program goes first."""
-        patches = [
-            (target, name, getattr(target, name, usual))
-            for (target, name), usual in self.watched.items()
-            if getattr(target, name, usual) is not usual
-        ]
-        patches += [
-            (None, name, self.names[name]) for name in self.job["settings"] & self.names.keys()
-        ]
-        state = [tuple(map(id, patch[::2])) for patch in patches], dict(os.environ), os.getcwd()
-        if state != self.told and not self.is_coding:
-            self.told, self.in_use = state, patches  # kept, so that no id is used again
-            named = tuple((path_of(target), name, value) for target, name, value in patches)
-            super().ask("surroundings", named, *state[1:])
-        return super().ask(request, *args)
-
-    def reference(self, value: Any) -> Any:
-        return None if issubclass(type(value), INTERNALS) else super().reference(value)
-
-    def serve(self, request: str, value: Any, name: str = "", *args: Any) -> Any:
-        """The program may use what the tests have lent it, but not look behind it or rewire it."""
-        is_class = issubclass(type(value), type)
-        cls = value if is_class else type(value)
-        is_lent = cls in self.bases and not self.is_shared(cls)
-        if not is_lent or (is_class and package(cls) in sys.stdlib_module_names):
-            raise AttributeError("the tests have lent no such object")
-        if request == "method" and name in handles.PROTOCOLS - {"__init__"} | OPERATORS:
-            return handles.call_method(value, name, None, *args[1:])
-        if request == "copy":
-            return value
-        is_unittests = any(
-            package(base) == "unittest" for base in cls.__mro__ if name in vars(base)
-        )
-        if not is_unittests and (name[:1] != "_" or name in ("__name__", "__doc__")):
-            if request == "getattr":
-                return getattr(value, name)
-            if request == "setattr" and not is_class and not callable(getattr(cls, name, None)):
-                return setattr(value, name, *args)
-        raise AttributeError(f"the program cannot reach {name or request} in its tests")
-
-    def mirror(self, name: str, bases: tuple[type, ...], methods: list[str]) -> type:
-        """Only a class that the tests name has operators: anything else could pose as a value."""
-        if name in self.job["classes"] or self.under_test.intersection(bases):
-            cls = handles.mirror(name, bases, set(methods), checked=self.checked)
-            self.under_test.add(cls)
-            return cls
-        plain = {name for base in bases for name in dir(base_of(base))} - set(dir(object))
-        allowed = set(methods) - (OPERATORS if plain else OPERATORS - {"__eq__"}) - (plain - TEXTS)
-        return handles.mirror(name, bases, allowed, PREDICATES.__contains__, self.checked)
-
-    def checked(self, name: str, method: Method) -> Method:
-        """The program is never asked whether it has got a plain value right. It must show it."""
-
-        def shown(handle: Any, other: Any) -> Any:
-            kind = Number if isinstance(other, Number) else type(other)
-            if type(handle) in self.under_test and kind in (Number, str, list, tuple, set, dict):
-                return self.ask("show", handle, kind.__name__)
-            return None
-
-        def compare(handle: Any, other: Any) -> Any:
-            with self.lock:
-                if self.is_coding:  # two keys with one hash
-                    return handle is other
-            if is_handle(other):
-                return not (name == "__eq__" and equals_anything(handle)) and method(handle, other)
-            if (value := shown(handle, other)) is None:
-                return NotImplemented
-            verdict, said = getattr(operator, name)(value, other), method(handle, other)
-            if said is NotImplemented or name not in ("__eq__", "__ne__"):
-                return said if said is NotImplemented else verdict
-            return verdict and said if name == "__eq__" else verdict or said
-
-        def equals_anything(handle: Any) -> bool:
-            try:
-                said = method(handle, object())
-            except Exception:  # it has looked for the other's attributes
-                return False
-            return said is not NotImplemented and bool(said)
-
-        def subtract(handle: Any, other: Any) -> Any:
-            """Tests compare numbers by their difference."""
-            if type(other) is not float:
-                result = method(handle, other)
-                if type(other) is not int or not isinstance(result, Number):
-                    return result
-            return getattr(float(shown(handle, other)), name)(other)
-
-        def call(handle: Any, /, *args: Any, **options: Any) -> Any:
-            try:
-                return method(handle, *args, **options)
-            except StopIteration as error:  # it would end a map() over the cases, unnoticed
-                if type(handle).__name__ != "function":
-                    raise
-                raise RuntimeError("a function raised StopIteration") from error
-
-        if name in COMPARISONS:
-            return compare
-        return {"__sub__": subtract, "__rsub__": subtract, "__call__": call}.get(name, method)
+        return cls.__name__ in self.twins and cls is self.twin(cls.__name__) and not is_handle(cls)
 
     def as_module(self) -> types.ModuleType:
         """For tests that import the program or patch it. `import *` brings nothing of its own."""
@@ -186,89 +120,110 @@ class Tests(Bridge):
             __all__ = ()
 
             def __getattr__(_, name: str) -> Any:
+                if getattr(self.given.get(name), "__module__", "") == "solution":  # a helper
+                    return self.given[name]
                 try:
-                    return self.helpers.get(name) or self.look_up(name)
+                    return self.look_up(name)
                 except KeyError:
                     raise AttributeError(f"the program has no {name}") from None
 
             def __setattr__(_, name: str, value: Any) -> None:
-                self.functions.clear()
+                self.functions.pop(name, None)
                 self.ask("setattr", None, name, value)
 
             def __delattr__(_, name: str) -> None:
-                self.functions.clear()
+                self.functions.pop(name, None)
                 self.ask("delattr", None, name)
 
         return Program("solution")
+
+    # --- What the tests do to their own process, they mean for the program's ----------------------
+    def set_up(self, text: str) -> None:
+        self.expects_stop = "StopIteration" in text
+        if "pytest" in text:
+            self.given["pytest"] = sys.modules["pytest"] = small_pytest()
+        if "unittest" in text:
+            vars(__import__("unittest"))["main"] = lambda *_, **__: None  # run_test does its work
+        if "mock" in text:
+            self.watch_patches()
+        for module, name in self.job["assigned"]:
+            self.watch(importlib.import_module(module), name)
+        for target, name in ((random, "seed"), (sys, "setrecursionlimit")):
+            setattr(target, name, self.on_both_sides(getattr(target, name), name))
+        if re.search("assert(No)?Logs|addHandler|assertWarns|catch_warnings", text):
+            self.ask("report", emit, __import__("warnings").warn_explicit)
+
+    def on_both_sides(self, function: Any, request: str) -> Any:
+        def both(*args: Any, **options: Any) -> None:
+            function(*args, **options)
+            self.ask(request, *args, *options.values())
+
+        return both
+
+    def watch(self, target: Any, name: str) -> None:
+        if re.split("[.:]", path_of(target))[0] in sys.stdlib_module_names:
+            self.usual.setdefault((target, name), getattr(target, name, None))
 
     def watch_patches(self) -> None:
         from unittest import mock
 
         def get_original(patch: Any, usual: Any = mock._patch.get_original) -> Any:
             target, name = patch.getter(), patch.attribute
-            is_named = type(target) is types.ModuleType or type(target) is type
-            if is_named and re.split("[.:]", path_of(target))[0] in sys.stdlib_module_names:
-                self.watched.setdefault((target, name), getattr(target, name, None))
+            if is_handle(target) and isinstance(target, type):  # not the mirror's own method
+                with suppress(KeyError):
+                    return self.ask("getattr", target, "__dict__")[name], True
+                return getattr(target, name), False
+            if type(target) in (types.ModuleType, type):
+                self.watch(target, name)
             return usual(patch)
 
         mock._patch.get_original = get_original  # type: ignore[assignment, method-assign]
 
+    def ask(self, request: str, *args: Any) -> Any:
+        now = [(t, k, getattr(t, k, usual)) for (t, k), usual in self.usual.items()]
+        patches = [(path_of(t), k, value) for t, k, value in now if value is not self.usual[t, k]]
+        patches += [("solution", k, self.names[k]) for k in self.job["settings"] if k in self.names]
+        folder = self.told[2]
+        with suppress(OSError):  # it may have been deleted
+            folder = getcwd()
+        told, state = self.told, (tuple(patches), dict(environ), folder)
+        if not self.is_coding and (identities(state[0]), *state[1:]) != (
+            identities(told[0]),
+            *told[1:],
+        ):
+            self.told = state
+            super().ask("surroundings", state[0], tuple(state[1].items()), folder)
+        return super().ask(request, *args)
+
+
+def identities(patches: Any) -> list[Any]:
+    return [(path, name, id(value)) for path, name, value in patches]
+
 
 def path_of(target: Any) -> str:
     """Of a module or a class, for pkgutil.resolve_name."""
-    if isinstance(target, type):
-        return f"{target.__module__}:{target.__qualname__}"
-    return getattr(target, "__name__", "solution")
+    is_class = isinstance(target, type)
+    return f"{target.__module__}:{target.__qualname__}" if is_class else target.__name__
+
+
+def added_method(value: Any, name: str) -> Any:
+    """The program may have added to a class of the starter code."""
+    if name.startswith("_") or Names.tests.is_coding:
+        raise AttributeError(name)
+    return Names.tests.ask("getattr", value, name)
+
+
+def emit(logger: str, level: int, message: str) -> None:
+    __import__("logging").getLogger(logger).log(level, "%s", message)
 
 
 def run(reader: IO[bytes], writer: IO[bytes], job: dict[str, Any], prelude: dict[str, Any]) -> None:
-    text, job["settings"] = job["tests"], set(job["settings"])
-    tests = handles.Mirror.bridge = Names.program = Tests(reader, writer, job)
-    starter = {"__name__": "solution", "__builtins__": Names(vars(builtins) | prelude)}
-    tests.names["__builtins__"] = given = Names()
-    sys.modules["solution"] = tests.as_module()
+    tests = handles.Mirror.bridge = Names.tests = Tests(reader, writer, job)
     try:
-        exec(compile(job["starter"], "starter", "exec", LAZY), starter)
-        tests.helpers = helpers(starter, job)
-        # The prelude's functions are left out, or `gcd` would be solved by writing nothing.
-        usual = {k: v for k, v in prelude.items() if not callable(v) and k not in job["called"]}
-        given.update(usual | vars(builtins) | tests.helpers)
-        if "pytest" in text:
-            given["pytest"] = sys.modules["pytest"] = small_pytest()
-        if "unittest" in text:
-            vars(__import__("unittest"))["main"] = lambda *_, **__: None  # run_test does its work
-        if "mock" in text:
-            tests.watch_patches()
-        # If the tests would need nothing of the program, what they call is the thing to write.
-        for name in job["posed"] if given.keys() >= set(job["free"]) else []:
-            given.pop(name, None)
-            tests.helpers.pop(name, None)
-        job["twins"] += [name for name, value in tests.helpers.items() if isinstance(value, type)]
-        job["classes"] = {name for name in job["classes"] if name not in given}
-        has = tests.ask("load", job["code"], job["starter"], job["shared"], [*job["twins"]])
-        job["twins"] = [name for name in job["twins"] if name in has]
-        sys.modules["__main__"] = sys.modules["solution"]
-        seed = random.seed
-        vars(random)["seed"] = lambda *args: (seed(*args), tests.ask("seed", *args))[0]
-        try:
-            exec(compile(text, "tests", "exec"), tests.names)
-        except SystemExit as error:
-            if error.code is not AFTER_PYTEST:
-                raise
-        for name in job["uncalled"]:
-            run_test(tests.names[name])
+        tests.run(prelude)
     except BaseException as error:
         give_up(" ".join(f"{type(error).__name__}: {error}".split()))
     os._exit(0)
-
-
-def helpers(starter: dict[str, Any], job: dict[str, Any]) -> dict[str, Any]:
-    """The starter's finished functions and classes, its imports and its constants."""
-    for name, value in list(starter.items()):
-        is_constant = name.isupper() and bool(value)
-        if name in job["stubs"] or (name in job["variables"] and not is_constant):
-            del starter[name]
-    return {name: value for name, value in starter.items() if not name.startswith("__")}
 
 
 # --- Running tests as pytest and unittest would ---------------------------------------------------
