@@ -251,7 +251,8 @@ class RewardConfig:
         least=1,
     )
     check: bool = adjustable(
-        True, "Refuse a file in which replies that follow the prompt and are right go unpaid"
+        True,
+        "Refuse a file in which right replies go unpaid, or replies that solve nothing are paid",
     )
 
     @property

@@ -397,8 +397,9 @@ def read_table(
             notify(notice)
         table.sources += [name] * (len(table.packed) - before)
         kept = list(filter(None, table.packed[before:]))
-        stride = 1 + len(kept) // (ROWS_TO_CHECK + 1)
-        table.samples[source] = list(map(pickle.loads, kept[::stride]))
+        # At random: a stride may meet a file's own period, as of answers yes and no in turn.
+        places = random.Random(0).sample(range(len(kept)), min(len(kept), ROWS_TO_CHECK))
+        table.samples[source] = [pickle.loads(kept[place]) for place in sorted(places)]
     return table
 
 

@@ -69,7 +69,7 @@ class Guess:
         self.secret = int(row["answer"])
 
     def step(self, text: str) -> tuple[str, float, bool]:
-        numbers = re.findall(r"-?\d+(?:\.\d+)?", text)
+        numbers = re.findall(r"-?\d+(?:\.\d+)?", answers.marked(text))
         if not numbers:
             return "wrong", 0.0, False
         if (guess := float(numbers[-1])) == self.secret:
@@ -303,8 +303,11 @@ class Turns:
     def respond(self, requests: list[Request]) -> None:
         ended = [self.dialogue_of(request) for request in requests]
         for dialogue in ended:
-            dialogue.text = self.sampler.text(dialogue.reply)
-            dialogue.turns.append({"role": "assistant", "content": dialogue.text})
+            text = self.sampler.text(dialogue.reply)
+            dialogue.text = answers.turn(
+                text, self.chat.template.answer(self.before(dialogue), text)
+            )
+            dialogue.turns.append({"role": "assistant", "content": text})
         with self.clock("act"):
             env = self.config.rollout.env
             told = self.step_games(ended, env) if env else self.call_tools(ended)
@@ -351,10 +354,14 @@ class Turns:
         results = iter(worker.side_by_side(answer, due, self.workers))
         return [next(results) if own else None for own in calls]
 
+    def before(self, dialogue: Dialogue) -> str:
+        return self.chat.before_turn(
+            dialogue.prompt, dialogue.reply.ids[: dialogue.reply.last_turn]
+        )
+
     def calls_in(self, dialogue: Dialogue) -> list[Call]:
-        reply, posed = dialogue.reply, data.posed(self.config.data, dialogue.row)
-        before = self.chat.before_turn(dialogue.prompt, reply.ids[: reply.last_turn])
-        return self.chat.calls(posed, before, dialogue.text)
+        posed = data.posed(self.config.data, dialogue.row)
+        return self.chat.calls(posed, self.before(dialogue), dialogue.text)
 
     def may_go_on(self, dialogue: Dialogue) -> bool:
         limits, tokens = self.config.rollout, len(dialogue.reply.ids)

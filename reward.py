@@ -51,7 +51,7 @@ def verdict(correct: bool, format_reward: float) -> Score:
 
 def grade_countdown(reply: str, row: Row, format_reward: float = 0.1) -> Score:
     """Grade the last answer in tags against the row's `nums` and `target`."""
-    found = answers.all_tags(reply)
+    found = answers.all_tags(answers.marked(reply))
     if not found:
         return NO_ANSWER
     return verdict(solves(found[-1].text, row["nums"], row["target"]), format_reward)

@@ -25,7 +25,7 @@ from grading.conventions import Context, Replies, Trial
 from grading.trial import form_for_trl, form_for_verl
 from reading.rows import Row
 from reward import DOES_NOT_APPLY, Grader, Graders, Score, Term, term_names
-from support import imports, worker
+from support import answers, imports, worker
 from support.console import say
 
 NO_DEADLINE = 10**6  # seconds
@@ -43,9 +43,7 @@ def load_graders(
     """`passed` is the grader that `train` was given."""
 
     def by_task(replies: Replies, context: Context) -> list[Score]:
-        return tasks.grade_all(
-            [*zip(context.answers, (r for _, r in replies), strict=True)], config
-        )
+        return tasks.grade_all(with_answers(replies, context), config)
 
     specs = config.terms or [config.function or TASK_TERM]
     terms: list[Term] = []
@@ -55,7 +53,7 @@ def load_graders(
         else:
             function = function_named(spec, passed)
             form = settled_form(spec, function, config, trial)
-            terms.append(partial(grade_with, spec, function, config.workers or 1, form))
+            terms.append(partial(grade_with, spec, function, form, workers=config.workers or 1))
     weights = (config.weights or [1.0] * len(terms)) if config.terms else None
     return Graders(dict(zip(term_names(specs), terms, strict=True)), weights)
 
@@ -78,7 +76,7 @@ def settled_form(spec: str, function: Grader, config: RewardConfig, trial: Trial
 
     def paid(replies: Replies, context: Context, form: str) -> list[float] | None:
         with suppress(UserError):  # a made-up reply is no reason to stop a run
-            return [score.reward for score in grade_with(spec, function, 1, form, replies, context)]
+            return [score.reward for score in grade_with(spec, function, form, replies, context)]
         return None
 
     is_trls = convention == "trl"
@@ -89,11 +87,19 @@ def settled_form(spec: str, function: Grader, config: RewardConfig, trial: Trial
     return form
 
 
+def with_answers(replies: Replies, context: Context) -> Replies:
+    """So that the built-in graders read no thought, even when a user's function calls them."""
+    pairs = zip(replies, context.answers, strict=True)
+    return [(answers.turn(reply, answer), row) for (reply, row), answer in pairs]
+
+
 def grade_with(
-    spec: str, function: Grader, workers: int, form: str, replies: Replies, context: Context
+    spec: str, function: Grader, form: str, replies: Replies, context: Context, workers: int = 1
 ) -> list[Score]:
     convention = conventions.convention_of(function)
-    if convention != "ours":
+    if convention == "ours":
+        replies = with_answers(replies, context)
+    else:
         replies = conventions.as_others_give(replies, context, form, convention == "trl")
     takes_one = convention in ("ours", "verl") and not inspect.iscoroutinefunction(function)
     if takes_one and workers > 1 and not spec.startswith(IN_MEMORY):

@@ -253,7 +253,7 @@ def compare(gold: str, answer: str, question: str = "") -> bool | tuple[str, str
     gold, answer = as_set(tidy(gold)), tidy(answer)
     if not re.search(r"[.!] [A-Z]", gold):
         answer = tidy(first_sentence(answer))
-    if not words_in(as_words(gold).partition(" ")[0]):
+    if not words_in(as_words(gold).partition(" ")[0]) and as_words(answer) not in question:
         answer = value_in(answer if "\\text" not in answer[:5] else as_words(answer))
     answer = as_set(answer)
     spoken = as_words(gold), as_words(answer)

@@ -29,7 +29,8 @@ class Program(Bridge):
         self.loop: Any = None
 
     def run(self) -> NoReturn:
-        handles.Mirror.bridge, message = self, self.exchange()
+        handles.Mirror.bridge = self
+        message = self.exchange()
         while True:
             outcome, message = self.outcome(*message), []  # its arguments may now be forgotten
             message = self.exchange(*outcome)

@@ -4,6 +4,7 @@ The row's text decides, and never the program. testing.py puts it into effect.
 """
 
 import ast
+import builtins
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -20,8 +21,14 @@ def of_names(tests: str, starter: str, entry_point: str, code: str) -> dict[str,
     """With the classes of the tests that the program names, such as ListNode: it gets a copy."""
     roles, classes, imports = read(tests, starter, entry_point)
     twins = [name for name in classes if re.search(rf"\b{name}\b", code)]
-    shared = imports + [classes[name] for name in twins] if twins else []
+    shared = [line for line in imports if twins or "*" in line] + [classes[name] for name in twins]
     return roles | {"twins": twins, "shared": shared}
+
+
+def wanted(tests: str) -> list[str]:
+    """What they use, and neither they nor Python define."""
+    roles = read(tests, "", "")[0]
+    return sorted(set(roles["free"]) - vars(builtins).keys() - roles["modules"].keys())
 
 
 @lru_cache(maxsize=64)  # a group shares its row
@@ -59,10 +66,13 @@ def read(tests: str, starter: str, entry_point: str) -> tuple[Any, dict[str, str
             if isinstance(n.ctx, ast.Store) and (name in modules or aliases.get(name) == name)
         ],
     }
-    classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
+    classes = {n.name: ast.unparse(n) for n in tree.body if isinstance(n, ast.ClassDef)}
+    for name, value in variables(tree).items():
+        if isinstance(value, ast.Call) and ast.unparse(value.func).lower().endswith("namedtuple"):
+            classes[name] = f"{name} = {ast.unparse(value)}"
     return (
         roles,
-        {node.name: ast.unparse(node) for node in classes if node.name not in uncalled},
+        {name: source for name, source in classes.items() if name not in uncalled},
         [ast.unparse(node) for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)],
     )
 

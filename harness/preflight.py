@@ -53,9 +53,7 @@ def check_rewards(config: Config, dataset: Data) -> None:
     if config.data.prompt and not config.data.train and task_named(config.data.task).generate:
         samples["data.prompt"] = [dataset.training_row(step=1, index=0)]
     for source, rows in samples.items():
-        rows = [row for row in rows if row["task"] not in ("custom", UNGRADED)]
-        if any(task_named(row["task"]).runs_programs for row in rows):
-            rows = rows[:: 1 + (len(rows) - 1) // PROGRAMS_TO_CHECK]
+        rows = few([row for row in rows if row["task"] not in ("custom", UNGRADED)])
         threads = config.reward.workers or worker.cores()
         found = worker.side_by_side(lambda row: unpaid(row, config), rows, threads)
         if problems := list(filter(None, found)):
@@ -65,6 +63,12 @@ def check_rewards(config: Config, dataset: Data) -> None:
                 f"{notice}. Mend that, give a reward.function, or set reward.check=false",
             )
             say(f"warning: {notice}")
+
+
+def few(rows: list[Row]) -> list[Row]:
+    if any(task_named(row["task"]).runs_programs for row in rows):
+        return rows[:: max(1, len(rows) // PROGRAMS_TO_CHECK)][:PROGRAMS_TO_CHECK]
+    return rows
 
 
 def unpaid(row: Row, config: Config) -> Problem | None:
@@ -113,12 +117,15 @@ def trial_for_graders(config: Config, chat: Chat, dataset: Data) -> Trial:
         forms = [f"\\boxed{{{gold}}}", tasks.tagged(str(gold))]  # alone, for those that are strict
         forms.append("\n".join([f"#### {gold}", *forms, f"Answer: {gold}"]))
         replies.append(f"<think>\nSo.\n</think>\n{forms[number % 3]}")
+    context = context_of(config, chat, rows, replies)._replace(answers=replies)
+    return Trial(list(zip(replies, rows, strict=True)), context, bool(config.rollout.tools))
+
+
+def context_of(config: Config, chat: Chat, rows: list[Row], replies: list[str]) -> Context:
     asked = [data.posed(chat.config, row) for row in rows]
     prompts, ids = [chat.prompt_text(posed) for posed in asked], list(map(chat.tokenized, replies))
-    context = Context(
-        replies, [p.messages for p in asked], prompts, ids, chat.special, config.steps, config.steps
-    )
-    return Trial(list(zip(replies, rows, strict=True)), context, bool(config.rollout.tools))
+    said, messages = list(map(chat.template.answer, prompts, replies)), [p.messages for p in asked]
+    return Context(said, messages, prompts, ids, chat.special, config.steps, config.steps)
 
 
 def check_template_args(chat: Chat, posed: Posed) -> None:

@@ -39,6 +39,7 @@ from harness import (
     contents,
     fast_paths,
     identity,
+    idle,
     lag,
     loading,
     log,
@@ -261,6 +262,8 @@ def load_inputs(config: Config, session: Session, passed: Passed, for_training: 
         graders = functions.load_graders(config.reward, passed.grader, trial)
     if for_training:
         check_training(config, chat, dataset)
+    if for_training and config.reward.check and config.algo.uses_rewards and not config.rollout.env:
+        idle.check(config, chat, dataset, graders, session.folder)
 
     rows = first_rows(config, dataset) if for_training or link else []
     rollout = choose_turns(config, chat, rows + dataset.held_out)

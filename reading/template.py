@@ -310,7 +310,8 @@ class Template:
         *found, answer = self.answer_mark.split(begun + text) if self.thinks else [text]
         if self.thinks and not found and (self.open_answer or self.open_thought.strip() in answer):
             return ""
-        return answer[max(len(answer) - len(text), 0) :].removesuffix(self.after_answer)
+        answer = answer[max(len(answer) - len(text), 0) :].removesuffix(self.after_answer)
+        return answer.partition(self.open_thought.strip())[0] if self.thinks else answer
 
 
 def variables_of(entries: Sequence[str]) -> dict[str, Any]:

@@ -67,6 +67,23 @@ class Mark(NamedTuple):
     text: str
 
 
+class Turn(str):
+    """A model's whole text, which knows what its chat template marks as the answer."""
+
+    answer: str
+
+
+def turn(text: str, answer: str) -> str:
+    if answer != text:
+        text = Turn(text)
+        text.answer = answer
+    return text
+
+
+def marked(reply: str) -> str:
+    return getattr(reply, "answer", reply)
+
+
 def all_tags(reply: str) -> list[Mark]:
     return [Mark(*found.span(), found[1]) for found in TAGS.finditer(reply)]
 
@@ -157,7 +174,7 @@ def final_answer(reply: str, takes_all: bool = False) -> str | None:
 
 def after_thinking(reply: str) -> str:
     """What a reply says once it has thought. If it never stops thinking, that is nothing."""
-    said = reply.rpartition(CLOSE_THOUGHT)[2]
+    said = marked(reply).rpartition(CLOSE_THOUGHT)[2]
     return "" if said.lstrip().startswith(OPEN_THOUGHT) else said
 
 
