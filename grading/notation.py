@@ -92,7 +92,10 @@ BOUNDS |= {
 ASKS_PERCENT = re.compile(
     r"(?i)(?<![\d -]) ?\bper ?cent|^percent|(\bin |\bwhat |\()\\?%|百分|\bpct"
 )
-MAY_BE_PERCENT = re.compile(r"(?i)^$|\b(rate|probabilit|chance|likel|yield|efficienc|share)")
+MAY_BE_PERCENT = re.compile(  # also where there is no question to tell
+    r"(?i)^$|\b(what|find|calculate|compute|determine|how) ([\w'’]+ ){0,4}?"
+    r"(rate|probability|chances?|likel\w+|yield|efficiency)\b(?![^.?]* per )"
+)
 
 
 def tidy(text: str) -> str:
