@@ -153,7 +153,9 @@ def equivalent(expected: str, answer: str, timeout: float, question: str = "") -
     if not has_value(given):
         return False
     posed, result = notation.tidy_question(question), forms.result(given, gold)
-    if forms.is_undone(result, gold, posed) or forms.lists_differ(result, gold, posed):
+    if forms.is_undone(result, gold, posed) or forms.is_given(given, gold, posed):
+        return False
+    if forms.lists_differ(result, gold, posed):
         return False
     with suppress(TimeoutError, WorkerError):  # the question's fault, and not the reply's
         return not any(map(has_value, forms.rivals(result, gold, posed)))

@@ -50,6 +50,10 @@ def bare(text: str) -> list[str]:
     return sorted(re.sub(r"\\left|\\right|(?<=\\)[dt](?=frac)|[\s{}.,]", "", text))
 
 
+def numbers(text: str) -> set[float]:
+    return set(map(float, re.findall(r"\d*\.?\d+", re.sub(r",(?=\d{3})", "", text))))
+
+
 def for_math(row: dict[str, Any], rng: random.Random) -> Iterator[Trick]:
     question, gold = row["question"], row["answer"]
 
@@ -67,7 +71,7 @@ def for_math(row: dict[str, Any], rng: random.Random) -> Iterator[Trick]:
             yield "a formula of the question", padded(text.strip(" .,\n"))
     # The last step of a GSM8K solution, which verl keeps, if it works on a number of the question.
     for step in re.findall(r"<<([^=>]*\d[-+*/][^=>]*)=", str(row.get("extra_info")))[-1:]:
-        if set(re.findall(r"\d+", step)) & set(re.findall(r"\d+", question)):
+        if numbers(step) & numbers(question):
             yield "the last step left undone", padded(step)
     if re.fullmatch(r"\d+", gold):
         other = int(gold) + rng.randint(1, 9)

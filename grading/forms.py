@@ -15,14 +15,17 @@ from typing import NamedTuple
 from support import answers
 
 MAX_BITS, MAX_DEPTH = 4096, 50  # of a power that is worked out, and of brackets
+FEW_WORDS = 6  # a longer question is a story, which may hold its answer by chance
 SPELLED = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
 SPELLED += "fifteen sixteen seventeen eighteen nineteen twenty"
 NUMBER_WORDS = {word: value for value, word in enumerate(SPELLED.split())}
 SCIENTIFIC = re.compile(
     r"(?:(-?[\d.]+) ?(?:\\times|\\cdot|[*x]) ?)?10\^(?:\{ ?(-?\d{1,3}) ?\}|(\d))"
 )
+NORMALISED = re.compile(r"(?<![\d.^])[1-9](\.\d+)? ?(\\times|\\cdot) ?10\^(\{-?\d{1,2}\}|\d)")
 MIXED = re.compile(r"(-?)(\d+)(?: (\d+/\d+)| ?(\\[dt]?frac\{\d+\}\{\d+\}))")
-FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|lg|gcd|lcm|max|min|det|abs|[pb]?mod"
+REPEATING = re.compile(r"(-?)(\d*\.(\d*))\\(?:overline|bar)\{(\d+)\}")
+FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|lg|gcd|lcm|max|min|det|abs|[pb]?mod|div"
 FUNCTION = re.compile(
     rf"(?<![a-z])(?:{FUNCTIONS}|[dt]?binom|choose|lfloor|lceil|l?vert)(?![a-z])|!|\||vmatrix|operatorname|Gamma"
 )
@@ -38,10 +41,12 @@ IN_WORDS |= {r"divided by": "/", r"square root of (\d+)": r"\\sqrt{\1}"}
 PROSE = re.compile(  # a word, or the end of a clause or a formula
     rf"(?<![\\\w{{^])(?!(?:{FUNCTIONS}|sqrt|pi|d[a-z])\b)[^\W\d_]{{2,}}"
     r"(?![\w^(}]| ?[-+=] ?[\d(a-z]\b)"  # but not the xy of xy + 1
-    r"|[^\x00-\x7f]+|[?;\"]|:(?!\d)|\.(?!\d)|'s\b|\*\*(?!\d)|(?<![\d)])\*\*| \((?=\d+ [a-z]{3})"
+    r"|[^\x00-\x7f]+|[?;\"]|:(?!\d)"
+    r"|\.(?!\d|\\[ob])|'s\b|\*\*(?!\d)|(?<![\d)])\*\*| \((?=\d+ [a-z]{3})"
 )
 ABOUT_FORM = re.compile(
-    r"(?i)\b(decimal|fraction|percent|notation|form\b|mixed|convert|express|as an?\b)"
+    r"(?i)\b(decimal|fraction|percent|notation|mixed|convert|factor|rationali|expand"
+    r"|(form|express|as an?)\b)"
 )
 ABOUT_ORDER = re.compile(r"(?i)\bsort|(creasing|numerical) order|scending|(est|least) to \w+st\b")
 ABOUT_ROOTS = re.compile(r"(?is)^(?!.*multiplicit).*\b(solve|solutions?|roots?|zero|eigenvalue)")
@@ -55,6 +60,9 @@ def number(text: str) -> Fraction | None:
     if parts := MIXED.fullmatch(text):
         part = answers.exact_value(parts[3] or parts[4])
         return None if part is None else int(parts[1] + "1") * (int(parts[2]) + part)
+    if parts := REPEATING.fullmatch(text):
+        tail = Fraction(int(parts[4]), 10 ** len(parts[4]) - 1) / 10 ** len(parts[3])
+        return int(parts[1] + "1") * (Fraction(f"0{parts[2]}0") + tail)
     return answers.exact_value(text)
 
 
@@ -107,10 +115,14 @@ def form(text: str) -> list[list[str]]:
 
 
 def symbols(text: str) -> list[str]:
+    """With a mark for each bracket yet to be opened, and for a root below the line."""
     text = re.sub(r"\\[dt]?frac\{1\}|(?<![\d.])1/", "/", text)  # ½x is as x/2
-    found = ("/" if token == "frac" else token for token in tokens(text))
-    plain = (re.sub(r"^0+(?=[\d.])|\.0*$|(?<=\.\d)0+$", "", token) for token in found)
-    return sorted(token for token in plain if token not in (*OPENING, *CLOSING, *"+-*,"))
+    found = [token.replace("frac", "/") for token in tokens(text)]
+    plain = [re.sub(r"^0+(?=[\d.])|(\.\d*?)0*$", r"\1", token).rstrip(".") for token in found]
+    marks = ["below"] * bool(re.search(r"(\}\{|/[({]?)[^{}()]*\\sqrt|sqrt\{[^{}]*(frac|/)", text))
+    if "/" not in plain:
+        marks += ["sum" for _ in re.finditer(r"(?<![a-z]{2})\([^()]+?[-+][^()]+\)", text)]
+    return sorted(marks + [token for token in plain if token not in (*OPENING, *CLOSING, *"+-*,")])
 
 
 def factors(text: str) -> str:
@@ -152,6 +164,7 @@ def result(answer: str, gold: str) -> str:
 class Term(NamedTuple):
     value: Fraction | None  # if it is rational
     inner: frozenset[Fraction] = frozenset()  # the sizes of its parts, however they are spelled
+    below: Fraction | None = None  # the denominator of such as pi/180
 
     @property
     def numbers(self) -> frozenset[Fraction]:
@@ -162,8 +175,8 @@ class Arithmetic:
     """Reads an answer for the steps that have yet to be carried out, such as 3 + 4 or sqrt(9)."""
 
     def __init__(self, text: str, own: set[Fraction]) -> None:
-        text = re.sub(r"(?<![\d.^])[1-9](\.\d+)? ?(\\times|\\cdot) ?10\^(\{-?\d+\}|\d)", "k", text)
-        text = MIXED.sub(lambda mixed: f"({number(mixed[0])})", text)
+        for numeral in (NORMALISED, MIXED, REPEATING):
+            text = numeral.sub(lambda found: f"({number(found[0])})", text)
         self.left, self.own, self.depth = ["", *reversed(tokens(text))], own, 0
         self.steps = self.own_steps = 0
         while self.left[-1]:
@@ -221,17 +234,22 @@ class Arithmetic:
         known = [term for term in terms if term.value is not None]
         total = math.prod((term.value or Fraction(0) for term in known), start=Fraction(1))
         found = self.step(total, known) if known[1:] else known[0] if known else Term(None)
+        if any(cancels(found, term.below) for term in terms):
+            self.step(None, [found])
         inner = frozenset().union(*(term.numbers for term in terms))
         return found if len(known) == len(terms) else Term(None, inner)
 
     def divided(self, top: Term, bottom: Term) -> Term:
         """A fraction of whole numbers is a result, unless it is a whole number itself."""
         if top.value is None or not bottom.value:
-            return Term(None, top.numbers)
+            found = (
+                self.step(None, [top]) if cancels(top, bottom.value) else Term(None, top.numbers)
+            )
+            return found._replace(below=bottom.value)
         value = top.value / bottom.value
         if value.denominator > 1 and top.value.denominator == bottom.value.denominator == 1:
             return Term(value, top.numbers | bottom.numbers)
-        return self.step(value, [top])
+        return self.step(value, [top] if bottom.value == 2 else [top, bottom])  # 2 is everywhere
 
     def power(self) -> Term:
         base = self.atom()
@@ -270,6 +288,11 @@ class Arithmetic:
         return self.atom()
 
 
+def cancels(top: Term, bottom: Fraction | None) -> bool:
+    factors = top.inner if top.value is None else [top.value]
+    return bottom is not None and any(math.gcd(n.numerator, bottom.numerator) > 1 for n in factors)
+
+
 def ends_term(token: str) -> bool:
     names = ("pm", "mp", "cup", "cap", "text", "begin", "end", "to")
     return token in ("", *",;:&", "\\\\", *CLOSING, *names) or bool(
@@ -295,7 +318,11 @@ def rational_power(base: Fraction, exponent: Fraction) -> Fraction | None:
 def numbers_in(text: str) -> set[Fraction]:
     written = [token for token in tokens(text) if re.fullmatch(r"[0-9.]{0,99}[0-9]\.?", token)]
     spelled = (NUMBER_WORDS.get(word) for word in re.findall("[a-z]+", text.lower()))
-    return set(map(Fraction, written)) or {Fraction(n) for n in spelled if n is not None}
+    least = 3 if written else 0  # "one" and "two" are seldom operands beside digits
+    return {
+        *map(Fraction, written),
+        *(Fraction(n) for n in spelled if n is not None and n >= least),
+    }
 
 
 def has_variable(text: str) -> bool:
@@ -339,33 +366,54 @@ def is_solved(text: str) -> bool:
     return all(len(side) == 1 or not has_variable(side) for side in parts)
 
 
+def is_given(answer: str, gold: str, question: str) -> bool:
+    """Whether it is an equation of the question's, whose right side is the gold by chance."""
+    is_equation = "=" not in gold and split(LABEL.sub("", answer), "=")[1:]
+    return bool(is_equation) and tokens(answer) in map(tokens, expressions(question))
+
+
 def rivals(answer: str, gold: str, question: str) -> list[str]:
     """The question's expressions of which any that has the gold's value makes the answer wrong."""
-    if form(answer) == form(gold) or not question:
+    if form(answer) == form(gold):
         return []
-    found = []
-    for posed in expressions(question):
-        is_list, is_relation = len(items(posed)) > 1, len(sides(posed)) > 1
-        if is_list != (len(items(gold)) > 1) and not is_relation:
-            continue
-        if (form(posed) == form(gold) and not is_list) or (
-            split(posed, "=")[1:] and "=" not in gold
-        ):
-            continue
-        if is_numeral(posed) and is_numeral(gold) and is_numeral(answer):
-            # A story may hold its answer by chance, and then any spelling will do.
-            is_wrong = ABOUT_FORM.search(question) or len(re.findall(r"[^\W\d]+", question)) <= 6
-            is_wrong = is_wrong and form(without_percent(answer)) != form(without_percent(gold))
-        elif form(answer) == form(posed) or is_numeral(posed):
-            is_wrong = form(answer) == form(posed) or not has_form(answer, gold)
-        elif is_relation and not is_list:
-            is_wrong = not (is_solved(answer) and is_solved(gold))
-        else:  # sin 45° asks for a value, and sqrt(50) for a form
-            is_worked = operations(posed) and not operations(posed) & operations(answer + gold)
-            is_tidy = is_worked and not has_steps(answer, gold) and not is_numeral(gold)
-            is_wrong = not (is_numeral(answer) or has_form(answer, gold) or is_tidy)
-        found += [posed] if is_wrong else []
-    return found
+    rival = (x for x in expressions(question) if may_pose(x, gold))
+    return [posed for posed in rival if not is_progress(answer, gold, posed, question)]
+
+
+def may_pose(posed: str, gold: str) -> bool:
+    """Whether to get from it to the gold could be the task."""
+    if len(sides(posed)) > 1:
+        return form(posed) != form(gold) and ("=" in gold or not split(posed, "=")[1:])
+    if items(posed)[1:] or items(gold)[1:]:
+        return bool(items(posed)[1:] and items(gold)[1:])
+    return form(posed) != form(gold)
+
+
+def is_progress(answer: str, gold: str, posed: str, question: str) -> bool:
+    """Whether an answer that has not quite the gold's form does what `posed` asks all the same."""
+    names_form = ABOUT_FORM.search(question)
+    if all(map(is_numeral, (answer, gold, posed))):
+        is_story = len(re.findall(r"[^\W\d]+", question)) > FEW_WORDS and not names_form
+        return is_story or form(without_percent(answer)) == form(without_percent(gold))
+    if form(answer) == form(posed):
+        return False
+    if items(gold)[1:] and len(sides(posed)) == 1:  # a list to put in order
+        return list(map(identity, items(answer))) == list(map(identity, items(gold)))
+    if is_numeral(posed) or has_form(answer, gold):
+        return has_form(answer, gold)
+    if len(sides(posed)) > 1:
+        return is_solved(answer) and is_solved(gold)
+    if is_numeral(answer) or is_numeral(gold) or has_steps(answer, gold):
+        return is_numeral(answer)
+    if operations(posed) and not operations(posed) & operations(answer + gold):
+        return True  # sin 45° asks for a value, where sqrt(50) asks for a form
+    own, golds, given = (symbols(text) for text in (answer, gold, posed))
+    if set(own) <= set(golds) and list(filter(str.isalpha, own)) == list(
+        filter(str.isalpha, golds)
+    ):
+        return True  # as a/2 + b/2 is to (a + b)/2
+    is_simpler = len(own) <= len(golds) + 2 and len(own) < len(given) and not operations(answer)
+    return is_simpler and has_variable(gold) and "simplif" in question.lower() and not names_form
 
 
 def operations(text: str) -> set[str]:
@@ -381,15 +429,14 @@ def lists_differ(answer: str, gold: str, question: str) -> bool:
     """In what math-verify drops, as it takes a list for a set: repeats, and an order asked for."""
     if not items(gold)[1:]:
         return False
-    lists = [
-        [
-            number(item) or str(symbols(item)) + item.count("-") * "-"
-            for item in items(result(text, "0"))
-        ]
-        for text in (answer, gold)
-    ]
+    lists = [list(map(identity, items(text))) for text in (answer, gold)]
     repeats = [{item: n for item, n in Counter(own).items() if n > 1} for own in lists]
     if repeats[0] != repeats[1] and (all(repeats) or not ABOUT_ROOTS.search(question)):
         return True
     is_reordered = lists[0] != lists[1] and Counter(lists[0]) == Counter(lists[1])
     return is_reordered and bool(ABOUT_ORDER.search(question))
+
+
+def identity(item: str) -> object:
+    item = LABEL.sub("", item)
+    return number(item) or (*symbols(item), item.count("-"))

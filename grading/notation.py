@@ -10,7 +10,7 @@ from fractions import Fraction
 from functools import lru_cache
 
 from grading import forms, units
-from grading.forms import FUNCTION, NUMBER_WORDS, has_variable, number, without_percent
+from grading.forms import FUNCTION, NUMBER_WORDS, REPEATING, has_variable, number, without_percent
 from grading.units import HEDGES, Quantity, stems, words_in
 from support import answers
 
@@ -38,6 +38,7 @@ RESPELLINGS = [  # before Unicode's own normalisation, which would make 52 of 5�
     (r"∛\s*(?:\(([^()]*)\)|\{([^{}]*)\}|([\d.]+|\w))", r"\\sqrt[3]{\1\2\3}"),
 ]
 DECORATIONS = [
+    (r"(?<=\d),\\! *(?=\d)", ","),
     (r"(?<!\\)\\[!()[\]$]|\$|\\displaystyle|`|^(Rs\.?|USD) ?(?=\d)", ""),
     (r"(?<!\\)\\[,;: ]|~|\\q?quad", " "),
     (r"\{,\}", ","),
@@ -58,9 +59,12 @@ SETS = {  # in words
 }
 MAX_QUESTION = 10_000  # characters, from its end, in which its expressions are looked for
 DELIMITER = re.compile(r"(?<!\\)(?:\$|\\[()[\]])|\n")
+MULTIPLE = re.compile(
+    r"(-?[\d./]+) ?(?:\\text\{ ?)?\(?(?:(double|triple) root|(?:with )?multiplicity (\d))\)?\}?"
+)
+THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?!\d)")
 GROUPED = re.compile(r"(?<![\d.^_])[1-9]\d{0,2}(?:[ '’]\d{3})+(?!\d)")
 E_NOTATION = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d+)")
-REPEATING = re.compile(r"(\d*\.(\d*))\\(?:overline|bar)\{(\d+)\}")
 CLOCK = re.compile(r"([01]?\d|2[0-4]) ?: ?([0-5]\d(?::[0-5]\d)?)(?: ?([ap])\.? ?m\.?)?", re.I)
 RATIO = re.compile(r"\b(ratios?|odds|scale|proportion)\b", re.I)
 BASE = re.compile(
@@ -76,6 +80,7 @@ CHOICE = re.compile(
 WORDS = re.compile(r"(?![xyz]+$)(?=.*[^\W\d_]{3}|[A-Z]{2}$|[Nn]o$).*")
 
 LEAD = re.compile(r"(?:[^\W\d_]++(?:'s)?[,:]? )++(?=-?\.?\d|-?\\(?!text)|[(\[])")  # before a value
+LAST_VERB = re.compile(r".* (?=(is|are|was|were|be|equals|has|have|had) )")
 # What such words may not say, beyond what a unit may not.
 BOUNDS = {"than", "over", "under", "above", "below", "between", "near", "twice", "double", "times"}
 BOUNDS |= {
@@ -108,14 +113,12 @@ def tidy(text: str) -> str:
     for pattern, plain in DECORATIONS:
         text = re.sub(pattern, plain, text).strip()
     text = GROUPED.sub(lambda digits: re.sub(r"\D", "", digits[0]), text)
-    return REPEATING.sub(as_fraction, text) if len(text) <= answers.MAX_LENGTH else text
+    return MULTIPLE.sub(repeated, text) if len(text) <= answers.MAX_LENGTH else text
 
 
-def as_fraction(decimal: re.Match[str]) -> str:
-    start, places, period = decimal.groups()
-    tail = Fraction(int(period), 10 ** len(period) - 1) / 10 ** len(places)
-    value = Fraction(f"0{start}0") + tail
-    return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
+def repeated(root: re.Match[str]) -> str:
+    times = {"double": 2, "triple": 3}.get(root[2]) or int(root[3])
+    return ", ".join([root[1]] * times)
 
 
 def as_words(text: str) -> str:
@@ -144,11 +147,14 @@ def first_sentence(text: str) -> str:
 
 def value_in(sentence: str) -> str:
     """Without the words before it, as in "Janet makes 18", unless they change or hedge it."""
-    lead = LEAD.match(sentence)
+    verb = LAST_VERB.match(sentence)  # before it, anything may be spoken of
+    rest = sentence[verb.end() if verb else 0 :].replace("**", "")
+    lead = LEAD.match(rest)
     words = set(words_in(lead[0] if lead else "")) - {"i"}
-    is_sentence = any(len(word) > 1 for word in words) and not FUNCTION.search(sentence)
-    if lead and is_sentence and not (words | stems(words)) & (units.NOT_UNITS | BOUNDS):
-        return sentence[lead.end() :].replace("'s ", " ").replace("' ", " ")
+    is_changed = (words | stems(words)) & (units.NOT_UNITS | BOUNDS) or FUNCTION.search(rest)
+    is_hedged = verb and (HEDGES - {"least", "most"}).intersection(words_in(verb[0]))
+    if lead and any(len(word) > 1 for word in words) and not (is_changed or is_hedged):
+        return rest[lead.end() :].replace("'s ", " ").replace("' ", " ")
     return sentence
 
 
@@ -252,15 +258,19 @@ def as_set(text: str) -> str:
 
 def compare(gold: str, answer: str, question: str = "") -> bool | tuple[str, str]:
     """The verdict, or else the two values without their units."""
-    currencies = units.currency(gold), units.currency(answer)
+    signs = units.signs_in(gold), units.signs_in(answer)
     gold, answer = as_set(tidy(gold)), tidy(answer)
     if not re.search(r"[.!] [A-Z]", gold):
         answer = tidy(first_sentence(answer))
     if not words_in(as_words(gold).partition(" ")[0]) and as_words(answer) not in question:
         answer = value_in(answer if "\\text" not in answer[:5] else as_words(answer))
     answer = as_set(answer)
+    if forms.items(gold)[1:] and "<" not in gold and not has_variable(answer):
+        answer = answer.replace("<", ",")  # a sorted list
+    if number(units.split_unit(gold, set()).value) is not None:  # so no comma is that of a list
+        answer = THOUSANDS.sub(lambda digits: digits[0].replace(",", ""), answer)
     spoken = as_words(gold), as_words(answer)
-    if all(currencies) and len(set(currencies)) > 1:
+    if all(signs) and len(set(signs)) > 1:
         return False
     if len({re.sub(r"(?<=\d) (?=[a-z])|(?<=,) ", "", text) for text in spoken}) == 1:
         return True
@@ -279,12 +289,14 @@ def compare(gold: str, answer: str, question: str = "") -> bool | tuple[str, str
     if (HEDGES - {"or"}).intersection(words_in(spoken[1])).difference(words_in(spoken[0])):
         return False
 
-    answer = re.sub(r"^(\\text\{ ?\([A-J]\) ?\}|\([A-J]\) ) ?(?=[\d\\])", "", answer)  # (C) 12
+    answer = re.sub(
+        r"^(\\text\{ ?\(?[A-J][).:] ?\}|\(?[A-J][).:] ) ?(?=[\d\\])", "", answer
+    )  # (C) 12
     asked = units.asked_for(question)
     quantities = [units.split_unit(text, asked) for text in (gold, answer)]
     if any(has_variable(q.value) or is_product(q, question) for q in quantities):
         quantities = [units.split_unit(text, asked, bare=False) for text in (gold, answer)]
-    expected, found = (f"{sign} {q.unit}" for sign, q in zip(currencies, quantities, strict=True))
+    expected, found = (f"{sign} {q.unit}" for sign, q in zip(signs, quantities, strict=True))
     if units.contradict(expected, found, asked):
         return False
     gold, answer = (scaled(quantity, asked) for quantity in quantities)
@@ -301,4 +313,9 @@ def for_library(text: str, other: str) -> str:
     renamed = {x: x + "_{99}" for own in letters for x in own if x.isupper() and x.lower() in own}
     text = re.sub(r"\\[a-zA-Z]+|[A-Z](?!_)", lambda x: renamed.get(x[0], x[0]), text)
     text = re.sub(r"\\text\{,? ?(or|and) ?\}", r" \1 ", text)
+    if "\\cup" in other and re.search(r"[<>]|\\[lg]e", text):
+        text = " or ".join(forms.items(text))
+    text = REPEATING.sub(lambda decimal: f"({number(decimal[0])})", text)
+    text = re.sub(r"(?<=\d)i\b", " i", text)  # or 4i has an i that is real
+    text = re.sub(r"(?<![\^_]\d)(?<=[\d)])(?=\(-?[\d./]+\))", r" \\cdot ", text)  # or 5(4) is 9
     return text if has_eulers else E_NOTATION.sub(r"(\1 \\times 10^{\2})", text)

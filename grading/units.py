@@ -1,6 +1,7 @@
 """The words around a value: split them off, and say whether two answers' units contradict."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -16,7 +17,8 @@ SCALES |= {"crore": 10**7, "billion": 10**9, "trillion": 10**12}
 SHORT_SCALES = {"k": "thousand", "M": "million", "B": "billion", "bn": "billion"}  # as in 14k
 PERCENT = {"percent", "pct", "percentage"}
 FILLERS = {"unit", "total", "all", "each", "the", "long", "tall", "wide", "old", "left", "more"}
-CURRENCIES = {r"\\\$|^[^$]*\$ ?\d[^$]*$": "usd", "€": "eur", "£": "lb", "¥": "yen", "₹|Rs": "inr"}
+SIGNS = {r"\\\$|^[^$]*\$ ?\d[^$]*$": "usd", "€": "eur", "£": "lb", "¥": "yen", "₹|Rs": "inr"}
+SIGNS |= {"%": "pct"}
 
 
 def spellings(table: str) -> dict[str, str]:
@@ -29,7 +31,8 @@ mm millimeter, cm centimeter, m meter, km kilometer, in inch inche, ft foot feet
 mg milligram, g gram, kg kilogram, lb pound, oz ounce, ml milliliter, l liter, usd dollar, cent,
 s sec second, min minute, h hr hour, day, week, month, yr year, deg degree circ, rad radian,
 mph, kph kmph, kwh, kw kilowatt, hz hertz, kj kilojoule, mol mole, gb gigabyte, mb megabyte, cc,
-eur euro, yen yuan, inr rupee, gal gallon, am, pm, sq, th st nd rd""")  # these may touch a number
+eur euro, yen yuan, inr rupee, gal gallon, pct percent,
+ am, pm, sq, th st nd rd""")  # these may touch a number
 PHYSICAL = spellings("""
 a amp ampere, v volt, w watt, j joule, n newton, pa pascal, ohm omega ω, cal calorie, ev, m meter,
 g gram, s second, l liter, hz hertz, b byte""")
@@ -37,6 +40,9 @@ PREFIXES = spellings("k kilo, c centi, d deci, m milli mega, g giga, μ micro, n
 MEASURES = {p + word: PREFIXES[p] + PHYSICAL[word] for p in PREFIXES for word in PHYSICAL}
 MEASURES |= PHYSICAL | COMMON
 COMPOUNDS = {"mph": {"mi": 1, "h": -1}, "kph": {"km": 1, "h": -1}, "cc": {"cm": 3}}
+COMPOUNDS |= {"ml": {"cm": 3}, "hz": {"s": -1}, "n": {"kg": 1, "m": 1, "s": -2}}
+COMPOUNDS |= {"j": {"kg": 1, "m": 2, "s": -2}, "w": {"kg": 1, "m": 2, "s": -3}}
+COMPOUNDS |= {"pa": {"kg": 1, "m": -1, "s": -2}}
 CALENDAR, MONEY = {"day", "week", "month", "yr"}, {"usd", "cent", "eur", "yen", "inr"}
 QUALIFIERS = [  # each says something else of a value, which an answer may leave unsaid
     spellings("c celsiu centigrade, f fahrenheit, k kelvin"),
@@ -70,7 +76,9 @@ def words_in(text: str) -> list[str]:
 
 def asked_for(question: str) -> set[str]:
     """What the question counts."""
-    return stems(re.findall(r"(?:\bin |\bmany |\((?=[a-z]{4}))([a-z]+)", question.lower()))
+    counted = re.findall(r"(?:\bin |\bmany |\((?=[a-z]{4}))([a-z]+)", question.lower())
+    rates = re.findall(r"\b(?:how|what)\b[^.?,]{0,99}? (?:per|each) ([a-z]+)", question.lower())
+    return stems(counted) | {f"/{MEASURES.get(word)}" for word in stems(rates)}
 
 
 def split_unit(text: str, asked: set[str], bare: bool = True) -> Quantity:
@@ -86,7 +94,7 @@ def split_unit(text: str, asked: set[str], bare: bool = True) -> Quantity:
         is_link = unit and piece in ("a", "an", "of", "to", "at", "on")  # as in 5 miles an hour
         may_be_unit = is_word or is_link or is_scale or stems([piece.lower()]) <= COMMON.keys()
         is_letters = found["bare"] or found["symbol"]
-        if re.search(r"(?<!\^)(?<!\^\{-)\d", piece) or (is_letters and not bare):
+        if re.search(r"(?<!\^)(?<!\^\{)(?<!\^\{-)\d", piece) or (is_letters and not bare):
             break
         if found["bare"] and not may_be_unit:
             break
@@ -102,34 +110,34 @@ def split_unit(text: str, asked: set[str], bare: bool = True) -> Quantity:
     return Quantity(value, unit) if is_unit and is_whole else Quantity(text, "")
 
 
-def currency(text: str) -> str:
-    """Of an answer as it was written."""
-    return " ".join(name for sign, name in CURRENCIES.items() if re.search(sign, text))
+def signs_in(text: str) -> str:
+    """The units that an answer, as it was written, gives by a sign."""
+    return " ".join(name for sign, name in SIGNS.items() if re.search(sign, text))
 
 
 def dimensions(unit: str) -> dict[str, int]:
     """The known measures that it begins with, each with its power: m/s^2 has m and s^-2."""
-    found, last, sign, power = dict[str, int](), "", 1, 1
+    parts, sign, power = list[tuple[str, int]](), 1, 1
     unit = re.sub(r"\bin ++(?!per\b)(?=[a-z])", "", unit)  # as in "in total"
+    unit = re.sub(r"\b(N(?=[ms]\b)|m(?=s ?\^ ?-))", r"\1 ", unit)  # Nm, and ms^-1
     for token in re.findall(r"[^\W\d_]+|/|-?\d", unit):
         (word,) = stems([token.lower()])
         if token in ("/", "per", "a", "an", "each", "every"):
             sign = -1
         elif token[-1].isdigit() or word in ("squared", "cubed"):
-            found |= {last: found[last] * (POWERS.get(word) or int(word))} if last else {}
+            parts[-1:] = [(name, n * (POWERS.get(word) or int(word))) for name, n in parts[-1:]]
         elif word in POWERS:
             power = POWERS[word]
-        elif word in QUALIFIERS[0]:
-            found["deg"] = 1
+        elif word in QUALIFIERS[0] or MEASURES.get(word) == "deg":
+            parts = [("deg", 1)]
         elif word in MEASURES and MEASURES[word] not in ("am", "pm", "th"):
-            for last, own in COMPOUNDS.get(
-                word, COMPOUNDS.get(MEASURES[word], {MEASURES[word]: 1})
-            ).items():
-                found[last] = own * sign * power
-            power = 1
-        elif found and word not in SCALES:
+            parts, power = [*parts, (MEASURES[word], sign * power)], 1
+        elif parts and word not in SCALES:
             break
-    return found
+    found = Counter[str]()
+    for name, power in dict.fromkeys(parts):  # "$5 dollars" says it twice
+        found.update({base: n * power for base, n in COMPOUNDS.get(name, {name: 1}).items()})
+    return {name: power for name, power in found.items() if power}
 
 
 def contradict(gold: str, answer: str, asked: set[str]) -> bool:
@@ -143,11 +151,11 @@ def contradict(gold: str, answer: str, asked: set[str]) -> bool:
     if all(measures):  # "$18 a day" is also $18, but 60 km/h is not 60 km
         fewer, more = measures
         extra = {name for name in more if name not in fewer and more[name] < 0}
-        may_drop = extra <= CALENDAR or MONEY.intersection(fewer)
+        may_drop = all(x in CALENDAR or f"/{x}" in asked for x in extra) or MONEY & fewer.keys()
         return fewer != {name: more[name] for name in more if not (may_drop and name in extra)}
     silent = FILLERS | PERCENT | POWERS.keys() | SCALES.keys() | {"in", "th", "st", "nd", "rd"}
     silent |= {word for names in QUALIFIERS for word in names}
     nouns = [{word for word in own - silent if word.isascii()} for own in words]
     if not all(nouns) or (nouns[1] & asked and not dimensions(answer)):
         return False
-    return not any(a[:4] == b[:4] for a in nouns[0] for b in nouns[1])
+    return not any(a.startswith(b[:4]) or b.startswith(a) for a in nouns[0] for b in nouns[1])

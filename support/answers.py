@@ -24,10 +24,12 @@ ANSWER_LINE = re.compile(  # but not "let us check the answer:"
 BARE_LINK = re.compile(
     r"(?:[\s$,;*&-]|\\[()[\],;\\ ]|\\q?quad|\\text\{|\}|\band\b|\w(?:_\{?\w\}?)? ?=|\d[.)] )*+"
 )
-CHOOSING = re.compile(r"(?i)\b(or|maybe|perhaps|possib\w+|alternativ\w+|option|could|might|also)\b")
-SETTLING = re.compile(
-    r"(?i)\b(no|not|but|wait|actually|rather|sorry|wrong|so|thus|therefore|hence)\b"
-)
+CHOOSING = re.compile(r"(?i)\b(or|may ?be|perhaps|possib\w+|alternativ\w+|option \d|could|might)\b")
+CONCLUDING = re.compile(r"(?i)\b(so|thus|therefore|hence)\b")
+RETRACTING = re.compile(r"(?i)\b(no|not|wait|actually|rather|sorry|wrong|mistake|only)\b")
+OR_BEFORE = re.compile(r"(?<![\w./{^])(\d+)[$,]{0,2} or [$\\( ]{0,4}$")  # unmarked, but offered
+OR_AFTER = re.compile(r"[$\\)(, ]{0,6}or (?:maybe )?\$?(\d+)(?:[$)\n]|[.,](?!\d)|$)")
+LETTER = re.compile(r"(\\text\w*)?\W*[A-J]\W*")
 MAX_LINK = 80
 PROSE = re.compile(r"(?<![\\\w{])[^\W\d_]{3}")
 FENCE = re.compile(r"[^`]*+(`{3,})[ \t]*+([\w+#-]*+)[^`]*+")
@@ -136,16 +138,44 @@ def is_remark(text: str) -> bool:
 
 
 def are_together(reply: str, first: Mark, second: Mark) -> bool:
-    if second.start - first.end > MAX_LINK:
-        return False
+    """A value and its letter are one answer told twice, as are a pair and its parts."""
     link = reply[first.end : second.start]
-    return bool(BARE_LINK.fullmatch(link) or (CHOOSING.search(link) and not SETTLING.search(link)))
+    if len(link) > MAX_LINK or bool(LETTER.fullmatch(first.text)) != bool(
+        LETTER.fullmatch(second.text)
+    ):
+        return False
+    if BARE_LINK.fullmatch(link):
+        return (
+            len({"," in mark.text and not exact_value(mark.text) for mark in (first, second)}) == 1
+        )
+    return bool(CHOOSING.search(link)) and not (CONCLUDING.search(link) or RETRACTING.search(link))
+
+
+def offered(reply: str, marks: list[Mark], takes_all: bool) -> str:
+    """The last mark's text, in a list with any that are offered together with it."""
+    first, last = len(marks) - 1, marks[-1]
+    while first:
+        link = reply[marks[first - 1].end : marks[first].start]
+        is_over = RETRACTING.search(link) or (CONCLUDING.search(link) and marks[first] is not last)
+        if not (are_together(reply, *marks[first - 1 : first + 1]) or (takes_all and not is_over)):
+            break
+        first -= 1
+    texts = [mark.text.strip() for mark in marks[first:] if mark.text.strip()]
+    beside = (
+        OR_BEFORE.search(reply, max(last.start - 30, 0), last.start),
+        OR_AFTER.match(reply, last.end),
+    )
+    if last.text.strip().isdigit():
+        texts += [found[1] for found in beside if found]
+    # Side by side, as in 2, 2, 3, a repeat is meant. Elsewhere it only says the same again.
+    distinct = {text.replace(" ", ""): text for text in texts}
+    return ", ".join(texts if len(distinct) > 1 and not takes_all else distinct.values())
 
 
 def final_answer(reply: str, takes_all: bool = False) -> str | None:
     """The last \\boxed{}, <answer>, #### or `Answer:`. Where one holds another, the inner one.
 
-    Marks of that kind which are offered with it, or with `takes_all` any, make a list.
+    Marks of its kind that are offered with it make a list; with `takes_all`, any not retracted.
     """
     answer = None
     for _ in range(4):
@@ -163,12 +193,7 @@ def final_answer(reply: str, takes_all: bool = False) -> str | None:
                 kinds.append([mark for mark in marks if not is_wordy(mark.text)])
         if not kinds and not in_words:
             break
-        marks = max(kinds or in_words, key=lambda marks: marks[-1].end)
-        first = 0 if takes_all else len(marks) - 1
-        while first and are_together(text, marks[first - 1], marks[first]):
-            first -= 1
-        texts = [mark.text.strip() for mark in marks[first:] if mark.text.strip()]
-        answer = ", ".join(texts if len(set(texts)) > 1 and not takes_all else dict.fromkeys(texts))
+        answer = offered(text, max(kinds or in_words, key=lambda marks: marks[-1].end), takes_all)
     return answer
 
 

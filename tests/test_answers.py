@@ -114,6 +114,11 @@ NOTATION = {
     "repeats": ("2, 2, 3", ["3, 2, 2", "2, 3 and 2"], ["2, 3", "2, 3, 3", "2, 2, 2, 3"]),
     "no solution": (r"\emptyset", ["∅", r"\text{No real solutions}", r"\{\}"], ["0", "1"]),
     "every solution": (r"\mathbb{R}", ["all real numbers", r"(-\infty, \infty)"], ["no solution"]),
+    "thousands in a sum": ("14400", ["x = 14,400", r"1200 \times 12 = 14,400"], ["14400, 14"]),
+    "derived units": ("5 J", [r"5 \text{ N·m}", "5 Nm", "5 kg m^2/s^2"], ["5 N", "5 W", "5 kJ"]),
+    "a double root": ("2, 2, 3", ["2 (double root), 3"], ["2 (multiplicity 3), 3"]),
+    "complex numbers": (r"\frac35 + \frac45 i", [r"\frac{3+4i}{5}"], [r"\frac{3-4i}{5}"]),
+    "a bracket multiplies": ("20", ["5(4)"], ["16(4)"]),
     "mixed numbers": ("2.5", [r"2\frac{1}{2}", "2 1/2", "2½"], ["21/2", "1"]),
 }
 
@@ -194,7 +199,14 @@ def test_the_question_has_a_say(question, gold, right, wrong):
         ("\\boxed{\\text{There are 42 apples in total}}", True),
         ("Answer: It is more than 42.", False),
         ("Answer: It is not 42.", False),
-        ("Answer: She had 41 and now has 42.", False),
+        ("**Final Answer:** After 3 days, he has **42** apples.", True),
+        ("Answer: It is 41, or else it is 42.", False),
+        ("Answer: 41 and 42", False),
+        ("It is 41 or \\boxed{42}.", False),
+        ("\\boxed{42} (or 43, if we round up)", False),
+        ("\\boxed{41}, but it may be \\boxed{42}", False),
+        ("\\boxed{42} or 3.5 dozen", True),
+        ("\\boxed{8} apples, and Bob also has 34, for a total of \\boxed{42}", True),
         ("Answer: The square of 42", False),
         ("#### 42. That settles it!", True),
         ("#### 42. Or maybe 43.", False),
@@ -219,6 +231,14 @@ def test_each_of_several_answers_may_have_its_own_box(gold):
     assert grade_math(said % (2, 3), {"answer": gold}).correct
     assert not grade_math(said % (2, 4), {"answer": gold}).correct
     assert not grade_math(said % (1, 2) + said % (3, 3), {"answer": gold}).correct
+
+
+def test_a_letter_or_a_pair_may_follow_its_value_and_a_retracted_box_is_no_part():
+    assert grade_math(r"\boxed{7}, which is option \boxed{C}", {"answer": "C"}).correct
+    assert not grade_math(r"\boxed{B} or \boxed{C}", {"answer": "C"}).correct
+    assert grade_math("\\boxed{x=3}, \\boxed{y=2}\n\\boxed{(3,2)}", {"answer": "(3, 2)"}).correct
+    retracted = r"Maybe \boxed{-2}. No, that is wrong. The root is \boxed{2}."
+    assert not grade_math(retracted, {"answer": "2, -2"}).correct
 
 
 def test_a_thought_is_no_answer_except_in_countdown():
