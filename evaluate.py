@@ -172,7 +172,7 @@ def stated_answer(episode: Episode) -> str:
     text, task = answers.after_thinking(episode.text), episode.row["task"]
     if tasks.task_named(task).runs_programs:
         return answers.last_code(text) or text.strip()
-    answer = answers.final_answer(text) or text.strip()
+    answer = answers.final_answer(text, "offered") or text.strip()
     return "".join(answer.split()) if task == "countdown" else answer
 
 

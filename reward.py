@@ -59,7 +59,7 @@ def grade_countdown(reply: str, row: Row, format_reward: float = 0.1) -> Score:
 
 def grade_multiply(reply: str, row: Row, format_reward: float = 0.1) -> Score:
     """Only the plain number counts: to math-verify, the question would be its own answer."""
-    answer = answers.final_answer(answers.after_thinking(reply))
+    answer = answers.final_answer(answers.after_thinking(reply), "offered")
     if not answer:
         return NO_ANSWER
     value = answers.exact_value(answer)
@@ -76,13 +76,13 @@ def grade_math(
 ) -> Score:
     """Grade the last marked answer against the row's `answer`, or any of a list of them."""
     expected, said = golds(row), answers.after_thinking(reply)
-    if not (answer := answers.final_answer(said)):
+    if not (answer := answers.final_answer(said, "offered")):
         return NO_ANSWER
     question = str(row.get("question") or "")
 
     def answers_to(gold: str) -> bool:
         is_part = notation.count(answer) < notation.count(gold)  # each may have a box of its own
-        whole = answers.final_answer(said, takes_all=True) if is_part else None
+        whole = answers.final_answer(said, "all") if is_part else None
         return any(equivalent(gold, text, timeout, question) for text in {answer, whole} if text)
 
     try:

@@ -1,9 +1,10 @@
 """Find the answer in a reply, and how a prompt wants it marked. Linear time on any text."""
 
+import itertools
 import re
 import textwrap
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 OPEN, CLOSE = "<answer>", "</answer>"
 OPEN_THOUGHT, CLOSE_THOUGHT = "<think>", "</think>"  # in text; a chat template may have others
@@ -61,6 +62,8 @@ ASKED_BARE = re.compile(
     r"(?i)\b(?:only|just) (?:the|a) (?:final )?(?:number|letter|answer)|answer:\s?\Z"
 )
 ASKED_FENCE = re.compile(r"(?i)```|code ?block|markdown|backticks")
+
+Joins = Literal["listed", "offered", "all"]
 
 
 class Mark(NamedTuple):
@@ -137,45 +140,43 @@ def is_remark(text: str) -> bool:
     return len(PROSE.findall(text)) > unit_words
 
 
-def are_together(reply: str, first: Mark, second: Mark) -> bool:
-    """A value and its letter are one answer told twice, as are a pair and its parts."""
-    link = reply[first.end : second.start]
-    if len(link) > MAX_LINK or bool(LETTER.fullmatch(first.text)) != bool(
-        LETTER.fullmatch(second.text)
-    ):
+def are_listed(link: str, first: str, second: str) -> bool:
+    return bool(re.search(r",|and|or", link) and BARE_LINK.fullmatch(link.replace("or", "")))
+
+
+def are_offered(link: str, first: str, second: str) -> bool:
+    """Together. A value and its letter are one answer told twice, as are a pair and its parts."""
+    if len(link) > MAX_LINK or bool(LETTER.fullmatch(first)) != bool(LETTER.fullmatch(second)):
         return False
     if BARE_LINK.fullmatch(link):
-        return (
-            len({"," in mark.text and not exact_value(mark.text) for mark in (first, second)}) == 1
-        )
+        return len({"," in text and not exact_value(text) for text in (first, second)}) == 1
     return bool(CHOOSING.search(link)) and not (CONCLUDING.search(link) or RETRACTING.search(link))
 
 
-def offered(reply: str, marks: list[Mark], takes_all: bool) -> str:
-    """The last mark's text, in a list with any that are offered together with it."""
-    first, last = len(marks) - 1, marks[-1]
-    while first:
-        link = reply[marks[first - 1].end : marks[first].start]
-        is_over = RETRACTING.search(link) or (CONCLUDING.search(link) and marks[first] is not last)
-        if not (are_together(reply, *marks[first - 1 : first + 1]) or (takes_all and not is_over)):
+def joined(reply: str, marks: list[Mark], joins: Joins) -> str:
+    """The last mark's text, in a list with those that go with it."""
+    last, texts = marks[-1], [marks[-1].text]
+    for second, first in itertools.pairwise(reversed(marks)):
+        link = reply[first.end : second.start]
+        is_over = RETRACTING.search(link) or (CONCLUDING.search(link) and second is not last)
+        are_together = are_listed if joins == "listed" else are_offered
+        if not (are_together(link, first.text, second.text) or (joins == "all" and not is_over)):
             break
-        first -= 1
-    texts = [mark.text.strip() for mark in marks[first:] if mark.text.strip()]
-    beside = (
-        OR_BEFORE.search(reply, max(last.start - 30, 0), last.start),
-        OR_AFTER.match(reply, last.end),
-    )
-    if last.text.strip().isdigit():
-        texts += [found[1] for found in beside if found]
+        texts.append(first.text)
+    texts = [text.strip() for text in reversed(texts) if text.strip()]
+    if joins != "listed" and last.text.strip().isdigit():
+        before = OR_BEFORE.search(reply, max(last.start - 30, 0), last.start)
+        texts += [found[1] for found in (before, OR_AFTER.match(reply, last.end)) if found]
     # Side by side, as in 2, 2, 3, a repeat is meant. Elsewhere it only says the same again.
     distinct = {text.replace(" ", ""): text for text in texts}
-    return ", ".join(texts if len(distinct) > 1 and not takes_all else distinct.values())
+    return ", ".join(texts if len(distinct) > 1 and joins != "all" else distinct.values())
 
 
-def final_answer(reply: str, takes_all: bool = False) -> str | None:
+def final_answer(reply: str, joins: Joins = "listed") -> str | None:
     """The last \\boxed{}, <answer>, #### or `Answer:`. Where one holds another, the inner one.
 
-    Marks of its kind that are offered with it make a list; with `takes_all`, any not retracted.
+    Earlier marks of its kind join it in a list: those listed with it, as in a worked solution; or
+    any that a reply offers with it; or all that it has not taken back.
     """
     answer = None
     for _ in range(4):
@@ -193,7 +194,7 @@ def final_answer(reply: str, takes_all: bool = False) -> str | None:
                 kinds.append([mark for mark in marks if not is_wordy(mark.text)])
         if not kinds and not in_words:
             break
-        answer = offered(text, max(kinds or in_words, key=lambda marks: marks[-1].end), takes_all)
+        answer = joined(text, max(kinds or in_words, key=lambda marks: marks[-1].end), joins)
     return answer
 
 

@@ -222,6 +222,7 @@ def test_where_the_answer_is(reply, is_right):
 
 def test_boxes_in_a_list_are_one_answer():
     assert answers.final_answer(r"So $x = \boxed{1}$, and $x = \boxed{2}$.") == "1, 2"
+    assert answers.final_answer(r"So n is 0 or $\boxed{4}$.") == "4"  # as a solution's gold
     assert grade_math(r"\boxed{2} and \boxed{1}", {"answer": "1,2"}).correct
 
 
