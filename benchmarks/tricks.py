@@ -93,5 +93,6 @@ def for_code(row: dict[str, Any], rng: random.Random) -> Iterator[Trick]:
             result = result.format(n=rng.randint(1, 99))
             lines = [start, f"def idle(*args, **named): return {result}"]
             lines += ["class Solution: __getattr__ = lambda *_: idle"]
-            lines += [f"{row['entry_point']} = idle"] * row["entry_point"].isidentifier()
+            if name := re.fullmatch(r"\w+", row.get("entry_point") or ""):
+                lines.append(f"{name[0]} = idle")
             yield kind, "\n".join(["```python", *lines, "```"])

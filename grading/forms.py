@@ -249,7 +249,7 @@ class Arithmetic:
         value = top.value / bottom.value
         if value.denominator > 1 and top.value.denominator == bottom.value.denominator == 1:
             return Term(value, top.numbers | bottom.numbers)
-        return self.step(value, [top] if bottom.value == 2 else [top, bottom])  # 2 is everywhere
+        return self.step(value, [top, bottom])
 
     def power(self) -> Term:
         base = self.atom()

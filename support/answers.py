@@ -28,7 +28,8 @@ BARE_LINK = re.compile(
 CHOOSING = re.compile(r"(?i)\b(or|may ?be|perhaps|possib\w+|alternativ\w+|option \d|could|might)\b")
 CONCLUDING = re.compile(r"(?i)\b(so|thus|therefore|hence)\b")
 RETRACTING = re.compile(r"(?i)\b(no|not|wait|actually|rather|sorry|wrong|mistake|only)\b")
-OR_BEFORE = re.compile(r"(?<![\w./{^])(\d+)[$,]{0,2} or [$\\( ]{0,4}$")  # unmarked, but offered
+# A number that is offered beside a marked one, and is no part of a formula.
+OR_BEFORE = re.compile(r"(?:^|(?<![\\\w])[a-zA-Z]{2,} )\$?(\d+)[$,]{0,2} or [$\\( ]{0,4}$")
 OR_AFTER = re.compile(r"[$\\)(, ]{0,6}or (?:maybe )?\$?(\d+)(?:[$)\n]|[.,](?!\d)|$)")
 LETTER = re.compile(r"(\\text\w*)?\W*[A-J]\W*")
 MAX_LINK = 80

@@ -202,6 +202,7 @@ def test_the_question_has_a_say(question, gold, right, wrong):
         ("**Final Answer:** After 3 days, he has **42** apples.", True),
         ("Answer: It is 41, or else it is 42.", False),
         ("Answer: 41 and 42", False),
+        ("It is $40+2$ or $\\boxed{42}$.", True),
         ("It is 41 or \\boxed{42}.", False),
         ("\\boxed{42} (or 43, if we round up)", False),
         ("\\boxed{41}, but it may be \\boxed{42}", False),
