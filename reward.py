@@ -83,10 +83,10 @@ def grade_math(
     def answers_to(gold: str) -> bool:
         is_part = notation.count(answer) < notation.count(gold)  # each may have a box of its own
         whole = answers.final_answer(said, "all") if is_part else None
-        return any(equivalent(gold, text, timeout, question) for text in {answer, whole} if text)
+        return any(equivalent(gold, text, timeout, question) for text in (answer, whole) if text)
 
     try:
-        is_right = any(map(answers_to, expected))
+        is_right = answer in expected or any(map(answers_to, expected))
         if choice := row.get("right_choice"):
             is_right |= notation.plain(answer) == notation.plain(str(choice))
         return verdict(is_right, format_reward)

@@ -72,7 +72,7 @@ BASE = re.compile(
 )
 BASES = NUMBER_WORDS | {"binary": 2, "ternary": 3, "octal": 8, "decimal": 10, "hexadecimal": 16}
 NAMED_BASE = re.compile(
-    r"(?i)(\bto |\binto |\bas an? )?(?:base[-\s$\\(]{1,3}(\w+)|(\w+(?:ary|al))\b)"
+    r"(?i)(\bto |\binto |\bas an? )?(?:base[-\s$\\(]{1,3}(\w+)|\b(\w+(?:ary|al))\b)"
 )
 CHOICE = re.compile(
     r"(?:(?i:option|choice) )?(?:\(([A-Za-z])\)|([A-Z])(?:$|\)|[.:](?= )|(?= \d)))(.*)"
