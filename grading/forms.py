@@ -27,10 +27,13 @@ MIXED = re.compile(r"(-?)(\d+)(?: (\d+/\d+)| ?(\\[dt]?frac\{\d+\}\{\d+\}))")
 REPEATING = re.compile(r"(-?)(\d*\.(\d*))\\(?:overline|bar)\{(\d+)\}")
 FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|lg|gcd|lcm|max|min|det|abs|[pb]?mod|div"
 FUNCTION = re.compile(
-    rf"(?<![a-z])(?:{FUNCTIONS}|[dt]?binom|choose|lfloor|lceil|l?vert)(?![a-z])|!|\||vmatrix|operatorname|Gamma"
+    rf"(?<![a-z])(?:{FUNCTIONS}|[dt]?binom|choose|lfloor|lceil|l?vert)(?![a-z])"
+    r"|!|\||vmatrix|operatorname|Gamma"
 )
 CALCULUS = re.compile(r"\\(?:i*nt|sum|prod|lim)(?![a-z])|\{(?:d|\\partial)\b|\bd ?/ ?d[a-z]|'")
 RELATION = re.compile(r"[=<>]|\\(?:[lg]eq?(?:slant)?|neq?|[lg]t|in)(?![a-z])")
+COMPOUND = re.compile(r"[,<>]|\\(mp|cup|\\|[lgn]eq?\b)")
+IN_BRACKETS = re.compile(r"(?:\\left)?\\?[([{]([^()[\]]*?)(?:\\right)?\\?[)\]}]")
 LABEL = re.compile(r"^\\?[a-zA-Z]+(_\{?\w+\}?|\([a-z]\))? ?= ?")  # x =, x_1 = or f(x) =
 ALIASES = {"times": "*", "cdot": "*", "div": "/", "dfrac": "frac", "tfrac": "frac", "**": "^"}
 ALIASES |= dict.fromkeys(["left", "right", "%", "\\%", "circ", "big", "Big"], "")
@@ -101,12 +104,9 @@ def sides(text: str) -> list[str]:
 
 def count(text: str) -> int:
     """How many answers it holds, or 2 for what may be written as several, such as a set."""
-    is_compound = (
-        re.search(r"[,<>]|\\(pm|mp|cup|\\|[lgn]e)", text) and number(without_percent(text)) is None
-    )
-    return max(
-        sum(1 + bool(re.search(r"\\pm", item)) for item in items(text)), 1 + bool(is_compound)
-    )
+    parts = len(items(text)) + text.count("\\pm")
+    is_compound = COMPOUND.search(text) and number(without_percent(text)) is None
+    return max(parts, 2 if is_compound else 1)
 
 
 def form(text: str) -> list[list[str]]:
@@ -119,7 +119,8 @@ def symbols(text: str) -> list[str]:
     text = re.sub(r"\\[dt]?frac\{1\}|(?<![\d.])1/", "/", text)  # ½x is as x/2
     found = [token.replace("frac", "/") for token in tokens(text)]
     plain = [re.sub(r"^0+(?=[\d.])|(\.\d*?)0*$", r"\1", token).rstrip(".") for token in found]
-    marks = ["below"] * bool(re.search(r"(\}\{|/[({]?)[^{}()]*\\sqrt|sqrt\{[^{}]*(frac|/)", text))
+    has_root_below = re.search(r"(\}\{|/[({]?)[^{}()]*\\sqrt|sqrt\{[^{}]*(frac|/)", text)
+    marks = ["below"] if has_root_below else []
     if "/" not in plain:
         marks += ["sum" for _ in re.finditer(r"(?<![a-z]{2})\([^()]+?[-+][^()]+\)", text)]
     return sorted(marks + [token for token in plain if token not in (*OPENING, *CLOSING, *"+-*,")])
@@ -148,10 +149,7 @@ def is_numeral(text: str) -> bool:
 
 def result(answer: str, gold: str) -> str:
     """What each of its equations comes to."""
-    found, wrapped = (
-        [],
-        re.fullmatch(r"(?:\\left)?\\?[([{]([^()[\]]*?)(?:\\right)?\\?[)\]}]", answer),
-    )
+    found, wrapped = [], IN_BRACKETS.fullmatch(answer)  # [1, 2] may stand for the list 1, 2
     for item in items(wrapped[1] if wrapped and items(gold)[1:] else answer):
         steps = split(split(item, r"\\approx")[0], "=")
         if split(LABEL.sub("", gold), "=")[1:] or len(sides(item)) > len(split(item, "=")):
