@@ -36,6 +36,7 @@ class Mirror(ABCMeta):  # since a twin among its bases may be abstract
     def __new__(cls, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> Any:
         """For a class statement with a mirror among its bases: the class is made over there."""
         cell = members.pop("__classcell__", types.CellType())
+        members.pop("__classdictcell__", None)  # of annotations, from Python 3.12 on
         cell.cell_contents = Mirror.bridge.ask("subclass", name, bases, tuple(members.items()))
         return cell.cell_contents
 
