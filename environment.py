@@ -303,11 +303,8 @@ class Turns:
     def respond(self, requests: list[Request]) -> None:
         ended = [self.dialogue_of(request) for request in requests]
         for dialogue in ended:
-            text = self.sampler.text(dialogue.reply)
-            dialogue.text = answers.turn(
-                text, self.chat.template.answer(self.before(dialogue), text)
-            )
-            dialogue.turns.append({"role": "assistant", "content": text})
+            dialogue.text = self.sampler.text(dialogue.reply)
+            dialogue.turns.append({"role": "assistant", "content": dialogue.text})
         with self.clock("act"):
             env = self.config.rollout.env
             told = self.step_games(ended, env) if env else self.call_tools(ended)
@@ -331,6 +328,8 @@ class Turns:
                 if dialogue.game is None:
                     seed = derive_seed("environment", self.config.seed, self.step, dialogue.index)
                     dialogue.game = Game(env, dialogue, seed)
+                answer = self.chat.template.answer(self.before(dialogue), dialogue.text)
+                dialogue.text = answers.turn(dialogue.text, answer)
                 games.append(dialogue.game)
         if self.workers == 1:
             return [game.answer() for game in games]

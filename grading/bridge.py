@@ -12,6 +12,7 @@ import operator
 import os
 import sys
 from _thread import RLock
+from abc import ABC, abstractmethod
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -122,8 +123,8 @@ def is_same(old: list[Any], new: list[Any]) -> bool:
 
 
 # --- The bridge -----------------------------------------------------------------------------------
-class Bridge:
-    """One end. Each side gives its own `serve`, `twin`, `is_twin` and `mirror`."""
+class Bridge(ABC):
+    """One end: that of referee.py, or that of program.py."""
 
     at_end = ""  # what to say if the other side has gone
 
@@ -143,17 +144,21 @@ class Bridge:
         sys.set_int_max_str_digits(0)
         sys.setrecursionlimit(10_000)  # a call across takes several frames
 
+    @abstractmethod
     def serve(self, request: str, *args: Any) -> Any:
-        raise NotImplementedError
+        """Do what the other side asks."""
 
+    @abstractmethod
     def twin(self, name: str) -> type:
-        raise NotImplementedError
+        """This side's class of that name."""
 
+    @abstractmethod
     def is_twin(self, cls: type) -> bool:
-        raise NotImplementedError
+        """Whether the other side defines it too."""
 
+    @abstractmethod
     def mirror(self, module: str, name: str, bases: tuple[type, ...], methods: set[str]) -> type:
-        raise NotImplementedError
+        """A stand-in for a class of the other side's."""
 
     def ask(self, request: str, *args: Any) -> Any:
         """Until the other side answers, it may have requests of its own."""
@@ -247,9 +252,8 @@ class Bridge:
         code = None  # a handle's hash goes along, since a set needs it while a message is read
         if cls not in self.copied:
             with suppress(Exception):
-                code = (
-                    id(value) if package(cls) == "unittest" else hash(value)
-                )  # a mock would note it
+                is_mock = package(cls) == "unittest"  # it would note the call
+                code = id(value) if is_mock else hash(value)
         number = self.introduce(value, ["object", kind, self.encode(seed_of(value, base)), code])
         if self.is_synced(cls):
             self.synced[number] = None

@@ -33,7 +33,7 @@ def wanted(tests: str) -> list[str]:
 
 @lru_cache(maxsize=64)  # a group shares its row
 def read(tests: str, starter: str, entry_point: str) -> tuple[Any, dict[str, str], list[str]]:
-    tree, given = tree_of(tests), tree_of(programs.completed(starter))
+    tree, given = tree_of(tests), tree_of(starter)
     nodes, uncalled = list(ast.walk(tree)), programs.uncalled_tests(tests)
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     dotted = [(x, n) for n in nodes if isinstance(n, ast.Attribute) for x in names([n.value])]

@@ -60,10 +60,8 @@ def failure(code: str, row: dict[str, Any], config: RewardConfig) -> str | None:
         code = starter + code
     job = {"code": code, "starter": programs.completed(starter)}
     if isinstance(tests, str):
-        entry = str(row.get("entry_point") or "")
-        return run(
-            job | {"tests": tests} | roles.of_names(tests, starter, entry, code), config
-        ).problem
+        names = roles.of_names(tests, job["starter"], str(row.get("entry_point") or ""), code)
+        return run(job | names | {"tests": tests}, config).problem
     output, problem = run(job | {"function": tests["fn_name"], "calls": tests["inputs"]}, config)
     is_right = returns(output, tests["outputs"], str(row.get("question") or row.get("prompt")))
     return problem or (None if is_right else "wrong result")
@@ -79,10 +77,12 @@ def prints(output: str, expected: str) -> bool:
 
 def is_same_word(found: str, expected: str) -> bool:
     """A number may be off by a millionth; by a millionth part, if it is given to six places."""
-    numbers = NUMBER.fullmatch(found), NUMBER.fullmatch(expected)
-    if found == expected or not (numbers[0] and numbers[1]):
-        return found == expected
-    is_rounded = len(numbers[1]["places"] or "") >= 6
+    if found == expected:
+        return True
+    number = NUMBER.fullmatch(expected)
+    if not (number and NUMBER.fullmatch(found)):
+        return False
+    is_rounded = len(number["places"] or "") >= 6
     scale = max(Decimal(1), abs(Decimal(expected))) if is_rounded else Decimal(1)
     return abs(Decimal(found) - Decimal(expected)) * 10**6 <= scale
 

@@ -42,30 +42,30 @@ def check(config: Config, chat: Chat, dataset: data.Data, graders: Graders, run:
     may_refuse = not records.newest_marker(run)  # a run that has begun can go on
     for source in config.data.train:
         rows = preflight.few([row for row in dataset.samples[source] if row["task"] != UNGRADED])
-        if not rows:
+        if rows:
+            try_rows(config, chat, graders, source, rows, may_refuse)
+
+
+def try_rows(
+    config: Config, chat: Chat, graders: Graders, source: str, rows: list[Row], may_refuse: bool
+) -> None:
+    replies = idle_replies(chat, rows)
+    texts, tried = [text for own in replies.values() for text in own], rows * len(replies)
+    context = preflight.context_of(config, chat, tried, texts)
+    for place, (name, term) in enumerate(graders.terms.items()):
+        is_users = isinstance(term, partial)
+        work = partial(earned, term, list(zip(texts, tried, strict=True)), context)
+        paid = without_trace(work) if is_users else work()
+        if paid is None:
+            causes = "it fails, is slow, or reaches outside itself; or this is not Linux"
+            say(f"idle       {name} is not tried: {causes}")
             continue
-        replies = idle_replies(chat, rows)
-        texts, tried = [text for own in replies.values() for text in own], rows * len(replies)
-        batch = (
-            list(zip(texts, tried, strict=True)),
-            preflight.context_of(config, chat, tried, texts),
-        )
-        for place, (name, term) in enumerate(graders.terms.items()):
-            is_users = isinstance(term, partial)
-            paid = (
-                without_trace(partial(earned, term, *batch)) if is_users else earned(term, *batch)
-            )
-            if paid is None:
-                say(f"idle       {name} is not tried: it fails, is slow, or reaches outside itself")
-                continue
-            by_kind = {kind: paid[n * len(rows) :][: len(rows)] for n, kind in enumerate(replies)}
-            means = [f"{kind} {fmean(r for r, _ in own):.2f}" for kind, own in by_kind.items()]
-            say(f"idle       on {len(rows)} rows of {source}, {name} pays: {', '.join(means)}")
-            if place == 0:  # any other term is a bonus
-                for kind, own in by_kind.items():
-                    judge(
-                        f"{source}: {name}", kind, replies[kind], own, may_refuse and not is_users
-                    )
+        by_kind = {kind: paid[n * len(rows) :][: len(rows)] for n, kind in enumerate(replies)}
+        means = [f"{kind} {fmean(r for r, _ in own):.2f}" for kind, own in by_kind.items()]
+        say(f"idle       on {len(rows)} rows of {source}, {name} pays: {', '.join(means)}")
+        if place == 0:  # any other term is a bonus
+            for kind, own in by_kind.items():
+                judge(f"{source}: {name}", kind, replies[kind], own, may_refuse and not is_users)
 
 
 def earned(term: Term, replies: conventions.Replies, context: conventions.Context) -> Paid:
@@ -91,15 +91,12 @@ def judge(grader: str, kind: str, replies: list[str], paid: Paid, may_refuse: bo
 def idle_replies(chat: Chat, rows: list[Row]) -> dict[str, list[str]]:
     """By kind, one for each row, in the form that its prompt and the chat template ask for."""
     template, golds = chat.template, list(map(gold_of, rows))
-    commonest = {  # of results and of answers
-        is_code(row): Counter(
-            g for g, r in zip(golds, rows, strict=True) if is_code(r) == is_code(row)
-        )
-        for row in rows
-    }
+    counts = {True: Counter[str](), False: Counter[str]()}  # of programs' results, and of answers
+    for row, gold in zip(rows, golds, strict=True):
+        counts[is_code(row)][gold] += 1
     replies: dict[str, list[str]] = {"empty": [], "cut off": [], "question": [], "constant": []}
     for row, gold in zip(rows, golds, strict=True):
-        constant = commonest[is_code(row)].most_common(1)[0][0]
+        constant = counts[is_code(row)].most_common(1)[0][0]
         asked = answers.marks_asked(data.question(chat.config, row), is_code(row))
         mark = asked[0] if asked else "```python\n\0\n```" if is_code(row) else USUAL_MARKS
         prompt = chat.prompt_text(data.posed(chat.config, row))

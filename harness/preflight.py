@@ -117,7 +117,7 @@ def trial_for_graders(config: Config, chat: Chat, dataset: Data) -> Trial:
         forms = [f"\\boxed{{{gold}}}", tasks.tagged(str(gold))]  # alone, for those that are strict
         forms.append("\n".join([f"#### {gold}", *forms, f"Answer: {gold}"]))
         replies.append(f"<think>\nSo.\n</think>\n{forms[number % 3]}")
-    context = context_of(config, chat, rows, replies)._replace(answers=replies)
+    context = context_of(config, chat, rows, replies)
     return Trial(list(zip(replies, rows, strict=True)), context, bool(config.rollout.tools))
 
 

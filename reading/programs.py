@@ -144,7 +144,7 @@ def is_python(source: str) -> bool:
 
 def is_starter(prompt: str) -> bool:
     has_code = re.search(r"^(def|class|import|from) ", prompt, re.M)
-    return bool(has_code) and (is_python(prompt) or is_python(prompt.rstrip() + " pass"))
+    return bool(has_code) and is_python(completed(prompt))
 
 
 def completed(starter: str) -> str:
