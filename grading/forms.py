@@ -32,6 +32,7 @@ FUNCTION = re.compile(
 )
 CALCULUS = re.compile(r"\\(?:i*nt|sum|prod|lim)(?![a-z])|\{(?:d|\\partial)\b|\bd ?/ ?d[a-z]|'")
 RELATION = re.compile(r"[=<>]|\\(?:[lg]eq?(?:slant)?|neq?|[lg]t|in)(?![a-z])")
+PLUS_MINUS = re.compile(r"\\pm(?![a-z])")
 COMPOUND = re.compile(r"[,<>]|\\(mp|cup|\\|[lgn]eq?\b)")
 IN_BRACKETS = re.compile(r"(?:\\left)?\\?[([{]([^()[\]]*?)(?:\\right)?\\?[)\]}]")
 LABEL = re.compile(r"^\\?[a-zA-Z]+(_\{?\w+\}?|\([a-z]\))? ?= ?")  # x =, x_1 = or f(x) =
@@ -104,7 +105,7 @@ def sides(text: str) -> list[str]:
 
 def count(text: str) -> int:
     """How many answers it holds, or 2 for what may be written as several, such as a set."""
-    parts = len(items(text)) + text.count("\\pm")
+    parts = len(items(text)) + len(PLUS_MINUS.findall(text))
     is_compound = COMPOUND.search(text) and number(without_percent(text)) is None
     return max(parts, 2 if is_compound else 1)
 
@@ -154,7 +155,7 @@ def result(answer: str, gold: str) -> str:
         steps = split(split(item, r"\\approx")[0], "=")
         if split(LABEL.sub("", gold), "=")[1:] or len(sides(item)) > len(split(item, "=")):
             steps = [item]  # an equation or an inequality is the answer
-        found.append(next((step for step in steps if has_form(step, gold)), steps[-1]))
+        found.append(next((step for step in steps[::-1] if has_form(step, gold)), steps[-1]))
     return ", ".join(found)
 
 
@@ -207,12 +208,15 @@ class Arithmetic:
     def sum(self) -> Term:
         alike: dict[str, list[Term]] = {}  # by what follows the coefficient
         while not alike or self.left[-1] in ("+", "-"):
-            sign, before = 1, self.left[:]
+            minuses = 0
             while mark := self.take("+", "-"):
-                sign, before = -sign if mark == "-" else sign, self.left[:]
+                minuses += mark == "-"
+            before = self.left[:]
             term = self.product()
+            if minuses + ((term.value or 0) < 0) > 1:  # signs that cancel, as in -(-5)
+                self.step(None, [term])
             written = "".join(reversed(before[len(self.left) :])).lstrip("0123456789.*")
-            signed = term if term.value is None else Term(sign * term.value, term.inner)
+            signed = term._replace(value=-term.value) if minuses % 2 and term.value else term
             alike.setdefault(written if term.value is None else "", []).append(signed)
         totals = []
         for kind, terms in alike.items():

@@ -80,6 +80,7 @@ CHOICE = re.compile(
 WORDS = re.compile(r"(?![xyz]+$)(?=.*[^\W\d_]{3}|[A-Z]{2}$|[Nn]o$).*")
 
 LEAD = re.compile(r"(?:[^\W\d_]++(?:'s)?[,:]? )++(?=-?\.?\d|-?\\(?!text)|[(\[])")  # before a value
+NAMED = re.compile(r"^([^\W\d_]{3}[^=<>!]*)= ?")  # words that name the value: LCM of 4 and 6 = 12
 LAST_VERB = re.compile(r".* (?=(is|are|was|were|be|equals|has|have|had) )")
 # What such words may not say, beyond what a unit may not.
 BOUNDS = {"than", "over", "under", "above", "below", "between", "near", "twice", "double", "times"}
@@ -145,10 +146,11 @@ def first_sentence(text: str) -> str:
     return first if rest and not HEDGES.intersection(words_in(rest[0])) else text
 
 
-def value_in(sentence: str) -> str:
+def value_in(sentence: str, gold: str) -> str:
     """Without the words before it, as in "Janet makes 18", unless they change or hedge it."""
-    verb = LAST_VERB.match(sentence)  # before it, anything may be spoken of
-    rest = sentence[verb.end() if verb else 0 :].replace("**", "")
+    spoken = sentence if "=" in gold else NAMED.sub(r"\1 equals ", sentence)
+    verb = LAST_VERB.match(spoken)  # before it, anything may be spoken of
+    rest = spoken[verb.end() if verb else 0 :].replace("**", "")
     lead = LEAD.match(rest)
     words = set(words_in(lead[0] if lead else "")) - {"i"}
     is_changed = (words | stems(words)) & (units.NOT_UNITS | BOUNDS) or FUNCTION.search(rest)
@@ -263,7 +265,7 @@ def compare(gold: str, answer: str, question: str = "") -> bool | tuple[str, str
     if not re.search(r"[.!] [A-Z]", gold):
         answer = tidy(first_sentence(answer))
     if not words_in(as_words(gold).partition(" ")[0]) and as_words(answer) not in question:
-        answer = value_in(answer if "\\text" not in answer[:5] else as_words(answer))
+        answer = value_in(answer if "\\text" not in answer[:5] else as_words(answer), gold)
     answer = as_set(answer)
     if forms.items(gold)[1:] and "<" not in gold and not has_variable(answer):
         answer = answer.replace("<", ",")  # a sorted list
@@ -305,6 +307,13 @@ def compare(gold: str, answer: str, question: str = "") -> bool | tuple[str, str
     return gold, answer
 
 
+def both_signs(item: str) -> str:
+    """math-verify reads a plus-minus sign only outside all brackets and fractions."""
+    parts = forms.PLUS_MINUS.split(item)
+    is_pair = len(parts) == 2 and "\\{" not in item
+    return ", ".join(sign.join(parts) for sign in "+-") if is_pair else item
+
+
 def for_library(text: str, other: str) -> str:
     """Respell what math-verify would misread in `text`, which it is to compare with `other`."""
     has_eulers = re.search(r"(?<![\\a-z])e(?![a-z]|[-+]?\d)", f"{text} {other}")  # 2e-1
@@ -313,6 +322,8 @@ def for_library(text: str, other: str) -> str:
     renamed = {x: x + "_{99}" for own in letters for x in own if x.isupper() and x.lower() in own}
     text = re.sub(r"\\[a-zA-Z]+|[A-Z](?!_)", lambda x: renamed.get(x[0], x[0]), text)
     text = re.sub(r"\\text\{,? ?(or|and) ?\}", r" \1 ", text)
+    if forms.PLUS_MINUS.search(text):
+        text = ", ".join(map(both_signs, forms.items(text)))
     if "\\cup" in other and re.search(r"[<>]|\\[lg]e", text):
         text = " or ".join(forms.items(text))
     text = REPEATING.sub(lambda decimal: f"({number(decimal[0])})", text)

@@ -119,6 +119,19 @@ NOTATION = {
     "a double root": ("2, 2, 3", ["2 (double root), 3"], ["2 (multiplicity 3), 3"]),
     "complex numbers": (r"\frac35 + \frac45 i", [r"\frac{3+4i}{5}"], [r"\frac{3-4i}{5}"]),
     "a bracket multiplies": ("20", ["5(4)"], ["16(4)"]),
+    "a named value": (
+        "36",
+        [r"\text{lcm}(12,18) = 36", "lcm(12,18)=36", r"\text{LCM of 12 and 18} = 4 \cdot 9 = 36"],
+        [r"\text{LCM of 36 and 72} = 72", r"\text{LCM} <= 36", "Either 12 or x = 36"],
+    ),
+    "a named equation": ("3x = 2y", [r"\text{Line: } 3x = 2y"], [r"\text{Line: } x = 2y"]),
+    "plus-minus in a fraction": (
+        r"\frac{-5 \pm \sqrt{13}}{2}",
+        [r"-\frac52 ± \frac{\sqrt{13}}{2}", r"\frac{-5+\sqrt{13}}{2}, \frac{-5-\sqrt{13}}{2}"],
+        [r"\frac{-5+\sqrt{13}}{2}", r"\frac{5 \pm \sqrt{13}}{2}"],
+    ),
+    "plus-minus in a pair": (r"(\pm 3, 0)", ["(3, 0), (-3, 0)"], ["(3, 0)", r"(0, \pm 3)"]),
+    "no plus-minus": (r"3 \pmod{7}", [r"3 \pmod 7"], [r"4 \pmod{7}"]),
     "mixed numbers": ("2.5", [r"2\frac{1}{2}", "2 1/2", "2½"], ["21/2", "1"]),
 }
 
