@@ -35,6 +35,9 @@ RELATION = re.compile(r"[=<>]|\\(?:[lg]eq?(?:slant)?|neq?|[lg]t|in)(?![a-z])")
 PLUS_MINUS = re.compile(r"\\pm(?![a-z])")
 COMPOUND = re.compile(r"[,<>]|\\(mp|cup|\\|[lgn]eq?\b)")
 IN_BRACKETS = re.compile(r"(?:\\left)?\\?[([{]([^()[\]]*?)(?:\\right)?\\?[)\]}]")
+ADDED = re.compile(  # an expression in brackets that is only added or subtracted
+    r"(^|[-+]) ?(?:\\left)?\((?=[^()]*(?<![\\a-z])[a-z])([^(),]*?)(?:\\right)?\) ?(?=[-+]|$)"
+)
 LABEL = re.compile(r"^\\?[a-zA-Z]+(_\{?\w+\}?|\([a-z]\))? ?= ?")  # x =, x_1 = or f(x) =
 ALIASES = {"times": "*", "cdot": "*", "div": "/", "dfrac": "frac", "tfrac": "frac", "**": "^"}
 ALIASES |= dict.fromkeys(["left", "right", "%", "\\%", "circ", "big", "Big"], "")
@@ -176,6 +179,7 @@ class Arithmetic:
     def __init__(self, text: str, own: set[Fraction]) -> None:
         for numeral in (NORMALISED, MIXED, REPEATING):
             text = numeral.sub(lambda found: f"({number(found[0])})", text)
+        text = ADDED.sub(r"\1\2", text)  # so that like terms meet; their signs do not matter
         self.left, self.own, self.depth = ["", *reversed(tokens(text))], own, 0
         self.steps = self.own_steps = 0
         while self.left[-1]:
