@@ -7,9 +7,6 @@ seed and its index, so the batch, the rank and the sampler change a reply only w
 a token.
 """
 
-import importlib.util
-import logging
-import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -28,38 +25,13 @@ import attention
 import distributed
 import lora
 import model
-from attention import Unsupported
-from config import RolloutConfig, derive_seed, require
+from config import RolloutConfig, derive_seed
 from lora import merged_weights
 from model import Policy, without_sampling_defaults
 from reading import chat
 from support.linear import packed_weights
 
-CPU_CACHE_BYTES = 2**30  # left to itself, vLLM takes most of the machine's memory
 CACHE_SHARE = 0.8  # of a GPU's free memory; the rest is for a pass's activations
-# vLLM would warn at every step that it rounds our fp32 weights, and keeps its rotary tables.
-ROUTINE_WARNINGS = {
-    "vllm.model_executor.models.utils": "with dtype torch.float32 into",
-    "vllm.model_executor.model_loader.reload.layerwise": "RotaryEmbedding: Failed to load",
-}
-
-
-def import_vllm() -> Any:
-    if importlib.util.find_spec("vllm") is None:
-        raise Unsupported("it is not installed")
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # in this process, so tensors need no copy
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # or fp32 attention would be TF32
-    from vllm import LLM, SamplingParams
-
-    for name in ROUTINE_WARNINGS:
-        logging.getLogger(name).addFilter(is_news)
-    return LLM, SamplingParams
-
-
-def is_news(record: logging.LogRecord) -> bool:
-    return ROUTINE_WARNINGS[record.name] not in record.getMessage()
 
 
 @dataclass
@@ -393,124 +365,6 @@ class UncachedSampler(ModelSampler):
                 last.append(states.flatten(0, 1)[[path[-1] for path in paths.values()]])
             _, going_on = self.step(requests, job.policy.logits(torch.cat(last)), job.sampling)
             requests = [requests[row] for row in going_on]
-
-
-class VllmSampler(Sampler):
-    """In this rank's process. It starts on random weights, so its check shows that ours arrive."""
-
-    def __init__(self, policy: Policy, tokenizer: Any, config: RolloutConfig) -> None:
-        super().__init__(policy, tokenizer, config)
-        if config.ranks_per_engine > 1:
-            self.waits_for_ranks, self.peers = True, distributed.neighbours(config.ranks_per_engine)
-        engine, self.parameters = import_vllm()
-        check_room_for_vllm(policy, config)
-        options = engine_options(policy, config)
-        precision, threads = torch.get_float32_matmul_precision(), torch.get_num_threads()
-        try:
-            self.llm = engine(**options)
-        finally:  # it sets these for the whole process
-            torch.set_float32_matmul_precision(precision)
-            torch.set_num_threads(threads)
-        self.can_sleep, self.is_asleep = options.get("enable_sleep_mode", False), False
-
-    def sleep(self) -> None:
-        if self.can_sleep and not self.is_asleep:
-            self.llm.sleep(level=2)  # drops the weights and the cache
-            self.is_asleep = True
-
-    def sync_weights(self, policy: Policy) -> None:
-        was_asleep, self.is_asleep = self.is_asleep, False
-        if was_asleep:
-            torch.accelerator.empty_cache()  # vLLM cannot use what torch's allocator holds on to
-            self.llm.wake_up(tags=["weights"])
-        weights = merged_weights(policy)
-        # Unlike the model's own load_weights, this lays fused experts out for their kernel again.
-        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
-        for _ in weights:  # gathering a shard takes every rank, wanted or not
-            pass
-        if was_asleep:
-            self.llm.wake_up(tags=["kv_cache"])
-        self.llm.reset_prefix_cache()  # it holds keys and values of the old weights
-
-    def write(self, groups: list[list[Request]], sampling: Sampling) -> None:
-        requests = [request for group in groups for request in group]
-        me = distributed.rank()
-        jobs = [(me, r.context, turn_seed(r), r.room) for r in requests]
-        jobs = self.with_peers(jobs)  # the ranks of one engine must all submit the same
-        needed = max((len(ids) + left for _, ids, _, left in jobs), default=0)
-        room = self.llm.llm_engine.model_config.max_model_len
-        require(
-            needed <= room,
-            f"vLLM has room for {room} tokens, and a prompt with its reply needs {needed}: raise "
-            "rollout.vllm_memory, or lower data.max_prompt_tokens or rollout.max_tokens",
-        )
-        outputs = self.llm.generate(
-            [{"prompt_token_ids": ids} for _, ids, _, _ in jobs],
-            [self.parameters_for(seed, left, sampling) for _, _, seed, left in jobs],
-            use_tqdm=False,
-        )
-        mine = [out.outputs[0] for job, out in zip(jobs, outputs, strict=True) if job[0] == me]
-        for request, output in zip(requests, mine, strict=True):
-            for token, logprobs in zip(output.token_ids, output.logprobs, strict=True):
-                if not self.extend(request, token, logprobs[token].logprob):
-                    break
-
-    def parameters_for(self, seed: int, max_tokens: int, sampling: Sampling) -> Any:
-        """A request for each reply: with n > 1, neighbouring seeds would repeat replies."""
-        return self.parameters(
-            **sampling._asdict(),
-            seed=seed,
-            max_tokens=max_tokens,
-            stop=self.config.stop,
-            stop_token_ids=sorted(self.stop_ids),
-            skip_special_tokens=False,  # a stop string may be one
-            detokenize=bool(self.config.stop),
-            logprobs=0,
-        )
-
-
-def turn_seed(request: Request) -> int:
-    """Another for each turn, or they would all draw alike."""
-    written = len(request.reply.ids)
-    return derive_seed(request.seed, written) if written else request.seed
-
-
-def check_room_for_vllm(policy: Policy, config: RolloutConfig) -> None:
-    """Beforehand, since an engine that runs out of memory may not give it back."""
-    if policy.device.type == "cuda":
-        share = config.vllm_memory * torch.cuda.get_device_properties(policy.device).total_memory
-        weights = policy.lm.num_parameters() * policy.dtype.itemsize / config.ranks_per_engine
-        if weights > CACHE_SHARE * share:
-            raise Unsupported(
-                f"its weights take {weights / 1e9:.1f} GB, and it can have only {share / 1e9:.1f} "
-                "GB (rollout.vllm_memory, or what training leaves)"
-            )
-
-
-def engine_options(policy: Policy, config: RolloutConfig) -> dict[str, Any]:
-    is_launched = distributed.launched_ranks() > 1  # uni takes GPU 0
-    options = {
-        "model": policy.lm.name_or_path,
-        "load_format": "dummy",
-        "dtype": str(policy.dtype).removeprefix("torch."),
-        "trust_remote_code": policy.lm.is_remote_code(),  # it was, if this model could be loaded
-        "distributed_executor_backend": "external_launcher" if is_launched else "uni",
-        "tensor_parallel_size": config.ranks_per_engine,
-        "max_num_seqs": config.max_batch,
-        "max_model_len": -1,  # the longest that fits in the cache
-        "enable_prefix_caching": True,
-        "generation_config": "vllm",  # not the checkpoint's top-k and penalties
-        "logprobs_mode": "processed_logprobs",  # the default leaves the temperature out
-        "seed": 0,
-        "disable_log_stats": True,
-    }
-    if policy.device.type == "cpu":
-        return options | {"enforce_eager": True, "kv_cache_memory_bytes": CPU_CACHE_BYTES}
-    return options | {
-        "gpu_memory_utilization": config.vllm_memory,
-        "enable_sleep_mode": policy.device.type == "cuda",
-        "enable_extensible_kv_cache": False,  # or it would grow into the trainer's memory
-    }
 
 
 def stop_ids(policy: Policy, tokenizer: Any) -> set[int]:

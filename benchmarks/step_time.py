@@ -43,8 +43,8 @@ from config import Config
 from episodes import Actor
 from harness import memory, tiny
 from harness.records import read_lines
-from rollout import VllmSampler
 from support import cli
+from vllm_sampler import VllmSampler
 
 PHASES = ("step", "sample", "grade", "update")
 # About 150 tokens, of which the first third is common to all prompts, as in TinyZero's.

@@ -29,12 +29,11 @@ from rollout import (
     Sampler,
     Sampling,
     UncachedSampler,
-    VllmSampler,
-    import_vllm,
     make_requests,
 )
 from support.console import say
 from support.precision import LINEAR
+from vllm_sampler import VllmSampler, import_vllm
 
 TOLERANCE = 1e-3  # a fast path may always differ by this; a wrong mask or position lands far above
 BF16_SLACK = 4  # or, in either precision, by this many times the stock path's own noise

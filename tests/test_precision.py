@@ -28,6 +28,7 @@ import decode
 import lora
 import model
 import rollout
+import vllm_sampler
 from config import LoraConfig, RolloutConfig, UserError
 from decode import SharedSampler
 from harness import fast_paths, loading
@@ -110,7 +111,7 @@ def test_the_noise_of_large_biases_hides_no_wrong_mask(biases, monkeypatch):
     assert "not sdpa: log-probs differ" in choose(policy.requires_grad_(True))[1]
 
 
-class Engine(rollout.VllmSampler):
+class Engine(vllm_sampler.VllmSampler):
     """In vLLM's place, a model wholly in bf16 that ignores the weights which it is sent."""
 
     def __init__(self, lm):

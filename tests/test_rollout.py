@@ -36,7 +36,7 @@ from helpers import (
 import attention
 import decode
 import distributed
-import rollout
+import vllm_sampler
 from config import RolloutConfig, UserError
 from decode import SharedSampler
 from harness import fast_paths, tiny
@@ -349,7 +349,7 @@ def test_vllm_is_told_to_send_no_statistics_unless_the_user_has_chosen(monkeypat
     monkeypatch.setitem(sys.modules, "vllm", engine)
     for chosen, expected in [({}, "1"), ({"VLLM_NO_USAGE_STATS": "0"}, "0")]:
         with mock.patch.dict(os.environ, chosen, clear=True):
-            rollout.import_vllm()
+            vllm_sampler.import_vllm()
             assert os.environ["VLLM_NO_USAGE_STATS"] == expected
 
 
@@ -357,9 +357,11 @@ def test_vllm_is_not_started_in_a_share_that_cannot_hold_its_weights(monkeypatch
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: mock.Mock(total_memory=24e9))
     policy = mock.Mock(device=torch.device("cuda"), dtype=torch.bfloat16)
     policy.lm.num_parameters.return_value = 7.6e9
-    rollout.check_room_for_vllm(policy, RolloutConfig(tensor_parallel_size=4, vllm_memory=0.25))
+    vllm_sampler.check_room_for_vllm(
+        policy, RolloutConfig(tensor_parallel_size=4, vllm_memory=0.25)
+    )
     with pytest.raises(attention.Unsupported, match=r"15\.2 GB.* 6\.0 GB \(rollout\.vllm_memory"):
-        rollout.check_room_for_vllm(policy, RolloutConfig(vllm_memory=0.25))
+        vllm_sampler.check_room_for_vllm(policy, RolloutConfig(vllm_memory=0.25))
 
 
 # An engine whose ranks meet while it starts, as vLLM's do.
