@@ -1,12 +1,13 @@
 """Our own decoder: the `shared` sampler, its caches of keys and values, and its CUDA graphs.
 
 `Decoding` keeps a prompt's keys and values once for its group. `Slots` has fixed shapes, so that a
-step can be replayed from a graph. Both are layouts, as attention.py has them.
+step can be replayed from a graph, for as long as the run lasts. Both are layouts, as attention.py
+has them.
 """
 
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -34,9 +35,11 @@ from rollout import Job, ModelSampler, Request, Respond, Sampling, draw, longest
 from support.console import say
 from support.fusion import compiled_layer
 from support.linear import replaced
+from support.precision import room_for
 
 FEWEST_SLOTS = 8  # fewer rows make a step no faster, and each size needs a graph of its own
 STOP_CHECK = 16  # tokens between two waits for the device, in fixed-shape decoding
+HEADROOM = 1.125  # slots are made for longer prompts than they meet, since new ones need new graphs
 
 Place = tuple[int, int]
 Step = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # see SharedSampler.next_tokens
@@ -148,26 +151,40 @@ class Slots:
     slots; those of its rows that hold no reply are computed too, and ignored.
     """
 
-    def __init__(self, count: int, capacity: int, device: torch.device, flash: bool) -> None:
-        self.count, self.capacity, self.flash = count, capacity, flash
+    def __init__(self, count: int, capacity: int, prefill: Packed) -> None:
+        """`prefill` is any that has been run. It shows what each layer keeps of a token."""
+        assert prefill.recorded is not None
+        self.count, self.capacity, self.flash = count, capacity, prefill.kernel in FLASH_KERNELS
+        self.shapes = [x[0].expand(count, capacity, -1, -1) for x in chain(*prefill.recorded)]
         self.cache: list[list[Tensor]] = []  # by layer, K and V: (count, capacity, Hkv, D)
-        self.numbers = torch.arange(count + 1, dtype=torch.int32, device=device)
+        self.numbers = torch.arange(count + 1, dtype=torch.int32, device=prefill.device)
         self.starts = self.numbers * capacity  # of each slot, in the flattened cache
         self.lengths = torch.zeros_like(self.numbers[1:])
         self.filled = 0  # the first slots hold the replies
 
+    @contextmanager
+    def allocated(self) -> Iterator[None]:
+        """The cache exists only in the block, so that the update can have its memory."""
+        # Zeros, since a masked key still counts if it is NaN.
+        zeros = [x.zero_() for x in room_for(self.shapes, self.shapes[0].dtype)]
+        self.cache = [zeros[first : first + 2] for first in range(0, len(zeros), 2)]
+        del zeros
+        try:
+            self.keep([])
+            yield
+        finally:
+            self.cache = []
+
+    def size_for(self, replies: int) -> int:
+        return min(self.count, max(FEWEST_SLOTS, 1 << (replies - 1).bit_length()))
+
     @property
     def size(self) -> int:
-        return min(self.count, max(FEWEST_SLOTS, 1 << (self.filled - 1).bit_length()))
+        return self.size_for(self.filled)
 
     def admit(self, prefill: Packed, prompts: list[int]) -> None:
         """Begin a reply to each of these recorded prompts, in the next free slots."""
         assert prefill.recorded is not None
-        if not self.cache:  # zeros, since a masked key still counts if it is NaN
-            self.cache = [
-                [x.new_zeros(self.count, self.capacity, *x.shape[1:]) for x in layer]
-                for layer in prefill.recorded
-            ]
         paths = [prefill.paths[prompt] for prompt in prompts]
         index = prefill.tensor(pad_indices(paths))
         rows = slice(self.filled, self.filled + len(paths))
@@ -296,59 +313,84 @@ class SharedSampler(ModelSampler):
     shapes, and pauses whenever a waiting reply can take a finished one's slot.
     """
 
+    joins_layers = True
+
     def __init__(
         self, policy: Policy, tokenizer: Any, config: RolloutConfig, budget: int | None
     ) -> None:
         super().__init__(policy, tokenizer, config, budget)
-        self.graphs = Graphs(policy.device)
+        on_gpu = policy.device.type == "cuda"
+        self.is_static = on_gpu if config.static == "auto" else config.static == "on"
+        self.slots: Slots | None = None  # those of the last job
+        self.graphs = Graphs() if on_gpu else None
         self.is_compiled = False  # its decoding steps; prefill never is
 
     def cache_dtype(self) -> torch.dtype:
         return self.policy.dtype
 
-    def is_static(self) -> bool:
-        can_capture = self.graphs.problem is None
-        return self.config.static == "on" or (self.config.static == "auto" and can_capture)
+    @contextmanager
+    def job_for(self, groups: list[list[Request]], sampling: Sampling) -> Iterator[Job]:
+        with super().job_for(groups, sampling) as job, ExitStack() as stack:
+            if self.is_static:
+                self.slots = self.slots_for(groups, job)
+                stack.enter_context(self.slots.allocated())
+                job = job._replace(batch=self.slots.count)
+            yield job
+
+    def slots_for(self, groups: list[list[Request]], job: Job) -> Slots:
+        """The last job's if they will do, so that their graphs stay. New ones are no smaller."""
+        slots, reply = self.slots, len(groups[0][0].draws)
+        replies, prompt = sum(map(len, groups)), longest_prompt(groups)
+        if slots:
+            replies = max(replies, slots.count)
+        if slots and prompt + reply <= slots.capacity:
+            prompt = slots.capacity - reply
+            # Free memory varies a little, and is not taken to the last byte.
+            if 1 / HEADROOM <= self.batch_size(replies, prompt) / slots.count <= HEADROOM:
+                return slots
+        else:
+            prompt = int(HEADROOM * prompt) + STOP_CHECK
+        one_token = pack([[0]], self.policy.device, self.policy.kernel or "sdpa")
+        last_states(self.policy, one_token, [0], job.budget)
+        return Slots(self.batch_size(replies, prompt), prompt + reply, one_token)
 
     def converse(self, groups: list[list[Request]], sampling: Sampling, respond: Respond) -> None:
         """A batch at a time, whose K and V are kept, so that no token is computed twice."""
         if not groups:
             return
-        for batch in distributed.pack(groups, self.batch_size(groups)):
-            write = partial(self.write, sampling=sampling, history=History())
-            self.take_turns(batch, write, respond)
-
-    def write(
-        self, groups: list[list[Request]], sampling: Sampling, history: History | None = None
-    ) -> None:
-        if not groups:
-            return
         with self.job_for(groups, sampling) as job:
-            if self.is_static():
-                self.decode_in_slots(groups, job, history)
-            else:
-                for batch in distributed.pack(groups, job.batch):
-                    self.decode(batch, job, history)
+            for batch in distributed.pack(groups, job.batch):
+                write = partial(self.write_batches, job=job, history=History())
+                self.take_turns(batch, write, respond)
+
+    def write_batches(
+        self, groups: list[list[Request]], job: Job, history: History | None = None
+    ) -> None:
+        if self.slots:
+            self.decode_in_slots(self.slots, groups, job, history)
+        else:
+            for batch in distributed.pack(groups, job.batch):
+                self.decode(batch, job, history)
 
     def decode(self, groups: list[list[Request]], job: Job, history: History | None = None) -> None:
-        prompts, logits = prefill(groups, job, history)
+        prompts, logits = prefill(self.policy, groups, job.budget, history)
         requests = [request for group in groups for request in group]
         layout = Decoding(prompts, [len(group) for group in groups], len(requests[0].draws))
         del prompts  # the layout has its own copy of their K and V
         self.step(requests, logits[layout.prompt], job.sampling)
-        step = partial(self.next_tokens, layout, job)
+        step = partial(self.next_tokens, layout, job.sampling)
         self.run(layout, step, requests, history, stop_check=1)
 
     def decode_in_slots(
-        self, groups: list[list[Request]], job: Job, history: History | None
+        self, slots: Slots, groups: list[list[Request]], job: Job, history: History | None
     ) -> None:
-        policy, count = job.policy, job.batch
-        capacity = longest_prompt(groups) + len(groups[0][0].draws)
-        slots = Slots(count, capacity, policy.device, flash=policy.kernel in FLASH_KERNELS)
-        step = self.graphs.replayed(partial(self.next_tokens, slots, job))
+        count = slots.count
+        step: Step = partial(self.next_tokens, slots, job.sampling)
+        if self.graphs:
+            step = self.graphs.replayed(step, self.policy, slots, job.sampling)
         running: list[Request] = []
         for batch in distributed.pack(groups, count):
-            prompts, logits = prefill(batch, job, history)
+            prompts, logits = prefill(self.policy, batch, job.budget, history)
             waiting = [(index, request) for index, group in enumerate(batch) for request in group]
             self.step([r for _, r in waiting], logits[[i for i, _ in waiting]], job.sampling)
             while waiting:
@@ -382,100 +424,124 @@ class SharedSampler(ModelSampler):
             draws = np.concatenate([r.draws[len(r.reply.ids) :][:steps] for r in rows])
             tokens, drawn = torch.tensor([r.reply.ids[-1] for r in rows], device=device), []
             for uniform in torch.from_numpy(draws).to(device).view(-1, steps).T:
-                tokens, logprobs = step(tokens, uniform)
-                drawn.append((tokens, logprobs))
-            for tokens, logprobs in drawn:  # the host waits here, and cuts what follows a stop
-                for request, *new in zip(
-                    requests, tokens.tolist(), logprobs.tolist(), strict=False
-                ):
-                    if not request.reply.stopped:
-                        self.extend(request, *new)
+                drawn.append(step(tokens, uniform))
+                tokens = drawn[-1][0]
+            self.work.update(passes=steps, rows=steps * len(rows))
+            # The host waits here, and cuts what follows a stop.
+            ids, logprobs = (torch.stack(x, dim=1).tolist() for x in zip(*drawn, strict=True))
+            for row, request in enumerate(requests):
+                for token, logprob in zip(ids[row], logprobs[row], strict=True):
+                    if not self.extend(request, token, logprob):
+                        break
 
     def next_tokens(
-        self, layout: Decoding | Slots, job: Job, tokens: Tensor, uniform: Tensor
+        self, layout: Decoding | Slots, sampling: Sampling, tokens: Tensor, uniform: Tensor
     ) -> tuple[Tensor, Tensor]:
         """From each row's last token and a random number, the next token and its log-prob."""
-        policy, ids = job.policy, tokens[:, None]  # (N, 1)
+        policy, ids = self.policy, tokens[:, None]  # (N, 1)
         # Without a mask, transformers would read the positions back, to look for packed texts.
         inputs = {"position_ids": layout.advance(), "attention_mask": torch.ones_like(ids)}
         layers = policy.layers() if self.is_compiled else []
         with replaced({layer: partial(compiled_layer, layer) for layer in layers}):
             states = policy.states(ids, **inputs, layout=layout)
-        return draw(policy.logits(states[:, 0]), uniform, job.sampling)
+        return draw(policy.logits(states[:, 0]), uniform, sampling, self.is_compiled)
 
 
 def prefill(
-    groups: list[list[Request]], job: Job, history: History | None
+    policy: Policy, groups: list[list[Request]], budget: int, history: History | None
 ) -> tuple[Packed, Tensor]:
     """The prompts with their K and V recorded, and the logits that follow each."""
-    policy, kernel = job.policy, job.policy.kernel or "sdpa"
+    kernel = policy.kernel or "sdpa"
     if history and groups[0][0].reply.ids:
         row = history.continued([request for (request,) in groups], kernel)
     else:
         row = pack([group[0].prompt for group in groups], policy.device, kernel)
-    ends = [row.paths[index][-1] for index in range(len(groups))]
+    states = last_states(policy, row, [row.paths[i][-1] for i in range(len(groups))], budget)
+    if history:
+        history.add_row(row, groups)
+    return row, policy.logits(states)
+
+
+def last_states(policy: Policy, row: Packed, ends: list[int], budget: int) -> Tensor:
+    """Run the row, which records its K and V, and return the final states at these indices."""
     distinct, order = np.unique(ends, return_inverse=True)
     last = []
-    for piece in row.pieces(job.budget):
+    for piece in row.pieces(budget):
         states = policy.states(piece.ids, position_ids=piece.positions, layout=piece)[0]
         here = distinct - piece.start
         last.append(states[row.tensor(here[(here >= 0) & (here < len(states))])])
-    if history:
-        history.add_row(row, groups)
-    return row, policy.logits(torch.cat(last)[row.tensor(order)])
+    return torch.cat(last)[row.tensor(order)]
 
 
 class Graphs:
-    """Replays a step from a CUDA graph: one launch a token, where Python would make a thousand."""
+    """Replays a step from a CUDA graph: one launch a token, where Python would make hundreds.
 
-    def __init__(self, device: torch.device) -> None:
-        self.problem = None if device.type == "cuda" else "they need a CUDA GPU"
+    A graph reads fixed addresses, so they all stay for as long as the weights and the cache come
+    back to where they were. After the first update, the allocator sees to that.
+    """
 
-    def replayed(self, step: Step) -> Step:
-        """The step on fixed input buffers. Its first call at each size runs it and captures it."""
-        inputs: list[Tensor] = []
-        replay: Callable[[], tuple[Tensor, Tensor]]
+    def __init__(self) -> None:
+        self.addresses: Any = None
+        self.pool: Any = None  # of their memory. They share it, since only one runs at a time
+        self.replays: dict[Sampling, dict[int, Step]] = {}  # by number of rows
+        self.problem: str | None = None  # why some number has no graph
 
-        def call(*new: Tensor) -> tuple[Tensor, Tensor]:
-            nonlocal inputs, replay
-            if not inputs or inputs[0].shape != new[0].shape:
-                inputs = [x.clone() for x in new]
-                replay = partial(step, *inputs)  # this frees the last graph: sizes only shrink
-                outputs, replay = self.run_and_capture(replay)
-                return outputs
-            for buffer, x in zip(inputs, new, strict=True):
-                buffer.copy_(x)
-            tokens, logprobs = replay()
-            return tokens.clone(), logprobs.clone()
+    def replayed(self, step: Step, policy: Policy, slots: Slots, sampling: Sampling) -> Step:
+        """The step, from a graph wherever there can be one. The slots must be empty."""
+        tensors = chain(policy.parameters(), policy.buffers(), *slots.cache)
+        addresses = slots, [tensor.data_ptr() for tensor in tensors]
+        if addresses != self.addresses:
+            self.addresses, self.pool, self.replays = addresses, None, {}
+        if sampling not in self.replays:
+            self.replays[sampling] = self.capture_each_size(step, slots)
+        replays = self.replays[sampling]
+        return lambda tokens, uniform: replays.get(len(tokens), step)(tokens, uniform)
 
-        return call
+    def capture_each_size(self, step: Step, slots: Slots) -> dict[int, Step]:
+        """The largest first: compiled kernels are tuned for it, and the others fit in its memory.
 
-    def run_and_capture(self, step: Callable[[], Any]) -> tuple[Any, Callable[[], Any]]:
-        """The step's result, and what repeats it: a graph, or the step itself if none can."""
-        if self.problem:
-            return step(), step
-        # A capture that meets a wait for the device leaves CUDA in disorder, so look for one first.
+        Each stands alone. On some cards, experts wait for the device only when they have many rows.
+        """
+        replays = {}
+        for size in sorted({slots.size_for(n + 1) for n in range(slots.count)}, reverse=True):
+            slots.filled = size
+            try:
+                replays[size] = self.capture(step, size, slots.lengths.device)
+            except (RuntimeError, Unsupported) as error:
+                if distributed.is_out_of_memory(error):
+                    raise
+                if not self.problem:
+                    self.problem = str(error).strip().partition("\n")[0] or type(error).__name__
+                    say(f"warning: {size} rows are decoded without a CUDA graph: {self.problem}")
+            slots.keep([])
+        return replays
+
+    def capture(self, step: Step, size: int, device: torch.device) -> Step:
+        inputs = (
+            torch.zeros(size, dtype=torch.long, device=device),
+            torch.zeros(size, device=device),
+        )
+        step(*inputs)  # compilers and libraries may wait for the device in a first call
+        # A capture that meets a wait leaves CUDA in disorder, so look for one first.
         mode = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(record=True, action="always") as seen, ExitStack() as after:
             after.callback(torch.cuda.set_sync_debug_mode, mode)
             torch.cuda.set_sync_debug_mode("warn")
-            result = step()
-        try:
-            if waits := [w for w in seen if "called a synchronizing" in str(w.message)]:
-                raise Unsupported(f"{waits[0].filename}:{waits[0].lineno} waits for the device")
-            graph = torch.cuda.CUDAGraph()
-            # A capture that fails does not switch back from its stream.
-            own_stream = torch.cuda.stream(torch.cuda.current_stream())
-            # Only this thread's calls concern the capture: NCCL has one that goes on polling.
-            with own_stream, torch.cuda.graph(graph, capture_error_mode="thread_local"):
-                outputs = step()  # recorded, not run
-        except (RuntimeError, Unsupported) as error:
-            self.problem = str(error).strip().partition("\n")[0] or type(error).__name__
-            say(f"warning: decoding without CUDA graphs, which is slower: {self.problem}")
-            return result, step
+            step(*inputs)
+        if waits := [w for w in seen if "called a synchronizing" in str(w.message)]:
+            raise Unsupported(f"{waits[0].filename}:{waits[0].lineno} waits for the device")
+        graph = torch.cuda.CUDAGraph()
+        # A capture that fails does not switch back from its stream.
+        own_stream = torch.cuda.stream(torch.cuda.current_stream())
+        # Only this thread's calls concern the capture: NCCL has one that goes on polling.
+        with own_stream, torch.cuda.graph(graph, self.pool, capture_error_mode="thread_local"):
+            tokens, logprobs = step(*inputs)  # recorded, not run
+        self.pool = graph.pool()
 
-        def replay() -> Any:
+        def replay(*new: Tensor) -> tuple[Tensor, Tensor]:
+            for buffer, x in zip(inputs, new, strict=True):
+                buffer.copy_(x)
             graph.replay()
-            return outputs
+            return tokens.clone(), logprobs.clone()
 
-        return result, replay
+        return replay

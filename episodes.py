@@ -143,6 +143,7 @@ class Actor:
         with self.clock("sample"):
             ids = [ids for _, ids in prompts]
             sampled = sampler.sample(ids, seeds, samples, *sampling, respond=respond)
+        self.clock.work.update(sampler.work, tokens=sum(reply.length for reply in flatten(sampled)))
         if sampler.waits_for_ranks:
             self.stops.check()
         groups = []

@@ -21,7 +21,7 @@ from transformers import GenerationConfig
 import attention
 from parallel import tensor_parallel
 from support import fusion, linear, logprobs
-from support.precision import extend_autocast, matrices
+from support.precision import extend_autocast
 
 Pair = tuple[list[int], list[int]]  # the ids of a prompt and of one reply to it
 
@@ -77,7 +77,9 @@ class Network(nn.Module, ABC):
             self.dtype = before[1]
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
+        """Without its cache of rounded weights, which a CUDA graph would go on reading."""
+        is_on = self.dtype == torch.bfloat16
+        return torch.autocast(self.device.type, torch.bfloat16, is_on, cache_enabled=False)
 
     def compiles_this_pass(self) -> bool:
         """Only training's. Each other kind of pass would need a compilation and a check too."""
@@ -262,22 +264,6 @@ def recompute(layers: Iterable[Any]) -> None:
 
 
 # --- For sampling ---------------------------------------------------------------------------------
-@contextmanager
-def narrowed_copy(policy: Policy) -> Iterator[Policy]:
-    """For decoding, which would else convert each matrix at each token. All else is shared.
-
-    Adapters stay apart, as in training: merged into a bf16 matrix, small updates would round away.
-    """
-    wide = [] if policy.dtype == torch.float32 else matrices(policy)
-    narrow = {id(p): nn.Parameter(p.data.to(policy.dtype), False) for p in wide}
-    shared = {id(x): x for x in (*policy.parameters(), *policy.buffers())} if wide else {}
-    try:
-        yield copy.deepcopy(policy, shared | narrow) if wide else policy
-    finally:  # the copy may have cycles, and the update cannot wait for Python to find them
-        for parameter in narrow.values():
-            parameter.data = parameter.new_empty(0)
-
-
 def empty_copy(policy: Policy) -> Policy:
     """Its layers and adapters, for a sampler to fill with whole weights."""
     empty = {id(p): nn.Parameter(p.new_empty(0), False) for p in policy.parameters()}

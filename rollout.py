@@ -9,6 +9,7 @@ a token.
 
 import sys
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -23,13 +24,12 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 import attention
 import distributed
-import lora
-import model
 from config import RolloutConfig, derive_seed
-from lora import merged_weights
 from model import Policy, without_sampling_defaults
 from reading import chat
-from support.linear import packed_weights
+from support.fusion import compiled
+from support.linear import for_decoding
+from support.precision import room_for, rounded_once
 
 CACHE_SHARE = 0.8  # of a GPU's free memory; the rest is for a pass's activations
 
@@ -114,26 +114,33 @@ def longest_prompt(groups: list[list[Request]]) -> int:
     return max(len(group[0].prompt) for group in groups)
 
 
-def draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+def draw(
+    logits: Tensor, uniform: Tensor, sampling: Sampling, fuse: bool = False
+) -> tuple[Tensor, Tensor]:
     """A token for each row, by inverse CDF, and its log-prob."""
+    # The running sum stays torch's own: a compiled one adds in an order that varies between runs.
+    chances = (compiled(probabilities) if fuse else probabilities)(logits, sampling)  # (N, V)
+    if sampling.temperature == 0:
+        tokens = logits.argmax(dim=-1, keepdim=True)
+    else:
+        cdf = chances.cumsum(dim=-1)
+        tokens = torch.searchsorted(cdf, uniform[:, None] * cdf[:, -1:], right=True)
+        tokens = tokens.clamp(max=logits.shape[-1] - 1)  # NaN logits would land past the end
+    return tokens[:, 0], chances.gather(1, tokens)[:, 0].log()
+
+
+def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
     temperature = sampling.temperature
     if temperature and (sampling.top_k or sampling.top_p < 1):
         logits = truncate(logits, *sampling)
-    logprobs = (logits if temperature in (0, 1) else logits / temperature).log_softmax(dim=-1)
-    if temperature == 0:
-        tokens = logprobs.argmax(dim=-1, keepdim=True)
-    else:
-        cdf = logprobs.exp().cumsum_(dim=-1)  # (N, V), so each copy that is spared shows
-        tokens = torch.searchsorted(cdf, uniform[:, None] * cdf[:, -1:], right=True)
-        tokens = tokens.clamp(max=logits.shape[-1] - 1)  # NaN logits would land past the end
-    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+    return (logits if temperature in (0, 1) else logits / temperature).softmax(dim=-1)
 
 
 def truncate(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
     """Keep the top_k likeliest tokens, and of those the fewest that hold top_p of the mass."""
     ranked = logits.topk(min(top_k or logits.shape[-1], logits.shape[-1])).values
-    probabilities = (ranked / temperature).softmax(dim=-1)
-    kept = (probabilities.cumsum(dim=-1) - probabilities < top_p).sum(dim=-1, keepdim=True)
+    chances = (ranked / temperature).softmax(dim=-1)
+    kept = (chances.cumsum(dim=-1) - chances < top_p).sum(dim=-1, keepdim=True)
     return logits.masked_fill(logits < ranked.gather(1, (kept - 1).clamp(min=0)), -torch.inf)
 
 
@@ -150,6 +157,7 @@ class Sampler(ABC):
         self.decode_ids = lru_cache(256)(tokenizer.decode)  # replies often agree, and end alike
         self.waits_for_ranks = False  # whether `sample` needs other ranks to call it too
         self.peers: Any = None  # their group, unless they are all the ranks
+        self.work: Counter[str] = Counter()  # in the last `sample`: its passes, and their rows
 
     @abstractmethod
     def sync_weights(self, policy: Policy) -> None:
@@ -176,7 +184,7 @@ class Sampler(ABC):
     ) -> list[list[Reply]]:
         """`samples` replies to each prompt. With `respond`, they can have several turns."""
         groups = make_requests(prompts, seeds, samples, self.config.max_tokens)
-        sampling = Sampling(temperature, top_k, top_p)
+        sampling, self.work = Sampling(temperature, top_k, top_p), Counter()
         if respond is None:
             self.write(groups, sampling)
         else:
@@ -234,7 +242,6 @@ class Sampler(ABC):
 class Job(NamedTuple):
     """What one call of a ModelSampler decodes with."""
 
-    policy: Policy  # with its matrices in the precision of compute
     batch: int  # the most replies at once
     budget: int  # the most tokens in a pass over prompts
     sampling: Sampling
@@ -242,6 +249,8 @@ class Job(NamedTuple):
 
 class ModelSampler(Sampler):
     """Decodes on the transformers model: on the policy's own tensors, unless they are sharded."""
+
+    joins_layers = False  # Q, K and V as one product, and so gate and up
 
     def __init__(
         self, policy: Policy, tokenizer: Any, config: RolloutConfig, budget: int | None
@@ -253,11 +262,12 @@ class ModelSampler(Sampler):
 
     def sync_weights(self, policy: Policy) -> None:
         if self.has_copy:
-            is_apart = bool(lora.adapted_layers(self.policy))
-            weights = policy.lm.named_parameters() if is_apart else merged_weights(policy)
-            for name, weight in weights:
+            self.sleep()
+            weights = dict(policy.lm.named_parameters())
+            rooms = room_for(list(weights.values()), policy.dtype, policy.device)
+            for (name, weight), room in zip(weights.items(), rooms, strict=True):
                 whole = distributed.whole(weight, policy.device)
-                self.policy.lm.get_parameter(name).data = whole.to(policy.dtype)
+                self.policy.lm.get_parameter(name).data = room.copy_(whole)
 
     def sleep(self) -> None:
         if self.has_copy:
@@ -267,8 +277,11 @@ class ModelSampler(Sampler):
     def write(self, groups: list[list[Request]], sampling: Sampling) -> None:
         if groups:
             with self.job_for(groups, sampling) as job:
-                for batch in distributed.pack(groups, job.batch):
-                    self.decode(batch, job)
+                self.write_batches(groups, job)
+
+    def write_batches(self, groups: list[list[Request]], job: Job) -> None:
+        for batch in distributed.pack(groups, job.batch):
+            self.decode(batch, job)
 
     @abstractmethod
     def decode(self, groups: list[list[Request]], job: Job) -> None:
@@ -276,23 +289,26 @@ class ModelSampler(Sampler):
 
     @contextmanager
     def job_for(self, groups: list[list[Request]], sampling: Sampling) -> Iterator[Job]:
-        budget = self.budget
-        if longest_prompt(groups) > attention.long_rope_start(self.policy.lm):
+        """In the block, the policy's matrices are as decoding needs them."""
+        policy, budget = self.policy, self.budget
+        if longest_prompt(groups) > attention.long_rope_start(policy.lm):
             budget = sys.maxsize  # or a prompt's first pieces would count as short texts
-        with model.narrowed_copy(self.policy) as policy, policy.autocast():
-            batch = self.batch_size(groups)  # by the memory that the copy leaves
-            with packed_weights(policy, batch):
-                yield Job(policy, batch, budget, sampling)
+        with rounded_once(policy, policy.dtype), policy.autocast():
+            # By the memory that the rounded weights leave.
+            batch = self.batch_size(sum(map(len, groups)), longest_prompt(groups))
+            with for_decoding(policy, batch, self.joins_layers):
+                yield Job(batch, budget, sampling)
 
-    def batch_size(self, groups: list[list[Request]]) -> int:
-        policy, longest = self.policy, longest_prompt(groups)
+    def batch_size(self, replies: int, longest: int) -> int:
+        """How many of the replies to decode at once, given the length of their longest prompt."""
+        policy = self.policy
         tokens = 2 * longest + self.config.max_tokens  # a prompt is recorded, and then copied
         if self.config.has_turns:  # and so are earlier turns
             tokens += 2 * self.config.max_tokens
         cache = tokens * attention.cache_width(policy.lm) * self.cache_dtype().itemsize
-        drawing = 4 * 4 * policy.vocab_size  # logits, scaled logits, log-probs and the CDF
+        drawing = 4 * 4 * policy.vocab_size  # logits, scaled logits, probabilities and the CDF
         room = CACHE_SHARE * distributed.free_bytes(policy.device) / (cache + drawing)
-        return int(min(self.config.max_batch, sum(map(len, groups)), max(room, 1)))
+        return int(min(self.config.max_batch, replies, max(room, 1)))
 
     def cache_dtype(self) -> torch.dtype:
         return torch.float32  # as `generate` keeps it
@@ -301,6 +317,7 @@ class ModelSampler(Sampler):
         self, requests: list[Request], logits: Tensor, sampling: Sampling
     ) -> tuple[Tensor, list[int]]:
         """Draw each request's next token. Returns the tokens, and the rows that go on."""
+        self.work.update(passes=1, rows=len(requests))
         uniform = np.array([request.draws[len(request.reply.ids)] for request in requests])
         tokens, logprobs = draw(logits, logits.new_tensor(uniform), sampling)
         drawn = zip(requests, tokens.tolist(), logprobs.tolist(), strict=True)
@@ -312,7 +329,7 @@ class HFSampler(ModelSampler):
     """`generate` runs greedily, on logits in which only the token drawn here is left."""
 
     def decode(self, groups: list[list[Request]], job: Job) -> None:
-        policy = job.policy
+        policy = self.policy
         requests = [request for group in groups for request in group]
         active = list(range(len(requests)))
 
@@ -320,6 +337,7 @@ class HFSampler(ModelSampler):
             forced = torch.zeros_like(logits)
             if active:
                 live = [requests[row] for row in active]
+                self.work["rows"] += len(requests) - len(live)  # computed too, to no purpose
                 tokens, going_on = self.step(live, logits[active], job.sampling)
                 forced[active, tokens] = 1.0
                 active[:] = [active[row] for row in going_on]
@@ -360,10 +378,10 @@ class UncachedSampler(ModelSampler):
             texts, last = [request.context for request in requests], []
             rows = max(1, job.budget // max(map(len, texts)))
             for first in range(0, len(texts), rows):
-                with job.policy.using(None, job.policy.dtype):
-                    states, paths = job.policy.padded(texts[first : first + rows])
+                with self.policy.using(None, self.policy.dtype):
+                    states, paths = self.policy.padded(texts[first : first + rows])
                 last.append(states.flatten(0, 1)[[path[-1] for path in paths.values()]])
-            _, going_on = self.step(requests, job.policy.logits(torch.cat(last)), job.sampling)
+            _, going_on = self.step(requests, self.policy.logits(torch.cat(last)), job.sampling)
             requests = [requests[row] for row in going_on]
 
 

@@ -89,7 +89,7 @@ def run_steps(
                 learned = update(learner, groups, drawn, config, step)
             actor.sync_weights(learner.policy)
 
-            metrics = summarize_step(drawn, session.clock.read(), config) | learned
+            metrics = summarize_step(drawn, session.clock, config) | learned
             with checkpoints.saved_if_stopped(step):
                 log.step(step, metrics, sample_records(drawn, groups, config), drawn)
             checkpoints.check_can_save()

@@ -8,9 +8,10 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain, groupby
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -26,8 +27,11 @@ from episodes import Episode, Group, State, flatten, is_tied
 from model import Critic, Network, Pair, Policy
 from objective import Counts
 from parallel.tensor_parallel import FILLER
+from support.precision import rounded_once
 
 Metrics = dict[str, float]
+OPEN_BATCHES = 16  # how far back a group looks for room
+WORTH_CUTTING = 4  # times its prompt: the room for which a group is cut
 
 
 @dataclass
@@ -531,16 +535,52 @@ def micro_batches(network: Network, groups: Examples, config: Config) -> Iterato
     widest = max((token_count([example]) for example in flatten(groups)), default=0)
     cost = token_count if network.kernel else lambda group: len(group) * widest
     budget = distributed.token_budget(config.optim.micro_batch_tokens, network.device)
-    pieces = [distributed.split(group, budget, cost) for group in groups]
-    remainders = [own.pop() for own in pieces if len(own) > 1]  # last, where they can share passes
-    batches = distributed.pack([*chain(*pieces), *remainders], budget, cost)
-    for batch in distributed.in_lockstep(network, batches, config.parallel):
+    for batch in distributed.in_lockstep(network, fill(groups, budget, cost), config.parallel):
         if batch is not None:
-            yield flatten(batch)
+            yield batch
         else:
             nothing = 0 * network(FILLER)[0].sum()
             if nothing.requires_grad:
                 nothing.backward()
+
+
+def fill(
+    groups: Examples, budget: int, cost: Callable[[list[Example]], int]
+) -> list[list[Example]]:
+    """Batches that cost `budget` at most, unless one reply does. A pass has a fixed cost too.
+
+    A group goes whole into a recent batch with room for it. Failing that, some of its replies go
+    into one that has room for many times their prompt, which is then computed twice.
+    """
+    batches: list[list[Example]] = []
+    rooms: list[int] = []
+    for group in groups:
+        prompt = len(group[0].episode.prompt_ids)
+        while group:
+            recent = range(len(batches))[-OPEN_BATCHES:]
+            whole, least = cost(group), max(WORTH_CUTTING * prompt, min(cost([e]) for e in group))
+            places = [n for need in (whole, least) for n in recent if need <= rooms[n]]
+            if not places:
+                places = [len(batches)]
+                batches.append([])
+                rooms.append(budget)
+            taken, group = what_fits(group, rooms[places[0]], cost)
+            batches[places[0]] += taken
+            rooms[places[0]] -= cost(taken)
+    return batches
+
+
+def what_fits(
+    group: list[Example], room: int, cost: Callable[[list[Example]], int]
+) -> tuple[list[Example], list[Example]]:
+    """The replies that fit in `room`, or else the first one; and the others."""
+    if cost(group) <= room:
+        return group, []
+    taken: list[Example] = []
+    left: list[Example] = []
+    for example in group:
+        (taken if cost([*taken, example]) <= room else left).append(example)
+    return (taken, left) if taken else (left[:1], left[1:])
 
 
 def at_sampled(batch: list[Example], values: Tensor) -> Tensor:
@@ -583,7 +623,11 @@ def accumulate_gradient(
     number is taken for a mean over its micro-batch's tokens, and counts once for each of them.
     """
     sums: dict[str, Any] = {"loss": torch.zeros((), device=network.device)}
-    with distributed.summed_gradients(network.trainable(), config.parallel):
+    is_split = config.parallel.splits_weights  # FSDP then rounds each layer as it gathers it
+    with (
+        distributed.summed_gradients(network.trainable(), config.parallel),
+        nullcontext() if is_split else rounded_once(network, network.dtype),
+    ):
         for batch in micro_batches(network, groups, config):
             loss, logged = loss_function(batch)
             loss.backward()
@@ -619,5 +663,5 @@ def mean_over_ranks(tokens: Tensor) -> float:
 def is_taken(name: str, metrics: Metrics) -> bool:
     """Whether the loop has a metric of its own by this name, or may come to have one."""
     families = ["reward", "reply", "eval", "time", "sampling", "critic", "teacher", "tool"]
-    families += ["staleness", "step", "entropy", "kl", "kl_coef"]
+    families += ["rollout", "staleness", "step", "entropy", "kl", "kl_coef"]
     return name in metrics or name.partition("/")[0] in families

@@ -46,7 +46,8 @@ def contents(run: Path) -> dict[str, object]:
     files = [run / "samples.jsonl", run / "final/model.safetensors", *run.glob("eval/*")]
     found: dict[str, object] = {str(path.relative_to(run)): path.read_bytes() for path in files}
     lines = read_lines(run / "metrics.jsonl")
-    found["metrics"] = [{k: v for k, v in line.items() if "time/" not in k} for line in lines]
+    effort = ("time/", "rollout/")
+    found["metrics"] = [{k: v for k, v in x.items() if not k.startswith(effort)} for x in lines]
     return found
 
 

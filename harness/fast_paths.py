@@ -5,6 +5,7 @@ did not. An explicit choice that does not agree is an error.
 """
 
 import importlib.util
+import math
 import random
 import sys
 from collections.abc import Callable
@@ -20,7 +21,7 @@ import attention
 import distributed
 from attention import FLASH_KERNELS, Unsupported
 from config import Config, RolloutConfig, require
-from decode import Graphs, SharedSampler
+from decode import SharedSampler
 from model import Network, Pair, Policy
 from rollout import (
     HFSampler,
@@ -32,7 +33,7 @@ from rollout import (
     make_requests,
 )
 from support.console import say
-from support.precision import LINEAR
+from support.precision import LINEAR, rounded_once
 from vllm_sampler import VllmSampler, import_vllm
 
 TOLERANCE = 1e-3  # a fast path may always differ by this; a wrong mask or position lands far above
@@ -218,9 +219,10 @@ def check_compiled(network: Network, tokens: int) -> None:
     # Kernels are tuned for the first size that they meet, so that must not be a small one.
     rng, ids = random.Random(0), range(min(network.vocab_size, 1000))
     many = [(rng.choices(ids, k=2), rng.choices(ids, k=15)) for _ in range(1 + tokens // 16)]
-    probe(network, kernel, dtype, many)
-    found = probe(network, kernel, dtype)
-    compare_with_stock(network, dtype, found, partial(probe, network, None, dtype))
+    with rounded_once(network, dtype):  # as in an update
+        probe(network, kernel, dtype, many)
+        found = probe(network, kernel, dtype)
+        compare_with_stock(network, dtype, found, partial(probe, network, None, dtype))
 
 
 @torch.no_grad()
@@ -254,12 +256,12 @@ def choose_sampler(
     reason = "as set"
     if config.backend != "hf":
         shared, reason = SharedSampler(policy, tokenizer, config, budget), ""
-        if shared.is_static():
+        if shared.is_static:
             problem = problem_on_any_rank(check_shared, shared, policy)
             if problem is None:
-                how = "without graphs" if shared.graphs.problem else "as CUDA graphs"
-                choice = f"shared, in fixed shapes {how} (agrees with stock attention)"
-                return shared, choice + compile_steps(shared, policy, compile)
+                compiled = compile_steps(shared, policy, compile)
+                how = f"in fixed shapes {graphs_of(shared)}"
+                return shared, f"shared, {how} (agrees with stock attention){compiled}"
             require(config.static == "auto", f"rollout.static=on cannot be used: {problem}")
             shared = SharedSampler(policy, tokenizer, replace(config, static="off"), budget)
             reason = f"; not static: {problem}"
@@ -301,22 +303,28 @@ def start_vllm(policy: Policy, tokenizer: Any, config: RolloutConfig) -> tuple[A
 def check_shared(sampler: SharedSampler, policy: Policy) -> None:
     if policy.kernel is None:
         raise Unsupported("it needs shared-prompt attention")
-    was_static = sampler.is_static()
     check_sampler(sampler, policy)
-    if was_static and not sampler.is_static():
-        raise Unsupported(f"the capture failed: {sampler.graphs.problem}")
+
+
+def graphs_of(sampler: SharedSampler) -> str:
+    """What its last trial could capture."""
+    graphs = sampler.graphs
+    sizes = [size for replays in graphs.replays.values() for size in replays] if graphs else []
+    if not graphs or not sizes:
+        return "without graphs"
+    return f"as CUDA graphs up to {max(sizes)} rows" if graphs.problem else "as CUDA graphs"
 
 
 def compile_steps(sampler: SharedSampler, policy: Policy, setting: str) -> str:
     """Of a sampler that has passed, if it then passes again. Returns what to say of that."""
     if compile_setting(policy, setting) == "off":
         return ""
-    sampler.is_compiled, graphs_problem = True, sampler.graphs.problem
+    sampler.is_compiled = True
     problem = problem_on_any_rank(check_shared, sampler, policy)
     if problem is None:
         return "; compiled"
     require(setting == "auto", f"model.compile=on cannot be used: {problem}")
-    sampler.is_compiled, sampler.graphs.problem = False, graphs_problem
+    sampler.is_compiled = False
     return f"; not compiled: {problem}"
 
 
@@ -340,27 +348,21 @@ def check_sampler(sampler: Sampler, policy: Policy) -> None:
         distributed.reshard(policy)
         return {"log-probs": logprobs[mask]}
 
-    # Each precision, and whether its steps may be captured. Experts in fp32 would spoil a capture,
-    # and so would the compiler's own waits for the device, which come in its first step.
-    trials = [(policy.dtype, True)]
-    if is_compiled:
-        trials.insert(0, (policy.dtype, False))
-    elif is_ours:
-        trials = [(dtype, dtype == policy.dtype) for dtype in precisions(policy)]
-    for dtype, may_capture in trials:
+    for dtype in precisions(policy) if is_ours and not is_compiled else [policy.dtype]:
         sampler.sleep()  # as before every step
         sampler.sync_weights(policy)
-        tried = sampler
+        tried, samples = sampler, 3
         if isinstance(sampler, ModelSampler):
-            tried = cramped(sampler, policy, prompts, may_capture)
+            tried = cramped(sampler, policy, prompts, dtype)
+            samples = tried.config.max_batch // len(prompts) + 1
         with policy.using(kernel_in(dtype, policy.kernel), dtype):
-            groups = make_requests(prompts, range(len(prompts)), 3, 12 if in_turns else 6)
+            groups = make_requests(prompts, range(len(prompts)), samples, 12 if in_turns else 6)
             if in_turns:
                 tried.converse(groups, Sampling(1.0), respond)
             else:
                 tried.write(groups, Sampling(1.0))
         sampler.sleep()
-        requests = [request for group in groups for request in group]
+        requests = [request for group in groups for request in group[-3:]]
         found = [x for request in requests for x in request.reply.logprobs]
         sampled = {"log-probs": torch.tensor(found, device=policy.device)}
         alike = is_ours and not policy.tensor_group  # split layers round their partial sums
@@ -368,17 +370,19 @@ def check_sampler(sampler: Sampler, policy: Policy) -> None:
 
 
 def cramped(
-    sampler: ModelSampler, policy: Policy, prompts: list[list[int]], may_capture: bool
+    sampler: ModelSampler, policy: Policy, prompts: list[list[int]], dtype: torch.dtype
 ) -> ModelSampler:
     """One of the same kind, in which a reply must wait, prefill takes pieces and turns end soon."""
     config = replace(sampler.config, max_batch=3 * len(prompts) - 1, max_tokens=12)
-    if isinstance(sampler, SharedSampler):
-        config.static = "on" if sampler.is_static() else "off"
     budget = max(map(len, prompts)) if sampler.budget < sys.maxsize else sampler.budget
     small = type(sampler)(policy, sampler.tokenizer, config, budget)
     if config.has_turns:
         small.stop_ids = set(range(0, policy.vocab_size, 2))
     if isinstance(sampler, SharedSampler) and isinstance(small, SharedSampler):
-        small.is_compiled = sampler.is_compiled
-        small.graphs = sampler.graphs if may_capture else Graphs(torch.device("cpu"))
+        small.is_compiled, small.graphs = sampler.is_compiled, None
+        if sampler.is_static and dtype == policy.dtype:
+            # With the run's rows: libraries choose their kernels by size, and the compiler tunes.
+            replies = math.ceil(config.prompts / distributed.world_size()) * config.samples
+            config.max_batch = max(config.max_batch, min(sampler.config.max_batch, replies))
+            small.graphs = sampler.graphs
     return small

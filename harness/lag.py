@@ -14,7 +14,7 @@ off the batch that an update overlaps, the checkpoint keeps the samplers' weight
 
 import copy
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import fields, is_dataclass, replace
@@ -127,6 +127,7 @@ class Answer(NamedTuple):
 
     batch: Batch | None  # None: it was broken off
     seconds: dict[str, float]
+    work: Counter[str]
     reasons: list[Reason]  # to stop
 
 
@@ -192,6 +193,7 @@ class Remote:
         slowest = max(answers, key=lambda answer: answer.seconds["sampler_busy"])
         for phase, seconds in slowest.seconds.items():
             self.clock.add(phase, seconds)
+        self.clock.work += slowest.work
         self.stops.reasons += [reason for answer in answers for reason in answer.reasons]
         batches = [answer.batch for answer in answers]
         return None if None in batches else merged(batches)
@@ -257,7 +259,8 @@ def receive_weights(link: Link, policy: Policy, load: Load) -> None:
     bucket = torch.empty(sum(sizes), dtype=torch.uint8, device=policy.device)
     link.broadcast(bucket)
     for (name, shape, dtype), piece in zip(load.layout, bucket.split(sizes), strict=True):
-        policy.lm.get_parameter(name).data = piece.clone().view(dtype).view(shape)
+        parameter = policy.lm.get_parameter(name)  # in place, where the sampler's graphs read it
+        parameter.data = parameter.data.to(dtype).copy_(piece.clone().view(dtype).view(shape))
 
 
 def carry_out(link: Link, actor: Actor, policy: Policy, order: Collect | Play) -> None:
@@ -272,7 +275,7 @@ def carry_out(link: Link, actor: Actor, policy: Policy, order: Collect | Play) -
 
     def part(trainer: int) -> Answer:
         own = batch and share_of(batch, trainer, link.trainers, actor.config.rollout.prompts)
-        return Answer(own, actor.clock.seconds, actor.stops.reasons)
+        return Answer(own, actor.clock.seconds, actor.clock.work, actor.stops.reasons)
 
     link.answer(part)
 

@@ -10,6 +10,7 @@ from config import TASK_TERM, Config
 from episodes import Episode, Group, flatten, is_mixed, is_tied
 from harness.records import Record
 from reward import term_names
+from support.console import Clock
 from update import Examples
 
 
@@ -63,8 +64,9 @@ def summarize(groups: list[Group]) -> dict[str, float]:
     }
 
 
-def summarize_step(drawn: list[Group], seconds: dict[str, float], config: Config) -> Record:
+def summarize_step(drawn: list[Group], clock: Clock, config: Config) -> Record:
     """The times are this rank's, and the tokens are the reply tokens of all ranks."""
+    seconds, work = clock.read(), distributed.gather([clock.work])
     tokens = sum(distributed.gather([sum(e.reply.length for e in flatten(drawn))]))
     metrics = summarize(drawn)
     if config.algo.is_supervised:  # nothing was sampled or graded
@@ -74,6 +76,9 @@ def summarize_step(drawn: list[Group], seconds: dict[str, float], config: Config
         metrics["sampling/rounds"] = len(mixed) // config.rollout.prompts
         metrics["sampling/dropped_groups"] = 1 - sum(mixed) / len(mixed)
         metrics["sampling/kept_groups"] = min(sum(mixed), config.rollout.prompts)
+    if rows := sum(own["rows"] for own in work):  # vLLM does not tell
+        metrics["rollout/passes"] = max(own["passes"] for own in work)
+        metrics["rollout/slot_use"] = sum(own["tokens"] for own in work) / rows
     metrics |= {f"time/{phase}": value for phase, value in seconds.items()}
     return metrics | {"time/tokens_per_second": tokens / seconds["step"]}
 

@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
@@ -119,6 +120,7 @@ class Clock:
     def reset(self) -> None:
         self.began = time.perf_counter()
         self.seconds: dict[str, float] = {}
+        self.work: Counter[str] = Counter()  # the sampler's passes, their rows and its tokens
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:

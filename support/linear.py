@@ -2,18 +2,20 @@
 
 Under autocast, a layer's result is rounded to bf16, in which logits near 20 lie 0.125 apart:
 `fp32_linear` keeps the fp32 sums. On a CPU, torch multiplies through MKL, which on AMD's processors
-can have half the speed of oneDNN, also in torch: `use_onednn` and `packed_weights` take that.
+can have half the speed of oneDNN, also in torch: `use_onednn` and `for_decoding` take that.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 SMALLEST_PACKED = 2**16  # weights in a layer; below that, oneDNN's call costs more than it saves
+SIBLINGS = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]  # layers that read one input
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -121,10 +123,72 @@ def use_onednn(model: nn.Module) -> None:
         vars(layer)["forward"] = partial(fp32_forward, layer)
 
 
-def packed_weights(model: nn.Module, rows: int) -> AbstractContextManager[None]:
-    """A product with few rows spends much of its time laying the weight out. Do that only once."""
-    layers = [layer for layer in onednn_layers(model) if can_pack()]
-    return replaced({m: partial(packed_linear, pack(m.weight, rows), m.bias) for m in layers})
+def for_decoding(model: nn.Module, rows: int, join: bool) -> AbstractContextManager[None]:
+    """A product with few rows is mostly overhead. Lay each weight out once, and make fewer."""
+    packable = set(onednn_layers(model)) if can_pack() else set()
+    forwards: dict[Any, Forward] = {}
+    for layers in siblings(model) if join else []:
+        weights = [layer.weight for layer in layers]
+        biases = [layer.bias for layer in layers if layer.bias is not None]
+        if packable.issuperset(layers):
+            bias = torch.cat(biases) if biases else None
+            product = partial(packed_linear, pack(torch.cat(weights), rows), bias)
+        elif not any(weight.requires_grad for weight in weights):  # or an optimizer has them
+            bias = side_by_side(biases) if biases else None
+            product = partial(nn.functional.linear, weight=side_by_side(weights), bias=bias)
+        else:
+            continue
+        joined = Joined(product, [layer.out_features for layer in layers])
+        forwards |= {layer: partial(joined.part, index) for index, layer in enumerate(layers)}
+    for layer in packable - forwards.keys():
+        forwards[layer] = partial(packed_linear, pack(layer.weight, rows), layer.bias)
+    return replaced(forwards)
+
+
+def siblings(model: nn.Module) -> Iterator[list[Any]]:
+    """Linear layers that can be joined. Under an adapter, that is the layer which it wraps."""
+    for parent in model.modules():
+        for names in SIBLINGS:
+            found = [getattr(parent, name, None) for name in names]
+            layers: list[Any] = [getattr(layer, "base_layer", layer) for layer in found]
+            if all(type(layer) is nn.Linear for layer in layers):
+                kinds = {(m.in_features, m.weight.dtype, m.bias is None) for m in layers}
+                if len(kinds) == 1:
+                    yield layers
+
+
+def side_by_side(parts: list[Tensor]) -> Tensor:
+    """All their rows, without a second copy: unless they lie in one tensor, they move into one."""
+    first, rows = parts[0], [len(part) for part in parts]
+    is_in_place = all(
+        a.is_contiguous()
+        and b.is_contiguous()
+        and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+        and a.data_ptr() + a.nbytes == b.data_ptr()
+        for a, b in pairwise(parts)
+    )
+    if not is_in_place:
+        for part, moved in zip(parts, torch.cat(parts).split(rows), strict=True):
+            part.data = moved
+    return first.data.as_strided((sum(rows), *first.shape[1:]), first.stride())
+
+
+class Joined:
+    """The first of the layers to get an input computes the results of all."""
+
+    def __init__(self, product: Forward, widths: list[int]) -> None:
+        self.product, self.widths = product, tuple(widths)
+        self.input: Tensor | None = None
+        self.waiting: dict[int, Tensor] = {}  # results that have not been asked for
+
+    def part(self, index: int, x: Tensor) -> Tensor:
+        if x is not self.input or index not in self.waiting:
+            self.input = x
+            self.waiting = dict(enumerate(self.product(x).split(self.widths, dim=-1)))
+        result = self.waiting.pop(index)
+        if not self.waiting:
+            self.input = None
+        return result
 
 
 @contextmanager

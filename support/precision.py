@@ -1,5 +1,8 @@
-"""Which weights bf16 compute rounds, and autocast for those that torch's own leaves out."""
+"""Which weights bf16 compute rounds: once for many passes, and where torch's autocast does not."""
 
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -8,6 +11,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 LINEAR = (nn.Linear, Conv1D)  # the second is GPT-2's
+ALIGNMENT = 8  # numbers. A GPU's fast kernels need tensors that begin at a multiple of 16 bytes
 
 
 def is_matrix(module: nn.Module, parameter: Tensor) -> bool:
@@ -23,6 +27,61 @@ def matrices(model: nn.Module) -> list[nn.Parameter]:
     owned = [(module, p) for module in model.modules() for p in module.parameters(recurse=False)]
     others = {p for module, p in owned if not is_matrix(module, p)}  # tied ones have two owners
     return [parameter for parameter in model.parameters() if parameter not in others]
+
+
+@contextmanager
+def rounded_once(network: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """In the block, layers multiply by copies in `dtype`, which autocast would make in each pass.
+
+    A copy's gradient is added to its weight's `.grad`, so sums over passes stay in fp32.
+    Adapters stay apart: merged into a bf16 matrix, small updates would round away.
+    """
+    places = [
+        (module, name, weight)
+        for module in network.modules()
+        if type(module) is not nn.Embedding  # a pass reads only a few of its rows
+        for name, weight in module.named_parameters(recurse=False)
+        if is_matrix(module, weight) and weight.dtype.itemsize > dtype.itemsize
+    ]
+    weights = list(dict.fromkeys(weight for _, _, weight in places))
+    copies = {}
+    for weight, room in zip(weights, room_for(weights, dtype), strict=True):
+        learns = weight.requires_grad and torch.is_grad_enabled()
+        copies[weight] = nn.Parameter(room.copy_(weight.detach()), learns)
+        if learns:
+            copies[weight].register_post_accumulate_grad_hook(partial(pass_gradient_on, weight))
+    try:
+        for module, name, weight in places:
+            setattr(module, name, copies[weight])
+        yield
+    finally:
+        for module, name, weight in places:
+            setattr(module, name, weight)
+        for copy in copies.values():  # at once, whatever still refers to them
+            copy.data = copy.new_empty(0)
+
+
+def pass_gradient_on(weight: Any, copy: Tensor) -> None:
+    weight.grad.add_(copy.grad)
+    copy.grad = None
+
+
+def room_for(
+    like: Sequence[Tensor], dtype: torch.dtype, device: torch.device | None = None
+) -> list[Tensor]:
+    """Empty tensors of these shapes, in one block of memory.
+
+    A GPU's allocator hands such a block out again at the same address, so graphs that read it stay
+    valid. Those of one rank lie in order, so that Q, K and V can be taken for one matrix.
+    """
+    starts, end = {}, 0
+    for index in sorted(range(len(like)), key=lambda index: like[index].dim()):
+        starts[index] = end
+        end += math.ceil(like[index].numel() / ALIGNMENT) * ALIGNMENT
+    if not like:
+        return []
+    block = torch.empty(end, dtype=dtype, device=device or like[0].device)
+    return [block.narrow(0, starts[i], x.numel()).view(x.shape) for i, x in enumerate(like)]
 
 
 def extend_autocast(lm: nn.Module) -> None:

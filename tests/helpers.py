@@ -330,9 +330,9 @@ def read_jsonl(path):
 
 
 def metrics_of(run):
-    """Without the times, which no two runs share."""
-    records = read_jsonl(run / "metrics.jsonl")
-    return [{k: v for k, v in record.items() if not k.startswith("time/")} for record in records]
+    """Without the times and the sampler's passes, which tell how the work was laid out."""
+    records, effort = read_jsonl(run / "metrics.jsonl"), ("time/", "rollout/")
+    return [{k: v for k, v in record.items() if not k.startswith(effort)} for record in records]
 
 
 def weights_of(folder):

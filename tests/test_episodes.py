@@ -3,6 +3,7 @@ from helpers import metrics_of, prepared, run_training
 
 from harness import metrics
 from support import cli
+from support.console import Clock
 
 
 def collected(job, *args):
@@ -34,7 +35,7 @@ def test_refills_are_bounded(job):
     )
     assert len(drawn) == 80
     assert 0 < len(kept) < 40
-    found = metrics.summarize_step(drawn, {"step": 1.0}, config)
+    found = metrics.summarize_step(drawn, Clock(), config)
     assert {key: found[key] for key in found if key.startswith("sampling/")} == {
         "sampling/rounds": 2,
         "sampling/dropped_groups": 1 - len(kept) / 80,
