@@ -323,7 +323,6 @@ class SharedSampler(ModelSampler):
         self.is_static = on_gpu if config.static == "auto" else config.static == "on"
         self.slots: Slots | None = None  # those of the last job
         self.graphs = Graphs() if on_gpu else None
-        self.is_compiled = False  # its decoding steps; prefill never is
 
     def cache_dtype(self) -> torch.dtype:
         return self.policy.dtype

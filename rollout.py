@@ -251,6 +251,7 @@ class ModelSampler(Sampler):
     """Decodes on the transformers model: on the policy's own tensors, unless they are sharded."""
 
     joins_layers = False  # Q, K and V as one product, and so gate and up
+    is_compiled = False  # its decoding steps; prefill never is
 
     def __init__(
         self, policy: Policy, tokenizer: Any, config: RolloutConfig, budget: int | None
@@ -296,7 +297,7 @@ class ModelSampler(Sampler):
         with rounded_once(policy, policy.dtype), policy.autocast():
             # By the memory that the rounded weights leave.
             batch = self.batch_size(sum(map(len, groups)), longest_prompt(groups))
-            with for_decoding(policy, batch, self.joins_layers):
+            with for_decoding(policy, batch, self.joins_layers, self.is_compiled):
                 yield Job(batch, budget, sampling)
 
     def batch_size(self, replies: int, longest: int) -> int:

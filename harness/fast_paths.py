@@ -332,7 +332,7 @@ def compile_steps(sampler: SharedSampler, policy: Policy, setting: str) -> str:
 def check_sampler(sampler: Sampler, policy: Policy) -> None:
     """Sample a few tokens, for stock attention to score in the same precision. It ends asleep."""
     is_ours = isinstance(sampler, ModelSampler)  # an engine has one precision, and its own rounding
-    is_compiled = isinstance(sampler, SharedSampler) and sampler.is_compiled
+    is_compiled = isinstance(sampler, ModelSampler) and sampler.is_compiled
     in_turns = is_ours and sampler.config.has_turns  # to an engine, a later turn is only a prompt
     prompts = [2 * prompt for prompt, _ in probe_pairs(policy)[::2]]
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from itertools import pairwise
+from types import MethodType
 from typing import Any
 
 import torch
@@ -67,6 +68,8 @@ def suits_onednn(weight: Tensor) -> bool:
 
 def prefers_onednn(weight: Tensor) -> bool:
     """Even unpacked. On Intel's processors MKL is as fast, and faster on backward's transposes."""
+    if torch.compiler.is_compiling():  # Inductor takes its operators only with constant weights
+        return False
     return suits_onednn(weight) and not is_intel()
 
 
@@ -120,12 +123,14 @@ def fp32_forward(layer: nn.Linear, x: Tensor) -> Tensor:
 def use_onednn(model: nn.Module) -> None:
     """For good, since a recomputed layer must run in backward as it did in forward."""
     for layer in onednn_layers(model):
-        vars(layer)["forward"] = partial(fp32_forward, layer)
+        set_forward(layer, partial(fp32_forward, layer))
 
 
-def for_decoding(model: nn.Module, rows: int, join: bool) -> AbstractContextManager[None]:
+def for_decoding(
+    model: nn.Module, rows: int, join: bool, is_compiled: bool
+) -> AbstractContextManager[None]:
     """A product with few rows is mostly overhead. Lay each weight out once, and make fewer."""
-    packable = set(onednn_layers(model)) if can_pack() else set()
+    packable = set(onednn_layers(model)) if can_pack() and not is_compiled else set()
     forwards: dict[Any, Forward] = {}
     for layers in siblings(model) if join else []:
         weights = [layer.weight for layer in layers]
@@ -191,12 +196,21 @@ class Joined:
         return result
 
 
+def set_forward(layer: nn.Module, forward: Forward) -> None:
+    """As a method of one function. torch.compile would take any other callable for new code."""
+    vars(layer)["forward"] = MethodType(call, forward)
+
+
+def call(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
 @contextmanager
 def replaced(forwards: dict[Any, Forward]) -> Iterator[None]:
     before = {layer: vars(layer).get("forward") for layer in forwards}
     try:
         for layer, forward in forwards.items():
-            vars(layer)["forward"] = forward
+            set_forward(layer, forward)
         yield
     finally:
         for layer, earlier in before.items():
