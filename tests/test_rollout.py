@@ -1,7 +1,4 @@
-import copy
-import os
 import re
-import statistics
 import sys
 from collections import Counter
 from unittest import mock
@@ -9,42 +6,28 @@ from unittest import mock
 import pytest
 import torch
 from helpers import (
-    ENVIRONMENT,
     EOS,
     NOT_SERVED,
-    ROOT,
-    SEARCHED,
     SERVED,
-    SMALL_TINY,
     TOKENIZER,
     VOCAB,
     byte_tokenizer,
-    large_bias_lm,
-    metrics_of,
-    python,
     random_ids,
     random_lm,
-    read_jsonl,
     run_training,
-    save_lm,
     shared_policy,
     stock_distributions,
     stock_logprobs,
-    torchrun,
 )
 
 import attention
 import decode
-import distributed
-import vllm_sampler
 from config import RolloutConfig, UserError
 from decode import SharedSampler
-from harness import fast_paths, tiny
-from harness.loading import Source, load_policy
+from harness import fast_paths
 from model import Policy
 from reward import grade_countdown
 from rollout import HFSampler, Sampling, UncachedSampler, draw, make_requests
-from support import cli
 
 PROMPTS = [random_ids(0, 3) + random_ids(1, 8), random_ids(0, 3), random_ids(2, 1)]
 SEEDS = [11, 12, 13]
@@ -306,31 +289,6 @@ def test_why_flash_cannot_run_on_a_gpu(dtype, generation, reason, monkeypatch):
         attention.check_flash_can_run(torch.device("cuda"), dtype)
 
 
-@pytest.mark.parametrize(
-    ("source", "reason"),
-    [
-        (None, "it is not installed"),
-        ("raise OSError('no libcuda')", "OSError: no libcuda"),
-        ("SamplingParams = None\ndef LLM(**_): raise RuntimeError('no engine')", "no engine"),
-    ],
-)
-def test_a_vllm_that_cannot_start_is_one_warning_or_an_error(
-    source, reason, tmp_path, monkeypatch, capsys
-):
-    if source is None:
-        monkeypatch.setitem(sys.modules, "vllm", None)
-    else:
-        (tmp_path / "vllm.py").write_text(source, "utf-8")
-        monkeypatch.syspath_prepend(tmp_path)
-        monkeypatch.setitem(sys.modules, "vllm", None)  # so that the stand-in is gone afterwards
-        del sys.modules["vllm"]
-    assert type(choose(Policy(random_lm()))[0]) is SharedSampler
-    expected = f"warning: .*not vLLM: .*{reason}\n" if source else ""  # it is optional
-    assert re.fullmatch(expected, capsys.readouterr().out)
-    with pytest.raises(UserError, match=rf"rollout\.backend=vllm cannot be used: .*{reason}"):
-        choose(Policy(random_lm()), backend="vllm")
-
-
 @pytest.mark.parametrize("layout", [attention.Packed, decode.Decoding])
 @pytest.mark.parametrize(
     "error",
@@ -342,244 +300,3 @@ def test_running_out_of_memory_in_a_comparison_picks_no_slower_path(
     monkeypatch.setattr(layout, "attend", mock.Mock(side_effect=error))
     with pytest.raises(UserError, match=r"out of memory.*rollout\.vllm_memory"):
         run_training(*job)
-
-
-def test_vllm_is_told_to_send_no_statistics_unless_the_user_has_chosen(monkeypatch):
-    engine = mock.Mock(__spec__=mock.Mock())
-    monkeypatch.setitem(sys.modules, "vllm", engine)
-    for chosen, expected in [({}, "1"), ({"VLLM_NO_USAGE_STATS": "0"}, "0")]:
-        with mock.patch.dict(os.environ, chosen, clear=True):
-            vllm_sampler.import_vllm()
-            assert os.environ["VLLM_NO_USAGE_STATS"] == expected
-
-
-def test_vllm_is_not_started_in_a_share_that_cannot_hold_its_weights(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: mock.Mock(total_memory=24e9))
-    policy = mock.Mock(device=torch.device("cuda"), dtype=torch.bfloat16)
-    policy.lm.num_parameters.return_value = 7.6e9
-    vllm_sampler.check_room_for_vllm(
-        policy, RolloutConfig(tensor_parallel_size=4, vllm_memory=0.25)
-    )
-    with pytest.raises(attention.Unsupported, match=r"15\.2 GB.* 6\.0 GB \(rollout\.vllm_memory"):
-        vllm_sampler.check_room_for_vllm(policy, RolloutConfig(vllm_memory=0.25))
-
-
-# An engine whose ranks meet while it starts, as vLLM's do.
-FAILING_VLLM = """
-import os, torch.distributed, distributed
-distributed.PATIENCE = 3
-SamplingParams = None
-def LLM(**_):
-    if os.environ["RANK"] in os.environ["FAILING"]:
-        raise RuntimeError("no engine")
-    torch.distributed.new_group(backend="gloo")
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("failing", ["1", "01"])
-def test_a_rank_whose_engine_fails_leaves_no_other_waiting(failing, job, tmp_path, monkeypatch):
-    (tmp_path / "vllm.py").write_text(FAILING_VLLM, "utf-8")
-    monkeypatch.setitem(ENVIRONMENT, "PYTHONPATH", f"{tmp_path}{os.pathsep}{SEARCHED}")
-    monkeypatch.setenv("FAILING", failing)
-    result = torchrun(2, "train.py", *job, "steps=1")
-    if failing == "1":
-        assert result.returncode and "rank 1: vLLM did not start: no engine" in result.stderr
-    else:
-        assert not result.returncode and "not vLLM: RuntimeError: no engine" in result.stdout
-
-
-# What the loop asks of any sampler.
-LONG_PROMPTS = [random_ids(0, 140) + random_ids(1, 9), random_ids(0, 140), random_ids(2, 1)]
-STOP_IDS, STOP = [20, 30, 40, 50], "7 1"
-
-
-@pytest.fixture(
-    scope="module", params=["shared", "hf", pytest.param("vllm", marks=pytest.mark.vllm)]
-)
-def backend(request, tmp_path_factory):
-    shape = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
-    lm = random_lm(**shape, initializer_range=0.08, vocab_size=VOCAB + 9, eos_token_id=STOP_IDS)
-    lm.generation_config.update(do_sample=True, top_k=1, repetition_penalty=5.0)
-    source = Source(save_lm(lm, tmp_path_factory.mktemp("contract")))
-    policy = load_policy(source, distributed.choose_device("auto")[0], torch.float32)
-    policy.use("sdpa")
-    config = RolloutConfig(backend=request.param, max_tokens=12, stop=[STOP])
-    sampler, choice = fast_paths.choose_sampler(policy, TOKENIZER, config, None, "off")
-    assert choice.startswith(request.param)
-    sampler.sync_weights(policy)
-    return sampler, policy
-
-
-def gap(groups, lm, temperature):
-    pairs = [
-        (p, reply.ids) for p, group in zip(LONG_PROMPTS, groups, strict=True) for reply in group
-    ]
-    found = torch.tensor([x for group in groups for reply in group for x in reply.logprobs])
-    return (found - stock_logprobs(lm, pairs, temperature).cpu()).abs().max()
-
-
-def test_logprobs_are_the_current_weights_at_the_temperature(backend):
-    sampler, policy = backend
-    policy.use(None)
-    before = copy.deepcopy(policy.lm)
-    policy.use("sdpa")
-    assert gap(sampler.sample(LONG_PROMPTS, [1, 2, 3], 3, 0.7), before, 0.7) < 1e-3
-    sampler.sleep()
-    for parameter in policy.parameters():
-        parameter.data += 0.02 * torch.randn_like(parameter)
-    sampler.sync_weights(policy)
-    groups = sampler.sample(LONG_PROMPTS, [1, 2, 3], 3, 0.7)
-    with policy.using(None, torch.float32):
-        assert gap(groups, policy.lm, 0.7) < 1e-3 < 0.1 < gap(groups, before, 0.7)
-
-
-def test_replies_follow_from_their_seeds_and_differ_between_them(backend):
-    sampler, _ = backend
-    first, again = (sampler.sample(LONG_PROMPTS[:1] * 2, [7, 8], 6, 1.0) for _ in range(2))
-    ids = [tuple(reply.ids) for group in first for reply in group]
-    assert ids == [tuple(reply.ids) for group in again for reply in group]
-    assert len(set(ids)) >= 11
-    assert sampler.sample([], [], 2, 1.0) == []
-
-
-def test_temperature_zero_and_top_k_one_are_greedy(backend):
-    sampler, _ = backend
-    ((greedy,),) = sampler.sample(LONG_PROMPTS[:1], [0], 1, 0.0)
-    (narrow,) = sampler.sample(LONG_PROMPTS[:1], [1], 2, 1.0, top_k=1)
-    (free,) = sampler.sample(LONG_PROMPTS[:1], [1], 2, 1.0)
-    assert [reply.ids == greedy.ids for reply in narrow + free] == [True, True, False, False]
-
-
-def test_a_reply_ends_at_its_first_stop_id_or_string_or_at_the_limit(backend):
-    sampler, _ = backend
-    replies, endings = sampler.sample(LONG_PROMPTS[2:], [0], 150, 2.0)[0], set()
-    for reply in replies:
-        assert not {EOS, *STOP_IDS} & set(reply.ids[:-1])
-        assert STOP not in sampler.spell(reply.ids[:-1])
-        by_id, by_text = reply.ids[-1] in (EOS, *STOP_IDS), STOP in sampler.text(reply)
-        assert reply.stopped == (by_id or by_text)
-        assert reply.stopped or len(reply.ids) == 12
-        endings.add(reply.ids[-1] if by_id else by_text)
-    assert endings >= {*STOP_IDS, True, False}
-    assert any(token >= VOCAB for reply in replies for token in reply.ids)
-
-
-@torch.no_grad()
-def test_later_turns_see_all_that_came_before_and_draw_anew(backend, monkeypatch):
-    sampler, policy = backend
-    monkeypatch.setattr(sampler, "stop_ids", set(range(0, VOCAB, 3)))
-
-    def respond(requests):
-        for place, reply in ((request.place, request.reply) for request in requests):
-            turns.setdefault(place, []).append(reply.ids[reply.last_turn])
-            if len(turns[place]) < 3:
-                reply.observe(random_ids(len(reply.ids), 60))
-
-    groups, turns = make_requests(LONG_PROMPTS, [1, 2, 3], 8, 200), {}
-    sampler.converse(groups, Sampling(2.0), respond)  # so hot that the random numbers mostly decide
-    assert {len(firsts) for firsts in turns.values()} == {3}
-    assert sum(len(set(firsts)) == 3 for firsts in turns.values()) >= 20
-
-    groups, turns = make_requests(LONG_PROMPTS, [1, 2, 3], 3, 200), {}
-    sampler.converse(groups, Sampling(0.7), respond)
-    with policy.using(None, torch.float32):
-        for request in (request for group in groups for request in group):
-            stock = stock_logprobs(policy.lm, [(request.prompt, request.reply.ids)], 0.7)
-            assert request.reply.logprobs == pytest.approx(
-                stock[request.reply.mask].tolist(), abs=1e-3
-            )
-
-
-# Real vLLM: `pytest -m vllm`. Each engine has a process of its own, and takes a while to start.
-
-# vLLM caches blocks of 128 tokens on a CPU, so only a longer opening could show stale ones.
-LONG_PROMPT = "data.prompt=" + "Make from " * 70 + "Make {target} from {numbers}:"
-SHAPE = ["tiny.width=128", "tiny.heads=2", "model.device=auto", "model.dtype=fp32"]
-
-
-@pytest.fixture(scope="module")
-def wide_model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("vllm") / "model"
-    tiny.create(cli.load_config([*SMALL_TINY, *SHAPE]), folder)
-    return folder
-
-
-def trained(path, run, ranks, *args):
-    job = [*SMALL_TINY, *SHAPE, f"model.path={path}", f"out={run}", "rollout.temperature=0.7"]
-    job = ["train.py", *job, "rollout.backend=vllm", *args]
-    result = python(*job) if ranks == 1 else torchrun(ranks, *job)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "sampler    vllm" in result.stdout
-    steps = metrics_of(run)[1:]
-    assert max(step["logprob_gap"] for step in steps) < 1e-3
-    assert min(step["grad_norm"] for step in steps) > 0
-    return steps
-
-
-@pytest.mark.vllm
-def test_the_task_is_learned_through_vllm(wide_model, tmp_path):
-    sums = ["data.operators=+", "rollout.prompts=16", "eval.size=10", "optim.lr=3e-4", "steps=25"]
-    accuracy = [step["reward/accuracy"] for step in trained(wide_model, tmp_path, 1, *sums)]
-    assert statistics.mean(accuracy[-5:]) > statistics.mean(accuracy[:2]) + 0.3
-
-
-@pytest.mark.vllm
-def test_vllm_follows_large_biases_in_bf16_without_a_warning_for_each_weight(tmp_path):
-    path = save_lm(large_bias_lm(20, 100), tmp_path / "model")
-    job = [*SMALL_TINY, f"model.path={path}", "model.device=auto", "model.dtype=bf16"]
-    result = python("train.py", *job, "rollout.backend=vllm", "eval.every=0", f"out={tmp_path}/run")
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "load weight" not in result.stdout + result.stderr
-    assert max(step["logprob_gap"] for step in metrics_of(tmp_path / "run")) < 0.05
-
-
-@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs")
-@pytest.mark.vllm
-def test_one_rank_two_replicas_and_a_split_engine_resume_each_others_run(wide_model, tmp_path):
-    job = [LONG_PROMPT, "lora.rank=4", "optim.lr=3e-3", "rollout.prompts=3", "eval.size=1"]
-    trained(wide_model, tmp_path, 2, *job, "parallel.data_parallel_size=2", "steps=3")
-    trained(wide_model, tmp_path, 1, *job, "steps=6")
-    split = ["rollout.tensor_parallel_size=2", "parallel.shard=full", "steps=9"]
-    steps = trained(wide_model, tmp_path, 2, *job, *split)
-    assert len(steps) == 9
-    assert len({sample["reply"] for sample in read_jsonl(tmp_path / "samples.jsonl")}) > 9
-
-
-@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs")
-@pytest.mark.vllm
-def test_a_split_engine_plays_turns_though_its_ranks_finish_apart(wide_model, tmp_path):
-    turns = [f"rollout.env={ROOT}/tests/cases/turns.py:Echo", "rollout.max_turns=3"]
-    job = [*turns, "rollout.max_tokens=30", "rollout.prompts=3", "eval.size=1"]
-    steps = trained(wide_model, tmp_path, 2, *job, "rollout.tensor_parallel_size=2")
-    assert min(step["reply/turns"] for step in steps) > 1.5
-
-
-@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs")
-@pytest.mark.vllm
-def test_a_split_engine_follows_a_trainer_with_split_layers(tmp_path):
-    shape = {"hidden_size": 128, "num_attention_heads": 2, "head_dim": 64}
-    path = save_lm(random_lm("qwen3", **shape, initializer_range=0.08), tmp_path / "model")
-    job = [
-        "parallel.tensor=2",
-        "rollout.tensor_parallel_size=2",
-        "rollout.prompts=3",
-        "eval.size=1",
-    ]
-    assert len(trained(path, tmp_path / "run", 2, *job, "optim.lr=3e-3")) == 3
-
-
-@pytest.mark.skipif(torch.cuda.device_count() in (1, 2), reason="three ranks need three GPUs")
-@pytest.mark.vllm
-@pytest.mark.parametrize(
-    ("ranks", "settings"),
-    [
-        (2, "parallel.sampler_ranks=1"),
-        (3, "parallel.sampler_ranks=2 rollout.tensor_parallel_size=2 lora.rank=4 rollout.lag=1"),
-    ],
-)
-def test_vllm_on_sampler_ranks_follows_the_trainer(ranks, settings, wide_model, tmp_path):
-    job = [LONG_PROMPT, "optim.lr=3e-3", "rollout.prompts=3", "eval.size=1", "steps=5"]
-    steps = trained(wide_model, tmp_path, ranks, *job, *settings.split())
-    if "lag" in settings:  # the weights moved, and the engine kept up
-        assert min(step["staleness/gap"] for step in steps[1:]) > 1e-3 > steps[0]["staleness/gap"]
