@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -214,6 +215,19 @@ class LiveTensors(TorchDispatchMode):
             self.storages = {k: v for k, v in self.storages.items() if not v[0].expired()}
             self.peak = max(self.peak, sum(size for _, size in self.storages.values()))
         return result
+
+
+@contextmanager
+def counted(owner, name):
+    """A list that gets an entry for each call of `owner.name`."""
+    calls, work = [], getattr(owner, name)
+
+    def counting(*args, **kwargs):
+        calls.append(None)
+        return work(*args, **kwargs)
+
+    with mock.patch.object(owner, name, counting):
+        yield calls
 
 
 def assert_close_in_norm(found, expected, tolerance=1e-5):

@@ -1,12 +1,16 @@
-"""The fast paths on a real card. `make gpu-check` runs these, and without a card on the CPU."""
+"""The fast paths on a card, real or simulated."""
 
+import itertools
+import warnings
 from dataclasses import replace
 
 import pytest
 import torch
 from helpers import (
+    SERVED,
     TOKENIZER,
     assert_close_in_norm,
+    counted,
     large_bias_lm,
     logprob_gap,
     random_ids,
@@ -14,16 +18,18 @@ from helpers import (
     uneven_pairs,
 )
 
+import decode
 import distributed
 import lora
-from config import LoraConfig, RolloutConfig
-from decode import SharedSampler
+from config import LoraConfig, RolloutConfig, UserError
+from decode import STOP_CHECK, SharedSampler
 from harness import fast_paths, loading, startup
 from model import Policy
 from support import cli, linear, logprobs
+from support.precision import rounded_once
 
 pytestmark = pytest.mark.gpu
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device("cuda")
 MODELS = {
     "llama": random_lm,
     "windows": lambda: random_lm("gemma3_text"),
@@ -37,11 +43,36 @@ def with_the_kernels_of_a_run():
         yield
 
 
+def choose(policy, compile="off", **settings):
+    config = RolloutConfig(**{"backend": "shared", "max_batch": 20} | settings)
+    return fast_paths.choose_sampler(policy, TOKENIZER, config, None, compile)
+
+
 def static_sampler(policy, **settings):
-    config = RolloutConfig(backend="shared", static="on", max_batch=20, **settings)
-    sampler, choice = fast_paths.choose_sampler(policy, TOKENIZER, config, None, "off")
-    assert ("as CUDA graphs" in choice) == (DEVICE.type == "cuda"), sampler.graphs.problem
+    sampler, choice = choose(policy, **settings)
+    assert "as CUDA graphs (" in choice, choice
     return sampler
+
+
+def on_the_card(family="qwen2", dtype=torch.float32, **changes):
+    policy = Policy(random_lm(family, **changes).to(DEVICE), dtype)
+    fast_paths.choose_attention(policy, "auto")
+    return policy
+
+
+def nudge(policy, size):
+    for parameter in policy.trainable():
+        parameter.data += size * torch.randn_like(parameter)
+
+
+def assert_replies_of_plain_decoding(sampler, temperature=1.0, **limits):
+    def ids(sampler):
+        prompts = [random_ids(0, 9), random_ids(1, 4)]
+        groups = sampler.sample(prompts, [0, 1], 15, temperature, **limits)
+        return [reply.ids for group in groups for reply in group]
+
+    same = [a == b for a, b in zip(ids(sampler), ids(not_static(sampler)), strict=True)]
+    assert sum(same) >= len(same) - 1  # rounding may flip a token
 
 
 def not_static(sampler):
@@ -51,7 +82,7 @@ def not_static(sampler):
 @pytest.mark.parametrize("kernel", fast_paths.KERNELS)
 @pytest.mark.parametrize("name", MODELS)
 def test_each_kernel_passes_in_bf16_and_decodes_from_graphs(name, kernel):
-    if kernel != "sdpa" and (DEVICE.type == "cpu" or torch.cuda.get_device_capability() < (8, 0)):
+    if kernel != "sdpa" and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("flash needs an Ampere GPU")
     if kernel == "flash":
         pytest.importorskip("flash_attn")
@@ -62,46 +93,131 @@ def test_each_kernel_passes_in_bf16_and_decodes_from_graphs(name, kernel):
     assert logprob_gap(sampler, prompt_length=600) < 0.05  # long enough to split the keys
     assert logprob_gap(not_static(sampler)) < 0.05
     lora.add_adapters(policy, LoraConfig(rank=4), seed=0)
-    for parameter in policy.trainable():
-        parameter.data += 0.01 * torch.randn_like(parameter)
+    nudge(policy, 0.01)
     assert logprob_gap(sampler) < 0.05
-    assert DEVICE.type == "cpu" or sampler.graphs.problem is None
+    assert sampler.graphs.problem is None
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_later_turns_pass_the_comparison_and_decode_from_graphs(dtype):
-    policy = Policy(random_lm("qwen2").to(DEVICE), dtype)
-    fast_paths.choose_attention(policy, "auto")
-    sampler = static_sampler(policy, env="guess")  # which makes the comparison play turns
-    assert DEVICE.type == "cpu" or sampler.graphs.problem is None
+    static_sampler(on_the_card(dtype=dtype), env="guess")  # which makes the comparison play turns
 
 
-def test_graphs_give_the_replies_of_plain_decoding_and_free_their_memory():
-    policy = Policy(random_lm("qwen2", eos_token_id=[2, 3]).to(DEVICE))
-    fast_paths.choose_attention(policy, "auto")
-    sampler, prompts = static_sampler(policy, max_tokens=60), [random_ids(0, 9), random_ids(1, 4)]
+@pytest.mark.parametrize("family", SERVED)  # some have windows
+def test_graphs_give_the_replies_of_plain_decoding(family):
+    sampler = static_sampler(on_the_card(family, eos_token_id=[2, 3, 4]), max_tokens=36)
+    with counted(torch.cuda.CUDAGraph, "replay") as replays:
+        assert_replies_of_plain_decoding(sampler)
+    assert len(replays) > 30
 
-    def ids(sampler=sampler):
-        groups = sampler.sample(prompts, [0, 1], 25, 1.0)
-        return [reply.ids for group in groups for reply in group]
 
-    same = [a == b for a, b in zip(ids(), ids(not_static(sampler)), strict=True)]
-    assert sum(same) >= len(same) - 1  # rounding may flip a token
-    before = torch.cuda.memory_allocated()
-    ids()
+def test_each_way_to_sample_has_graphs_of_its_own():
+    sampler = static_sampler(on_the_card(eos_token_id=[2, 3, 4]), max_tokens=20)
+    for _ in range(2):
+        with counted(torch.cuda, "graph") as captures:
+            assert_replies_of_plain_decoding(sampler)
+            assert_replies_of_plain_decoding(sampler, 0.0)
+            assert_replies_of_plain_decoding(sampler, 0.7, top_k=9, top_p=0.8)
+    assert not captures
+
+
+# A router's weights are of no linear layer, and Gemma's output layer is tied to such weights.
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "gemma3_text"])
+@pytest.mark.parametrize("rank", [0, 4])
+def test_graphs_are_captured_once_follow_the_weights_and_give_memory_back(family, rank):
+    policy = on_the_card(family, torch.bfloat16)
+    loading.prepare_for_training(policy, cli.load_config([f"lora.rank={rank}"]))
+    sampler = static_sampler(policy, max_tokens=10)
+    with torch.no_grad():
+        for _ in range(2):
+            logprob_gap(sampler)
+        before = torch.cuda.memory_allocated()
+        with counted(torch.cuda, "graph") as captures:
+            for length in (33, 20):
+                nudge(policy, 0.05)
+                assert logprob_gap(sampler, length) < 0.05
+    assert not captures and sampler.graphs.problem is None
     assert torch.cuda.memory_allocated() <= before
 
 
-def test_a_step_that_waits_for_the_device_is_not_captured():
-    policy = Policy(random_lm().to(DEVICE))
-    policy.use("sdpa")
-    policy.layers()[0].register_forward_pre_hook(lambda _, args: args[0].sum().item() and None)
-    sampler, _ = fast_paths.choose_sampler(
-        policy, TOKENIZER, RolloutConfig("shared", max_tokens=9), None, "off"
-    )
-    assert ("waits" if DEVICE.type == "cuda" else "need a CUDA GPU") in sampler.graphs.problem
-    assert not sampler.is_static()
-    assert logprob_gap(sampler) < 1e-4
+@pytest.mark.parametrize("moved", ["weight", "cache"])
+def test_graphs_are_captured_again_if_something_has_moved(moved, monkeypatch):
+    policy = on_the_card()
+    sampler, taken = static_sampler(policy, max_tokens=10), []
+    logprob_gap(sampler)
+    if moved == "weight":
+        weight = policy.layers()[0].mlp.down_proj.weight
+        taken.append(weight.data)
+        weight.data = 2 * weight.data
+    else:
+        with sampler.slots.allocated():
+            taken.append(sampler.slots.cache)
+    with counted(torch.cuda, "graph") as captures:
+        assert logprob_gap(sampler) < 1e-4
+    assert captures
+
+
+def test_the_host_waits_once_in_many_steps():
+    sampler = static_sampler(on_the_card(dtype=torch.bfloat16), max_tokens=4 * STOP_CHECK + 1)
+    sampler.stop_ids = set()
+
+    def waits(tokens):
+        sampler.config.max_tokens = tokens
+        with warnings.catch_warnings(record=True, action="always") as seen:
+            torch.cuda.set_sync_debug_mode("warn")
+            sampler.sample([[5, 6]], [0], 8, 1.0)
+            torch.cuda.set_sync_debug_mode("default")
+        return sum("called a synchronizing" in str(warning.message) for warning in seen)
+
+    sampler.config.stop = []
+    waits(4 * STOP_CHECK + 1)  # this captures
+    assert 0 < waits(4 * STOP_CHECK + 1) - waits(STOP_CHECK + 1) <= 3 * 5
+
+
+def wait_from(rows):
+    return lambda _, args: args[0].sum().item() and None if len(args[0]) >= rows else None
+
+
+@pytest.mark.parametrize(("rows", "how"), [(1, "without graphs"), (9, "graphs up to 8 rows")])
+def test_start_up_finds_the_sizes_that_wait_for_the_device(rows, how, capsys):
+    """As experts do on an A100, once transformers finds that they have many rows."""
+    policy = on_the_card(eos_token_id=[2, 3, 4])
+    policy.layers()[0].register_forward_pre_hook(wait_from(rows))
+    sampler, choice = choose(policy, max_tokens=20)
+    assert sampler.is_static and how in choice
+    with counted(torch.cuda.CUDAGraph, "replay") as replays:
+        assert_replies_of_plain_decoding(sampler)
+    assert bool(replays) == (rows > 1)
+    (warning,) = capsys.readouterr().out.splitlines()
+    assert warning.startswith("warning: 20 rows are decoded without") and "waits for" in warning
+
+
+def test_a_capture_that_fails_in_mid_run_keeps_the_layout_that_was_compared(monkeypatch, capsys):
+    def refuse(*_, **__):
+        raise RuntimeError("CUDA error: operation not permitted\nwith more lines")
+
+    sampler = static_sampler(on_the_card(eos_token_id=[2, 3, 4]), max_tokens=20)
+    monkeypatch.setattr(torch.cuda, "graph", refuse)
+    for _ in range(2):
+        with counted(decode.Slots, "advance") as steps:
+            assert_replies_of_plain_decoding(sampler)
+        assert len(steps) >= 19
+    (warning,) = capsys.readouterr().out.splitlines()
+    assert warning.endswith("without a CUDA graph: CUDA error: operation not permitted")
+
+
+def test_the_comparison_catches_state_that_a_graph_does_not_repeat(monkeypatch):
+    advance, calls = decode.Slots.advance, itertools.count()
+    steps = torch.zeros((), dtype=torch.long, device=DEVICE)
+
+    def counted_on_the_host(slots):  # in a graph, it stays as it was when captured
+        return advance(slots) + (steps.add_(1) - 1 - next(calls)).abs().clamp(max=3)
+
+    monkeypatch.setattr(decode.Slots, "advance", counted_on_the_host)
+    sampler, choice = choose(on_the_card())
+    assert not sampler.is_static and "not static: log-probs differ" in choice
+    with pytest.raises(UserError, match=r"rollout\.static=on cannot be used: log-probs differ"):
+        choose(on_the_card(), static="on")
 
 
 def test_the_output_layer_keeps_its_fp32_sums():
@@ -123,14 +239,13 @@ def test_compiled_passes_and_steps_agree_with_eager_ones_at_any_length(name, set
     policy = Policy(MODELS[name]().to(DEVICE), torch.bfloat16)
     fast_paths.choose_attention(policy, "auto")
     loading.prepare_for_training(policy, cli.load_config(["model.compile=on", *settings]))
-    config = RolloutConfig(backend="shared", static="on", max_batch=20, max_tokens=40)
-    sampler, choice = fast_paths.choose_sampler(policy, TOKENIZER, config, None, "on")
+    sampler, choice = choose(policy, "on", max_tokens=40)
     assert policy.is_compiled and choice.endswith("; compiled")
-    for parameter in policy.trainable():
-        parameter.data += 0.01 * torch.randn_like(parameter)
+    nudge(policy, 0.01)
 
     def gradient(pairs):
-        found = torch.autograd.grad(policy(pairs)[0].sum(), policy.trainable())
+        with rounded_once(policy, policy.dtype):
+            found = torch.autograd.grad(policy(pairs)[0].sum(), policy.trainable())
         return torch.cat([part.flatten() for part in found])
 
     batches = uneven_pairs(), [(random_ids(0, 300), random_ids(1, 77))]
@@ -138,7 +253,7 @@ def test_compiled_passes_and_steps_agree_with_eager_ones_at_any_length(name, set
     with torch.compiler.set_stance("fail_on_recompile"):
         found.append(gradient(batches[1]))
         assert logprob_gap(sampler, prompt_length=600) < 0.05
-    assert DEVICE.type == "cpu" or sampler.graphs.problem is None
+    assert sampler.graphs.problem is None
     policy.is_compiled = False
     for ours, pairs in zip(found, batches, strict=True):
         assert_close_in_norm(ours, gradient(pairs), 0.05)

@@ -1,5 +1,6 @@
 """bf16: what is rounded and what is not, and whether the start-up comparison would notice."""
 
+import contextlib
 import gc
 import json
 
@@ -10,6 +11,8 @@ from helpers import (
     SERVED,
     TOKENIZER,
     LiveTensors,
+    assert_close_in_norm,
+    counted,
     large_bias_lm,
     logprob_gap,
     metrics_of,
@@ -28,6 +31,7 @@ import decode
 import lora
 import model
 import rollout
+import update
 import vllm_sampler
 from config import LoraConfig, RolloutConfig, UserError
 from decode import SharedSampler
@@ -237,6 +241,43 @@ def test_the_samplers_copy_is_gone_before_the_update():
         gc.enable()
     weights = sum(parameter.nbytes for parameter in policy.parameters())  # seen through views
     assert sum(size for _, size in watch.storages.values()) < weights + 100 < watch.peak / 1.4
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "gemma3_text", "gpt2"])
+@pytest.mark.parametrize("settings", [[], ["model.recompute=true"], ["lora.rank=2"]])
+def test_weights_rounded_once_give_autocasts_gradient_summed_in_fp32(family, settings):
+    policy = Policy(random_lm(family), BF16)
+    policy.use("sdpa")
+    loading.prepare_for_training(policy, cli.load_config(settings))
+    weights, gradients = list(policy.parameters()), []
+    for rounding in contextlib.nullcontext(), precision.rounded_once(policy, BF16):
+        for parameter in policy.trainable():
+            parameter.grad = torch.zeros_like(parameter)
+        with rounding:
+            for scale in (1, 2**-10, -1):  # a sum in bf16 would lose the second
+                (scale * policy(PAIRS)[0].sum()).backward()
+        gradients.append(torch.cat([p.grad.flatten() for p in policy.trainable()]))
+    assert_close_in_norm(*gradients, 1e-3)
+    assert all(a is b for a, b in zip(policy.parameters(), weights, strict=True))
+
+
+def test_an_update_rounds_each_matrix_once_however_many_passes_it_has(job):
+    config = cli.load_config([*job, "model.dtype=bf16", "optim.micro_batch_tokens=100"])
+    actor, learner = prepared(config)
+    drawn, kept = actor.collect(1, {})
+    groups = update.assign_advantages(update.annotate(learner, kept, config), 0, config, 1)
+    weight, casts = learner.policy.layers()[0].mlp.down_proj.weight, []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if getattr(result, "dtype", None) == BF16:
+                casts.extend(x for x in args if getattr(x, "data_ptr", int)() == weight.data_ptr())
+            return result
+
+    with Watch(), counted(update, "policy_pass") as passes:
+        update.update(learner, groups, drawn, config, 1)
+    assert len(casts) == 1 < len(passes)
 
 
 NO_SIGNAL = "def grade(reply, row):\n    return 0.0\n"

@@ -1,4 +1,4 @@
-"""Fixed-shape decoding, its capture, and prefill under a budget."""
+"""Fixed-shape decoding, and prefill under a budget. test_gpu.py has its graphs."""
 
 import itertools
 import sys
@@ -11,20 +11,18 @@ from helpers import (
     TOKENIZER,
     LiveTensors,
     assert_same_run,
-    large_bias_lm,
     python,
     random_ids,
     random_lm,
+    read_jsonl,
     run_training,
     shared_policy,
     stock_logprobs,
 )
-from stand_ins import Graph, Transfers, torch_flash, use_cuda_graphs
+from simulated_gpu import flash
 
-import decode
 import distributed
-import lora
-from config import LoraConfig, RolloutConfig, UserError
+from config import RolloutConfig, UserError
 from decode import STOP_CHECK, SharedSampler
 from harness import fast_paths
 from model import Policy
@@ -53,14 +51,11 @@ def assert_same_replies(found, expected, tolerance=5e-5):
 
 
 @pytest.mark.parametrize("family", SERVED)  # some have windows
-def test_on_gives_the_replies_of_off_eagerly_and_from_graphs(family, monkeypatch):
+def test_on_gives_the_replies_of_off(family):
     policy = shared_policy(family, eos_token_id=STOP_IDS)
     expected = replies_of(sampler_for(policy, "off"))
     assert len({len(reply.ids) for reply in expected}) > 5
     assert_same_replies(replies_of(sampler_for(policy)), expected)
-    graphs = use_cuda_graphs(monkeypatch)
-    assert_same_replies(replies_of(sampler_for(policy, "auto")), expected)
-    assert sum(graph.replays for graph in graphs) > 30
 
 
 @pytest.mark.parametrize("max_tokens", [1, 2, STOP_CHECK + 1, 40])
@@ -74,22 +69,6 @@ def test_any_number_of_slots_and_tokens(max_batch, max_tokens):
     assert sampler.sample([], [], 2, 1.0) == []
 
 
-@pytest.mark.parametrize(("temperature", "limits"), [(0.0, {}), (0.7, {"top_k": 9, "top_p": 0.8})])
-def test_graphs_follow_each_calls_settings_and_the_newest_adapters(
-    temperature, limits, monkeypatch
-):
-    policy = shared_policy("qwen2", eos_token_id=STOP_IDS)
-    lora.add_adapters(policy, LoraConfig(rank=4), seed=0)
-    use_cuda_graphs(monkeypatch)
-    on, off = sampler_for(policy), sampler_for(policy, "off")
-    before = replies_of(on)
-    for parameter in policy.trainable():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    assert replies_of(on) != before
-    found, expected = (replies_of(s, temperature, **limits) for s in (on, off))
-    assert_same_replies(found, expected)
-
-
 @pytest.mark.parametrize("family", ["llama", "qwen2", "mistral", "gemma3_text", "gpt2"])
 def test_the_flash_operator_is_given_the_right_slots_lengths_and_windows(family, monkeypatch):
     policy = shared_policy(family, eos_token_id=STOP_IDS)
@@ -98,7 +77,7 @@ def test_the_flash_operator_is_given_the_right_slots_lengths_and_windows(family,
     monkeypatch.delattr("torch.nn.functional.scaled_dot_product_attention")
     sampler = sampler_for(policy, max_batch=10)
     sampler.budget = 7
-    with torch_flash():
+    with flash.on_cpu():
         assert_same_replies(replies_of(sampler, samples=3), expected)
 
 
@@ -115,44 +94,17 @@ def test_a_waiting_reply_takes_a_finished_ones_slot_and_each_prompt_is_computed_
     counts = {}
     for static in ("on", "off"):
         sampler = sampler_for(policy, static, max_batch=12, max_tokens=400, stop=[])
-        _, passes = passes_of(sampler, samples=12)
+        replies, passes = passes_of(sampler, samples=12)
+        decoded = [rows for rows, width in passes if width == 1 and rows > 1]
+        if static == "on":  # a prefill gives each reply its first token
+            assert sampler.work == {"passes": len(decoded) + 5, "rows": sum(decoded) + 60}
+        else:
+            assert sampler.work["rows"] == sum(reply.length for reply in replies)
         assert [width for _, width in passes if width > 1] == [11, 3, 3, 17]
         counts[static] = len(passes)
         if static == "on":  # full until none waits, then a power of two; one prompt has one token
-            rows = [rows for rows, width in passes if width == 1 and rows > 1]
-            assert [size for size, _ in itertools.groupby(rows)] == [12, 8]
+            assert [size for size, _ in itertools.groupby(decoded)] == [12, 8]
     assert counts["on"] < 0.7 * counts["off"]
-
-
-@pytest.mark.parametrize(
-    ("family", "dtype", "kernel"),
-    [(family, torch.bfloat16, "sdpa") for family in SERVED]
-    + [("qwen2", torch.float32, "sdpa"), ("qwen2", torch.bfloat16, "varlen")],
-)
-def test_steps_repeat_their_operations_and_buffers_and_read_nothing_back(
-    family, dtype, kernel, monkeypatch
-):
-    policy, events, steps = shared_policy(family), [], []
-    policy.dtype = dtype
-    policy.use(kernel)
-    sampler = sampler_for(policy, max_batch=8, max_tokens=2 * STOP_CHECK + 1, stop=[])
-    sampler.stop_ids, next_tokens = set(), SharedSampler.next_tokens
-
-    def recorded(*args):
-        events.append("step")
-        with Graph() as graph:
-            result = next_tokens(*args)
-        steps.append(graph.described())
-        return result
-
-    monkeypatch.setattr(SharedSampler, "next_tokens", recorded)
-    with torch_flash(), Transfers(events.append):
-        replies_of(sampler, samples=3)  # 15 replies: the slots are refilled once
-    assert len(steps[0]) > 100
-    assert all(step == steps[0] for step in steps)
-    assert torch.ops.aten._local_scalar_dense.default not in {func for func, _ in steps[0]}
-    stretches = [len(list(run)) for event, run in itertools.groupby(events) if event == "step"]
-    assert stretches == [STOP_CHECK] * 4
 
 
 def choose(policy, static="auto"):
@@ -162,59 +114,28 @@ def choose(policy, static="auto"):
     )
 
 
-def test_auto_is_on_only_where_graphs_can_be_captured(monkeypatch):
-    assert not choose(Policy(random_lm()))[0].is_static()
-    graphs = use_cuda_graphs(monkeypatch)
-    sampler, choice = choose(Policy(large_bias_lm(20, 100), torch.bfloat16))
-    assert sampler.is_static() and "as CUDA graphs" in choice
-    assert [graph.replays > 0 for graph in graphs] == [True]  # in the run's precision alone
+def test_auto_is_off_on_a_cpu():
+    assert not choose(Policy(random_lm()))[0].is_static
+    assert "in fixed shapes without graphs" in choose(Policy(random_lm()), "on")[1]
 
 
-def wait_for_the_device(policy, monkeypatch):
-    policy.layers()[0].register_forward_pre_hook(lambda _, args: args[0].sum().item() and None)
-    return "waits for the device"
+def test_slots_stay_until_more_or_longer_ones_are_needed(monkeypatch):
+    sampler = sampler_for(shared_policy(), max_batch=64, max_tokens=3)
 
+    def slots(length, samples):
+        sampler.sample([random_ids(0, length)], [0], samples, 1.0)
+        assert not sampler.slots.cache
+        return sampler.slots
 
-def refuse_the_capture(policy, monkeypatch):
-    def refuse(*_, **__):
-        raise RuntimeError("CUDA error: operation not permitted\nwith more lines")
-
-    monkeypatch.setattr(torch.cuda, "graph", refuse)
-    return "CUDA error: operation not permitted"
-
-
-@pytest.mark.parametrize("spoil", [wait_for_the_device, refuse_the_capture])
-def test_a_failed_capture_falls_back_and_says_why(spoil, monkeypatch, capsys):
-    policy = shared_policy(eos_token_id=STOP_IDS)
-    expected = replies_of(sampler_for(policy, "off"))
-    graphs = use_cuda_graphs(monkeypatch)
-    reason = spoil(policy, monkeypatch)
-    assert_same_replies(replies_of(sampler_for(policy, "auto")), expected)  # in mid-run
-    (warning,) = capsys.readouterr().out.splitlines()
-    assert warning.startswith("warning: decoding without CUDA graphs") and reason in warning
-    sampler, choice = choose(policy)
-    assert not sampler.is_static() and reason in choice
-    sampler, choice = choose(policy, "on")
-    assert sampler.is_static() and "without graphs" in choice
-    assert not graphs
-
-
-def test_the_comparison_catches_state_that_a_graph_does_not_repeat(monkeypatch):
-    advance, calls = decode.Slots.advance, itertools.count()
-
-    def counted_on_the_host(slots):  # in a graph, it stays as it was when captured
-        count = next(calls)
-        slots.steps = getattr(slots, "steps", torch.tensor(count)).add_(0)
-        return advance(slots) + slots.steps.add_(1) - 1 - count
-
-    monkeypatch.setattr(decode.Slots, "advance", counted_on_the_host)
-    assert choose(Policy(random_lm()), "on")[0].is_static()
-    use_cuda_graphs(monkeypatch)
-    monkeypatch.setattr("stand_ins.Transfers.READS", ())
-    sampler, choice = choose(Policy(random_lm()))
-    assert not sampler.is_static() and "not static: log-probs differ" in choice
-    with pytest.raises(UserError, match=r"rollout\.static=on cannot be used: log-probs differ"):
-        choose(Policy(random_lm()), "on")
+    first = slots(40, 9)
+    assert slots(45, 9) is slots(3, 2) is first
+    more, longer = slots(3, 20), slots(100, 2)
+    assert (more.count, more.capacity) == (20, first.capacity)
+    assert longer.count == 20 and slots(40, 9) is longer
+    for room, stays in [(19, True), (12, False)]:
+        monkeypatch.setattr(sampler, "batch_size", lambda *_, room=room: room)
+        assert (slots(40, 9) is longer) == stays
+    assert sampler.slots.count == 12
 
 
 def test_on_needs_the_shared_sampler():
@@ -227,7 +148,11 @@ def test_on_needs_the_shared_sampler():
 @pytest.mark.parametrize("args", [[], ["lora.rank=2", "algo/ppo"], ["parallel.shard=full"]])
 def test_a_static_run_is_the_same_run(args, job, tmp_path):
     static = run_training(*job, *args, "rollout.static=on", "rollout.max_batch=20")
-    assert_same_run(static, run_training(*job, *args, f"out={tmp_path / 'off'}"))
+    plain = run_training(*job, *args, f"out={tmp_path / 'off'}")
+    assert_same_run(static, plain)
+    on, off = (read_jsonl(run / "metrics.jsonl")[1] for run in (static, plain))
+    assert 0.1 < on["rollout/slot_use"] < off["rollout/slot_use"] == 1
+    assert on["rollout/passes"] > off["rollout/passes"] >= off["reply/length"]
 
 
 @pytest.mark.parametrize("static", ["on", "off"])
@@ -249,6 +174,7 @@ def test_prefill_obeys_the_budget_and_changes_no_reply(family, budget):
     for static in ("on", "off"):
         sampler = sampler_for(policy, static, max_tokens=3)
         sampler.budget = budget
+        replies_of(sampler, samples=2)  # new slots try one token first
         found, passes = passes_of(sampler, samples=2)
         assert_same_replies(found, expected)
         assert max(width for _, width in passes) == budget

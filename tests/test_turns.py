@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from helpers import SERVED, TOKENIZER, random_ids, random_lm, shared_policy, stock_logprobs
-from stand_ins import torch_flash, use_cuda_graphs
+from helpers import SERVED, TOKENIZER, counted, random_ids, random_lm, shared_policy, stock_logprobs
+from simulated_gpu import flash
 
 import decode
 from config import RolloutConfig
 from decode import SharedSampler
 from harness import fast_paths
+from model import Policy
 from rollout import HFSampler, Sampling, UncachedSampler, make_requests
 
 PROMPTS = [random_ids(0, 3) + random_ids(1, 8), random_ids(0, 3), random_ids(2, 1)]
@@ -71,20 +72,22 @@ def test_neither_the_sampler_nor_the_batch_changes_a_reply(kind, settings):
     assert_as_stock(found, random_lm("gpt2", n_positions=41))
 
 
-@pytest.mark.parametrize("static", ["on", "off"])
-def test_a_batch_is_split_further_if_memory_runs_short_between_turns(static, monkeypatch):
-    sizes = iter([15, 9, 4, 2])
-    monkeypatch.setattr(SharedSampler, "batch_size", lambda self, groups: next(sizes, 3))
-    assert_as_stock(played(make(shared_policy(eos_token_id=STOP_IDS), static=static)), random_lm())
-
-
-def test_turns_through_flash_kernels_and_graphs(monkeypatch):
+def test_turns_through_flash_kernels():
     policy = shared_policy("qwen2", eos_token_id=STOP_IDS)
     policy.use("varlen")
-    use_cuda_graphs(monkeypatch)
-    with torch_flash():
+    with flash.on_cpu():
         requests = played(make(policy, static="on", budget=9))
     assert_as_stock(requests, random_lm("qwen2"))
+
+
+@pytest.mark.gpu
+def test_turns_replay_the_graphs_of_the_first():
+    policy = Policy(random_lm("qwen2", eos_token_id=STOP_IDS).cuda())
+    policy.use("sdpa")
+    with counted(torch.cuda, "graph") as captures, counted(torch.cuda.CUDAGraph, "replay") as runs:
+        requests = played(make(policy, budget=9))
+    assert_as_stock(requests, random_lm("qwen2"))
+    assert len(captures) == 2 < len(runs)  # for 15 rows and for 8
 
 
 def test_the_shared_sampler_computes_each_token_once():

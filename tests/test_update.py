@@ -341,6 +341,25 @@ def test_the_remainders_of_split_groups_share_their_passes():
     assert sorted(map(id, flatten(batches))) == sorted(map(id, flatten(groups)))
 
 
+@pytest.mark.parametrize(("prompt", "repeats", "least"), [(140, 1.5, 0.9), (1000, 1.9, 0.7)])
+def test_passes_are_filled_and_a_group_is_cut_only_where_that_pays(prompt, repeats, least):
+    rng, episode = random.Random(0), uneven_groups()[0][0]
+
+    def example(index):
+        reply = Reply([6] * min(1024, 1 + int(rng.lognormvariate(5.7, 0.7))))
+        own = dataclasses.replace(episode, index=index, prompt_ids=[5] * prompt, reply=reply)
+        return Example(own)
+
+    groups = [[example(index) for _ in range(8)] for index in range(64)]
+    batches = update.fill(groups, 4096, update.token_count)
+    assert sorted(map(id, flatten(batches))) == sorted(map(id, flatten(groups)))
+    prompts = [len({e.episode.index for e in batch}) for batch in batches]
+    replies = [sum(e.episode.reply.length for e in batch) for batch in batches]
+    sizes = [count * prompt + tokens for count, tokens in zip(prompts, replies, strict=True)]
+    assert max(sizes) <= 4096 and statistics.mean(sizes) > least * 4096
+    assert sum(prompts) < repeats * len(groups)
+
+
 @pytest.mark.parametrize("objective", ["algo/grpo", f"algo/ppo {OFF_POLICY}"])
 def test_the_update_leaves_the_episodes_as_they_were(objective):
     config = cli.load_config([*BASE, *objective.split()])

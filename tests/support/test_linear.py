@@ -3,14 +3,16 @@ import torch
 from helpers import (
     TOKENIZER,
     assert_close_in_norm,
+    counted,
     flat_gradient,
     random_ids,
     shared_policy,
     uneven_pairs,
 )
 
+import lora
 import model
-from config import RolloutConfig
+from config import LoraConfig, RolloutConfig
 from decode import SharedSampler
 from rollout import HFSampler
 from support import linear, logprobs
@@ -83,6 +85,36 @@ def test_packed_weights_give_the_plain_replies_and_are_gone_afterwards(kind, mon
         assert found.logprobs == pytest.approx(expected.logprobs, abs=3e-5)
     assert calls
     assert not any("forward" in vars(module) for module in sampler.policy.modules())
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_layers_that_read_one_input_are_one_product_without_a_second_copy(rank):
+    policy = shared_policy("qwen2").requires_grad_(False)
+    if rank:
+        lora.add_adapters(policy, LoraConfig(rank=rank), seed=0)
+    for parameter in policy.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    with torch.no_grad(), counted(torch.nn.functional, "linear") as apart:
+        expected = policy(uneven_pairs())[0]
+    places = []
+    for _ in range(2):
+        with (
+            torch.no_grad(),
+            counted(torch.nn.functional, "linear") as joined,
+            linear.for_decoding(policy, 8, join=True, is_compiled=True),
+        ):
+            torch.testing.assert_close(policy(uneven_pairs())[0], expected, atol=2e-5, rtol=0)
+        places.append([parameter.data_ptr() for parameter in policy.parameters()])
+        assert len(joined) == len(apart) - 3 * len(policy.layers())
+    mlp = [p for name, p in policy.layers()[0].mlp.named_parameters() if "lora" not in name]
+    assert places[0] == places[1] and mlp[0].data_ptr() + mlp[0].nbytes == mlp[1].data_ptr()
+
+
+def test_joined_layers_that_get_other_inputs_compute_their_own_results():
+    joined, x, y = linear.Joined(lambda x: torch.cat([x, 2 * x]), [1, 1]), *torch.tensor([[1], [5]])
+    calls = [(1, x), (0, y), (0, y), (1, y), (1, x), (0, x)]
+    assert [joined.part(*call).item() for call in calls] == [2, 5, 5, 10, 2, 1]
+    assert joined.input is None and not joined.waiting
 
 
 def test_a_torch_without_the_operators_is_noticed(monkeypatch):
