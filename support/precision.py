@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 LINEAR = (nn.Linear, Conv1D)  # the second is GPT-2's
 ALIGNMENT = 8  # numbers. A GPU's fast kernels need tensors that begin at a multiple of 16 bytes
+OWN_SEGMENT = 10 * 2**20  # bytes. CUDA's allocator puts smaller blocks among others, and they move
 
 
 def is_matrix(module: nn.Module, parameter: Tensor) -> bool:
@@ -72,15 +73,17 @@ def room_for(
     """Empty tensors of these shapes, in one block of memory.
 
     A GPU's allocator hands such a block out again at the same address, so graphs that read it stay
-    valid. Those of one rank lie in order, so that Q, K and V can be taken for one matrix.
+    valid. Matrices lie in order, and so do biases, so that Q, K and V can be taken for one.
     """
-    starts, end = {}, 0
+    if not like:
+        return []
+    starts, end, device = {}, 0, device or like[0].device
     for index in sorted(range(len(like)), key=lambda index: like[index].dim()):
         starts[index] = end
         end += math.ceil(like[index].numel() / ALIGNMENT) * ALIGNMENT
-    if not like:
-        return []
-    block = torch.empty(end, dtype=dtype, device=device or like[0].device)
+    if device.type == "cuda":
+        end = max(end, OWN_SEGMENT // dtype.itemsize)
+    block = torch.empty(end, dtype=dtype, device=device)
     return [block.narrow(0, starts[i], x.numel()).view(x.shape) for i, x in enumerate(like)]
 
 

@@ -20,6 +20,7 @@ from helpers import (
     stock_logprobs,
 )
 
+import distributed
 import update
 from config import AlgoConfig, UserError
 from decode import SharedSampler
@@ -341,8 +342,8 @@ def test_the_remainders_of_split_groups_share_their_passes():
     assert sorted(map(id, flatten(batches))) == sorted(map(id, flatten(groups)))
 
 
-@pytest.mark.parametrize(("prompt", "repeats", "least"), [(140, 1.5, 0.9), (1000, 1.9, 0.7)])
-def test_passes_are_filled_and_a_group_is_cut_only_where_that_pays(prompt, repeats, least):
+@pytest.mark.parametrize(("prompt", "cuts", "least"), [(140, 1, 0.9), (1000, 0, 0.7)])
+def test_passes_are_filled_and_a_group_is_cut_only_where_that_pays(prompt, cuts, least):
     rng, episode = random.Random(0), uneven_groups()[0][0]
 
     def example(index):
@@ -357,7 +358,8 @@ def test_passes_are_filled_and_a_group_is_cut_only_where_that_pays(prompt, repea
     replies = [sum(e.episode.reply.length for e in batch) for batch in batches]
     sizes = [count * prompt + tokens for count, tokens in zip(prompts, replies, strict=True)]
     assert max(sizes) <= 4096 and statistics.mean(sizes) > least * 4096
-    assert sum(prompts) < repeats * len(groups)
+    needed = sum(len(distributed.split(group, 4096, update.token_count)) for group in groups)
+    assert sum(prompts) <= needed + cuts * len(batches)
 
 
 @pytest.mark.parametrize("objective", ["algo/grpo", f"algo/ppo {OFF_POLICY}"])
