@@ -17,7 +17,7 @@ import re
 import time
 import zlib
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -65,11 +65,13 @@ from update import Learner
 IN_FLIGHT = "in_flight"  # a tensor of bytes: see lag.packed
 SAMPLER = "sampler"  # the role of the weights that a batch which was broken off needs
 SECONDS_FOR_LOCK = 2  # the ranks of a killed job take a moment to notice
+WRITTEN_AT_ONCE = 2**24  # numbers: embeddings can be larger than a rank's share of the weights
 OWN_FILE = re.compile(rf"rank-\d+\.safetensors|\.?{MARKER}(\.partial|\.damaged)?|\.tmp\w{{6}}")
 CODES = {dtype: code for code, dtype in str_to_torch_dtype.items()}  # in a safetensors file
 PLAIN_ADAMW = [{"kind": "AdamW", "groups": [{}]}]  # of a checkpoint that names no optimizers
 OPTIMISTIC = "the score that chose it is optimistic: for a fair one, evaluate it on other problems"
 
+Named = Iterator[tuple[str, Tensor]]
 Pieces = list[tuple[int, Any]]  # of one tensor: each one's first row, and a view of it on disk
 
 
@@ -185,9 +187,6 @@ class Checkpoints:
         distributed.main_only(check_lock)(folder)
         if step == 0 or distributed.main_only(read_marker)(folder):
             return
-        tensors = my_tensors(learner)
-        if in_flight := lag.packed(self.in_flight):
-            tensors[f"{IN_FLIGHT}@0"] = torch.frombuffer(bytearray(in_flight), dtype=torch.uint8)
         state: dict[str, Any] = {"kl_coef": learner.kl_coef, "state": learner.state}
         state["optimizers"] = {
             role: optimizers.described(learner.optimizers[network], self.first_settings[role])
@@ -195,11 +194,17 @@ class Checkpoints:
         }
         if isinstance(self.actor, lag.Remote) and self.actor.broken_off:
             state["broken_off"] = self.actor.broken_off
-            for name, parameter in learner.policy.named_parameters():
-                if parameter.requires_grad and distributed.rank() == 0:
-                    tensors[f"{SAMPLER}/{name}/weight@0"] = self.actor.samplers_weight(name)
-        files = write_tensors(folder, tensors)
+        files = write_tensors(folder, self.tensors)
         complete(self.run, step, self.config, files=files, **self.origin, **state)
+
+    def tensors(self) -> Named:
+        yield from my_tensors(self.learner)
+        if in_flight := lag.packed(self.in_flight):
+            yield f"{IN_FLIGHT}@0", torch.frombuffer(bytearray(in_flight), dtype=torch.uint8)
+        if isinstance(self.actor, lag.Remote) and self.actor.broken_off:
+            for name, parameter in self.learner.policy.named_parameters():
+                if parameter.requires_grad and distributed.rank() == 0:
+                    yield f"{SAMPLER}/{name}/weight@0", self.actor.samplers_weight(name)
 
     @contextmanager
     def saved_if_stopped(self, step: int) -> Iterator[None]:
@@ -236,9 +241,8 @@ class Checkpoints:
         self.in_flight.update(lag.unpacked(texts, dataset))
 
 
-def my_tensors(learner: Learner) -> dict[str, Tensor]:
-    """What this rank writes, as ROLE/PARAMETER/KIND@FIRST_ROW. Every rank must call this."""
-    tensors = {}
+def my_tensors(learner: Learner) -> Named:
+    """What this rank writes, as ROLE/PARAMETER/KIND@FIRST_ROW. Every rank must go through it."""
     for role, network in learner.trained().items():
         own = learner.optimizers[network]
         state = optimizers.own_state(own)
@@ -255,25 +259,26 @@ def my_tensors(learner: Learner) -> dict[str, Tensor]:
                 if rows.shape[1:] != tensor.shape[1:]:  # parallel.tensor has split its columns
                     count = math.ceil(len(tensor) / distributed.world_size())
                     first, is_mine = distributed.rank() * count, True
-                    whole = distributed.whole(tensor, network.device)
-                    rows = whole[first : first + count].to("cpu", copy=True)
+                    rows = distributed.whole(tensor, network.device)[first : first + count]
                 if is_mine and len(rows):
-                    tensors[f"{role}/{name}/{kind}@{first}"] = rows
-    return tensors
+                    yield f"{role}/{name}/{kind}@{first}", rows
 
 
-def write_tensors(folder: Path, tensors: dict[str, Tensor]) -> dict[str, int]:
+def write_tensors(folder: Path, tensors: Callable[[], Named]) -> dict[str, int]:
     """This rank's file. Returns the checksums of all ranks' files."""
     path, written, problems = folder / f"rank-{distributed.rank()}.safetensors", [], []
+    # Some are gathered from other ranks. To fetch those twice is better than to hold them all.
+    shapes, values = {name: tensor.to("meta") for name, tensor in tensors()}, tensors()
     try:
         folder.parent.mkdir(exist_ok=True)  # but not the run's own, if that has vanished
         folder.mkdir(exist_ok=True)
-        if tensors:
-            stream_safetensors(path, tensors, tensors.items())
+        if shapes:
+            stream_safetensors(path, shapes, values)
             flush(path)
             written.append((path.name, checksum(path)))
     except OSError as error:
         problems.append(str(error))
+    deque(values, 0)  # if this rank has failed, the others are still gathering
     if problems := distributed.gather(problems):
         distributed.main_only(delete)(folder)
         raise UserError(
@@ -342,7 +347,7 @@ def save_model(
     lm.config.dtype = dtype  # transformers has recorded that of the model's own weights
     lm.config.save_pretrained(folder)
 
-    def as_stored(named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    def as_stored(named: Iterable[tuple[str, Tensor]]) -> Named:
         """Under the names of the model's own files, in which experts are not fused, say."""
         for _, layer in itertools.groupby(named, lambda item: re.findall(r"\.\d+\.", item[0])[:1]):
             yield from revert_weight_conversion(lm, {n: w.to(dtype) for n, w in layer}).items()
@@ -356,7 +361,7 @@ def save_model(
 def stream_safetensors(
     path: Path, shapes: dict[str, Tensor], tensors: Iterable[tuple[str, Tensor]]
 ) -> None:
-    """One tensor at a time. The library would hold them all in host memory at once."""
+    """A piece at a time. The library would hold all tensors in host memory at once."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, like in sorted(shapes.items(), key=lambda item: -item[1].itemsize):  # so, aligned
@@ -369,7 +374,13 @@ def stream_safetensors(
         file.write(len(text).to_bytes(8, "little") + text)
         for name, tensor in tensors:
             file.seek(8 + len(text) + header[name]["data_offsets"][0])
-            file.write(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+            for piece in tensor.flatten().split(WRITTEN_AT_ONCE):
+                file.write(piece.cpu().contiguous().view(torch.uint8).numpy().data)
+
+
+def reader(path: Path) -> Any:
+    """Linux refuses the library's usual mapping of a file that is larger than the host's memory."""
+    return safe_open(path, "pt", backend="pread")
 
 
 @distributed.main_only
@@ -439,7 +450,7 @@ def damage_of_model(folder: Path) -> str | None:
             return f"{name} is missing or cut short"
     for path in list(folder.glob("model*.safetensors")) or [folder / "model.safetensors"]:
         try:
-            safe_open(path, "pt")
+            reader(path)
         except (OSError, SafetensorError):
             return f"{path.name} is missing or cut short"
     return wrong_checksum(folder, read_marker(folder).get("files", {}))
@@ -468,7 +479,7 @@ def opened(folder: Path) -> Iterator[dict[str, Pieces]]:
     saved: dict[str, Pieces] = defaultdict(list)
     with ExitStack() as stack, torch.no_grad():
         for name in read_marker(folder)["files"]:
-            file = stack.enter_context(safe_open(folder / name, "pt"))
+            file = stack.enter_context(reader(folder / name))
             for key in file.keys():  # noqa: SIM118
                 tensor, _, first = key.rpartition("@")
                 saved[tensor].append((int(first), file.get_slice(key)))
@@ -503,12 +514,12 @@ def fill_state(
         parameter = parameters.get(key)
         if parameter is None or parameter not in state or kind == "weight":
             continue
-        first_row = pieces[0][1][:1][0]
+        _, piece = pieces[0]
         if optimizers.is_like_parameter(kind):
-            value = torch.zeros_like(parameter, dtype=first_row.dtype)
+            value = torch.zeros_like(parameter, dtype=str_to_torch_dtype[piece.get_dtype()])
             fill(value, pieces)
         else:
-            value = optimizers.from_row(kind, first_row, parameter.device)
+            value = optimizers.from_row(kind, piece[:][0], parameter.device)
         state[parameter][kind.partition(":")[0]] = value
 
 
@@ -565,7 +576,7 @@ class Saved(NamedTuple):
         with opened(self.folder) as saved:
             fill_weights(policy, "policy", saved, self.folder)
 
-    def weights(self, policy: model.Policy) -> Iterator[tuple[str, Tensor]]:
+    def weights(self, policy: model.Policy) -> Named:
         """Of a run without LoRA, one at a time. `policy` holds the base, and stays as it is."""
         with opened(self.folder) as saved:
             for name, base in policy.lm.named_parameters():
