@@ -6,7 +6,9 @@
 GRPO without KL, with random rewards, so that no group is skipped, and without EOS, so that every
 reply has all its tokens. Each contender runs its own training loop in a process of its own, and its
 first step is not counted. With --repeats, they take turns. Keep the machine otherwise idle.
-key=value changes flatzero's settings.
+key=value changes flatzero's settings, and --against names the others, such as TRL's set-ups.
+A compiled TRL compiles again in its second step, so give it --steps 3 or more. TRL's asynchronous
+trainer is left out: it needs FlashAttention-3, and a vLLM server that takes weights by NCCL.
 
 On a GPU the model is a random one of Qwen2.5-1.5B's shape, and nothing is downloaded. The job is
 32 x 8 x 1024 with --stop-every 400: one id in 400 ends a reply, so lengths are uneven, as in a real
@@ -27,6 +29,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -34,7 +37,7 @@ from unittest import mock
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, CompileConfig
 
 import data
 import tasks
@@ -67,7 +70,8 @@ SIZES |= {"steps": 3, "trl-batch": 8, "repeats": 1}
 GPU_SIZES = {"prompts": 32, "tokens": 1024, "stop-every": 400}  # the `countdown` recipe's batch
 # flatzero with other settings.
 VARIANTS = {
-    "compiled": ["model.compile=auto"],
+    "compiled": ["model.compile=on"],
+    "eager": ["model.compile=off"],
     "large-batches": ["optim.micro_batch_tokens=16384", "rollout.max_batch=512"],
     "vllm": ["rollout.backend=vllm", "rollout.static=off"],
     "generate": ["rollout.backend=hf", "rollout.static=off"],
@@ -83,6 +87,16 @@ WITHOUT: dict[str, tuple[str, Any]] = {
     "no-packing": ("support.linear.can_pack", lambda: False),
     "no-dropped-products": ("support.logprobs.NARROWEST", math.inf),
     "no-slices": ("support.logprobs.LOGITS_PER_SLICE", {"cpu": 2**60, "accelerator": 2**60}),
+}
+STATIC = {"cache_implementation": "static"}
+# TRL's set-ups: what each adds to its GRPOConfig.
+TRL: dict[str, dict[str, Any]] = {
+    "TRL": {},
+    "TRL-compiled": {"torch_compile": True},  # which reaches only the update
+    "TRL-static": STATIC,
+    "TRL-all-compiled": {"torch_compile": True, **STATIC},
+    "TRL-continuous": {"use_transformers_continuous_batching": True},
+    "TRL-vllm": {"use_vllm": True, "vllm_mode": "colocate"},
 }
 
 Times = list[dict[str, float]]  # for each step, the seconds of each phase and a reply's mean length
@@ -134,9 +148,20 @@ def run_flatzero(args: argparse.Namespace, folder: Path, *settings: str) -> Time
     assert all(line["grad_norm"] for line in lines)
     assert (gap := max(line["logprob_gap"] for line in lines)) < 0.05, f"logprob_gap is {gap}"
     return [
-        {phase: line[f"time/{phase}"] for phase in PHASES} | {"length": line["reply/length"]}
+        {phase: line[f"time/{phase}"] for phase in PHASES}
+        | {"length": line["reply/length"], "slots": line.get("rollout/slot_use", 0)}
         for line in lines
     ]
+
+
+def trl_sampling(args: argparse.Namespace) -> dict[str, Any]:
+    """Each of its samplers has its own words for where a reply ends."""
+    stops = stop_ids(args)
+    if args.contender == "TRL-vllm":
+        return {"ignore_eos": True, "stop_token_ids": stops}
+    if args.contender == "TRL-continuous":  # which ignores min_new_tokens
+        return {"eos_token_id": stops or -1}
+    return {"eos_token_id": stops} if stops else {"min_new_tokens": args.tokens}
 
 
 def run_trl(args: argparse.Namespace, folder: Path) -> Times:
@@ -147,7 +172,7 @@ def run_trl(args: argparse.Namespace, folder: Path) -> Times:
     texts = [text for step in range(config.steps) for text in questions(config, step + 1)]
     if args.samples == 1:  # TRL insists on two replies a prompt, but it shares nothing between them
         texts = texts[::2]
-    batch, stops = min(args.trl_batch, replies), stop_ids(args)
+    batch = min(args.trl_batch, replies)
     settings = GRPOConfig(
         output_dir=str(folder),
         max_steps=config.steps,
@@ -155,7 +180,7 @@ def run_trl(args: argparse.Namespace, folder: Path) -> Times:
         per_device_train_batch_size=batch,
         gradient_accumulation_steps=replies // batch,
         max_completion_length=args.tokens,
-        generation_kwargs={"eos_token_id": stops} if stops else {"min_new_tokens": args.tokens},
+        generation_kwargs=trl_sampling(args),
         beta=0.0,
         gradient_checkpointing=False,
         bf16=on_gpu,
@@ -163,7 +188,16 @@ def run_trl(args: argparse.Namespace, folder: Path) -> Times:
         shuffle_dataset=False,
         report_to=[],
         save_strategy="no",
+        **TRL[args.contender],
     )
+    if not on_gpu:  # or each step fills half of the memory. Small pages can be shared by a group
+        pages = {"page_size": 16, "num_blocks": replies * (256 + args.tokens) // 16}
+        settings.transformers_continuous_batching_config = pages | {"max_batch_tokens": 256}
+    if settings.use_vllm and not on_gpu:  # TRL has no settings for these
+        from trl.generation import vllm_generation
+
+        options = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 2**30}
+        vllm_generation.LLM = partial(vllm_generation.LLM, **options)
     tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     lengths = []
@@ -179,6 +213,10 @@ def run_trl(args: argparse.Namespace, folder: Path) -> Times:
         Dataset.from_dict({"prompt": texts}),
         processing_class=tokenizer,
     )
+    if args.contender == "TRL-all-compiled":  # TRL forbids it, and transformers skips it on a CPU
+        trainer.generation_config.disable_compile = False
+        trainer.generation_config.compile_config = CompileConfig()
+        trainer.generation_config.compile_config._compile_all_devices = True
     spans: dict[str, list[tuple[float, float]]] = {}
 
     def timed(owner: Any, method: str) -> list[tuple[float, float]]:
@@ -206,7 +244,7 @@ def run_trl(args: argparse.Namespace, folder: Path) -> Times:
 def measure(args: argparse.Namespace) -> None:
     """One contender, in this process."""
     name, folder = args.contender, args.folder / args.contender
-    if name == "TRL":
+    if name in TRL:
         times = run_trl(args, folder)
     else:
         with mock.patch(*WITHOUT[name]) if name in WITHOUT else contextlib.nullcontext():
@@ -268,12 +306,13 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
     others = usual if args.against is None else args.against
     floor = floor_seconds(args)
     columns = "Step", "Sampling", "Grading", "Update", "Peak memory", "Floor's share", "Length"
-    print(f"| | {' | '.join(columns)} |\n" + "|---" * 8 + "|")
+    print(f"| | {' | '.join(columns)} | Slot use |\n" + "|---" * 9 + "|")
 
     def show(name: str, result: dict[str, float]) -> None:
         times = " | ".join(f"{result[phase]:.2f} s" for phase in PHASES)
         rest = f"{result['peak']:.2f} GB | {floor / result['step']:.0%} | {result['length']:.0f}"
-        print(f"| {name} | {times} | {rest} |", flush=True)
+        slots = f"{result['slots']:.0%}" if result.get("slots") else "-"
+        print(f"| {name} | {times} | {rest} | {slots} |", flush=True)
 
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in ["flatzero", *others]}
     card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
@@ -310,7 +349,7 @@ def main() -> None:
     for name, default in (SIZES | GPU_SIZES if torch.cuda.is_available() else SIZES).items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--model", help=f"a hub name, a folder, or {', '.join(RANDOM_MODELS)}")
-    parser.add_argument("--against", nargs="*", choices=["TRL", *VARIANTS, *WITHOUT])
+    parser.add_argument("--against", nargs="*", choices=[*TRL, *VARIANTS, *WITHOUT])
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
