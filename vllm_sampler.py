@@ -3,23 +3,30 @@
 import importlib.util
 import logging
 import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 import distributed
 from attention import Unsupported
 from config import RolloutConfig, derive_seed, require
-from lora import merged_weights
+from lora import adapted_layers, merged_weights
 from model import Policy
 from rollout import CACHE_SHARE, Request, Sampler, Sampling
 
 CPU_CACHE_BYTES = 2**30  # left to itself, vLLM takes most of the machine's memory
+RELOADING = "vllm.model_executor.model_loader.reload.layerwise"
 # vLLM would warn at every step that it rounds our fp32 weights, and keeps its rotary tables.
 ROUTINE_WARNINGS = {
     "vllm.model_executor.models.utils": "with dtype torch.float32 into",
-    "vllm.model_executor.model_loader.reload.layerwise": "RotaryEmbedding: Failed to load",
+    RELOADING: "RotaryEmbedding: Failed to load",
 }
+TEARDOWN = ExitStack()  # one for the process, as vLLM's own groups and allocator are
 
 
 def import_vllm() -> Any:
@@ -52,11 +59,23 @@ class VllmSampler(Sampler):
         options = engine_options(policy, config)
         precision, threads = torch.get_float32_matmul_precision(), torch.get_num_threads()
         try:
+            prepare_teardown()
             self.llm = engine(**options)
         finally:  # it sets these for the whole process
             torch.set_float32_matmul_precision(precision)
             torch.set_num_threads(threads)
         self.can_sleep, self.is_asleep = options.get("enable_sleep_mode", False), False
+        TEARDOWN.callback(self.close)
+
+    def close(self) -> None:
+        # Freed in its sleep, memory is released twice, and that error would stop the next engine.
+        if self.can_sleep and self.llm.llm_engine.is_sleeping():
+            with suppress(RuntimeError):  # after a failure, there may be no room to wake in
+                torch.accelerator.empty_cache()
+                self.llm.wake_up()
+        forget_layers()
+        self.llm.llm_engine.engine_core.shutdown()
+        del self.llm
 
     def sleep(self) -> None:
         if self.can_sleep and not self.is_asleep:
@@ -120,6 +139,43 @@ def turn_seed(request: Request) -> int:
     return derive_seed(request.seed, written) if written else request.seed
 
 
+def prepare_teardown() -> None:
+    """Before the engine starts, since one that fails halfway leaves its groups behind too."""
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    if dist.is_initialized():  # vLLM would end the default group, which is ours or the caller's
+        destroy = dist.destroy_process_group
+        TEARDOWN.callback(setattr, dist, "destroy_process_group", destroy)
+        dist.destroy_process_group = partial(destroy_subgroup, destroy)
+    TEARDOWN.callback(cleanup_dist_env_and_memory)
+    TEARDOWN.callback(forget_layers)
+
+
+def forget_layers() -> None:
+    """vLLM's notes for reloading refer to their own weak keys, and so keep every weight alive."""
+    getattr(sys.modules.get(RELOADING), "LAYERWISE_INFO", {}).clear()
+
+
+def destroy_subgroup(destroy: Callable[[Any], None], group: Any = None) -> None:
+    could_wait = sys.exception() and distributed.world_size() > 1  # for ranks that have not failed
+    if group is not None and not could_wait:
+        destroy(group)
+
+
+def shut_down() -> None:
+    """End this process's engine, if it has one. Do so before the default group ends."""
+    TEARDOWN.close()
+
+
+def check_adapters(policy: Policy) -> None:
+    """The comparison with stock cannot see this: adapters start as no change."""
+    if adapted_layers(policy) and policy.dtype != torch.float32:
+        raise Unsupported(
+            "it takes LoRA's adapters merged into bf16 weights, where most of an update rounds "
+            "away. Set rollout.backend=shared, which keeps them apart, or model.dtype=fp32"
+        )
+
+
 def check_room_for_vllm(policy: Policy, config: RolloutConfig) -> None:
     """Beforehand, since an engine that runs out of memory may not give it back."""
     if policy.device.type == "cuda":
@@ -137,11 +193,13 @@ def engine_options(policy: Policy, config: RolloutConfig) -> dict[str, Any]:
     options = {
         "model": policy.lm.name_or_path,
         "load_format": "dummy",
+        "hf_overrides": partial(as_trained, policy.lm.config.model_type, type(policy.lm).__name__),
+        "language_model_only": True,  # no vision tower, and no memory set aside for images
         "dtype": str(policy.dtype).removeprefix("torch."),
         "trust_remote_code": policy.lm.is_remote_code(),  # it was, if this model could be loaded
         "distributed_executor_backend": "external_launcher" if is_launched else "uni",
         "tensor_parallel_size": config.ranks_per_engine,
-        "max_num_seqs": config.max_batch,
+        "max_num_seqs": config.batch_limit,
         "max_model_len": -1,  # the longest that fits in the cache
         "enable_prefix_caching": True,
         "generation_config": "vllm",  # not the checkpoint's top-k and penalties
@@ -156,3 +214,13 @@ def engine_options(policy: Policy, config: RolloutConfig) -> dict[str, Any]:
         "enable_sleep_mode": policy.device.type == "cuda",
         "enable_extensible_kv_cache": False,  # or it would grow into the trainer's memory
     }
+
+
+def as_trained(model_type: str, architecture: str, config: Any) -> Any:
+    """The checkpoint's config, changed so that vLLM builds the model that the trainer holds."""
+    if config.model_type != model_type and config.get_text_config().model_type == model_type:
+        config = config.get_text_config()  # transformers has loaded the text part alone
+        config.architectures = [architecture]
+    # The trainer's logits are not rounded to bf16 either.
+    config.head_dtype = config.get_text_config().head_dtype = "float32"
+    return config

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+import yaml
 from helpers import (
     ENVIRONMENT,
     EOS,
@@ -23,21 +24,30 @@ from helpers import (
     random_ids,
     random_lm,
     read_jsonl,
+    run_training,
     save_lm,
     stock_logprobs,
     torchrun,
 )
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 import attention
 import distributed
+import evaluate
 import vllm_sampler
 from config import RolloutConfig, UserError
 from decode import SharedSampler
 from harness import fast_paths, tiny
-from harness.loading import Source, load_policy
+from harness.loading import Source, load_policy, without_weights
 from model import Policy
 from rollout import Sampling, make_requests
 from support import cli
+
+
+def write_stand_in(folder, source):
+    (folder / "vllm").mkdir()
+    (folder / "vllm/__init__.py").write_text(source, "utf-8")
+    (folder / "vllm/distributed.py").write_text("cleanup_dist_env_and_memory = list", "utf-8")
 
 
 def choose(policy, backend="auto"):
@@ -60,10 +70,11 @@ def test_a_vllm_that_cannot_start_is_one_warning_or_an_error(
     if source is None:
         monkeypatch.setitem(sys.modules, "vllm", None)
     else:
-        (tmp_path / "vllm.py").write_text(source, "utf-8")
+        write_stand_in(tmp_path, source)
         monkeypatch.syspath_prepend(tmp_path)
-        monkeypatch.setitem(sys.modules, "vllm", None)  # so that the stand-in is gone afterwards
-        del sys.modules["vllm"]
+        for name in ("vllm", "vllm.distributed"):
+            monkeypatch.setitem(sys.modules, name, None)  # so that the stand-in is gone afterwards
+            del sys.modules[name]
     assert type(choose(Policy(random_lm()))[0]) is SharedSampler
     expected = f"warning: .*not vLLM: .*{reason}\n" if source else ""  # it is optional
     assert re.fullmatch(expected, capsys.readouterr().out)
@@ -91,6 +102,50 @@ def test_vllm_is_not_started_in_a_share_that_cannot_hold_its_weights(monkeypatch
         vllm_sampler.check_room_for_vllm(policy, RolloutConfig(vllm_memory=0.25))
 
 
+def test_an_engine_is_woken_before_its_memory_is_freed_and_ends_even_if_it_cannot(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "empty_cache", mock.Mock())
+    for error in (None, RuntimeError("out of memory")):
+        llm = mock.Mock(**{"wake_up.side_effect": error})
+        vllm_sampler.VllmSampler.close(mock.Mock(llm=llm, can_sleep=True))
+        calls = [name for name, *_ in llm.mock_calls]
+        assert calls[-2:] == ["wake_up", "llm_engine.engine_core.shutdown"]
+
+
+LORA_IN_BF16 = ["lora.rank=2", "model.dtype=bf16", "eval.every=0", "steps=1"]
+ROUNDS_AWAY = "merged into bf16 weights, .* rounds away. Set rollout.backend=shared"
+
+
+def test_adapters_in_bf16_are_not_given_to_vllm(job, monkeypatch, capsys):
+    monkeypatch.setattr(fast_paths, "any_rank_has_vllm", lambda: True)
+    monkeypatch.setattr(fast_paths, "import_vllm", pytest.fail)
+    run = run_training(*job, *LORA_IN_BF16)
+    assert re.search(f"not vLLM: .*{ROUNDS_AWAY}.*\nsampler    shared", capsys.readouterr().out)
+    with pytest.raises(UserError, match=f"backend=vllm cannot be used: .*{ROUNDS_AWAY}"):
+        run_training(*job, *LORA_IN_BF16, "steps=2", "rollout.backend=vllm")
+
+    saved = [f"model.path={run}/checkpoints/step-1", "rollout.backend=vllm", f"out={run}/scores"]
+    with pytest.raises(UserError, match=ROUNDS_AWAY):
+        evaluate.main(cli.load_config(cli.evaluation_arguments(saved)))
+
+
+def test_a_stored_run_with_adapters_and_vllm_goes_on_under_another_backend(job):
+    run = run_training(*job, *LORA_IN_BF16)
+    stored = yaml.safe_load((run / "config.yaml").read_text("utf-8"))
+    stored["rollout"] |= {"backend": "vllm", "tensor_parallel_size": 2}
+    (run / "config.yaml").write_text(f"{cli.RUN_HEADER}\n{yaml.safe_dump(stored)}", "utf-8")
+    again = [str(run / "config.yaml"), f"out={run}", "steps=2", "rollout.tensor_parallel_size=1"]
+    with pytest.raises(UserError, match=ROUNDS_AWAY):
+        run_training(*again)
+    assert metrics_of(run_training(*again, "rollout.backend=auto"))[-1]["step"] == 2
+
+
+@pytest.mark.slow
+def test_a_sampler_rank_refuses_vllm_for_adapters_in_bf16_too(job):
+    apart = ["parallel.sampler_ranks=1", "rollout.backend=vllm"]
+    result = torchrun(2, "train.py", *job, *LORA_IN_BF16, *apart)
+    assert result.returncode and re.search(ROUNDS_AWAY, result.stderr)
+
+
 # An engine whose ranks meet while it starts, as vLLM's do.
 FAILING_VLLM = """
 import os, torch.distributed, distributed
@@ -106,7 +161,7 @@ def LLM(**_):
 @pytest.mark.slow
 @pytest.mark.parametrize("failing", ["1", "01"])
 def test_a_rank_whose_engine_fails_leaves_no_other_waiting(failing, job, tmp_path, monkeypatch):
-    (tmp_path / "vllm.py").write_text(FAILING_VLLM, "utf-8")
+    write_stand_in(tmp_path, FAILING_VLLM)
     monkeypatch.setitem(ENVIRONMENT, "PYTHONPATH", f"{tmp_path}{os.pathsep}{SEARCHED}")
     monkeypatch.setenv("FAILING", failing)
     result = torchrun(2, "train.py", *job, "steps=1")
@@ -135,7 +190,8 @@ def backend(request, tmp_path_factory):
     sampler, choice = fast_paths.choose_sampler(policy, TOKENIZER, config, None, "off")
     assert choice.startswith(request.param)
     sampler.sync_weights(policy)
-    return sampler, policy
+    yield sampler, policy
+    vllm_sampler.shut_down()
 
 
 def gap(groups, lm, temperature):
@@ -218,7 +274,7 @@ def test_later_turns_see_all_that_came_before_and_draw_anew(backend, monkeypatch
             )
 
 
-# Real vLLM: `pytest -m vllm`. Each engine has a process of its own, and takes a while to start.
+# Real vLLM: `pytest -m vllm`. An engine takes a while to start.
 
 # vLLM caches blocks of 128 tokens on a CPU, so only a longer opening could show stale ones.
 LONG_PROMPT = "data.prompt=" + "Make from " * 70 + "Make {target} from {numbers}:"
@@ -242,6 +298,67 @@ def trained(path, run, ranks, *args):
     assert max(step["logprob_gap"] for step in steps) < 1e-3
     assert min(step["grad_norm"] for step in steps) > 0
     return steps
+
+
+TEXT = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
+TEXT |= {"num_hidden_layers": 2, "intermediate_size": 64, "vocab_size": VOCAB}
+TEXT |= {"max_position_embeddings": 512, "initializer_range": 0.08}
+TOWER = {"hidden_size": 16, "intermediate_size": 16}
+TOWERS = {
+    "gemma3": TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2},  # loaded with its tower
+    "qwen3_5": TOWER | {"depth": 1, "num_heads": 2},  # loaded without
+}
+
+
+def logits_of_engine(model):
+    weight = next(parameter for parameter in model.parameters() if parameter.dim() == 2)
+    return model.compute_logits(weight.new_ones(1, TEXT["hidden_size"]))
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("family", ["llama", *TOWERS])
+def test_the_engine_runs_the_trainers_text_model_with_fp32_logits(family, tmp_path):
+    if family in TOWERS:
+        pytest.importorskip("torchvision")  # which vLLM's classes for them import
+        text = TEXT | {"layer_types": ["full_attention"] * 2}
+        shape = AutoConfig.for_model(family, text_config=text, vision_config=TOWERS[family])
+        lm = AutoModelForImageTextToText.from_config(shape)
+    else:
+        lm = random_lm(family, **TEXT)
+    device = distributed.choose_device("auto")[0]
+    policy = load_policy(Source(save_lm(lm, tmp_path)), device, torch.bfloat16)
+    try:
+        sampler, _ = choose(policy, backend="vllm")  # which compares it with stock
+        sampler.sync_weights(policy)
+        (logits,) = sampler.llm.apply_model(logits_of_engine)
+    finally:
+        vllm_sampler.shut_down()
+    assert logits.dtype == torch.float32
+    assert not torch.equal(logits, logits.bfloat16().float())
+
+
+@pytest.mark.parametrize("family", TOWERS)
+def test_vllm_is_told_to_build_the_class_that_transformers_has_loaded(family, tmp_path):
+    AutoConfig.for_model(family).save_pretrained(tmp_path)
+    whole = f"{family.capitalize()}ForConditionalGeneration"
+    lm = without_weights(Source(str(tmp_path)))
+    options = vllm_sampler.engine_options(mock.Mock(lm=lm), RolloutConfig())
+    told = options["hf_overrides"](AutoConfig.for_model(family, architectures=[whole]))
+    assert (told.model_type, told.architectures) == (lm.config.model_type, [type(lm).__name__])
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(("ranks", "owner"), [(1, "run"), (2, "run"), (2, "caller")])
+def test_one_process_trains_again_after_any_end_of_an_engine(ranks, owner, wide_model, tmp_path):
+    if ranks == 2 and torch.cuda.device_count() == 1:
+        pytest.skip("two ranks need two GPUs")
+    job = [*SMALL_TINY, *SHAPE, f"model.path={wide_model}", "steps=1", "eval.every=0"]
+    split = [f"rollout.tensor_parallel_size={ranks}"] if owner == "caller" else []
+    job = ["tests/engine_worker.py", owner, str(tmp_path), *job, *split]
+    result = python(*job) if ranks == 1 else torchrun(ranks, *job)
+    assert result.returncode == 0, result.stdout + result.stderr
+    chosen = re.findall(r"^sampler +(\w+)", result.stdout, re.MULTILINE)
+    assert chosen == ["vllm", "shared", "shared", "vllm", "vllm"]
 
 
 @pytest.mark.vllm
