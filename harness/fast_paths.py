@@ -33,7 +33,7 @@ from rollout import (
 )
 from support.console import say
 from support.precision import LINEAR
-from vllm_sampler import VllmSampler, import_vllm
+from vllm_sampler import VllmSampler, check_adapters, import_vllm, shut_down
 
 TOLERANCE = 1e-3  # a fast path may always differ by this; a wrong mask or position lands far above
 BF16_SLACK = 4  # or, in either precision, by this many times the stock path's own noise
@@ -290,12 +290,13 @@ def start_vllm(policy: Policy, tokenizer: Any, config: RolloutConfig) -> tuple[A
             failed.enter_context(distributed.unless_alone(f"vLLM did not start: {error}. {advice}"))
             raise
 
+    problem = problem_on_any_rank(check_adapters, policy)
     with ExitStack() as failed:
-        problem = problem_on_any_rank(import_vllm) or problem_on_any_rank(start)
+        problem = problem or problem_on_any_rank(import_vllm) or problem_on_any_rank(start)
     problem = problem or problem_on_any_rank(check_sampler, started[0], policy)
-    if problem and started:
-        started.pop().sleep()
-    return next(iter(started), None), problem
+    if problem:
+        shut_down()
+    return None if problem else started[0], problem
 
 
 def check_shared(sampler: SharedSampler, policy: Policy) -> None:
