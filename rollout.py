@@ -292,7 +292,7 @@ class ModelSampler(Sampler):
         cache = tokens * attention.cache_width(policy.lm) * self.cache_dtype().itemsize
         drawing = 4 * 4 * policy.vocab_size  # logits, scaled logits, log-probs and the CDF
         room = CACHE_SHARE * distributed.free_bytes(policy.device) / (cache + drawing)
-        return int(min(self.config.max_batch, sum(map(len, groups)), max(room, 1)))
+        return int(min(self.config.batch_limit, sum(map(len, groups)), max(room, 1)))
 
     def cache_dtype(self) -> torch.dtype:
         return torch.float32  # as `generate` keeps it
