@@ -59,9 +59,9 @@ class ModelConfig:
         "GPUs that have it in hardware",
     )
     compile: Literal["auto", "on", "off"] = adjustable(
-        "off",
-        "torch.compile for training and decoding. auto: with flash attention and 100M parameters "
-        "or more, if it agrees with stock attention",
+        "auto",
+        "torch.compile for training and decoding. auto: in a training run on a GPU with flash "
+        "attention, from 100M parameters on, if it agrees with stock attention",
     )
     recompute: bool = adjustable(False, "Activation checkpointing: run layers again in backward")
     trust_remote_code: bool = adjustable(False, "Run the Python code that comes with a model")
@@ -157,8 +157,11 @@ class RolloutConfig:
     max_tokens: int = setting(1024, "Longest reply, in tokens, with any observations", least=1)
     temperature: float = setting(1.0, "Temperature of sampling and of all log-probs", above=0)
     stop: list[str] = setting(["</answer>"], "Strings that end a turn and stay part of it")
-    max_batch: int = adjustable(
-        256, "Most replies that a rank decodes at once; on a GPU, fewer if memory is short", least=1
+    max_batch: int | None = adjustable(
+        None,
+        "Most replies that a rank decodes at once; on a GPU, fewer if memory is short. Unset: 256, "
+        "or up to 1024 on a GPU with room for them",
+        least=1,
     )
     tensor_parallel_size: int | None = adjustable(
         None,
@@ -195,6 +198,10 @@ class RolloutConfig:
     lag: int = setting(
         0, "Step t is sampled with the weights after step t - 1 - lag", least=0, most=1000
     )
+
+    @property
+    def batch_limit(self) -> int:
+        return self.max_batch or 256
 
     @property
     def has_turns(self) -> bool:
@@ -400,7 +407,7 @@ class OptimConfig:
     micro_batch_tokens: int | None = adjustable(
         None,
         "Most tokens in a pass of training or prefill. Bounds memory and never changes the result. "
-        "Unset: 1024 on a CPU, else 4096",
+        "Unset: 1024 on a CPU, and on a GPU as many as fit, from 1024 to 16384",
         least=1,
     )
 

@@ -52,7 +52,6 @@ WAYS = [
     {"": "", "R": "model.recompute=true"},
     {"": "", "M": "optim.micro_batch_tokens=1024"},
 ]
-USABLE = 0.9  # of a card, after CUDA's context, NCCL's buffers and the allocator's waste
 TRAINERS = 4
 JOB = ["tiny", "model.device=cpu", "steps=2", "rollout.prompts=4", "rollout.samples=4"]
 JOB += ["rollout.max_tokens=48", "algo.entropy_coef=0.01", "eval.every=0", "save.every=0"]
@@ -63,7 +62,7 @@ def smallest_layout(path: str, card: float, given: list[str]) -> str:
     base = ["countdown", "algo/grpo", f"model.path={path}", "rollout.max_batch=32", *given]
     source, cpu = loading.Source(path), torch.device("cpu")
     job = memory.describe(cli.load_config(base), source, 150, cpu, torch.bfloat16)
-    job = job._replace(device=torch.device("cuda"), room=USABLE * card)
+    job = job._replace(device=torch.device("cuda"), room=memory.USABLE * card)
     ways = [dict(way) for way in itertools.product(*(own.items() for own in WAYS))]
     configs = {}
     for way in ways:
@@ -82,7 +81,10 @@ def fits(config: Config, job: memory.Job) -> bool:
     """With the cache of a whole batch, which a run would shrink if it had to."""
     expected, tensor = memory.forecast(config, job), config.parallel.tensor
     sampling = expected.parts.get("sampler's weights", 0) + expected.parts["cache"] / CACHE_SHARE
+    sampling += expected.parts.get("graphs", 0)
     if config.rollout.backend == "vllm":
+        if config.lora.rank:  # which it refuses in bf16
+            return False
         sampling = sampling / CACHE_SHARE
     divides = job.ranks % config.rollout.ranks_per_engine == job.ranks % tensor == 0
     return divides and max(expected.peak, expected.held + sampling) <= job.room

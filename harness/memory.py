@@ -20,16 +20,22 @@ import model
 from attention import cache_width
 from config import Config, UserError
 from harness import loading
+from harness.fast_paths import any_rank_has_vllm
 from harness.loading import Source
 from parallel import tensor_parallel
 from rollout import CACHE_SHARE
-from support import precision
+from support import cli, precision
 from support.console import say
 from support.linear import SMALLEST_PACKED
 from support.logprobs import slice_width
 
 M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 SPARE = 0.1  # the share of a GPU that is kept free for copying new weights to vLLM
+BUDGETS = (1024, 2048, 4096, 8192, 16384)  # for an unset optim.micro_batch_tokens on a GPU
+BATCHES = (256, 512, 1024)  # and for an unset rollout.max_batch
+USABLE = 0.9  # of a GPU's free memory, after NCCL's buffers and the allocator's waste
+PASS_SLACK = 1.25  # activations may take this many times their forecast
+DRAWING_SHARE = 0.1  # the most of a sampler's memory that goes to drawing tokens
 ADVICE = (
     "For activations, lower optim.micro_batch_tokens or set model.recompute=true. "
     "For the cache, lower rollout.max_batch, rollout.max_tokens or rollout.vllm_memory. For "
@@ -51,6 +57,7 @@ class Shape(NamedTuple):
     cache: int  # one token's keys and values, in all layers
     in_layers: int  # the parameters inside the layers, so not embeddings or the output layer
     splittable: int  # the parameters that parallel.tensor splits among ranks
+    tensors: tuple[int, ...]  # the parameters in each
 
 
 Weights = list[tuple[float, Shape]]  # for each network, the bytes of its weights and its shape
@@ -71,6 +78,7 @@ class Job(NamedTuple):
     host_room: float  # bytes that it has left in host memory
     only_samples: bool  # it is one of parallel.sampler_ranks
     reads_whole: bool  # the weights are to be split, but their files cannot be read in parts
+    held_out: int = 0  # the problems of an evaluation
 
 
 class Forecast(NamedTuple):
@@ -79,6 +87,7 @@ class Forecast(NamedTuple):
     parts: dict[str, float]  # the items that are printed, by name
     held: float  # on the device from step to step
     peak: float  # on the device
+    update: float  # on the device during the update, but for its passes
     host: float  # in host memory; 0 if the device is the CPU, since `peak` then counts it
 
 
@@ -121,6 +130,7 @@ def shape_of(lm: Any, kept: Any, targets: list[str]) -> Shape:
         cache=cache_width(lm),
         in_layers=sum(p.numel() for layer in layers for p in layer.parameters()),
         splittable=sum(tensor_parallel.planned_size(lm, layer) for layer in layers),
+        tensors=tuple(parameter.numel() for parameter in kept.parameters()),
     )
 
 
@@ -175,20 +185,23 @@ def forecast(config: Config, job: Job) -> Forecast:
     parts = {"weights": weights, "gradients": gradients, "optimizer": optimizer}
     held = 0 if is_offloaded else weights + optimizer
 
-    # Sampling, unless other ranks do it.
-    sampling = held
+    # Sampling, unless other ranks do it. Only its graphs keep their memory through the update.
+    sampling, graphs = held, 0.0
     if not parallel.sampler_ranks:
-        copied = sampler_copy_bytes(config, job)
-        parts["cache"], decoding = cache_bytes(config, job, job.room - held - copied)
+        copied, graphs = sampler_copy_bytes(config, job), graph_bytes(config, job)
+        parts["cache"], decoding = cache_bytes(config, job, job.room - held - copied - graphs)
         if copied:
             parts["sampler's weights"] = copied
-        sampling += copied + decoding
+        if graphs:
+            parts["graphs"] = graphs
+        sampling += copied + graphs + decoding
 
     # The update. One reply always runs, even if it is longer than the token budget.
     budget = distributed.token_budget(config.optim.micro_batch_tokens, job.device)
     longest = job.prompt + config.rollout.max_tokens
     tokens = min(max(budget, longest), replies_a_rank(config, job) * longest)
-    update = held + max(pass_bytes(config, job, shape, tokens) for _, shape in trained)
+    a_pass = max(pass_bytes(config, job, shape, tokens) for _, shape in trained)
+    update = held + graphs
     if parallel.defer_reduce:  # gradients stay unsharded until the last micro-batch
         update += max(total for total, _ in trained) / parallel.tensor
     elif not is_offloaded:
@@ -206,17 +219,20 @@ def forecast(config: Config, job: Job) -> Forecast:
         host = largest / job.ranks
         if job.reads_whole:
             host += largest / job.ranks_a_node
-    if is_offloaded:
-        host = max(host, weights + gradients + optimizer)
-    return Forecast(parts, held, peak=max(sampling, update, start_up), host=0 if on_cpu else host)
+    if is_offloaded:  # FSDP pins the weights and their gradients, but not Adam's state
+        pinned = [pinned_bytes(config, job, *own) for own in trained + frozen]
+        host = max(host, sum(pinned) + max(pinned[: len(trained)]) + optimizer)
+    peak = max(sampling, update + a_pass, start_up)
+    return Forecast(parts, held, peak, update, host=0 if on_cpu else host)
 
 
 def sampler_rank_forecast(config: Config, job: Job) -> Forecast:
     weights = frozen_bytes(job, job.policy) + 4 * config.lora.rank * job.policy.adapters
-    of_replies, decoding = cache_bytes(config, job, job.room - weights)
-    parts = {"weights": weights, "cache": of_replies}
+    graphs = graph_bytes(config, job)
+    of_replies, decoding = cache_bytes(config, job, job.room - weights - graphs)
+    parts = {"weights": weights, "cache": of_replies} | ({"graphs": graphs} if graphs else {})
     host = 0 if job.device.type == "cpu" else weights
-    return Forecast(parts, held=weights, peak=weights + decoding, host=host)
+    return Forecast(parts, held=weights, peak=weights + graphs + decoding, update=0, host=host)
 
 
 def weight_bytes(config: Config, job: Job) -> tuple[Weights, Weights]:
@@ -236,18 +252,26 @@ def weight_bytes(config: Config, job: Job) -> tuple[Weights, Weights]:
     return trained, frozen
 
 
-def share(config: Config, job: Job, shape: Shape) -> float:
-    """The fraction of a network's weights that one rank holds."""
+def holders(config: Config, job: Job) -> int:
+    """The ranks among which a weight is split."""
     parallel = config.parallel
     if parallel.shard != "full":
-        holders = parallel.tensor
-    elif parallel.within_node:
-        holders = min(job.ranks_a_node, job.ranks)
-    else:
-        holders = job.ranks
+        return parallel.tensor
+    return min(job.ranks_a_node, job.ranks) if parallel.within_node else job.ranks
+
+
+def share(config: Config, job: Job, shape: Shape) -> float:
+    """The fraction of a network's weights that one rank holds."""
     # What parallel.tensor cannot split of a layer is repeated on each of its ranks.
-    repeated = (shape.in_layers - shape.splittable) * (parallel.tensor - 1) / shape.parameters
-    return (1 + repeated) / holders
+    repeated = (shape.in_layers - shape.splittable) * (config.parallel.tensor - 1)
+    return (1 + repeated / shape.parameters) / holders(config, job)
+
+
+def pinned_bytes(config: Config, job: Job, total: float, shape: Shape) -> float:
+    """A rank's share of `total`. Each tensor is pinned by itself, and takes a power of two."""
+    pieces = [math.ceil(size / holders(config, job)) for size in shape.tensors]
+    rounded = [2 ** (size - 1).bit_length() for size in pieces]
+    return total * share(config, job, shape) * sum(rounded) / sum(pieces)
 
 
 def frozen_bytes(job: Job, shape: Shape) -> float:
@@ -272,15 +296,33 @@ def replies_a_rank(config: Config, job: Job) -> int:
     return math.ceil(config.rollout.prompts / job.ranks) * config.rollout.samples
 
 
+def is_static(config: Config, job: Job) -> bool:
+    static = config.rollout.static
+    return static == "on" or (static == "auto" and job.device.type == "cuda")
+
+
+def drawing_bytes(job: Job, replies: int) -> float:
+    return replies * 4 * 4 * job.policy.vocabulary  # logits, scaled logits, log-probs and the CDF
+
+
+def graph_bytes(config: Config, job: Job) -> float:
+    """The pool of the decoding graphs, which grows to the run's largest batch."""
+    is_ours = config.rollout.backend in ("auto", "shared")
+    if not (is_ours and is_static(config, job) and job.device.type == "cuda"):
+        return 0
+    evaluated = math.ceil(job.held_out / job.ranks) * max(config.eval.samples, 1)
+    most = max(replies_a_rank(config, job), evaluated)
+    return drawing_bytes(job, min(most, config.rollout.batch_limit))
+
+
 def cache_bytes(config: Config, job: Job, room: float) -> tuple[float, float]:
     """The keys and values of a batch's replies; and all that decoding needs, with those in it."""
     rollout, per_token = config.rollout, job.dtype.itemsize * job.policy.cache
-    batch = min(replies_a_rank(config, job), rollout.max_batch)
+    batch = min(replies_a_rank(config, job), rollout.batch_limit)
     of_replies = batch * rollout.max_tokens * per_token
     # A prompt's keys and values are recorded, and then copied for its group or for each reply.
-    is_static = rollout.static == "on" or (rollout.static == "auto" and job.device.type == "cuda")
     groups = math.ceil(batch / rollout.samples)
-    copies = batch if is_static or rollout.backend == "hf" else groups
+    copies = batch if is_static(config, job) or rollout.backend == "hf" else groups
     if rollout.has_turns:  # earlier turns are kept, and copied for each reply with its prompt
         of_replies *= 3
         copies = batch
@@ -324,6 +366,46 @@ def pass_bytes(config: Config, job: Job, shape: Shape, tokens: int) -> float:
         outside_layers = shape.parameters - shape.in_layers
         converted = 2 * outside_layers + 3 * (converted - outside_layers) / shape.layers
     return activations + logits + gradients + size * converted
+
+
+def choose_sizes(config: Config, job: Job) -> dict[str, int]:
+    """Values for the sizes that are unset: on a GPU, the largest that every rank has room for."""
+    sizes: dict[str, int] = {}
+    if job.device.type != "cuda":
+        return sizes
+    if config.rollout.max_batch is None and (job.only_samples or not config.parallel.sampler_ranks):
+        sizes["rollout.max_batch"] = min(distributed.gather([largest_batch(config, job)]))
+    if config.optim.micro_batch_tokens is None and not job.only_samples:
+        budget = largest_budget(cli.with_values(config, sizes), job)
+        sizes["optim.micro_batch_tokens"] = min(distributed.gather([budget]))
+    return sizes
+
+
+def largest_batch(config: Config, job: Job) -> int:
+    """The cache shrinks to fit by itself, so only the memory for drawing sets a limit."""
+    room, rollout = job.room - forecast(config, job).held, config.rollout
+    if rollout.backend == "vllm" or (rollout.backend == "auto" and any_rank_has_vllm()):
+        room = min(room, rollout.vllm_memory * job.room)
+    room -= sampler_copy_bytes(config, job)
+    fitting = [size for size in BATCHES if drawing_bytes(job, size) <= DRAWING_SHARE * room]
+    return max(fitting, default=BATCHES[0])
+
+
+def largest_budget(config: Config, job: Job) -> int:
+    """For full passes, since later steps may have longer prompts than the first."""
+    room = USABLE * job.room - forecast(config, job).update
+
+    def fits(budget: int, shape: Shape) -> bool:
+        # In attention, each reply has a copy of its prompt's keys and values: most if it is short.
+        copied = min(budget * config.rollout.samples, replies_a_rank(config, job) * job.prompt)
+        copies = copied * job.dtype.itemsize * shape.cache
+        if config.model.recompute:
+            copies //= shape.layers
+        return pass_bytes(config, job, shape, int(PASS_SLACK * budget)) + copies <= room
+
+    shapes = [job.policy, job.critic or job.policy]
+    fitting = [budget for budget in BUDGETS if all(fits(budget, shape) for shape in shapes)]
+    return max(fitting, default=BUDGETS[0])
 
 
 def report(config: Config, job: Job) -> None:

@@ -23,6 +23,7 @@ import environment
 import lora
 import tasks
 import update
+import vllm_sampler
 from config import (
     IN_MEMORY,
     Config,
@@ -51,7 +52,7 @@ from harness import (
 from harness.checkpoint import Checkpoints, Saved
 from harness.fast_paths import choose_sampler
 from harness.loading import Source
-from model import Policy
+from model import Network, Policy
 from parallel.link import Link
 from parallel.stopping import Stops
 from reading import calls, readers
@@ -95,6 +96,7 @@ class Inputs:
     rollout: RolloutConfig  # the sampler's settings, which tools and free memory may change
     start: int = 0  # the steps that are done already
     marks: identity.Marks = field(default_factory=dict)  # of what the files and models hold
+    sized: tuple[str, ...] = ()  # the settings that were unset, and are chosen by the free memory
 
     @property
     def tokenizer(self) -> Any:
@@ -151,6 +153,7 @@ def session(config: Config, grader: Grader | None = None, prefix: str = "") -> I
         ExitStack() as afterwards,
     ):
         stops.link = link
+        afterwards.callback(vllm_sampler.shut_down)
         forget_own_code()
         afterwards.callback(forget_own_code)
         if grader is not None:
@@ -297,6 +300,8 @@ def load_learner(inputs: Inputs) -> Learner:
         reference = loading.load_reference(config, source, policy)
     if config.teacher.path:
         teacher = loading.load_teacher(config, policy)
+    for network in filter(None, [policy, critic, teacher]):
+        limit_budget(inputs, network)
     return update.make_learner(policy, reference, critic, teacher, config)
 
 
@@ -335,7 +340,8 @@ def resume(inputs: Inputs, learner: Learner, actor: Acting) -> Checkpoints:
     else:
         log.keep_attempt(folder)
     actor.sync_weights(learner.policy)
-    distributed.main_only(checkpoint.write_config)(config, folder / "config.yaml")
+    as_given = cli.with_values(config, dict.fromkeys(inputs.sized))  # the next GPU may differ
+    distributed.main_only(checkpoint.write_config)(as_given, folder / "config.yaml")
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     line = records.code_hashes(config, inputs.marks) | {"device": name, "ranks": len(everyone)}
     tell_of_changes(distributed.main_only(records.record_provenance)(folder, start, line))
@@ -433,13 +439,32 @@ def check_training(config: Config, chat: Chat, dataset: data.Data) -> None:
 
 
 def with_memory_plan(inputs: Inputs) -> Inputs:
-    """Say what memory the job needs, and leave vLLM no more than the rest."""
+    """Size what is unset, say what memory the job needs, and leave vLLM no more than the rest."""
     config, rows = inputs.config, first_rows(inputs.config, inputs.dataset)
     longest = max(len(data.build_prompt(inputs.chat, row)[1]) for row in rows)
     job = memory.describe(config, inputs.source, longest, inputs.session.device, inputs.dtype)
+    job = job._replace(held_out=len(inputs.dataset.held_out) if config.eval.every else 0)
+    if sizes := memory.choose_sizes(config, job):
+        config = cli.with_values(config, sizes)
+        shown = " ".join(f"{key}={size}" for key, size in sizes.items())
+        say(f"sizes      {shown} (by the free memory)")
     memory.report(config, job)
-    rollout = replace(inputs.rollout, vllm_memory=memory.vllm_share(config, job))
-    return replace(inputs, rollout=rollout)
+    batch, share = config.rollout.max_batch, memory.vllm_share(config, job)
+    rollout = replace(inputs.rollout, max_batch=batch, vllm_memory=share)
+    return replace(inputs, config=config, rollout=rollout, sized=tuple(sizes))
+
+
+def limit_budget(inputs: Inputs, network: Network) -> None:
+    """Take back a large token budget if the network's passes are not as the forecast has them."""
+    if "optim.micro_batch_tokens" not in inputs.sized:
+        return
+    optim, usual = inputs.config.optim, distributed.token_budget(None, network.device)
+    has_whole_logits = isinstance(network, Policy) and network.head is None
+    is_foreseen = network.kernel in attention.FLASH_KERNELS and not has_whole_logits
+    if not is_foreseen and (optim.micro_batch_tokens or 0) > usual:
+        optim.micro_batch_tokens = usual
+        reason = "more needs flash attention, and logits in chunks"
+        say(f"sizes      optim.micro_batch_tokens={usual} after all: {reason}")
 
 
 def first_rows(config: Config, dataset: data.Data) -> list[Row]:

@@ -23,7 +23,7 @@ from transformers import AutoConfig
 import train
 from config import UserError
 from decode import Decoding, SharedSampler
-from harness import memory, optimizers
+from harness import loading, memory, optimizers
 from harness.loading import Source
 from support import cli
 
@@ -171,6 +171,92 @@ def test_vllm_gets_no_more_than_the_critic_and_adam_will_leave(qwen_7b, monkeypa
         job = job_for(config, 79e9, torch.device("cuda"), torch.bfloat16, ranks=4)
         shares.append(memory.vllm_share(config, job))
     assert shares == [0.4, pytest.approx((79 - (7.62 * 14 + 7.07 * 12) / 4) / 80 - 0.1, abs=0.01)]
+
+
+def on_gpus(args, room, ranks=1):
+    config = cli.load_config(args)
+    return config, job_for(config, room, torch.device("cuda"), torch.bfloat16, ranks)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_offloaded_weights_and_gradients_are_pinned_in_powers_of_two(ranks, qwen_7b):
+    offload = ["algo/grpo", "parallel.shard=full", "parallel.offload=true"]
+    config, job = on_gpus([*qwen_7b, *offload], 80e9, ranks)
+    lm = loading.without_weights(Source(config.model.path))
+    shards = [math.ceil(len(p) / ranks) * p[0].numel() for p in lm.parameters()]  # as FSDP pads
+    pinned = sum(2 ** math.ceil(math.log2(size)) for size in shards)
+    expected = (4 + 4 + 2) * pinned + 8 * sum(shards)  # with the reference; Adam's is not pinned
+    assert memory.forecast(config, job).host == pytest.approx(expected, rel=0.005)
+
+
+def test_the_graphs_of_the_largest_batch_stay_through_the_update(qwen_7b):
+    def added(*args, held_out=0):
+        updates = []
+        for static in ("auto", "off"):
+            config, job = on_gpus([*qwen_7b, *args, f"rollout.static={static}"], 80e9)
+            updates.append(memory.forecast(config, job._replace(held_out=held_out)).update)
+        return (updates[0] - updates[1]) / (4 * 4 * 152_064)
+
+    few = ["rollout.prompts=4", "rollout.samples=8", "rollout.max_batch=512"]
+    assert added(*few) == pytest.approx(32)
+    assert added(*few, "eval.samples=2", held_out=100) == pytest.approx(200)
+    assert added(*few, held_out=1000) == pytest.approx(512)
+    assert added("rollout.backend=vllm") == added("parallel.sampler_ranks=1") == 0
+
+
+BATCH, BUDGET = "rollout.max_batch", "optim.micro_batch_tokens"
+
+
+def test_unset_sizes_grow_with_the_free_memory_and_leave_a_margin(qwen_7b):
+    found = []
+    for room in range(22, 220, 6):
+        config, job = on_gpus([*qwen_7b, "lora.rank=32"], room * 1e9)
+        sizes = memory.choose_sizes(config, job)
+        found.append((sizes[BATCH], sizes[BUDGET]))
+        sized = memory.forecast(cli.with_values(config, sizes), job)
+        a_pass = memory.pass_bytes(config, job, job.policy, sizes[BUDGET] * 5 // 4)
+        assert sizes[BUDGET] == 1024 or sized.update + a_pass < 0.9 * job.room
+    assert found == sorted(found)
+    assert [set(sizes) for sizes in zip(*found, strict=True)] == [
+        set(memory.BATCHES),
+        set(memory.BUDGETS),
+    ]
+
+
+def test_sizes_are_chosen_only_if_unset_on_a_gpu_and_for_this_ranks_work(qwen_7b):
+    config, job = on_gpus([*qwen_7b, f"{BATCH}=7", f"{BUDGET}=9"], 500e9)
+    assert not memory.choose_sizes(config, job)
+    config, job = on_gpus([*qwen_7b, "parallel.sampler_ranks=1"], 500e9)
+    assert memory.choose_sizes(config, job) == {BUDGET: 16384}
+    assert memory.choose_sizes(config, job._replace(only_samples=True)) == {BATCH: 1024}
+    assert not memory.choose_sizes(config, job._replace(device=CPU))
+
+
+def test_the_rank_with_the_least_room_decides_the_sizes(qwen_7b, monkeypatch):
+    config, job = on_gpus([*qwen_7b, "rollout.backend=shared"], 500e9)
+    theirs = iter([512, 2048])
+    monkeypatch.setattr("distributed.gather", lambda mine: [*mine, next(theirs)])
+    assert memory.choose_sizes(config, job) == {BATCH: 512, BUDGET: 2048}
+
+
+def test_vllms_batch_is_sized_by_its_own_share(qwen_7b):
+    job = [*qwen_7b, "parallel.shard=full", "rollout.backend=vllm"]
+    small, large = (on_gpus([*job, f"rollout.vllm_memory={x}"], 80e9, 8) for x in (0.3, 0.9))
+    assert (memory.largest_batch(*small), memory.largest_batch(*large)) == (256, 1024)
+
+
+@pytest.mark.parametrize(("flash", "budget"), [(["sdpa"], 16384), ([], 1024)])
+def test_chosen_sizes_are_used_and_shown_but_not_stored(flash, budget, job, monkeypatch, capsys):
+    monkeypatch.setattr(memory, "choose_sizes", lambda *_: {BATCH: 512, BUDGET: 16384})
+    monkeypatch.setattr("attention.FLASH_KERNELS", flash)  # without, it is the device's usual one
+    monkeypatch.setattr(train, "run_steps", run_steps := Mock(wraps=train.run_steps))
+    run = run_training(*job, f"{BATCH}=", f"{BUDGET}=", "steps=1", "eval.every=0")
+    inputs, _, actor, _ = run_steps.call_args.args
+    assert inputs.config.optim.micro_batch_tokens == actor.sampler.budget == budget
+    assert actor.sampler.config.batch_limit == 512
+    assert re.findall(rf"{BUDGET}=(\d+)", capsys.readouterr().out)[-1] == str(budget)
+    stored = cli.load_config([str(run / "config.yaml")])
+    assert stored.rollout.max_batch is stored.optim.micro_batch_tokens is None
 
 
 def test_running_out_of_memory_names_the_settings(job, monkeypatch):
