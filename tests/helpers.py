@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -216,6 +217,19 @@ class LiveTensors(TorchDispatchMode):
         return result
 
 
+@contextmanager
+def counted(owner, name):
+    """A list that gets an entry for each call of `owner.name`."""
+    calls, work = [], getattr(owner, name)
+
+    def counting(*args, **kwargs):
+        calls.append(None)
+        return work(*args, **kwargs)
+
+    with mock.patch.object(owner, name, counting):
+        yield calls
+
+
 def assert_close_in_norm(found, expected, tolerance=1e-5):
     assert expected.norm() > 0
     assert (found - expected).norm() <= tolerance * expected.norm()
@@ -330,9 +344,9 @@ def read_jsonl(path):
 
 
 def metrics_of(run):
-    """Without the times, which no two runs share."""
-    records = read_jsonl(run / "metrics.jsonl")
-    return [{k: v for k, v in record.items() if not k.startswith("time/")} for record in records]
+    """Without the times and the sampler's passes, which tell how the work was laid out."""
+    records, effort = read_jsonl(run / "metrics.jsonl"), ("time/", "rollout/")
+    return [{k: v for k, v in record.items() if not k.startswith(effort)} for record in records]
 
 
 def weights_of(folder):
