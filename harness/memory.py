@@ -19,6 +19,7 @@ import distributed
 import model
 from attention import cache_width
 from config import Config, UserError
+from decode import HEADROOM, STOP_CHECK
 from harness import loading
 from harness.fast_paths import any_rank_has_vllm
 from harness.loading import Source
@@ -326,7 +327,8 @@ def cache_bytes(config: Config, job: Job, room: float) -> tuple[float, float]:
     if rollout.has_turns:  # earlier turns are kept, and copied for each reply with its prompt
         of_replies *= 3
         copies = batch
-    total: float = of_replies + (groups + copies) * job.prompt * per_token
+    prompt = HEADROOM * job.prompt + STOP_CHECK if is_static(config, job) else job.prompt
+    total = of_replies + (groups * job.prompt + copies * prompt) * per_token
     if job.device.type == "cuda":  # the sampler shrinks its batch to fit, down to one reply
         total = max(total / batch, min(total, CACHE_SHARE * room))
     is_packed = job.dtype == torch.float32 and job.policy.width**2 >= SMALLEST_PACKED

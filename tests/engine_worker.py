@@ -14,7 +14,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import distributed
 import train
 from vllm_sampler import VllmSampler
 
@@ -52,7 +51,8 @@ assert_nothing_left()
 halfway = "vllm.v1.engine.core.EngineCore._initialize_kv_caches"
 with mock.patch(halfway, side_effect=RuntimeError("no cache")):
     run("does-not-start", "auto")
-assert_nothing_left()
+assert_no_engine()  # among several ranks, an error leaves its groups to end with the default one
+assert dist.group.WORLD is callers
 
 with mock.patch("train.update", lambda *_: 1 / 0), pytest.raises(ZeroDivisionError) as failure:
     run("fails", "vllm")
@@ -60,4 +60,5 @@ assert_no_engine()  # though `failure` holds the run's frames
 
 run("last", "vllm")
 assert_no_engine()
-assert len(distributed.gather([0])) == distributed.launched_ranks()
+if owner == "caller":
+    dist.barrier()

@@ -90,12 +90,15 @@ def test_the_forecast_counts_the_longest_prompt_and_its_copies(static, job, tmp_
     monkeypatch.setattr(memory, "report", report := Mock())
     actor, _ = prepared(config)
     expected = memory.forecast(*report.call_args.args)
-    monkeypatch.setattr(SharedSampler, "next_tokens", lambda _, layout, *__: sys.exit(layout))
+
+    def stop_with_size(_, layout, *__):
+        caches = layout.cache if static == "on" else layout.prompt_cache + layout.reply_cache
+        sys.exit(sum(tensor.nbytes for layer in caches for tensor in layer))
+
+    monkeypatch.setattr(SharedSampler, "next_tokens", stop_with_size)
     with pytest.raises(SystemExit) as stopped:
         actor.collect(1, {})
-    layout = stopped.value.code
-    caches = layout.cache if static == "on" else layout.prompt_cache + layout.reply_cache
-    found = sum(tensor.nbytes for layer in caches for tensor in layer)
+    found = stopped.value.code
     assert found <= expected.peak - expected.held <= 1.6 * found
 
 
