@@ -34,7 +34,7 @@ from rollout import (
 )
 from support.console import say
 from support.precision import LINEAR, rounded_once
-from vllm_sampler import VllmSampler, import_vllm
+from vllm_sampler import VllmSampler, check_adapters, import_vllm, shut_down
 
 TOLERANCE = 1e-3  # a fast path may always differ by this; a wrong mask or position lands far above
 BF16_SLACK = 4  # or, in either precision, by this many times the stock path's own noise
@@ -292,12 +292,13 @@ def start_vllm(policy: Policy, tokenizer: Any, config: RolloutConfig) -> tuple[A
             failed.enter_context(distributed.unless_alone(f"vLLM did not start: {error}. {advice}"))
             raise
 
+    problem = problem_on_any_rank(check_adapters, policy)
     with ExitStack() as failed:
-        problem = problem_on_any_rank(import_vllm) or problem_on_any_rank(start)
+        problem = problem or problem_on_any_rank(import_vllm) or problem_on_any_rank(start)
     problem = problem or problem_on_any_rank(check_sampler, started[0], policy)
-    if problem and started:
-        started.pop().sleep()
-    return next(iter(started), None), problem
+    if problem:
+        shut_down()
+    return None if problem else started[0], problem
 
 
 def check_shared(sampler: SharedSampler, policy: Policy) -> None:
@@ -354,7 +355,7 @@ def check_sampler(sampler: Sampler, policy: Policy) -> None:
         tried, samples = sampler, 3
         if isinstance(sampler, ModelSampler):
             tried = cramped(sampler, policy, prompts, dtype)
-            samples = tried.config.max_batch // len(prompts) + 1
+            samples = tried.config.batch_limit // len(prompts) + 1
         with policy.using(kernel_in(dtype, policy.kernel), dtype):
             groups = make_requests(prompts, range(len(prompts)), samples, 12 if in_turns else 6)
             if in_turns:
@@ -383,6 +384,6 @@ def cramped(
         if sampler.is_static and dtype == policy.dtype:
             # With the run's rows: libraries choose their kernels by size, and the compiler tunes.
             replies = math.ceil(config.prompts / distributed.world_size()) * config.samples
-            config.max_batch = max(config.max_batch, min(sampler.config.max_batch, replies))
+            config.max_batch = max(config.batch_limit, min(sampler.config.batch_limit, replies))
             small.graphs = sampler.graphs
     return small
