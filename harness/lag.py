@@ -226,8 +226,6 @@ def send_weights(link: Link, policy: Policy, config: Config) -> None:
     rounded = set(
         trained.values() if config.parallel.splits_weights else precision.matrices(policy)
     )
-    if config.lora.rank:  # for vLLM, adapters are added to the weights first
-        rounded.clear()
     dtypes = {name: policy.dtype if p in rounded else p.dtype for name, p in trained.items()}
     sizes = {name: p.numel() * dtypes[name].itemsize for name, p in trained.items()}
     budget = config.parallel.bucket_mb * 2**20
