@@ -3,8 +3,8 @@
     make gpu-check [ARGS="--out report.md"]
 
 It downloads and installs nothing, and ends within 8 minutes. A part that fails or runs out of time
-is reported, and the others go on. Without a GPU it runs the same parts at a tiny size, which shows
-only that they still run.
+is reported, and the others go on. Without a GPU, the tests and a tiny job run on a simulated one
+(tests/simulated_gpu) and a tiny benchmark on the CPU. That takes longer, and gives no GPU's times.
 """
 
 import argparse
@@ -23,18 +23,26 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT))
+sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 
+import simulated_gpu
 import torch
 
 import distributed
 
 LIBRARIES = ["torch", "transformers", "flash-attn", "vllm", "trl"]
 ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "PYTHONUNBUFFERED": "1"}
-ENVIRONMENT |= {"PYTHONIOENCODING": "utf-8", "FLATZERO_GPU_TESTS_ON_CPU": "1"}
+ENVIRONMENT |= {"PYTHONIOENCODING": "utf-8"}
 # A fallback is no failure, but must show.
 CHOICES = re.compile(r"(attention|training|sampler) |warning: ")
-TINY_JOB = ["steps=3", "eval.size=20", "tiny.warmup_steps=50", "model.dtype=bf16"]
+SIMULATOR = "tests/simulated_gpu"
+TINY_JOB = [
+    "steps=3",
+    "rollout.prompts=8",
+    "eval.size=20",
+    "tiny.warmup_steps=50",
+    "model.dtype=bf16",
+]
 TINY_BENCHMARK = ["--model=random-tiny", "--prompts=2", "--samples=4", "--tokens=20"]
 
 
@@ -62,6 +70,8 @@ def stages(on_gpu: bool, folder: Path) -> list[list[Part]]:
     benchmark = ["benchmarks/step_time.py", "rollout.backend=shared", "--steps=1"]
     if not on_gpu:
         job += [*TINY_JOB, "rollout.static=on"]
+        if not simulated_gpu.why_not():
+            tests, job = [SIMULATOR, *tests], [SIMULATOR, *job]
         benchmark = [*benchmark[:2], "rollout.static=on", *benchmark[2:], *TINY_BENCHMARK]
         against = against or ["generate"]
     else:
@@ -104,17 +114,22 @@ def run(part: Part) -> Outcome:
 
 
 def heading(on_gpu: bool) -> str:
+    note = ""
     if on_gpu:
         card = torch.cuda.get_device_properties(0)
         title = f"{card.name}, {card.total_memory / 1e9:.0f} GB, CUDA {torch.version.cuda}"
+    elif reason := simulated_gpu.why_not():
+        title = f"no GPU ({distributed.why_no_accelerator()})"
+        note = f"\nThe GPU tests are skipped and the rest runs on the CPU, since {reason}.\n"
     else:
-        title = f"no GPU, so the tiny CPU form ({distributed.why_no_accelerator()})"
+        title = f"a simulated GPU ({distributed.why_no_accelerator()})"
+        note = "\nNo time here is a GPU's: the kernels are the CPU's, and so is the benchmark.\n"
     versions = dict.fromkeys(LIBRARIES, "is not installed")
     for name in LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     libraries = ", ".join(f"{name} {version}" for name, version in versions.items())
-    return f"# GPU check: {title}\n\n{time.strftime('%Y-%m-%d')}. {libraries}.\n"
+    return f"# GPU check: {title}\n\n{time.strftime('%Y-%m-%d')}. {libraries}.\n{note}"
 
 
 def check(plan: list[list[Part]], opening: str, report: Path) -> bool:
@@ -132,6 +147,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-check.md"))
     report, on_gpu = parser.parse_args().out, torch.cuda.is_available()
+    if not on_gpu and os.environ.get("CI") and (reason := simulated_gpu.why_not()):
+        sys.exit(f"error: CI may not skip the GPU tests, but {reason}")
     print(opening := heading(on_gpu), flush=True)
     with tempfile.TemporaryDirectory() as folder:
         passed = check(stages(on_gpu, Path(folder)), opening, report)

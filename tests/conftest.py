@@ -12,6 +12,7 @@ with contextlib.suppress(AttributeError, OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import pytest
+import simulated_gpu
 import torch
 from helpers import SMALL_TINY
 
@@ -27,13 +28,16 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    has_device = torch.cuda.is_available() or os.environ.get("FLATZERO_GPU_TESTS_ON_CPU")
-    if item.get_closest_marker("gpu") and not has_device:  # `make gpu-check` sets that
-        pytest.skip("no CUDA GPU")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA GPU: `make gpu-check` simulates one")
     if item.get_closest_marker("sandbox") and sys.platform == "linux" and not has_sandbox():
-        if os.environ.get("CI"):
-            pytest.fail(NO_SANDBOX, pytrace=False)
-        pytest.skip(NO_SANDBOX)
+        skip_but_fail_in_ci(NO_SANDBOX)
+
+
+def skip_but_fail_in_ci(reason):
+    if os.environ.get("CI"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
 
 
 @functools.cache
@@ -49,6 +53,28 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(
             f"{count} sandbox tests were skipped: {NO_SANDBOX}", yellow=True
         )
+
+
+@pytest.fixture(scope="session")
+def simulator():
+    """The folder that Python runs to put a script on the simulated GPU."""
+    if sys.platform != "linux":
+        pytest.skip(simulated_gpu.why_not())
+    if reason := simulated_gpu.why_not():
+        skip_but_fail_in_ci(reason)
+    return "tests/simulated_gpu"
+
+
+@pytest.fixture
+def card():
+    """The simulated GPU's counters and hooks, for a `gpu` test that a real card must skip."""
+    if not simulated_gpu.IS_ON:
+        pytest.skip("it needs the simulated GPU")
+    from simulated_gpu import card
+
+    card.counts.clear()
+    card.waits.clear()
+    return card
 
 
 @pytest.fixture(scope="session")

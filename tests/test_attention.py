@@ -3,7 +3,6 @@ import sys
 from contextlib import nullcontext
 
 import pytest
-import stand_ins
 import torch
 from helpers import (
     CPU,
@@ -16,6 +15,7 @@ from helpers import (
     stock_logprobs,
     uneven_pairs,
 )
+from simulated_gpu import flash
 
 import attention
 from config import UserError
@@ -65,18 +65,18 @@ def test_one_long_reply_does_not_pad_the_short_ones():
 @pytest.mark.parametrize("kernel", ["flash", "varlen"])
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "mistral", "gpt2"])
 def test_a_flash_call_is_right_under_its_documented_meaning(family, kernel, monkeypatch):
-    monkeypatch.setitem(sys.modules, "flash_attn", stand_ins if kernel == "flash" else None)
+    monkeypatch.setitem(sys.modules, "flash_attn", flash if kernel == "flash" else None)
     monkeypatch.delitem(attention.PLANS, "sdpa")
     policy = shared_policy(family)
     policy.use(kernel)
-    with stand_ins.torch_flash():
+    with flash.on_cpu():
         assert_equals_stock(policy, random_lm(family))
 
 
 def test_the_varlen_attn_of_torch_2_11_gets_no_argument_that_it_lacks(monkeypatch):
     def older(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size):
         sizes = cu_seq_q, cu_seq_k, max_q, max_k
-        return stand_ins.attend(query, key, value, *sizes, False, scale, window_size)
+        return flash.flash_attn_varlen_func(query, key, value, *sizes, 0, scale, False, window_size)
 
     monkeypatch.setattr(attention.varlen, "varlen_attn", older)
     policy = shared_policy("qwen2")
@@ -87,7 +87,7 @@ def test_the_varlen_attn_of_torch_2_11_gets_no_argument_that_it_lacks(monkeypatc
 @pytest.mark.parametrize(
     ("package", "has_kernel", "chosen", "reason"),
     [
-        (stand_ins, True, "flash", "^flash, "),
+        (flash, True, "flash", "^flash, "),
         (None, True, "varlen", "^torch's flash, .*not flash: flash-attn does not import"),
         (sys, True, "varlen", "not flash: ImportError"),  # it imports, but does not work
         (None, False, "sdpa", "not flash: .*not torch's flash: NotImplementedError"),
@@ -99,7 +99,7 @@ def test_auto_tries_flash_attn_then_torch_then_sdpa(
     monkeypatch.setitem(sys.modules, "flash_attn", package)
     monkeypatch.setattr(attention, "check_varlen_can_run", lambda device, dtype: None)
     policy = Policy(large_bias_lm(20, 100), torch.bfloat16)
-    with stand_ins.torch_flash() if has_kernel else nullcontext():
+    with flash.on_cpu() if has_kernel else nullcontext():
         assert re.search(reason, choose_attention(policy, "auto"))
         assert policy.kernel == chosen
         with nullcontext() if has_kernel else pytest.raises(UserError, match=reason):

@@ -5,6 +5,7 @@ import sys
 import pytest
 from helpers import is_running, wait_until
 
+from benchmarks import gpu_check
 from benchmarks.gpu_check import Part, check
 
 
@@ -24,3 +25,21 @@ def test_it_goes_on_past_a_part_that_fails_or_hangs(tmp_path):
     assert "    step 1" not in report
     wait_until(lambda: not is_running(sleeper))
     assert check([last], "", tmp_path / "report.md")
+
+
+@pytest.mark.parametrize("obstacle", [None, "it needs a compiler"])
+def test_without_a_gpu_it_says_whether_one_is_simulated(obstacle, monkeypatch, tmp_path):
+    monkeypatch.setattr("simulated_gpu.why_not", lambda: obstacle)
+    (tests, job), _ = gpu_check.stages(False, tmp_path)
+    for part in (tests, job):
+        assert (part.arguments[0] == gpu_check.SIMULATOR) == (obstacle is None)
+    assert (obstacle or "No time here is a GPU's") in gpu_check.heading(False)
+
+
+def test_ci_may_not_skip_the_gpu_tests(monkeypatch):
+    monkeypatch.setattr("simulated_gpu.why_not", lambda: "it needs a compiler")
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("sys.argv", ["gpu_check.py"])
+    monkeypatch.setenv("CI", "true")
+    with pytest.raises(SystemExit, match="it needs a compiler"):
+        gpu_check.main()
