@@ -2,11 +2,16 @@
 
 import gc
 import json
+import sys
 
 import pytest
 import torch
-from helpers import SMALL_TINY, metrics_of, python, torchrun, weights_of
+from helpers import SMALL_TINY, metrics_of, python, random_lm, torchrun, weights_of
+from simulated_gpu import flash
 from simulated_worker import LAYOUTS
+
+from harness.fast_paths import choose_attention
+from model import Policy
 
 MB = 2**20
 
@@ -81,6 +86,22 @@ def test_hooks_can_leave_out_the_arithmetic_of_tensors_larger_than_the_host(card
     monkeypatch.setattr(card.hooks, "watch", lambda op, *_: seen.append(op))
     assert allocate(2 * 10**10).neg().is_cuda
     assert seen == [torch.ops.aten.neg.default] and card.counts["kernels"] == 1
+
+
+@pytest.mark.gpu
+def test_dynamo_can_trace_on_the_card(card):
+    doubled = torch.compile(lambda x: 2 * x, backend="eager", fullgraph=True)
+    assert doubled(torch.ones(1, device="cuda")).item() == 2
+
+
+@pytest.mark.gpu
+def test_flash_attn_has_a_stand_in_with_the_real_kernel_s_limits(card, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn", flash)
+    policy = Policy(random_lm("qwen2").cuda(), torch.bfloat16)
+    assert choose_attention(policy, "auto").startswith("flash, ")
+    x, ends = torch.ones(2, 1, 8, device="cuda"), torch.tensor([0, 2]).int().cuda()
+    with pytest.raises(RuntimeError, match="only support fp16 and bf16"):
+        flash.flash_attn_varlen_func(x, x, x, ends, ends, 2, 2)
 
 
 # --- Memory ---------------------------------------------------------------------------------------

@@ -17,19 +17,23 @@ def nothing(*_, **__):
     pass
 
 
-class Stream:
-    """An event too. There is nothing to order, since every kernel ends before the next begins."""
+class Event:
+    """There is nothing to order, since every kernel ends before the next begins."""
 
-    __init__ = wait_stream = wait_event = record = wait = nothing
-
-    def record_event(self, event=None):
-        return event or Stream()
+    __init__ = record = wait = nothing
 
     def synchronize(self):
         wait("synchronize")
 
     def query(self):
         return True
+
+
+class Stream(Event):
+    wait_stream = wait_event = nothing
+
+    def record_event(self, event=None):
+        return event or Event()
 
 
 def get_device_properties(device=None):
@@ -53,23 +57,24 @@ def empty_cache():
         shim.sim_empty_cache(False)
 
 
+# Each is an object of its own, since Dynamo has a rule for each name and looks it up by identity.
 REPLACED = {
     "_initialized": True,
-    "_lazy_init": nothing,
-    "_lazy_call": nothing,
-    "init": nothing,
+    "_lazy_init": lambda: None,
+    "_lazy_call": lambda call, **_: None,
+    "init": lambda: None,
     "is_available": lambda: True,
     "is_bf16_supported": lambda including_emulation=True: including_emulation or capability[0] >= 8,
     "device_count": lambda: memory.gpus,
-    "current_device": torch._C._accelerator_getDeviceIndex,
-    "set_device": torch.accelerator.set_device_index,
+    "current_device": lambda: torch._C._accelerator_getDeviceIndex(),
+    "set_device": lambda device: torch.accelerator.set_device_index(device),
     "device": lambda device: nullcontext(),
     "get_device_properties": get_device_properties,
     "get_device_name": lambda device=None: NAME,
     "get_device_capability": lambda device=None: capability,
     # The kernels draw from the CPU's generator, which callers save and restore as well.
     "get_rng_state": lambda device=None: torch.get_rng_state(),
-    "set_rng_state": nothing,
+    "set_rng_state": lambda state, device=None: None,
     "empty_cache": empty_cache,
     "mem_get_info": lambda device=None: (memory.total - memory.reserved, memory.total),
     "memory_allocated": lambda device=None: memory.used,
@@ -78,8 +83,8 @@ REPLACED = {
     "max_memory_reserved": lambda device=None: memory.peak_reserved,
     "reset_peak_memory_stats": reset_peak_memory_stats,
     "Stream": Stream,
-    "Event": Stream,
-    "current_stream": Stream,
+    "Event": Event,
+    "current_stream": lambda device=None: Stream(),
     "stream": lambda stream: nullcontext(),
     "synchronize": lambda device=None: wait("synchronize"),
     "get_sync_debug_mode": lambda: state.sync_debug_mode,
@@ -109,6 +114,6 @@ def install_storage_methods():
 
 def install():
     vars(torch.cuda).update(REPLACED)
-    torch.accelerator.empty_cache = empty_cache
+    torch.accelerator.empty_cache = lambda: empty_cache()
     torch._C._host_emptyCache = lambda: shim.sim_empty_cache(True)
     install_storage_methods()
