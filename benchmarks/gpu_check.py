@@ -36,13 +36,8 @@ ENVIRONMENT |= {"PYTHONIOENCODING": "utf-8"}
 # A fallback is no failure, but must show.
 CHOICES = re.compile(r"(attention|training|sampler) |warning: ")
 SIMULATOR = "tests/simulated_gpu"
-TINY_JOB = [
-    "steps=3",
-    "rollout.prompts=8",
-    "eval.size=20",
-    "tiny.warmup_steps=50",
-    "model.dtype=bf16",
-]
+TINY_JOB = ["steps=3", "rollout.prompts=8", "eval.size=20", "tiny.warmup_steps=50"]
+TINY_JOB += ["model.dtype=bf16"]
 TINY_BENCHMARK = ["--model=random-tiny", "--prompts=2", "--samples=4", "--tokens=20"]
 
 
@@ -75,7 +70,7 @@ def stages(on_gpu: bool, folder: Path) -> list[list[Part]]:
         benchmark = [*benchmark[:2], "rollout.static=on", *benchmark[2:], *TINY_BENCHMARK]
         against = against or ["generate"]
     else:
-        against.insert(0, "compiled")
+        against.insert(0, "eager")
         if torch.cuda.get_device_properties(0).total_memory < 70e9:
             benchmark.append("--model=random-0.5B")
     benchmark += ["--against", *against]

@@ -123,6 +123,7 @@ def large_bias_lm(query, key):
     return lm
 
 
+@torch.no_grad()
 def logprob_gap(sampler, prompt_length=30):
     """Between the sampler and its policy, as the trainer runs it."""
     prompts = [random_ids(seed, prompt_length - 3 * seed) for seed in range(5)]

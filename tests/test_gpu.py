@@ -1,10 +1,12 @@
 """The fast paths on a card, real or simulated."""
 
 import itertools
+import sys
 import warnings
 from dataclasses import replace
 
 import pytest
+import simulated_gpu
 import torch
 from helpers import (
     SERVED,
@@ -17,6 +19,8 @@ from helpers import (
     random_lm,
     uneven_pairs,
 )
+from simulated_gpu import flash
+from transformers.integrations import moe
 
 import decode
 import distributed
@@ -81,10 +85,12 @@ def not_static(sampler):
 
 @pytest.mark.parametrize("kernel", fast_paths.KERNELS)
 @pytest.mark.parametrize("name", MODELS)
-def test_each_kernel_passes_in_bf16_and_decodes_from_graphs(name, kernel):
+def test_each_kernel_passes_in_bf16_and_decodes_from_graphs(name, kernel, monkeypatch):
     if kernel != "sdpa" and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("flash needs an Ampere GPU")
     if kernel == "flash":
+        if simulated_gpu.IS_ON:
+            monkeypatch.setitem(sys.modules, "flash_attn", flash)
         pytest.importorskip("flash_attn")
     policy = Policy(MODELS[name]().to(DEVICE), torch.bfloat16)
     fast_paths.check_kernel(policy, kernel)
@@ -128,14 +134,13 @@ def test_graphs_are_captured_once_follow_the_weights_and_give_memory_back(family
     policy = on_the_card(family, torch.bfloat16)
     loading.prepare_for_training(policy, cli.load_config([f"lora.rank={rank}"]))
     sampler = static_sampler(policy, max_tokens=10)
-    with torch.no_grad():
-        for _ in range(2):
-            logprob_gap(sampler)
-        before = torch.cuda.memory_allocated()
-        with counted(torch.cuda, "graph") as captures:
-            for length in (33, 20):
-                nudge(policy, 0.05)
-                assert logprob_gap(sampler, length) < 0.05
+    for _ in range(2):
+        logprob_gap(sampler)
+    before = torch.cuda.memory_allocated()
+    with counted(torch.cuda, "graph") as captures:
+        for length in (33, 20):
+            nudge(policy, 0.05)
+            assert logprob_gap(sampler, length) < 0.05
     assert not captures and sampler.graphs.problem is None
     assert torch.cuda.memory_allocated() <= before
 
@@ -169,7 +174,6 @@ def test_the_host_waits_once_in_many_steps():
             torch.cuda.set_sync_debug_mode("default")
         return sum("called a synchronizing" in str(warning.message) for warning in seen)
 
-    sampler.config.stop = []
     waits(4 * STOP_CHECK + 1)  # this captures
     assert 0 < waits(4 * STOP_CHECK + 1) - waits(STOP_CHECK + 1) <= 3 * 5
 
@@ -180,7 +184,6 @@ def wait_from(rows):
 
 @pytest.mark.parametrize(("rows", "how"), [(1, "without graphs"), (9, "graphs up to 8 rows")])
 def test_start_up_finds_the_sizes_that_wait_for_the_device(rows, how, capsys):
-    """As experts do on an A100, once transformers finds that they have many rows."""
     policy = on_the_card(eos_token_id=[2, 3, 4])
     policy.layers()[0].register_forward_pre_hook(wait_from(rows))
     sampler, choice = choose(policy, max_tokens=20)
@@ -190,6 +193,19 @@ def test_start_up_finds_the_sizes_that_wait_for_the_device(rows, how, capsys):
     assert bool(replays) == (rows > 1)
     (warning,) = capsys.readouterr().out.splitlines()
     assert warning.startswith("warning: 20 rows are decoded without") and "waits for" in warning
+
+
+def test_experts_on_an_a100_keep_the_graphs_that_they_can_have(card, monkeypatch):
+    if not hasattr(moe, "_DEVICE_STRATEGIES"):
+        pytest.skip("this transformers does not choose its experts' kernel by size")
+    monkeypatch.setattr(card, "capability", (8, 0))
+    # So little bandwidth that tiny experts change to `grouped_mm` between 8 rows and 20.
+    monkeypatch.setitem(moe._DEVICE_STRATEGIES, "cuda", lambda _: (2e8, False))
+    sampler, choice = choose(on_the_card("qwen3_moe", torch.bfloat16), max_tokens=10)
+    assert "graphs up to 8 rows" in choice and "moe.py" in sampler.graphs.problem
+    card.counts.clear()
+    assert logprob_gap(sampler) < 0.05
+    assert sampler.is_static and card.counts["replays"]
 
 
 def test_a_capture_that_fails_in_mid_run_keeps_the_layout_that_was_compared(monkeypatch, capsys):
