@@ -198,7 +198,7 @@ def test_start_up_finds_the_sizes_that_wait_for_the_device(rows, how, capsys):
 def test_experts_on_an_a100_keep_the_graphs_that_they_can_have(card, monkeypatch):
     if not hasattr(moe, "_DEVICE_STRATEGIES"):
         pytest.skip("this transformers does not choose its experts' kernel by size")
-    monkeypatch.setattr(card, "capability", (8, 0))
+    monkeypatch.setattr("simulated_gpu.rules.capability", (8, 0))
     # So little bandwidth that tiny experts change to `grouped_mm` between 8 rows and 20.
     monkeypatch.setitem(moe._DEVICE_STRATEGIES, "cuda", lambda _: (2e8, False))
     sampler, choice = choose(on_the_card("qwen3_moe", torch.bfloat16), max_tokens=10)
