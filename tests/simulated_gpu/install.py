@@ -6,7 +6,7 @@ from functools import partial
 import torch
 import torch._dynamo  # noqa: F401  (it must see the real torch.cuda)
 
-from simulated_gpu import collectives, cuda, kernels
+from simulated_gpu import collectives, cuda, inductor, kernels
 
 LIBRARIES = {space: torch.library.Library(space, "IMPL") for space in ("aten", "c10d")}
 IN_SHIM = {"empty.memory_format", "empty_strided"}
@@ -37,3 +37,4 @@ def install():
         register_kernels()
     cuda.install()
     collectives.install()
+    inductor.install()
