@@ -119,7 +119,8 @@ def draw(
 ) -> tuple[Tensor, Tensor]:
     """A token for each row, by inverse CDF, and its log-prob."""
     # The running sum stays torch's own: a compiled one adds in an order that varies between runs.
-    chances = (compiled(probabilities) if fuse else probabilities)(logits, sampling)  # (N, V)
+    softmax = compiled(probabilities, split_reductions=False) if fuse else probabilities
+    chances = softmax(logits, sampling)  # (N, V)
     if sampling.temperature == 0:
         tokens = logits.argmax(dim=-1, keepdim=True)
     else:

@@ -4,6 +4,7 @@
 did not. An explicit choice that does not agree is an error.
 """
 
+import gc
 import importlib.util
 import math
 import random
@@ -84,7 +85,8 @@ def problem_on_any_rank(check: Callable[..., object], *args: Any) -> str | None:
     except Exception as error:  # a model or library that does not fit can fail in any way
         if distributed.is_out_of_memory(error):
             raise  # a slower path would need more
-        problems.append(f"{type(error).__name__}: {error}".splitlines()[0])
+        cause = getattr(error, "inner_exception", error)  # torch.compile's first line says nothing
+        problems.append(f"{type(cause).__name__}: {cause}".splitlines()[0])
     is_awaited = problems and any(
         isinstance(x, Network) and distributed.is_in_pieces(x) for x in args
     )
@@ -322,6 +324,7 @@ def compile_steps(sampler: SharedSampler, policy: Policy, setting: str) -> str:
         return ""
     sampler.is_compiled = True
     problem = problem_on_any_rank(check_shared, sampler, policy)
+    gc.collect()  # what the compiler leaves behind refers to the rounded weights
     if problem is None:
         return "; compiled"
     require(setting == "auto", f"model.compile=on cannot be used: {problem}")

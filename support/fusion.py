@@ -20,9 +20,9 @@ MOST_VARIANTS = 64  # of one function: for training and decoding, each network, 
 
 
 @cache
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """One compilation serves all lengths but 1."""
-    fused = torch.compile(function, dynamic=True, options=INDUCTOR)
+    fused = torch.compile(function, dynamic=True, options=INDUCTOR | options)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with (
