@@ -503,9 +503,11 @@ class Graphs:
         """
         replays = {}
         for size in sorted({slots.size_for(n + 1) for n in range(slots.count)}, reverse=True):
-            slots.filled = size
+            slots.filled, zeros = size, slots.lengths.new_zeros(size)
+            inputs = zeros.long(), zeros.float()
+            step(*inputs)  # compilers and libraries may wait for the device in a first call
             try:
-                replays[size] = self.capture(step, size, slots.lengths.device)
+                replays[size] = self.capture(step, inputs)
             except (RuntimeError, Unsupported) as error:
                 if distributed.is_out_of_memory(error):
                     raise
@@ -515,12 +517,7 @@ class Graphs:
             slots.keep([])
         return replays
 
-    def capture(self, step: Step, size: int, device: torch.device) -> Step:
-        inputs = (
-            torch.zeros(size, dtype=torch.long, device=device),
-            torch.zeros(size, device=device),
-        )
-        step(*inputs)  # compilers and libraries may wait for the device in a first call
+    def capture(self, step: Step, inputs: tuple[Tensor, Tensor]) -> Step:
         # A capture that meets a wait leaves CUDA in disorder, so look for one first.
         mode = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(record=True, action="always") as seen, ExitStack() as after:

@@ -19,6 +19,8 @@ LAYOUTS = {  # with their numbers of ranks
     "lora": (1, ["lora.rank=2"]),
     "offload": (1, [FULL, "parallel.offload=true"]),
     "turns": (1, TURNS),
+    "compiled": (1, ["model.compile=on"]),
+    "compiled-full": (1, [FULL, "model.compile=on"]),
     "zero1": (2, ["parallel.shard=optimizer"]),
     "full": (2, [FULL]),
     "tensor": (2, ["parallel.tensor=2"]),

@@ -236,6 +236,8 @@ def test_a_layout_trains_on_the_fast_paths(layout, runs, warm_model):
     shown = "".join(path.read_text("utf-8") for path in runs.glob(f"{layout}-?.txt"))
     expected = ["device     cuda", "compute    bfloat16", "attention  torch's flash"]
     expected += ["as CUDA graphs"] + ["over nccl"] * (LAYOUTS[layout][0] > 1)
+    expected += ["training   compiled", "; compiled"] * (layout == "compiled")
+    expected += ["not compiled: split layers", "; compiled"] * (layout == "compiled-full")
     assert [text for text in expected if text not in shown] == [], shown
     assert "warning:" not in shown
     for counts in counts_of(runs, layout):
@@ -249,6 +251,7 @@ def test_a_layout_trains_on_the_fast_paths(layout, runs, warm_model):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_layout_keeps_its_graphs_after_step_2(layout, runs):
+def test_a_layout_captures_and_compiles_nothing_after_step_2(layout, runs):
     for counts in counts_of(runs, layout):
         assert counts["4"]["captures"] == counts["2"]["captures"]
+        assert counts["4"].get("compilations") == counts["2"].get("compilations")
