@@ -261,9 +261,9 @@ def choose_sampler(
         if shared.is_static:
             problem = problem_on_any_rank(check_shared, shared, policy)
             if problem is None:
-                compiled = compile_steps(shared, policy, compile)
-                how = f"in fixed shapes {graphs_of(shared)}"
-                return shared, f"shared, {how} (agrees with stock attention){compiled}"
+                how = graphs_of(shared)
+                choice = f"shared, in fixed shapes {how} (agrees with stock attention)"
+                return shared, choice + compile_steps(shared, policy, compile)
             require(config.static == "auto", f"rollout.static=on cannot be used: {problem}")
             shared = SharedSampler(policy, tokenizer, replace(config, static="off"), budget)
             reason = f"; not static: {problem}"
