@@ -282,7 +282,7 @@ def test_weights_go_in_buckets_in_the_sampler_s_precision(rank, tmp_path):
     assert torch.equal(trainer(pairs)[0], sampler(pairs)[0])
     total = sum(p.numel() for p in trainer.trainable())
     norms = total - sum(p.numel() for p in precision.matrices(trainer))
-    assert sum(link.sent) == (4 * total if rank else 2 * total + 2 * norms)
+    assert sum(link.sent) == (2 * total if rank else 2 * total + 2 * norms)
     assert len(link.sent) > 1 and link.load.is_last
 
 
