@@ -337,7 +337,7 @@ class SharedSampler(ModelSampler):
             yield job
 
     def slots_for(self, groups: list[list[Request]], job: Job) -> Slots:
-        """The last job's if they will do, so that their graphs stay. New ones are no smaller."""
+        """The last job's if they will do, so that their graphs stay. New ones serve it too."""
         slots, reply = self.slots, len(groups[0][0].draws)
         replies, prompt = sum(map(len, groups)), longest_prompt(groups)
         if slots:
@@ -357,6 +357,7 @@ class SharedSampler(ModelSampler):
         """A batch at a time, whose K and V are kept, so that no token is computed twice."""
         if not groups:
             return
+        respond = torch.autocast(self.policy.device.type, enabled=False)(respond)  # users' code
         with self.job_for(groups, sampling) as job:
             for batch in distributed.pack(groups, job.batch):
                 write = partial(self.write_batches, job=job, history=History())
@@ -481,7 +482,7 @@ class Graphs:
 
     def __init__(self) -> None:
         self.addresses: Any = None
-        self.pool: Any = None  # of their memory. They share it, since only one runs at a time
+        self.captured: list[torch.cuda.CUDAGraph] = []
         self.replays: dict[Sampling, dict[int, Step]] = {}  # by number of rows
         self.problem: str | None = None  # why some number has no graph
 
@@ -490,7 +491,9 @@ class Graphs:
         tensors = chain(policy.parameters(), policy.buffers(), *slots.cache)
         addresses = slots, [tensor.data_ptr() for tensor in tensors]
         if addresses != self.addresses:
-            self.addresses, self.pool, self.replays = addresses, None, {}
+            for graph in self.captured:  # now, since it frees cuBLAS's workspace, which they share
+                graph.reset()
+            self.addresses, self.captured, self.replays = addresses, [], {}
         if sampling not in self.replays:
             self.replays[sampling] = self.capture_each_size(step, slots)
         replays = self.replays[sampling]
@@ -527,12 +530,13 @@ class Graphs:
         if waits := [w for w in seen if "called a synchronizing" in str(w.message)]:
             raise Unsupported(f"{waits[0].filename}:{waits[0].lineno} waits for the device")
         graph = torch.cuda.CUDAGraph()
+        pool = self.captured[0].pool() if self.captured else None  # only one runs at a time
         # A capture that fails does not switch back from its stream.
         own_stream = torch.cuda.stream(torch.cuda.current_stream())
         # Only this thread's calls concern the capture: NCCL has one that goes on polling.
-        with own_stream, torch.cuda.graph(graph, self.pool, capture_error_mode="thread_local"):
+        with own_stream, torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
             tokens, logprobs = step(*inputs)  # recorded, not run
-        self.pool = graph.pool()
+        self.captured.append(graph)
 
         def replay(*new: Tensor) -> tuple[Tensor, Tensor]:
             for buffer, x in zip(inputs, new, strict=True):

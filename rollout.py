@@ -32,6 +32,7 @@ from support.linear import for_decoding
 from support.precision import room_for, rounded_once
 
 CACHE_SHARE = 0.8  # of a GPU's free memory; the rest is for a pass's activations
+DRAWING_BYTES = 16  # for each row and id, in fp32: logits, scaled ones, probabilities and the CDF
 
 
 @dataclass
@@ -265,7 +266,8 @@ class ModelSampler(Sampler):
     def sync_weights(self, policy: Policy) -> None:
         if self.has_copy:
             self.sleep()
-            weights = dict(policy.lm.named_parameters())
+            # Adapters last, or they would lie between the matrices that are joined.
+            weights = dict(sorted(policy.lm.named_parameters(), key=lambda x: ".lora_" in x[0]))
             rooms = room_for(list(weights.values()), policy.dtype, policy.device)
             for (name, weight), room in zip(weights.items(), rooms, strict=True):
                 whole = distributed.whole(weight, policy.device)
@@ -308,7 +310,7 @@ class ModelSampler(Sampler):
         if self.config.has_turns:  # and so are earlier turns
             tokens += 2 * self.config.max_tokens
         cache = tokens * attention.cache_width(policy.lm) * self.cache_dtype().itemsize
-        drawing = 4 * 4 * policy.vocab_size  # logits, scaled logits, probabilities and the CDF
+        drawing = DRAWING_BYTES * policy.vocab_size
         room = CACHE_SHARE * distributed.free_bytes(policy.device) / (cache + drawing)
         return int(min(self.config.batch_limit, replies, max(room, 1)))
 

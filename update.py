@@ -46,6 +46,7 @@ class Learner:
     kl_coef: float  # algo.kl_coef, until algo.kl_target adapts it
     # For a fork's own use. It must be JSON and the same on all ranks, and `choose_row` gets it.
     state: State = field(default_factory=dict)
+    updated: set[Network] = field(default_factory=set)  # by this process
 
     def trained(self) -> dict[str, Network]:
         networks = {"policy": self.policy, "critic": self.critic}
@@ -381,6 +382,7 @@ def update_policy(
     for groups, counts in minibatches * algo.epochs:
         loss_function = partial(policy_batch_loss, learner, counts, config, old)
         groups = filled(groups, "old_logprobs", old)
+        make_room_for_state(learner, policy)
         sums = accumulate_gradient(policy, groups, loss_function, config)
         if algo.kl_stop and sums.get("sum/drift", 0) / counts.tokens > algo.kl_stop:
             policy.zero_grad()
@@ -464,6 +466,7 @@ def update_critic(
     norms = []
     for groups, counts in [minibatch.balanced() for minibatch in minibatches] * config.algo.epochs:
         loss_function = partial(critic_batch_loss, critic, counts, config)
+        make_room_for_state(learner, critic)
         sums = accumulate_gradient(critic, groups, loss_function, config)
         norms.append(apply_gradient(critic, learner, sums["loss"], config.optim.max_grad_norm))
         totals.update(sums)
@@ -509,6 +512,12 @@ def lr_factor(config: OptimConfig, step: int, steps: int) -> float:
     return factors[config.schedule]
 
 
+def make_room_for_state(learner: Learner, network: Network) -> None:
+    """Adam's state comes with the first update. It must not settle in the sampler's freed cache."""
+    if network not in learner.updated and network.device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
 def apply_gradient(network: Network, learner: Learner, loss: float, max_norm: float) -> float:
     """Clip and step, and return the norm. All ranks have one gradient, so all skip a NaN."""
     norm = distributed.clip_gradients(network.trainable(), max_norm)
@@ -517,6 +526,7 @@ def apply_gradient(network: Network, learner: Learner, loss: float, max_norm: fl
     if math.isfinite(norm):
         for optimizer in learner.optimizers[network]:
             optimizer.step()
+        learner.updated.add(network)
     network.zero_grad()  # frees the gradients' memory for sampling
     return norm
 

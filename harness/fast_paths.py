@@ -309,6 +309,15 @@ def check_shared(sampler: SharedSampler, policy: Policy) -> None:
     check_sampler(sampler, policy)
 
 
+def check_compiled_steps(sampler: SharedSampler, policy: Policy) -> None:
+    """Graphs save more than compiling does, so none may be lost to it."""
+    sampler.is_compiled, before = True, graphs_of(sampler)
+    check_shared(sampler, policy)
+    if sampler.graphs and graphs_of(sampler) != before:
+        problem, sampler.graphs.problem = sampler.graphs.problem, None
+        raise Unsupported(f"its steps could not be captured: {problem}")
+
+
 def graphs_of(sampler: SharedSampler) -> str:
     """What its last trial could capture."""
     graphs = sampler.graphs
@@ -322,8 +331,7 @@ def compile_steps(sampler: SharedSampler, policy: Policy, setting: str) -> str:
     """Of a sampler that has passed, if it then passes again. Returns what to say of that."""
     if compile_setting(policy, setting) == "off":
         return ""
-    sampler.is_compiled = True
-    problem = problem_on_any_rank(check_shared, sampler, policy)
+    problem = problem_on_any_rank(check_compiled_steps, sampler, policy)
     gc.collect()  # what the compiler leaves behind refers to the rounded weights
     if problem is None:
         return "; compiled"

@@ -24,7 +24,7 @@ from harness import loading
 from harness.fast_paths import any_rank_has_vllm
 from harness.loading import Source
 from parallel import tensor_parallel
-from rollout import CACHE_SHARE
+from rollout import CACHE_SHARE, DRAWING_BYTES
 from support import cli, precision
 from support.console import say
 from support.linear import SMALLEST_PACKED
@@ -303,7 +303,7 @@ def is_static(config: Config, job: Job) -> bool:
 
 
 def drawing_bytes(job: Job, replies: int) -> float:
-    return replies * 4 * 4 * job.policy.vocabulary  # logits, scaled logits, log-probs and the CDF
+    return replies * DRAWING_BYTES * job.policy.vocabulary
 
 
 def graph_bytes(config: Config, job: Job) -> float:

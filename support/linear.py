@@ -138,7 +138,7 @@ def for_decoding(
         if packable.issuperset(layers):
             bias = torch.cat(biases) if biases else None
             product = partial(packed_linear, pack(torch.cat(weights), rows), bias)
-        elif not any(weight.requires_grad for weight in weights):  # or an optimizer has them
+        elif not any(w.requires_grad and w.dtype == torch.float32 for w in weights):  # not trained
             bias = side_by_side(biases) if biases else None
             product = partial(nn.functional.linear, weight=side_by_side(weights), bias=bias)
         else:

@@ -83,7 +83,10 @@ def room_for(
         end += math.ceil(like[index].numel() / ALIGNMENT) * ALIGNMENT
     if device.type == "cuda":
         end = max(end, OWN_SEGMENT // dtype.itemsize)
-    block = torch.empty(end, dtype=dtype, device=device)
+    try:
+        block = torch.empty(end, dtype=dtype, device=device)
+    except torch.OutOfMemoryError:  # the free memory may lie in smaller pieces
+        return [torch.empty(x.shape, dtype=dtype, device=device) for x in like]
     return [block.narrow(0, starts[i], x.numel()).view(x.shape) for i, x in enumerate(like)]
 
 

@@ -87,3 +87,19 @@ def test_auto_leaves_a_small_model_alone_and_does_without_a_compiler(
     assert reason in capsys.readouterr().out and reason in choice and "CUDA graphs (" in choice
     policy(uneven_pairs())[0].sum().backward()
     assert logprob_gap(sampler) < 0.05
+
+
+@pytest.mark.gpu
+def test_auto_gives_up_compiling_before_it_gives_up_graphs(monkeypatch):
+    def waiting(layer, *args, **kwargs):
+        args[0].sum().item()
+        return type(layer).forward(layer, *args, **kwargs)
+
+    monkeypatch.setattr(fast_paths, "WORTH_COMPILING", 0)
+    monkeypatch.setattr("decode.compiled_layer", waiting)
+    monkeypatch.setattr("rollout.compiled", lambda function, **_: function)
+    policy, sampler, choice = prepared("qwen2", "model.compile=off")
+    if policy.kernel == "sdpa":
+        pytest.skip("auto compiles only with flash attention")
+    assert "CUDA graphs (" in choice and "not compiled: its steps could not be captured" in choice
+    assert logprob_gap(sampler) < 0.05 and sampler.graphs.problem is None

@@ -28,9 +28,9 @@ import lora
 from config import LoraConfig, RolloutConfig, UserError
 from decode import STOP_CHECK, SharedSampler
 from harness import fast_paths, loading, startup
-from model import Policy
+from model import Policy, empty_copy
 from support import cli, linear, logprobs
-from support.precision import rounded_once
+from support.precision import room_for, rounded_once
 
 pytestmark = pytest.mark.gpu
 DEVICE = torch.device("cuda")
@@ -160,6 +160,26 @@ def test_graphs_are_captured_again_if_something_has_moved(moved, monkeypatch):
     with counted(torch.cuda, "graph") as captures:
         assert logprob_gap(sampler) < 1e-4
     assert captures
+
+
+def test_a_cache_that_fits_only_in_pieces_is_allocated_so(card, monkeypatch):
+    torch.cuda.empty_cache()
+    monkeypatch.setattr(card.memory, "total", card.memory.reserved + 100 * 2**20)
+    torch.empty(60 * 2**20, dtype=torch.uint8, device=DEVICE)  # which leaves a segment
+    lodger = torch.empty(24 * 2**20, dtype=torch.uint8, device=DEVICE)
+    like = [torch.empty(2**20, device="meta")] * 16
+    parts = room_for(like, torch.float32, lodger.device)
+    assert len({part.untyped_storage().data_ptr() for part in parts}) == 16
+
+
+def test_a_sharded_samplers_matrices_are_joined_where_they_lie():
+    policy = on_the_card(dtype=torch.bfloat16)
+    lora.add_adapters(policy, LoraConfig(rank=4), seed=0)
+    vars(policy)["for_sampling"] = empty_copy(policy)
+    sampler = static_sampler(policy, max_tokens=3)
+    sampler.sync_weights(policy)
+    sampler.sample([[5, 6]], [0], 2, 1.0)
+    assert len({p.untyped_storage().data_ptr() for p in sampler.policy.parameters()}) == 1
 
 
 def test_the_host_waits_once_in_many_steps():

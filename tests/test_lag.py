@@ -269,7 +269,7 @@ class Loopback:
 def test_weights_go_in_buckets_in_the_sampler_s_precision(rank, tmp_path):
     source, cpu = loading.Source(save_lm(random_lm(), tmp_path)), torch.device("cpu")
     config = Config(lora=LoraConfig(rank))
-    config.parallel.bucket_mb = 0.005
+    config.parallel.bucket_mb = 0.002
     trainer = loading.load_policy(source, cpu, torch.bfloat16)
     sampler = loading.load_policy(source, cpu, torch.bfloat16, stored=torch.bfloat16)
     for policy in (trainer, sampler) if rank else ():
@@ -282,7 +282,7 @@ def test_weights_go_in_buckets_in_the_sampler_s_precision(rank, tmp_path):
     assert torch.equal(trainer(pairs)[0], sampler(pairs)[0])
     total = sum(p.numel() for p in trainer.trainable())
     norms = total - sum(p.numel() for p in precision.matrices(trainer))
-    assert sum(link.sent) == (2 * total if rank else 2 * total + 2 * norms)
+    assert sum(link.sent) == 2 * total + (0 if rank else 2 * norms)
     assert len(link.sent) > 1 and link.load.is_last
 
 

@@ -125,6 +125,17 @@ def test_a_stop_string_lies_within_one_turn():
     assert (reply.length, reply.sampled_ids) == (4, [zero, four, four, four])
 
 
+def test_an_environment_does_not_run_under_the_policys_autocast():
+    policy, seen = shared_policy(), []
+    policy.dtype = torch.bfloat16
+
+    def respond(requests):
+        seen.append((torch.ones(2, 2) @ torch.ones(2, 2)).dtype)
+
+    make(policy).sample(PROMPTS, [1, 2, 3], 2, 1.0, respond=respond)
+    assert seen == [torch.float32]
+
+
 def test_bf16_turns_agree_with_the_trainer():
     policy = shared_policy(eos_token_id=STOP_IDS)
     policy.dtype = torch.bfloat16
