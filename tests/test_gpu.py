@@ -25,8 +25,10 @@ from transformers.integrations import moe
 import decode
 import distributed
 import lora
+import update
 from config import LoraConfig, RolloutConfig, UserError
 from decode import STOP_CHECK, SharedSampler
+from episodes import Episode
 from harness import fast_paths, loading, startup
 from model import Policy, empty_copy
 from support import cli, linear, logprobs
@@ -162,6 +164,24 @@ def test_graphs_are_captured_again_if_something_has_moved(moved, monkeypatch):
     assert captures
 
 
+def test_adams_state_does_not_settle_in_the_freed_cache():
+    """If it did, the rest of that block could be neither released nor used for the next cache."""
+    config = cli.load_config(["countdown", "rollout.max_tokens=131072", "rollout.backend=shared"])
+    policy = on_the_card(dtype=torch.bfloat16, vocab_size=100_000)
+    sampler = SharedSampler(policy, TOKENIZER, config.rollout, None)
+    sampler.stop_ids, sampler.graphs = set(range(policy.vocab_size)), None
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    (replies,) = sampler.sample([[5, 6]], [0], 32, 1.0)
+    cache = torch.cuda.memory_reserved() - before
+    episodes = [Episode(0, n, {}, "", [5, 6], reply, "") for n, reply in enumerate(replies)]
+    group = [update.Example(episode, advantages=torch.ones(1)) for episode in episodes]
+    learner = update.make_learner(policy, None, None, None, config)
+    assert update.update(learner, [group], [], config, 1)["updates"]
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() - before < cache / 2
+
+
 def test_a_cache_that_fits_only_in_pieces_is_allocated_so(card, monkeypatch):
     torch.cuda.empty_cache()
     monkeypatch.setattr(card.memory, "total", card.memory.reserved + 100 * 2**20)
@@ -176,7 +196,7 @@ def test_a_sharded_samplers_matrices_are_joined_where_they_lie():
     policy = on_the_card(dtype=torch.bfloat16)
     lora.add_adapters(policy, LoraConfig(rank=4), seed=0)
     vars(policy)["for_sampling"] = empty_copy(policy)
-    sampler = static_sampler(policy, max_tokens=3)
+    sampler = SharedSampler(policy, TOKENIZER, RolloutConfig(max_tokens=3), None)
     sampler.sync_weights(policy)
     sampler.sample([[5, 6]], [0], 2, 1.0)
     assert len({p.untyped_storage().data_ptr() for p in sampler.policy.parameters()}) == 1

@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, python
+from helpers import ROOT
 
 
 @pytest.mark.slow
@@ -32,11 +32,3 @@ def test_compiling_saves_kernels_and_bytes_and_later_steps_prepare_nothing(simul
     assert eager[0][1] == 0 < compiled[0][1]
     assert [compilations for _, compilations in compiled[1:]] == [0] * 4
     assert eager[-1] == compiled[-1] == (0, 0)
-
-
-@pytest.mark.slow
-def test_a_cache_that_fills_the_card_comes_back_in_one_piece_after_the_first_update(simulator):
-    words = ["--model=tiny", "rollout.max_tokens=16384", "model.compile=off"]
-    result = python("benchmarks/gpu_cost.py", *words, SIMULATED_GPU_GB="2")
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.strip().endswith("| 0, 0 | 0, 0 |")  # no capture in steps 3 and 4
