@@ -8,7 +8,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
@@ -161,8 +161,9 @@ def annotate(learner: Learner, episodes: list[Group], config: Config) -> Example
         groups = filled(groups, "old_logprobs", logprobs_under(learner.policy, groups, config))
     if learner.critic is not None:
         values: ByReply = {}
-        for batch in micro_batches(learner.critic, groups, config):
-            values |= by_reply(batch, at_sampled(batch, learner.critic(pairs(batch))))
+        with rounded(learner.critic, groups, config):
+            for batch in micro_batches(learner.critic, groups, config):
+                values |= by_reply(batch, at_sampled(batch, learner.critic(pairs(batch))))
         groups = filled(groups, "values", values)
     return groups
 
@@ -540,6 +541,13 @@ def token_count(group: list[Example]) -> int:
     return len(group[0].episode.prompt_ids) + sum(len(e.episode.reply.ids) for e in group)
 
 
+def rounded(network: Network, groups: Examples, config: Config) -> AbstractContextManager[None]:
+    """Around the passes over `groups`. FSDP rounds each layer by itself, as it gathers it."""
+    if config.parallel.splits_weights or not groups:
+        return nullcontext()
+    return rounded_once(network, network.dtype)
+
+
 def micro_batches(network: Network, groups: Examples, config: Config) -> Iterator[list[Example]]:
     """Each is to get one pass. Passes that only keep a sharded network in step are made here."""
     widest = max((token_count([example]) for example in flatten(groups)), default=0)
@@ -619,8 +627,9 @@ def logprobs_under(
     policy: Policy, groups: Examples, config: Config, ends: Sequence[int] = ()
 ) -> ByReply:
     found: ByReply = {}
-    for batch in micro_batches(policy, groups, config):
-        found |= by_reply(batch, policy_pass(policy, batch, config, ends=ends)[0])
+    with rounded(policy, groups, config):
+        for batch in micro_batches(policy, groups, config):
+            found |= by_reply(batch, policy_pass(policy, batch, config, ends=ends)[0])
     return found
 
 
@@ -633,11 +642,8 @@ def accumulate_gradient(
     number is taken for a mean over its micro-batch's tokens, and counts once for each of them.
     """
     sums: dict[str, Any] = {"loss": torch.zeros((), device=network.device)}
-    is_split = config.parallel.splits_weights  # FSDP then rounds each layer as it gathers it
-    with (
-        distributed.summed_gradients(network.trainable(), config.parallel),
-        nullcontext() if is_split else rounded_once(network, network.dtype),
-    ):
+    summed = distributed.summed_gradients(network.trainable(), config.parallel)
+    with summed, rounded(network, groups, config):
         for batch in micro_batches(network, groups, config):
             loss, logged = loss_function(batch)
             loss.backward()

@@ -19,7 +19,7 @@ from support.fusion import compiled
 LOGITS_PER_SLICE = {"cpu": 2**21, "accelerator": 2**24}  # a CPU gains by staying in its cache
 # A slice's width is a multiple of this. Each slice adds to all states' gradient, so slices that
 # narrowed as tokens grow would cost their square.
-COLUMNS = {"cpu": 1, "accelerator": 8192}
+COLUMNS = {"cpu": 256, "accelerator": 8192}
 NARROWEST = 256  # below this width, memory is no concern and elementwise work is most of the time
 
 Logits = Callable[..., Tensor]  # states (R, width) and rows of the output layer, to (R, rows)

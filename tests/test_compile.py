@@ -47,6 +47,7 @@ def test_on_a_cpu_auto_needs_no_compiler_and_on_names_the_cause(job, broken_comp
 def test_a_run_that_inductor_really_compiles_is_the_eager_run(job, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(linear, "SMALLEST_PACKED", 0)  # as for layers of a real size
     monkeypatch.setitem(logprobs.LOGITS_PER_SLICE, "cpu", 2**13)
+    monkeypatch.setitem(logprobs.COLUMNS, "cpu", 1)
     job = [*job, "save.every=1", "save.keep=9", "optim.micro_batch_tokens=300"]
     graphs, update = [], train.update
 

@@ -30,6 +30,7 @@ def test_onednn_gives_the_plain_logprobs_and_gradient(recompute, intel, monkeypa
     monkeypatch.setattr(linear, "SMALLEST_PACKED", 0)
     monkeypatch.setattr(logprobs, "NARROWEST", 0)
     monkeypatch.setitem(logprobs.LOGITS_PER_SLICE, "cpu", 3000)
+    monkeypatch.setitem(logprobs.COLUMNS, "cpu", 1)
     linear.use_onednn(policy)
     if recompute:
         model.recompute(policy.layers())

@@ -20,6 +20,11 @@ PAIRS = uneven_pairs()
 TOKENS = sum(len(reply) for _, reply in PAIRS)
 
 
+@pytest.fixture(autouse=True)
+def slices_of_any_width(monkeypatch):
+    monkeypatch.setitem(logprobs.COLUMNS, "cpu", 1)
+
+
 def with_bias(lm):
     torch.manual_seed(1)
     lm.lm_head.bias = torch.nn.Parameter(torch.randn(VOCAB))
