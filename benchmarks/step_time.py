@@ -72,9 +72,9 @@ GPU_SIZES = {"prompts": 32, "tokens": 1024, "stop-every": 400}  # the `countdown
 VARIANTS = {
     "compiled": ["model.compile=on"],
     "eager": ["model.compile=off"],
-    "large-batches": ["optim.micro_batch_tokens=16384", "rollout.max_batch=512"],
     "vllm": ["rollout.backend=vllm", "rollout.static=off"],
     "generate": ["rollout.backend=hf", "rollout.static=off"],
+    "static": ["rollout.backend=shared", "rollout.static=on"],
     "not-static": ["rollout.backend=shared", "rollout.static=off"],
 }
 # flatzero with one technique taken out: what is patched, and with what.
