@@ -199,6 +199,9 @@ class RolloutConfig:
         0, "Step t is sampled with the weights after step t - 1 - lag", least=0, most=1000
     )
 
+    def is_static_on(self, device_type: str) -> bool:
+        return device_type == "cuda" if self.static == "auto" else self.static == "on"
+
     @property
     def batch_limit(self) -> int:
         return self.max_batch or 256

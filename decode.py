@@ -319,10 +319,9 @@ class SharedSampler(ModelSampler):
         self, policy: Policy, tokenizer: Any, config: RolloutConfig, budget: int | None
     ) -> None:
         super().__init__(policy, tokenizer, config, budget)
-        on_gpu = policy.device.type == "cuda"
-        self.is_static = on_gpu if config.static == "auto" else config.static == "on"
+        self.is_static = config.is_static_on(policy.device.type)
         self.slots: Slots | None = None  # those of the last job
-        self.graphs = Graphs() if on_gpu else None
+        self.graphs = Graphs() if policy.device.type == "cuda" else None
 
     def cache_dtype(self) -> torch.dtype:
         return self.policy.dtype

@@ -41,6 +41,8 @@ PATIENCE = 60  # seconds that a failed rank waits to hear that the others have f
 OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator|out of memory|_ALLOC_FAILED", re.IGNORECASE)
 SLOW_GATHER_WARNER = "torch.distributed.tensor._redistribute"  # that two axes take two steps
 DEFAULT_BUDGETS = {"cpu": 1024}  # a CPU is at its full speed well below a GPU's 4096
+OPEN_BATCHES = 16  # how far back a group looks for room
+WORTH_CUTTING = 4  # times its prompt: the room for which a group is cut
 RENDEZVOUS = "FLATZERO_RENDEZVOUS"  # ranks.py names a file in this variable
 JOINS = itertools.count()  # a process that trains again must not find its old addresses
 
@@ -294,6 +296,46 @@ def split(group: list[T], budget: float, cost: Callable[[list[T]], int]) -> list
         else:
             pieces.append([item])
     return pieces
+
+
+def fill(
+    groups: list[list[T]],
+    budget: int,
+    cost: Callable[[list[T]], int],
+    prompt_length: Callable[[list[T]], int],
+) -> list[list[T]]:
+    """Batches that cost `budget` at most, unless one reply does. A pass has a fixed cost too.
+
+    A group goes whole into a recent batch with room for it. Failing that, some of its replies go
+    into one that has room for many times their prompt, which is then computed twice.
+    """
+    batches: list[list[T]] = []
+    rooms: list[int] = []
+    for group in groups:
+        prompt = prompt_length(group)
+        while group:
+            recent = range(len(batches))[-OPEN_BATCHES:]
+            whole, least = cost(group), max(WORTH_CUTTING * prompt, min(cost([e]) for e in group))
+            places = [n for need in (whole, least) for n in recent if need <= rooms[n]]
+            if not places:
+                places = [len(batches)]
+                batches.append([])
+                rooms.append(budget)
+            taken, group = what_fits(group, rooms[places[0]], cost)
+            batches[places[0]] += taken
+            rooms[places[0]] -= cost(taken)
+    return batches
+
+
+def what_fits(group: list[T], room: int, cost: Callable[[list[T]], int]) -> tuple[list[T], list[T]]:
+    """The replies that fit in `room`, or else the first one; and the others."""
+    if cost(group) <= room:
+        return group, []
+    taken: list[T] = []
+    left: list[T] = []
+    for example in group:
+        (taken if cost([*taken, example]) <= room else left).append(example)
+    return (taken, left) if taken else (left[:1], left[1:])
 
 
 # --- Sharding and gradients, among the trainers ---------------------------------------------------

@@ -30,8 +30,6 @@ from parallel.tensor_parallel import FILLER
 from support.precision import rounded_once
 
 Metrics = dict[str, float]
-OPEN_BATCHES = 16  # how far back a group looks for room
-WORTH_CUTTING = 4  # times its prompt: the room for which a group is cut
 
 
 @dataclass
@@ -537,8 +535,12 @@ def pairs(batch: list[Example]) -> list[Pair]:
     return [(example.episode.prompt_ids, example.episode.reply.ids) for example in batch]
 
 
+def prompt_length(group: list[Example]) -> int:
+    return len(group[0].episode.prompt_ids)
+
+
 def token_count(group: list[Example]) -> int:
-    return len(group[0].episode.prompt_ids) + sum(len(e.episode.reply.ids) for e in group)
+    return prompt_length(group) + sum(len(e.episode.reply.ids) for e in group)
 
 
 def rounded(network: Network, groups: Examples, config: Config) -> AbstractContextManager[None]:
@@ -553,52 +555,14 @@ def micro_batches(network: Network, groups: Examples, config: Config) -> Iterato
     widest = max((token_count([example]) for example in flatten(groups)), default=0)
     cost = token_count if network.kernel else lambda group: len(group) * widest
     budget = distributed.token_budget(config.optim.micro_batch_tokens, network.device)
-    for batch in distributed.in_lockstep(network, fill(groups, budget, cost), config.parallel):
+    batches = distributed.fill(groups, budget, cost, prompt_length)
+    for batch in distributed.in_lockstep(network, batches, config.parallel):
         if batch is not None:
             yield batch
         else:
             nothing = 0 * network(FILLER)[0].sum()
             if nothing.requires_grad:
                 nothing.backward()
-
-
-def fill(
-    groups: Examples, budget: int, cost: Callable[[list[Example]], int]
-) -> list[list[Example]]:
-    """Batches that cost `budget` at most, unless one reply does. A pass has a fixed cost too.
-
-    A group goes whole into a recent batch with room for it. Failing that, some of its replies go
-    into one that has room for many times their prompt, which is then computed twice.
-    """
-    batches: list[list[Example]] = []
-    rooms: list[int] = []
-    for group in groups:
-        prompt = len(group[0].episode.prompt_ids)
-        while group:
-            recent = range(len(batches))[-OPEN_BATCHES:]
-            whole, least = cost(group), max(WORTH_CUTTING * prompt, min(cost([e]) for e in group))
-            places = [n for need in (whole, least) for n in recent if need <= rooms[n]]
-            if not places:
-                places = [len(batches)]
-                batches.append([])
-                rooms.append(budget)
-            taken, group = what_fits(group, rooms[places[0]], cost)
-            batches[places[0]] += taken
-            rooms[places[0]] -= cost(taken)
-    return batches
-
-
-def what_fits(
-    group: list[Example], room: int, cost: Callable[[list[Example]], int]
-) -> tuple[list[Example], list[Example]]:
-    """The replies that fit in `room`, or else the first one; and the others."""
-    if cost(group) <= room:
-        return group, []
-    taken: list[Example] = []
-    left: list[Example] = []
-    for example in group:
-        (taken if cost([*taken, example]) <= room else left).append(example)
-    return (taken, left) if taken else (left[:1], left[1:])
 
 
 def at_sampled(batch: list[Example], values: Tensor) -> Tensor:

@@ -297,11 +297,6 @@ def replies_a_rank(config: Config, job: Job) -> int:
     return math.ceil(config.rollout.prompts / job.ranks) * config.rollout.samples
 
 
-def is_static(config: Config, job: Job) -> bool:
-    static = config.rollout.static
-    return static == "on" or (static == "auto" and job.device.type == "cuda")
-
-
 def drawing_bytes(job: Job, replies: int) -> float:
     return replies * DRAWING_BYTES * job.policy.vocabulary
 
@@ -309,7 +304,7 @@ def drawing_bytes(job: Job, replies: int) -> float:
 def graph_bytes(config: Config, job: Job) -> float:
     """The pool of the decoding graphs, which grows to the run's largest batch."""
     is_ours = config.rollout.backend in ("auto", "shared")
-    if not (is_ours and is_static(config, job) and job.device.type == "cuda"):
+    if not (is_ours and job.device.type == "cuda" and config.rollout.is_static_on("cuda")):
         return 0
     evaluated = math.ceil(job.held_out / job.ranks) * max(config.eval.samples, 1)
     most = max(replies_a_rank(config, job), evaluated)
@@ -322,12 +317,13 @@ def cache_bytes(config: Config, job: Job, room: float) -> tuple[float, float]:
     batch = min(replies_a_rank(config, job), rollout.batch_limit)
     of_replies = batch * rollout.max_tokens * per_token
     # A prompt's keys and values are recorded, and then copied for its group or for each reply.
+    is_static = rollout.is_static_on(job.device.type)
     groups = math.ceil(batch / rollout.samples)
-    copies = batch if is_static(config, job) or rollout.backend == "hf" else groups
+    copies = batch if is_static or rollout.backend == "hf" else groups
     if rollout.has_turns:  # earlier turns are kept, and copied for each reply with its prompt
         of_replies *= 3
         copies = batch
-    prompt = HEADROOM * job.prompt + STOP_CHECK if is_static(config, job) else job.prompt
+    prompt = HEADROOM * job.prompt + STOP_CHECK if is_static else job.prompt
     total = of_replies + (groups * job.prompt + copies * prompt) * per_token
     if job.device.type == "cuda":  # the sampler shrinks its batch to fit, down to one reply
         total = max(total / batch, min(total, CACHE_SHARE * room))

@@ -352,7 +352,7 @@ def test_passes_are_filled_and_a_group_is_cut_only_where_that_pays(prompt, cuts,
         return Example(own)
 
     groups = [[example(index) for _ in range(8)] for index in range(64)]
-    batches = update.fill(groups, 4096, update.token_count)
+    batches = distributed.fill(groups, 4096, update.token_count, update.prompt_length)
     assert sorted(map(id, flatten(batches))) == sorted(map(id, flatten(groups)))
     prompts = [len({e.episode.index for e in batch}) for batch in batches]
     replies = [sum(e.episode.reply.length for e in batch) for batch in batches]
