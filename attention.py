@@ -2,8 +2,8 @@
 
 After `patch`, the model's call takes one extra keyword, `layout`, which says how the tokens relate
 and computes attention for them. `Packed` serves training and prefill, through a flash kernel or
-SDPA; decode.py has the layouts for sampling. Scores are never rounded to bf16: Qwen2.5's reach
-thousands, where its steps are 8 or more.
+SDPA; decode.py has the layouts for sampling, and layer_kinds.py all but plain attention. Scores
+are never rounded to bf16: Qwen2.5's reach thousands, where its steps are 8 or more.
 Layouts are plain classes, because FSDP copies dataclass arguments and casts their tensors.
 """
 
@@ -20,6 +20,9 @@ from torch import Tensor
 from torch.nn.attention import varlen
 from transformers import AttentionInterface, AttentionMaskInterface
 
+import layer_kinds
+from layer_kinds import Scores
+
 NAME = "flatzero"  # transformers treats names that contain "flash" or "sdpa" as its own
 MASK_ALIGNMENT = 8  # on CUDA, SDPA copies a mask whose rows are not a multiple of this apart
 
@@ -35,8 +38,26 @@ class Segment(NamedTuple):
     new: int
 
 
-class Packed:
+class Layout:
+    """Knows which of its caches is whose by the order in which a pass's layers come."""
+
+    is_decoding = True  # one token for each of N rows
+
+    def begin_pass(self) -> None:
+        self.layer = self.recurrent_layer = 0
+        self.last_with: dict[int | None, int] = {}  # by window
+        self.masks: dict[int | None, Tensor] = {}  # by window, shared by the layers
+
+    def next_cache(self, scores: Scores) -> int:
+        if not scores.reuses_keys:
+            self.last_with[scores.window], self.layer = self.layer, self.layer + 1
+        return self.last_with[scores.window]
+
+
+class Packed(Layout):
     """Sequences in one row without padding, as `pack` lays them out."""
+
+    is_decoding = False
 
     def __init__(
         self,
@@ -48,26 +69,40 @@ class Packed:
         kernel: str,  # a key of PLANS
         start: int = 0,  # in prefill, the tokens before these, whose K and V are `recorded`
         recorded: list[Any] | None = None,  # a list collects each layer's K and V: (T, Hkv, D)
+        states: dict[int, list[Tensor]] | None = None,  # by a token, each layer's state after it
     ) -> None:
         self.device, self.kernel, self.segments, self.paths = device, kernel, segments, paths
         self.ids = self.tensor(ids)[None]  # (1, T)
         self.positions = self.tensor(positions)[None]  # (1, T)
         self.start, self.total = start, start + len(ids)
-        self.recorded, self.layer = recorded, 0
-        self.plan = PLANS[kernel](self)
+        self.recorded, self.states = recorded, {} if states is None else states
+        self.plans: dict[Any, Any] = {}
+        self.begin_pass()
 
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(np.asarray(values), dtype=torch.long, device=self.device)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+    def inputs(self) -> dict[str, Any]:
+        """For the model, beside the ids. Given a count to keep, Gemma 4 would slice its masks."""
+        return {"position_ids": self.positions, "layout": self, "logits_to_keep": slice(None)}
+
+    def planned(self, plan: Any, *args: Any) -> Any:
+        """Once for a row, since all its layers follow the same indices."""
+        if (plan, *args) not in self.plans:
+            self.plans[plan, *args] = plan(self, *args)
+        return self.plans[plan, *args]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Tensor:
         q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))  # (1, H, T, D) -> (T, H, D)
         if self.recorded is not None:
-            if self.start == 0:
+            layer = self.next_cache(scores)
+            if layer == len(self.recorded):
                 self.recorded.append(tuple(x.new_empty(self.total, *x.shape[1:]) for x in (k, v)))
-            for whole, new in zip(self.recorded[self.layer], (k, v), strict=True):
+            for whole, new in zip(self.recorded[layer], (k, v), strict=True):
                 whole[self.start : self.start + len(q)] = new
-            (k, v), self.layer = self.recorded[self.layer], self.layer + 1
-        return self.plan.attend(q, k, v, scale, window)[None]
+            k, v = self.recorded[layer]
+        plan = PLANS[self.kernel] if layer_kinds.suits(self.kernel, q, scores) else SdpaPlan
+        return self.planned(plan).attend(q, k, v, scores)[None]
 
     def pieces(self, budget: int) -> Iterator["Packed"]:
         """For prefill: the row, `budget` tokens a pass. Each reads the K and V recorded so far."""
@@ -85,7 +120,7 @@ class Packed:
                     segments.append(Segment(seen, int(seen[-1] - first) + 1))
             here = slice(start - self.start, stop - self.start)
             tokens = ids[here], positions[here], segments, self.paths
-            piece = Packed(*tokens, self.device, self.kernel, start, self.recorded)
+            piece = Packed(*tokens, self.device, self.kernel, start, self.recorded, self.states)
             piece.total = self.total  # the first piece makes room for all
             yield piece
 
@@ -165,7 +200,7 @@ class FlashPlan:
             "max_seqlen_k": max(keys),
         }
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Tensor:
         from flash_attn import flash_attn_varlen_func
 
         return flash_attn_varlen_func(
@@ -173,9 +208,10 @@ class FlashPlan:
             k.index_select(0, self.keys),
             v.index_select(0, self.keys),
             **self.lengths,
-            softmax_scale=scale,
+            softmax_scale=scores.scale,
             causal=True,
-            window_size=(-1, -1) if window is None else (window - 1, 0),
+            window_size=(-1, -1) if scores.window is None else (scores.window - 1, 0),
+            **({"softcap": scores.cap} if scores.cap else {}),  # since flash-attn 2.6
         )
 
 
@@ -188,13 +224,14 @@ class VarlenPlan(FlashPlan):
         has_switch = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
         self.grouped: Any = {"enable_gqa": True} if has_switch else {}
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Tensor:
+        window = scores.window
         output: Any = varlen.varlen_attn(
             q,
             k.index_select(0, self.keys),
             v.index_select(0, self.keys),
             *self.lengths.values(),
-            scale=scale,
+            scale=scores.scale,
             window_size=(-1 if window is None else window - 1, 0),  # no key to the right: causal
             **self.grouped,
         )
@@ -224,21 +261,21 @@ class SdpaPlan:
         distance = self.positions[queries][:, None, :, None] - key_positions
         return causal_mask(distance, window)  # (B, 1, Q, K)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Tensor:
+        window = scores.window
         if window not in self.masks:
             self.masks[window] = [aligned(self.mask(*b, window), q.dtype) for b in self.blocks]
         if q.device.type != "cpu":  # there, fused kernels take a mask or grouped heads, not both
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         outputs = []
         for (queries, keys), mask in zip(self.blocks, self.masks[window], strict=True):
-            output = F.scaled_dot_product_attention(
-                take(q, queries),
-                take(k, keys),
-                take(v, keys),
-                attn_mask=mask,
-                scale=scale,
-                enable_gqa=q.shape[1] != k.shape[1],
-            )
+            block = take(q, queries), take(k, keys), take(v, keys), mask
+            if scores.is_plain:
+                output = F.scaled_dot_product_attention(
+                    *block, scale=scores.scale, enable_gqa=q.shape[1] != k.shape[1]
+                )
+            else:
+                output = layer_kinds.attention(*block, scores)
             outputs.append(output.transpose(1, 2).flatten(0, 1))  # (B * Q, H, D)
         return torch.cat(outputs).index_select(0, self.row_order)
 
@@ -250,7 +287,11 @@ FLASH_KERNELS = ("flash", "varlen")  # flash-attn's, and torch's
 def cache_width(lm: Any) -> int:
     """About how many numbers the keys and values of one token are, in all layers."""
     text, total = lm.config.get_text_config(), 0
-    for index in range(getattr(text, "num_hidden_layers", 0)):
+    kinds = getattr(text, "layer_types", None)
+    own = getattr(text, "num_hidden_layers", 0) - (getattr(text, "num_kv_shared_layers", 0) or 0)
+    for index in range(own):
+        if kinds and kinds[index] in layer_kinds.RECURRENT.values():
+            continue
         layer = text.per_layer_config[index] if text.is_heterogeneous else text
         heads = getattr(layer, "num_attention_heads", 0)  # none in a state-space model
         size = heads and (getattr(layer, "head_dim", None) or layer.hidden_size // heads)
@@ -290,14 +331,17 @@ def shared_attention(
         raise Unsupported("the model does not pass the layout on to its attention layers")
     if not isinstance(attention_mask, int | None):
         raise Unsupported("the model builds its own attention mask")
-    for name, meaning in (("softcap", "soft-capped scores"), ("s_aux", "attention sinks")):
-        if extras.get(name) is not None:
-            raise Unsupported(f"SDPA cannot compute {meaning}")
     device = query.device.type
     if torch.is_autocast_enabled(device):  # rotary embeddings leave Q and K in fp32
         query, key, value = (x.to(torch.get_autocast_dtype(device)) for x in (query, key, value))
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return layout.attend(query, key, value, scale, window=attention_mask), None
+    scores = Scores(
+        scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
+        window=attention_mask,
+        cap=extras.get("softcap"),
+        sinks=extras.get("s_aux"),
+        reuses_keys=getattr(module, "is_kv_shared_layer", False),
+    )
+    return layout.attend(query, key, value, scores), None
 
 
 def layer_window(*, local_size: int | None = None, **_: Any) -> int | None:
@@ -305,11 +349,11 @@ def layer_window(*, local_size: int | None = None, **_: Any) -> int | None:
     return local_size
 
 
-def check_architecture(config: Any) -> None:
+def check_architecture(lm: Any) -> None:
     """Refuse what a short comparison could miss, because it may differ only far into a text."""
-    config = config.get_text_config()
+    config = lm.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
-    if others := kinds - {"full_attention", "sliding_attention"}:
+    if others := kinds - layer_kinds.served_layer_types(lm):
         raise Unsupported(f"it has layers of type {', '.join(sorted(others))}")
     if getattr(config, "attention_chunk_size", None):
         raise Unsupported("it uses chunked attention")

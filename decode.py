@@ -6,7 +6,7 @@ has them.
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
@@ -18,8 +18,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import distributed
+import layer_kinds
 from attention import (
     FLASH_KERNELS,
+    Layout,
     Packed,
     Segment,
     Unsupported,
@@ -30,6 +32,7 @@ from attention import (
     take,
 )
 from config import RolloutConfig
+from layer_kinds import Scores
 from model import Policy
 from rollout import Job, ModelSampler, Request, Respond, Sampling, draw, longest_prompt
 from support.console import say
@@ -45,7 +48,7 @@ Place = tuple[int, int]
 Step = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # see SharedSampler.next_tokens
 
 
-def close_gaps(rows: list[int], caches: list[list[Tensor]], *used: slice) -> list[int]:
+def close_gaps(rows: list[int], caches: list[Tensor]) -> list[int]:
     """Move the last of `rows` into the places of those that have left, and return the new order."""
     gaps = sorted(set(range(len(rows))) - set(rows))
     moved = rows[len(rows) - len(gaps) :]
@@ -53,13 +56,31 @@ def close_gaps(rows: list[int], caches: list[list[Tensor]], *used: slice) -> lis
     for gap, row in zip(gaps, moved, strict=True):
         order[gap] = row
     if gaps:
-        target, source = torch.tensor([gaps, moved], device=caches[0][0].device)
-        for cache in chain(*caches):
-            cache[target, *used] = cache[source, *used]
+        target, source = torch.tensor([gaps, moved], device=caches[0].device)
+        for cache in caches:
+            cache[target] = cache[source]
     return order
 
 
-class Decoding:
+def last_states_of(prefill: Packed, prompts: Iterable[int]) -> Iterator[Tensor]:
+    """For each recurrent layer, its states after these prompts: (N, ...)."""
+    by_prompt = [prefill.states.get(prefill.paths[prompt][-1], []) for prompt in prompts]
+    return map(torch.stack, zip(*by_prompt, strict=True))
+
+
+class Decoder(Layout):
+    """One new token for each of `size` rows."""
+
+    size: Any
+    states: list[Tensor]  # by recurrent layer: (rows, ...), in fp32
+
+    @torch.compiler.disable  # the count differs from layer to layer
+    def next_state(self) -> Tensor:
+        self.recurrent_layer += 1
+        return self.states[self.recurrent_layer - 1][: self.size]
+
+
+class Decoding(Decoder):
     """One new token for each of N unfinished replies to G prompts, S replies to a prompt at most.
 
     A prompt's K and V are stored once. Those of the replies go into a cache that is allocated
@@ -79,24 +100,26 @@ class Decoding:
             [x.new_empty(sum(replies), x.shape[1], max_tokens, x.shape[2]) for x in layer]
             for layer in prefill.recorded
         ]
-        self.prompt = prefill.tensor(np.repeat(range(len(replies)), replies))  # (N,)
+        prompts = np.repeat(range(len(replies)), replies)
+        self.states = list(last_states_of(prefill, prompts))
+        self.prompt = prefill.tensor(prompts)  # (N,)
         self.sample = prefill.tensor([sample for count in replies for sample in range(count)])
         self.size, self.samples = sum(replies), max(replies)  # N and S
         self.is_full = min(replies) == max(replies)  # S replies to each prompt, still in order
         self.length = 0  # tokens of each reply in the cache
-        self.layer = 0
-        self.masks: dict[int | None, Tensor] = {}  # by window, shared by the layers
 
     def advance(self) -> Tensor:
         """Begin the next forward pass, and return the positions of its tokens, (N, 1)."""
-        self.length, self.layer, self.masks = self.length + 1, 0, {}
+        self.length += 1
+        self.begin_pass()
         return (self.prompt_lengths[self.prompt] + self.length - 1)[:, None]
 
     def keep(self, rows: list[int]) -> list[int]:
         """Drop all replies but `rows`, and return their new order."""
         if len(rows) == self.size:
             return rows
-        order = close_gaps(rows, self.reply_cache, slice(None), slice(self.length))
+        written = [x[:, :, : self.length] for x in chain(*self.reply_cache)]
+        order = close_gaps(rows, written + self.states)
         self.prompt, self.sample = self.prompt[order], self.sample[order]
         self.size, self.is_full = len(rows), False
         return order
@@ -117,18 +140,18 @@ class Decoding:
         product = (grid.flatten(2, 3) @ matrices).unflatten(2, grid.shape[2:4])
         return product[self.prompt, :, self.sample]  # (N, Hkv, R, B)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        prompt_k, prompt_v = self.prompt_cache[self.layer]
-        reply_k, reply_v = (x[: len(q), :, : self.length] for x in self.reply_cache[self.layer])
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Tensor:
+        layer, window = self.next_cache(scores), scores.window
+        prompt_k, prompt_v = self.prompt_cache[layer]
+        reply_k, reply_v = (x[: len(q), :, : self.length] for x in self.reply_cache[layer])
         reply_k[:, :, -1:], reply_v[:, :, -1:] = k, v
-        self.layer += 1
         if window not in self.masks:
             self.masks[window] = self.mask(window)
 
-        q = (q[:, :, 0].float() * scale).unflatten(1, (k.shape[1], -1))  # (N, Hkv, R, D)
+        q = (q[:, :, 0].float() * scores.scale).unflatten(1, (k.shape[1], -1))  # (N, Hkv, R, D)
         with torch.autocast(q.device.type, enabled=False):
-            scores = self.times_prompt(q, prompt_k.float().mT), q @ reply_k.float().mT
-        weights = (torch.cat(scores, dim=-1) + self.masks[window]).softmax(dim=-1).to(v.dtype)
+            products = self.times_prompt(q, prompt_k.float().mT), q @ reply_k.float().mT
+        weights = layer_kinds.weigh(torch.cat(products, -1), self.masks[window], scores).to(v.dtype)
         on_prompt, on_reply = weights.split([prompt_k.shape[2], self.length], dim=-1)
         output = self.times_prompt(on_prompt, prompt_v) + on_reply @ reply_v
         return output.flatten(1, 2)[:, None]  # (N, 1, H, D)
@@ -143,7 +166,7 @@ class Decoding:
         return causal_mask(distance, window)[:, None, None]  # (N, 1, 1, P + length)
 
 
-class Slots:
+class Slots(Decoder):
     """One new token for each of N slots, in a step that a CUDA graph can replay.
 
     A slot holds a reply with its own copy of the prompt. Lengths live on the device, so while N
@@ -151,12 +174,14 @@ class Slots:
     slots; those of its rows that hold no reply are computed too, and ignored.
     """
 
-    def __init__(self, count: int, capacity: int, prefill: Packed) -> None:
+    def __init__(self, count: int, capacity: int, prefill: Packed, dtype: torch.dtype) -> None:
         """`prefill` is any that has been run. It shows what each layer keeps of a token."""
         assert prefill.recorded is not None
         self.count, self.capacity, self.flash = count, capacity, prefill.kernel in FLASH_KERNELS
         self.shapes = [x[0].expand(count, capacity, -1, -1) for x in chain(*prefill.recorded)]
+        self.state_shapes = [x.expand(count, *x.shape[1:]) for x in last_states_of(prefill, [0])]
         self.cache: list[list[Tensor]] = []  # by layer, K and V: (count, capacity, Hkv, D)
+        self.dtype, self.states = dtype, []
         self.numbers = torch.arange(count + 1, dtype=torch.int32, device=prefill.device)
         self.starts = self.numbers * capacity  # of each slot, in the flattened cache
         self.lengths = torch.zeros_like(self.numbers[1:])
@@ -166,14 +191,15 @@ class Slots:
     def allocated(self) -> Iterator[None]:
         """The cache exists only in the block, so that the update can have its memory."""
         # Zeros, since a masked key still counts if it is NaN.
-        zeros = [x.zero_() for x in room_for(self.shapes, self.shapes[0].dtype)]
+        zeros = [x.zero_() for x in room_for(self.shapes, self.dtype)]
         self.cache = [zeros[first : first + 2] for first in range(0, len(zeros), 2)]
+        self.states = [x.zero_() for x in room_for(self.state_shapes, torch.float32)]
         del zeros
         try:
             self.keep([])
             yield
         finally:
-            self.cache = []
+            self.cache, self.states = [], []
 
     def size_for(self, replies: int) -> int:
         return min(self.count, max(FEWEST_SLOTS, 1 << (replies - 1).bit_length()))
@@ -190,11 +216,14 @@ class Slots:
         rows = slice(self.filled, self.filled + len(paths))
         for cache, recorded in zip(chain(*self.cache), chain(*prefill.recorded), strict=True):
             cache[rows, : index.shape[1]] = recorded[index]
+        for states, new in zip(self.states, last_states_of(prefill, prompts), strict=True):
+            states[rows] = new
         self.lengths[rows], self.filled = prefill.tensor([len(path) for path in paths]), rows.stop
 
     def keep(self, rows: list[int]) -> list[int]:
         """Free all slots but `rows`, and return their new order."""
-        order, self.filled = close_gaps(rows, [[self.lengths], *self.cache]), len(rows)
+        order = close_gaps(rows, [self.lengths, *chain(*self.cache), *self.states])
+        self.filled = len(rows)
         self.lengths[self.filled :] = 0  # so that idle rows are cheap, and stay in their slots
         return order
 
@@ -206,19 +235,19 @@ class Slots:
         self.positions = self.lengths[: self.size].long()
         self.written = self.starts[: self.size] + self.positions
         self.lengths[: self.size].add_(1)
-        self.layer = 0
-        self.masks: dict[int | None, Tensor] = {}  # by window, shared by the layers
+        self.begin_pass()
         return self.positions[:, None]
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        rows, q = len(q), q[:, :, 0]  # (N, H, D)
-        keys, values = (cache[:rows] for cache in self.cache[self.layer])
-        keys.flatten(0, 1).index_copy_(0, self.written, k[:, :, 0])
-        values.flatten(0, 1).index_copy_(0, self.written, v[:, :, 0])
-        self.layer += 1
-        if self.flash:  # the operator under varlen_attn, which lacks seqused_k in torch 2.11
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Tensor:
+        rows, q, window = len(q), q[:, :, 0], scores.window  # (N, H, D)
+        keys, values = (cache[:rows] for cache in self.cache[self.next_cache(scores)])
+        if not scores.reuses_keys:
+            keys.flatten(0, 1).index_copy_(0, self.written, k[:, :, 0])
+            values.flatten(0, 1).index_copy_(0, self.written, v[:, :, 0])
+        if self.flash and layer_kinds.suits("varlen", q, scores._replace(sinks=None)):
+            # The operator under varlen_attn, which lacks seqused_k in torch 2.11.
             left, right = (-1, -1) if window is None else (window - 1, 0)
-            output, *_ = torch.ops.aten._flash_attention_forward(
+            output, logsumexp, *_ = torch.ops.aten._flash_attention_forward(
                 query=q.contiguous(),
                 key=keys.flatten(0, 1),
                 value=values.flatten(0, 1),
@@ -229,22 +258,20 @@ class Slots:
                 dropout_p=0.0,
                 is_causal=False,  # the one query is the last token
                 return_debug_mask=False,
-                scale=scale,
+                scale=scores.scale,
                 window_size_left=left,
                 window_size_right=right,
                 seqused_k=self.lengths[:rows],
             )
-            return output[:, None]
+            return layer_kinds.less_sinks(output, logsumexp, scores)[:, None]
         if window not in self.masks:
             distance = self.positions[:, None] - torch.arange(self.capacity, device=q.device)
             self.masks[window] = aligned(causal_mask(distance, window)[:, None, None], q.dtype)
-        output = F.scaled_dot_product_attention(
-            q.unflatten(1, (k.shape[1], -1)),  # (N, Hkv, R, D): the heads of one K/V, as queries
-            keys.transpose(1, 2),
-            values.transpose(1, 2),
-            attn_mask=self.masks[window],
-            scale=scale,
-        )
+        seen = keys.transpose(1, 2), values.transpose(1, 2), self.masks[window]
+        if not scores.is_plain:
+            return layer_kinds.by_products(q[:, :, None], *seen, scores).transpose(1, 2)
+        q = q.unflatten(1, (k.shape[1], -1))  # (N, Hkv, R, D): the heads of one K/V, as queries
+        output = F.scaled_dot_product_attention(q, *seen, scale=scores.scale)
         return output.flatten(1, 2)[:, None]  # (N, 1, H, D)
 
 
@@ -252,14 +279,16 @@ class History:
     """The K and V of all that a batch's replies have read, kept between their turns.
 
     A prompt's are there once, however many replies it has. A reply is known by `Request.place`.
+    Recurrent layers' states are kept as prefill leaves them: decoding may run past a turn's end.
     """
 
     def __init__(self) -> None:
         self.parts: list[Any] = []  # each by layer, K and V: (T, Hkv, D)
         self.paths: dict[Place, np.ndarray] = {}  # a reply's tokens among the parts, joined
+        self.states: dict[int, list[Tensor]] = {}  # as in `Packed`
         self.total = 0
 
-    def continued(self, requests: list[Request], kernel: str) -> Packed:
+    def continued(self, requests: list[Request], device: torch.device, kernel: str) -> Packed:
         """A row of what the requests have not read yet. It takes the parts, until `add_row`."""
         ids: list[int] = []
         positions: list[int] = []
@@ -276,20 +305,24 @@ class History:
             [torch.cat(pieces) for pieces in zip(*layer, strict=True)]
             for layer in zip(*self.parts, room, strict=True)
         ]
-        device, start = recorded[0][0].device, self.total
-        self.parts, self.total = [], 0
-        return Packed(ids, positions, segments, paths, device, kernel, start, recorded)
+        start, states = self.total, self.states
+        self.parts, self.states, self.total = [], {}, 0
+        return Packed(ids, positions, segments, paths, device, kernel, start, recorded, states)
 
     def add_row(self, row: Packed, groups: list[list[Request]]) -> None:
         """Once it has been run. Each group follows one of its sequences."""
         for index, group in enumerate(groups):
             for request in group:
                 self.paths[request.place] = self.total + row.paths[index]
+            if row.states:
+                self.states[self.total + row.paths[index][-1]] = row.states[row.paths[index][-1]]
         self.parts.append(row.recorded)
         self.total += row.total
 
     def add_decoded(self, layout: Decoding | Slots, requests: list[Request]) -> None:
         """Those of the layout's replies whose turns have ended, before they leave it."""
+        if self.states:  # the turn is read again, with its answer
+            return
         rows: list[int] = []
         positions: list[int] = []
         for row, request in enumerate(requests):
@@ -350,7 +383,9 @@ class SharedSampler(ModelSampler):
             prompt = int(HEADROOM * prompt) + STOP_CHECK
         one_token = pack([[0]], self.policy.device, self.policy.kernel or "sdpa")
         last_states(self.policy, one_token, [0], job.budget)
-        return Slots(self.batch_size(replies, prompt), prompt + reply, one_token)
+        return Slots(
+            self.batch_size(replies, prompt), prompt + reply, one_token, self.cache_dtype()
+        )
 
     def converse(self, groups: list[list[Request]], sampling: Sampling, respond: Respond) -> None:
         """A batch at a time, whose K and V are kept, so that no token is computed twice."""
@@ -452,7 +487,7 @@ def prefill(
     """The prompts with their K and V recorded, and the logits that follow each."""
     kernel = policy.kernel or "sdpa"
     if history and groups[0][0].reply.ids:
-        row = history.continued([request for (request,) in groups], kernel)
+        row = history.continued([request for (request,) in groups], policy.device, kernel)
     else:
         row = pack([group[0].prompt for group in groups], policy.device, kernel)
     states = last_states(policy, row, [row.paths[i][-1] for i in range(len(groups))], budget)
@@ -466,7 +501,7 @@ def last_states(policy: Policy, row: Packed, ends: list[int], budget: int) -> Te
     distinct, order = np.unique(ends, return_inverse=True)
     last = []
     for piece in row.pieces(budget):
-        states = policy.states(piece.ids, position_ids=piece.positions, layout=piece)[0]
+        states = policy.states(piece.ids, **piece.inputs())[0]
         here = distinct - piece.start
         last.append(states[row.tensor(here[(here >= 0) & (here < len(states))])])
     return torch.cat(last)[row.tensor(order)]
@@ -487,7 +522,7 @@ class Graphs:
 
     def replayed(self, step: Step, policy: Policy, slots: Slots, sampling: Sampling) -> Step:
         """The step, from a graph wherever there can be one. The slots must be empty."""
-        tensors = chain(policy.parameters(), policy.buffers(), *slots.cache)
+        tensors = chain(policy.parameters(), policy.buffers(), *slots.cache, slots.states)
         addresses = slots, [tensor.data_ptr() for tensor in tensors]
         if addresses != self.addresses:
             for graph in self.captured:  # now, since it frees cuBLAS's workspace, which they share

@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import GenerationConfig
 
 import attention
+import layer_kinds
 from parallel import tensor_parallel
 from support import fusion, linear, logprobs
 from support.precision import extend_autocast
@@ -54,6 +55,7 @@ class Network(nn.Module, ABC):
         self.row_multiple = 1  # of a packed row's length
         self.is_compiled = False  # see `compiles_this_pass`
         extend_autocast(lm)
+        layer_kinds.patch(lm)
 
     def layers(self) -> list[Any]:
         return layers_of(self.lm)
@@ -106,7 +108,7 @@ class Network(nn.Module, ABC):
         """Final states, (1, T, width), and where each sequence's tokens lie among them."""
         layout = attention.pack(sequences, self.device, self.kernel or "sdpa", self.row_multiple)
         with logprobs.without_products():  # here, so that the start-up comparison covers it
-            states = self.states(layout.ids, position_ids=layout.positions, layout=layout)
+            states = self.states(layout.ids, **layout.inputs())
         logprobs.release_holes(states)
         return states, layout.paths
 

@@ -96,7 +96,7 @@ def problem_on_any_rank(check: Callable[..., object], *args: Any) -> str | None:
 
 def check_kernel(network: Network, kernel: str) -> None:
     attention.check_can_run(kernel, network.device, network.dtype)
-    attention.check_architecture(network.lm.config)
+    attention.check_architecture(network.lm)
     if not network.lm._can_set_attn_implementation():
         raise Unsupported("the model has attention code of its own")
     with ExitStack() as after:

@@ -69,11 +69,31 @@ SHAPE = {
     "eos_token_id": EOS,
 }
 WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+DELTA_RULE = {
+    "num_hidden_layers": 4,  # three of them linear, as in the real models
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 4,
+}
+DELTA_EXPERTS = DELTA_RULE | EXPERTS | {"shared_expert_intermediate_size": 16}
+CONVOLUTIONS = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+GEMMA4 = {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention"] + ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 5,
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 16,
+    "vocab_size_per_layer_input": VOCAB,
+    "hidden_size_per_layer_input": 8,
+    "final_logit_softcapping": 3.0,
+}
 SERVED = {
     "llama": {},
     "qwen2": {**WINDOWS, "use_sliding_window": True},
     "qwen3": {},
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "qwen3_moe": EXPERTS,
     "mistral": {"sliding_window": 5},
     "phi3": {},
     "olmo2": {},
@@ -83,12 +103,18 @@ SERVED = {
     "gemma3_text": {**WINDOWS, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
     "gpt_neox": {},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gemma2": {**WINDOWS, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 16},
+    "gemma4_text": GEMMA4,
+    "gpt_oss": {**WINDOWS, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "lfm2": CONVOLUTIONS,
+    "lfm2_moe": CONVOLUTIONS | EXPERTS | {"num_dense_layers": 1, "conv_bias": True},
+    "qwen3_5_text": DELTA_RULE,
+    "qwen3_5_moe_text": DELTA_EXPERTS,
+    "qwen3_next": DELTA_EXPERTS,
 }
 NOT_SERVED = {  # with a word from the reason
-    "gemma2": ({"attn_logit_softcapping": 0.5}, "soft-capped"),
-    "gpt_oss": ({"num_local_experts": 2, "num_experts_per_tok": 1}, "sinks"),
     "llama4_text": ({"num_local_experts": 2, "intermediate_size_mlp": 48}, "chunked"),
-    "lfm2": ({"layer_types": ["conv", "full_attention"]}, "conv"),
+    "jamba": ({"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}, "linear_att"),
     "bloom": ({}, "its own"),
     "falcon": ({}, "layout|its own"),
     "mamba": ({}, "linear_attention|its own"),
@@ -97,13 +123,20 @@ NOT_SERVED = {  # with a word from the reason
 
 def random_lm(family="llama", **changes):
     defaults = AutoConfig.for_model(family)
-    shape = {key: value for key, value in SHAPE.items() if hasattr(defaults, key)}
+    known = vars(defaults)  # Gemma 4 refuses to name one head size for all its layers
+    shape = {key: value for key, value in SHAPE.items() if key in known or hasattr(defaults, key)}
     if family == "falcon":
         del shape["head_dim"]
     extras = SERVED[family] if family in SERVED else NOT_SERVED.get(family, [{}])[0]
     config = AutoConfig.for_model(family, **shape | extras | changes)
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    lm = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    for name, parameter in lm.named_parameters():
+        if name.endswith("A_log"):  # as it is drawn, a state is forgotten within a token or two
+            parameter.data -= 6
+        elif name.endswith(("sinks", "conv.bias")):
+            parameter.data.normal_()
+    return lm
 
 
 def large_bias_lm(query, key):

@@ -58,7 +58,10 @@ def test_each_shared_beginning_is_stored_once():
 def test_one_long_reply_does_not_pad_the_short_ones():
     sequences = [[1] * 20 + [2 + i] * (500 if i == 30 else 3) for i in range(60)]
     layout = attention.pack(sequences, CPU, "sdpa")
-    computed = sum(queries.numel() * keys.shape[1] for queries, keys in layout.plan.blocks)
+    computed = sum(
+        queries.numel() * keys.shape[1]
+        for queries, keys in layout.planned(attention.SdpaPlan).blocks
+    )
     assert computed <= 4 * sum(new * len(path) for path, new in layout.segments)
 
 

@@ -158,7 +158,7 @@ def test_logits_are_not_rounded_in_trainer_or_sampler(kind, is_understood):
     torch.testing.assert_close(shifted, policy(PAIRS)[0], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", [*SERVED, "gemma2", "gpt_oss", "lfm2", "mamba"])
+@pytest.mark.parametrize("family", [*SERVED, "mamba"])
 def test_a_frozen_network_has_narrow_matrices_and_the_same_results(family, tmp_path):
     lm = random_lm(family)
     for parameter in lm.parameters():  # or norms of 1 and biases of 0 would be exact in bf16

@@ -225,15 +225,15 @@ def test_an_explicit_choice_is_obeyed_or_is_an_error():
     assert type(choose(Policy(random_lm()), backend="hf")[0]) is HFSampler
     with pytest.raises(UserError, match=r"model\.attention=flash .* CUDA"):
         choose(Policy(random_lm()), kernel="flash")
-    with pytest.raises(UserError, match=r"model\.attention=sdpa .* conv"):
-        choose(Policy(random_lm("lfm2")), kernel="sdpa")
+    with pytest.raises(UserError, match=r"model\.attention=sdpa .* linear_attention"):
+        choose(Policy(random_lm("jamba")), kernel="sdpa")
     with pytest.raises(UserError, match=r"rollout\.backend=shared"):
-        choose(Policy(random_lm("lfm2")), backend="shared")
+        choose(Policy(random_lm("jamba")), backend="shared")
 
 
 def test_the_comparison_alone_catches_layers_that_mix_tokens_outside_attention(monkeypatch):
-    monkeypatch.setattr(attention, "check_architecture", lambda config: None)
-    assert choose(Policy(random_lm("lfm2")))[0].policy.kernel is None
+    monkeypatch.setattr(attention, "check_architecture", lambda lm: None)
+    assert choose(Policy(random_lm("jamba")))[0].policy.kernel is None
 
 
 def test_the_comparison_catches_a_wrong_mask(monkeypatch):

@@ -142,7 +142,7 @@ def test_on_needs_the_shared_sampler():
     with pytest.raises(UserError, match=r"rollout\.static=on .* rollout\.backend is hf"):
         cli.load_config(["rollout.static=on", "rollout.backend=hf"])
     with pytest.raises(UserError, match=r"rollout\.static=on .* shared-prompt attention"):
-        choose(Policy(random_lm("lfm2")), "on")
+        choose(Policy(random_lm("jamba")), "on")
 
 
 @pytest.mark.parametrize("args", [[], ["lora.rank=2", "algo/ppo"], ["parallel.shard=full"]])

@@ -102,7 +102,7 @@ def test_the_forecast_counts_the_longest_prompt_and_its_copies(static, job, tmp_
     assert found <= expected.peak - expected.held <= 1.6 * found
 
 
-@pytest.mark.parametrize("family", [*SERVED, *NOT_SERVED, "bart", "gemma3n_text", "gemma4_text"])
+@pytest.mark.parametrize("family", [*SERVED, *NOT_SERVED, "bart", "gemma3n_text"])
 def test_any_family_gets_a_forecast(family, tmp_path):
     AutoConfig.for_model(family).save_pretrained(tmp_path)  # the last two have layers that differ
     config = cli.load_config(["countdown", "algo/ppo", f"model.path={tmp_path}"])

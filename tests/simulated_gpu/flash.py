@@ -32,7 +32,7 @@ class Sequences:
         self.heads, self.scale = q.shape[1], options.pop("scale", None) or q.shape[2] ** -0.5
 
         left, right = (options.pop(f"window_size_{side}", None) for side in ("left", "right"))
-        right = 0 if causal else right
+        right, self.cap = 0 if causal else right, options.pop("softcap", 0.0)
         assert all(value is None for value in options.values()), options
         places = torch.arange(self.queries[0].shape[1]) + (k_lengths - q_lengths)[:, None]
         ahead = torch.arange(self.keys[0].shape[1]) - places[:, :, None]  # (B, Q, K)
@@ -53,20 +53,23 @@ class Sequences:
         x = x.transpose(1, 2)[is_real].unflatten(1, (like.shape[1], -1)).sum(dim=2)
         return like.new_zeros(like.shape).index_copy(0, rows[is_real], x.to(like.dtype))
 
-    def weights(self, q, k):
-        is_hidden = ~self.is_seen[:, None]
-        scores = (q @ k.mT * self.scale).masked_fill(is_hidden, -torch.inf)
-        return scores.softmax(dim=-1).masked_fill(is_hidden, 0)
+    def scores(self, q, k):
+        scores = q @ k.mT * self.scale
+        scores = self.cap * torch.tanh(scores / self.cap) if self.cap else scores
+        return scores.masked_fill(~self.is_seen[:, None], -torch.inf)
+
+    def weights(self, scores):
+        return scores.softmax(dim=-1).masked_fill(~self.is_seen[:, None], 0)
 
 
 @torch.autocast("cpu", enabled=False)
 def forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, **options):
     assert not (dropout or debug)
     rows = Sequences(q, k, cu_q, cu_k, max_q, max_k, causal, options)
-    weights = rows.weights(rows.batch(q, rows.queries), rows.batch(k, rows.keys))
-    output = rows.unbatch(weights @ rows.batch(v, rows.keys), rows.queries, like=q)
-    # Our backward needs neither the log-sum-exp nor the state of dropout.
-    return output, torch.zeros(q.shape[1], len(q)), *(torch.zeros(0) for _ in range(3))
+    scores = rows.scores(rows.batch(q, rows.queries), rows.batch(k, rows.keys))
+    output = rows.unbatch(rows.weights(scores) @ rows.batch(v, rows.keys), rows.queries, like=q)
+    logsumexp = scores.logsumexp(dim=-1).transpose(1, 2)[rows.queries[1]].T.contiguous()  # (H, T)
+    return output, logsumexp, *(torch.zeros(0) for _ in range(3))  # there is no dropout
 
 
 @torch.autocast("cpu", enabled=False)
@@ -74,7 +77,7 @@ def backward(outer, q, k, v, _, __, cu_q, cu_k, max_q, max_k, dropout, causal, *
     rows = Sequences(q, k, cu_q, cu_k, max_q, max_k, causal, options)
     outer, queries = (rows.batch(x, rows.queries) for x in (outer, q))
     keys, values = (rows.batch(x, rows.keys) for x in (k, v))
-    weights, d_weights = rows.weights(queries, keys), outer @ values.mT
+    weights, d_weights = rows.weights(rows.scores(queries, keys)), outer @ values.mT
     d_scores = rows.scale * weights * (d_weights - (weights * d_weights).sum(-1, keepdim=True))
     return (
         rows.unbatch(d_scores @ keys, rows.queries, like=q),
@@ -113,9 +116,13 @@ def flash_attn_varlen_func(
     softmax_scale=None,
     causal=False,
     window_size=(-1, -1),
+    softcap=0.0,
 ):
-    """These are the first arguments of flash-attn's function, from 2.3 to 2.8."""
+    """These are the first arguments of flash-attn's function, from 2.6 to 2.8."""
     sizes = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     options = {"window_size_left": window_size[0], "window_size_right": window_size[1]}
+    if softcap:  # which torch's operator lacks
+        options |= {"scale": softmax_scale, "softcap": softcap}
+        return forward(q, k, v, *sizes, dropout_p, causal, False, **options)[0]
     run = torch.ops.aten._flash_attention_forward if q.is_cuda else forward
     return run(q, k, v, *sizes, dropout_p, causal, False, scale=softmax_scale, **options)[0]
