@@ -117,11 +117,15 @@ def served_layer_types(lm: Any) -> set[str]:
     return {"full_attention", "sliding_attention", *(RECURRENT[name] for name in functions_of(lm))}
 
 
+def packages_for(lm: Any) -> list[str]:
+    return [PACKAGES[name] for name in functions_of(lm)]
+
+
 def state_width(lm: Any) -> int:
     """How many numbers the states of one text are, in all recurrent layers."""
     total = 0
-    for layer in lm.get_decoder().modules():
-        if isinstance(layer, nn.Conv1d):
+    for layer in lm.modules():
+        if isinstance(layer, nn.Conv1d) and layer.groups > 1:
             total += layer.in_channels * (layer.kernel_size[0] - 1)
         elif hasattr(layer, "num_v_heads"):
             total += layer.num_v_heads * layer.head_k_dim * layer.head_v_dim

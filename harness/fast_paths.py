@@ -9,7 +9,7 @@ import importlib.util
 import math
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 import attention
 import distributed
+import layer_kinds
 from attention import FLASH_KERNELS, Unsupported
 from config import Config, RolloutConfig, require
 from decode import SharedSampler
@@ -68,12 +69,40 @@ def choose_attention(network: Network, requested: str) -> str:
         if problem is None:
             network.use(kernel)
             choice = f"{KERNELS[kernel]}, prompts shared (agrees with stock attention)"
-            return "; ".join([choice, *rejected])
+            return "; ".join([choice, *rejected, *choose_packages(network)])
         if kernel != "varlen" or problem not in rejected[-1]:  # or "not flash" has said it
             rejected.append(f"not {KERNELS[kernel]}: {problem}")
     reasons = "; ".join(rejected)
     require(requested == "auto", f"model.attention={requested} cannot be used: {reasons}")
-    return f"stock, on padded rows; {reasons}"
+    return "; ".join(["stock, on padded rows", reasons, *choose_packages(network)])
+
+
+def choose_packages(network: Network) -> Iterator[str]:
+    """For recurrent layers, take each package's kernels if they agree with plain torch."""
+    for package in layer_kinds.packages_for(network.lm):
+        layer_kinds.PASSED.discard(package)
+        problem = problem_on_any_rank(check_package_can_run, package, network.device, network.dtype)
+        problem = problem or problem_on_any_rank(check_package, network, package)
+        if problem is None:
+            layer_kinds.PASSED.add(package)
+        yield f"not {package}'s kernels: {problem}" if problem else f"{package}'s kernels"
+
+
+def check_package_can_run(package: str, device: torch.device, dtype: torch.dtype) -> None:
+    attention.check_varlen_can_run(device, dtype)
+    importlib.import_module(package)
+
+
+def check_package(network: Network, package: str) -> None:
+    with ExitStack() as after:
+        for parameter in network.trainable():
+            after.callback(parameter.requires_grad_(False).requires_grad_)
+        with ExitStack() as trial:
+            trial.callback(layer_kinds.PASSED.discard, package)
+            layer_kinds.PASSED.add(package)
+            found = probe(network, network.kernel, network.dtype)
+        stock = partial(probe, network, None, network.dtype)
+        compare_with_stock(network, network.dtype, found, stock)
 
 
 def problem_on_any_rank(check: Callable[..., object], *args: Any) -> str | None:

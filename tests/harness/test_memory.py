@@ -104,7 +104,8 @@ def test_the_forecast_counts_the_longest_prompt_and_its_copies(static, job, tmp_
 
 @pytest.mark.parametrize("family", [*SERVED, *NOT_SERVED, "bart", "gemma3n_text"])
 def test_any_family_gets_a_forecast(family, tmp_path):
-    AutoConfig.for_model(family).save_pretrained(tmp_path)  # the last two have layers that differ
+    kinds = {"layer_types": ["conv", "full_attention"] * 16} if family == "lfm2_moe" else {}
+    AutoConfig.for_model(family, **kinds).save_pretrained(tmp_path)  # it has no default for them
     config = cli.load_config(["countdown", "algo/ppo", f"model.path={tmp_path}"])
     job = job_for(config)
     assert memory.forecast(config, job).peak > 28 * job.critic.parameters > 0

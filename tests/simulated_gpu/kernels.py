@@ -16,6 +16,8 @@ SPECIAL = {
     "copy_": aten.copy_.default,
     "mm.dtype": lambda a, b, dtype: a.to(dtype) @ b.to(dtype),
     "histc": lambda x, *rest: aten.histc(x.float(), *rest).to(x.dtype),
+    "convolution": aten.convolution.default,
+    "convolution_backward": aten.convolution_backward.default,
     "_grouped_mm": aten._grouped_mm.default,
     "_flash_attention_forward": flash.checked_forward,
     "_flash_attention_backward": flash.backward,
