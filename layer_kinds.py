@@ -14,6 +14,7 @@ import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -149,7 +150,11 @@ def replacing(stock: Any, name: str) -> Callable[..., Any]:
     def replacement(x: Tensor, *args: Any, layout: Any = None, **options: Any) -> Any:
         if layout is not None:
             return ours(layout, x, *args, **options)
-        return (stock if uses_package(name, x) else plain)(x, *args, **options)
+        if uses_package(name, x):
+            return stock(x, *args, **options)
+        # The delta rule is written for fp32, which autocast would undo.
+        with torch.autocast(x.device.type, enabled=False) if name == DELTA_RULE else nullcontext():
+            return plain(x, *args, **options)
 
     return replacement
 

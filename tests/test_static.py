@@ -196,7 +196,9 @@ def test_a_prompt_that_longrope_counts_as_long_is_prefilled_at_once(length, wide
 
 
 @pytest.mark.parametrize("kind", [HFSampler, UncachedSampler])
-@pytest.mark.parametrize("family", ["gpt2", "mistral", *sorted(set(NOT_SERVED) - {"mamba", "jamba"})])
+@pytest.mark.parametrize(
+    "family", ["gpt2", "mistral", *sorted(set(NOT_SERVED) - {"mamba", "jamba"})]
+)
 def test_the_other_samplers_obey_it_too(family, kind):
     sampler = kind(Policy(random_lm(family)), TOKENIZER, RolloutConfig(max_tokens=3), budget=40)
     found, passes = passes_of(sampler, samples=2)
