@@ -196,27 +196,33 @@ def delta_rule(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """S = exp(g) S; S += k beta (v - k S); output = q S. The state S is (H, Dk, Dv)."""
-    q, k = q.float(), k.float()
-    if use_qk_l2norm_in_kernel:
-        q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (q, k))
-    q = q * q.shape[-1] ** -0.5
-    if v.shape[2] != k.shape[2]:
-        q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
-    if not layout.is_decoding:
-        return packed_delta_rule(layout, q[0], k[0], v[0], g[0], beta[0])[None], None
-    state = layout.next_state()
-    output = delta_step(state, q[:, 0], k[:, 0], v[:, 0], g[:, 0], beta[:, 0])
-    return output[:, None].to(v.dtype), None
+    if not use_qk_l2norm_in_kernel:
+        raise NotImplementedError("its delta rule has queries and keys of any length")
+    if layout.is_decoding:
+        return delta_step(layout.next_state(), *(x[:, 0] for x in (q, k, v, g, beta)))[
+            :, None
+        ], None
+    return packed_delta_rule(layout, q[0], k[0], v[0], g[0], beta[0])[None], None
+
+
+def unit_vectors(q: Tensor, k: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    """In fp32, and for each head of the values. Queries are then scaled as in attention."""
+    q, k = (x.float() * torch.rsqrt(x.float().square().sum(-1, True) + 1e-6) for x in (q, k))
+    return repeat_heads(q * q.shape[-1] ** -0.5, heads), repeat_heads(k, heads)
+
+
+def repeat_heads(x: Tensor, heads: int) -> Tensor:
+    return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], dim=1)
 
 
 def delta_step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
     """One token for each of N rows. States are large, so one product reads them for Q and K."""
-    kept = g.exp()[..., None]  # (N, H, 1)
+    (q, k), kept = unit_vectors(q, k, v.shape[1]), g.exp()[..., None]
     with torch.autocast(q.device.type, enabled=False):
         by_query, by_key = (torch.stack([q, k], dim=2) @ state).unbind(2)  # (N, H, Dv)
     change = beta[..., None] * (v - kept * by_key)
     state.mul_(kept[..., None]).addcmul_(k[..., None], change[:, :, None])
-    return kept * by_query + (q * k).sum(-1, keepdim=True) * change
+    return (kept * by_query + (q * k).sum(-1, keepdim=True) * change).to(v.dtype)
 
 
 # --- Recurrent layers in a packed row -------------------------------------------------------------
@@ -343,8 +349,9 @@ def packed_delta_rule(row: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta
     """(T, H, ...) to (T, H, Dv)."""
     is_fused = uses_package(DELTA_RULE, v)
     spans = row.planned(plan_spans, not is_fused)
-    earlier = next_states(row, k.new_zeros(*k.shape[1:], v.shape[-1]))
-    scan = fused_scan if is_fused else chunked_scan
+    earlier = next_states(row, v.new_zeros(v.shape[1], k.shape[2], v.shape[2], dtype=torch.float32))
+    # Plain torch would keep several times as much for backward as all the rest of the layer.
+    scan = fused_scan if is_fused else partial(checkpoint, chunked_scan, use_reentrant=False)
     with torch.autocast(v.device.type, enabled=False):
         outputs, states = scan(spans, earlier, q, k, v, g, beta)
     if row.recorded is not None:
@@ -359,16 +366,17 @@ def chunked_scan(spans: Spans, state: Tensor, *inputs: Tensor) -> tuple[Tensor, 
     depend on S is computed for all chunks at once.
     """
     q, k, v, g, beta = (
-        x.index_select(0, spans.tokens.flatten()).unflatten(0, (-1, CHUNK)).transpose(1, 2).float()
+        x.index_select(0, spans.tokens.flatten()).unflatten(0, (-1, CHUNK)).transpose(1, 2)
         for x in inputs
     )  # (N, H, CHUNK, ...)
+    q, k = unit_vectors(q.contiguous(), k.contiguous(), v.shape[1])
     g, beta = (x * spans.is_real[:, None] for x in (g, beta))  # padding leaves the state as it is
     decay = g.cumsum(dim=-1)[..., None]  # in logs, since the chunk began
     future = torch.full((CHUNK, CHUNK), -torch.inf, device=g.device).triu(1)
     between = (decay - decay.mT + future).exp()  # (N, H, CHUNK, CHUNK)
     overlap = k @ k.mT * between * beta[..., None]
     solved = torch.linalg.solve_triangular(
-        overlap, beta.diag_embed(), upper=False, unitriangular=True
+        overlap, beta.float().diag_embed(), upper=False, unitriangular=True
     )
     parts = q, k, v, solved, q @ k.mT * between, decay
     outputs, states = [], []
@@ -386,16 +394,16 @@ def fused_scan(spans: Spans, state: Tensor, *inputs: Tensor) -> tuple[Tensor, li
     """One variable-length call of flash-linear-attention for each level."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-    q, k, v, g, beta = (x.index_select(0, spans.tokens)[None] for x in inputs)
-    parts = q.to(v.dtype), k.to(v.dtype), v, g, beta
+    heads = state.shape[1]
+    parts = [repeat_heads(x.index_select(0, spans.tokens), heads)[None] for x in inputs]
     outputs, states = [], []
     by_level = zip(*(x.split(spans.sizes, dim=1) for x in parts), strict=True)
     for parents, bounds, level in zip(spans.parents, spans.bounds, by_level, strict=True):
         output, state = chunk_gated_delta_rule(
             *level,
-            scale=1.0,
             initial_state=state.index_select(0, parents),
             output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
             cu_seqlens=bounds,
         )
         outputs.append(output[0])

@@ -25,6 +25,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 import attention
 import distributed
 from config import RolloutConfig, derive_seed
+from layer_kinds import state_width
 from model import Policy, without_sampling_defaults
 from reading import chat
 from support.fusion import compiled
@@ -310,6 +311,7 @@ class ModelSampler(Sampler):
         if self.config.has_turns:  # and so are earlier turns
             tokens += 2 * self.config.max_tokens
         cache = tokens * attention.cache_width(policy.lm) * self.cache_dtype().itemsize
+        cache += 2 * 4 * state_width(policy.lm)  # in fp32, and as recorded too
         drawing = DRAWING_BYTES * policy.vocab_size
         room = CACHE_SHARE * distributed.free_bytes(policy.device) / (cache + drawing)
         return int(min(self.config.batch_limit, replies, max(room, 1)))

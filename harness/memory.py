@@ -23,6 +23,7 @@ from decode import HEADROOM, STOP_CHECK
 from harness import loading
 from harness.fast_paths import any_rank_has_vllm
 from harness.loading import Source
+from layer_kinds import state_width
 from parallel import tensor_parallel
 from rollout import CACHE_SHARE, DRAWING_BYTES
 from support import cli, precision
@@ -56,6 +57,8 @@ class Shape(NamedTuple):
     inner: int  # the MLP's width, or the summed width of the experts that one token uses
     vocabulary: int
     cache: int  # one token's keys and values, in all layers
+    state: int  # one text's states, in all recurrent layers
+    scanned: int  # the width of the values in a layer of the gated delta rule, if it has any
     in_layers: int  # the parameters inside the layers, so not embeddings or the output layer
     splittable: int  # the parameters that parallel.tensor splits among ranks
     tensors: tuple[int, ...]  # the parameters in each
@@ -129,6 +132,8 @@ def shape_of(lm: Any, kept: Any, targets: list[str]) -> Shape:
         inner=max(widest_linear, active_experts * expert_width),
         vocabulary=text.vocab_size,
         cache=cache_width(lm),
+        state=state_width(lm),
+        scanned=max(getattr(module, "value_dim", 0) for module in kept.modules()),
         in_layers=sum(p.numel() for layer in layers for p in layer.parameters()),
         splittable=sum(tensor_parallel.planned_size(lm, layer) for layer in layers),
         tensors=tuple(parameter.numel() for parameter in kept.parameters()),
@@ -315,7 +320,7 @@ def cache_bytes(config: Config, job: Job, room: float) -> tuple[float, float]:
     """The keys and values of a batch's replies; and all that decoding needs, with those in it."""
     rollout, per_token = config.rollout, job.dtype.itemsize * job.policy.cache
     batch = min(replies_a_rank(config, job), rollout.batch_limit)
-    of_replies = batch * rollout.max_tokens * per_token
+    of_replies = batch * (rollout.max_tokens * per_token + 4 * job.policy.state)
     # A prompt's keys and values are recorded, and then copied for its group or for each reply.
     is_static = rollout.is_static_on(job.device.type)
     groups = math.ceil(batch / rollout.samples)
@@ -325,6 +330,7 @@ def cache_bytes(config: Config, job: Job, room: float) -> tuple[float, float]:
         copies = batch
     prompt = HEADROOM * job.prompt + STOP_CHECK if is_static else job.prompt
     total = of_replies + (groups * job.prompt + copies * prompt) * per_token
+    total += 2 * groups * 4 * job.policy.state
     if job.device.type == "cuda":  # the sampler shrinks its batch to fit, down to one reply
         total = max(total / batch, min(total, CACHE_SHARE * room))
     is_packed = job.dtype == torch.float32 and job.policy.width**2 >= SMALLEST_PACKED
@@ -339,6 +345,7 @@ def pass_bytes(config: Config, job: Job, shape: Shape, tokens: int) -> float:
 
     # The activations that one layer keeps for the backward pass.
     inside = 5 * shape.width + 2 * shape.inner  # a token's numbers within attention and the MLP
+    inside += 12 * shape.scanned
     if parallel.tensor > 1:  # these are split, but linear layers also keep their inputs
         inside = 2 * shape.width + (inside + shape.inner) // parallel.tensor
     a_layer: float = tokens * (8 * shape.width + size * (2 * shape.width + inside))
@@ -352,6 +359,8 @@ def pass_bytes(config: Config, job: Job, shape: Shape, tokens: int) -> float:
         activations = shape.layers * tokens * 4 * shape.width + 3 * a_layer
     else:
         activations = (shape.layers + 2) * a_layer
+
+    activations += tokens * 4 * 30 * shape.scanned  # one layer's delta rule, in plain torch
 
     logits = 4 * 4 * tokens * min(slice_width(tokens, job.device), shape.vocabulary)
     # A whole fp32 gradient of the output layer, and one of the embeddings.

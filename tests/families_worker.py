@@ -6,11 +6,12 @@ from pathlib import Path
 from helpers import ROOT, SMALL_TINY, run_training, steady_adam
 from rank_worker import TURNS
 
-JOB = [*SMALL_TINY, f"reward.function={ROOT}/tests/cases/noise.py:grade", "eval.every=0"]
+JOB = [*SMALL_TINY, "eval.every=0"]
 JOB += ["rollout.prompts=3", "rollout.samples=3", "rollout.max_tokens=10", "rollout.backend=shared"]
 JOB += ["model.attention=sdpa", "optim.micro_batch_tokens=40", "algo.minibatches=1", "steps=1"]
+PPO = ["algo/ppo", "algo.epochs=2", f"reward.function={ROOT}/tests/cases/noise.py:grade"]
 LAYOUTS = {  # the job, and what two ranks add to it
-    "sharded": (["algo/ppo", "algo.epochs=2"], ["parallel.shard=full", "model.recompute=true"]),
+    "sharded": (PPO, ["parallel.shard=full", "model.recompute=true"]),
     "apart": ([*TURNS, "rollout.lag=1", "steps=3"], ["parallel.sampler_ranks=1"]),
 }
 

@@ -185,10 +185,12 @@ def test_two_ranks_equal_one_when_sharded_and_with_turns_and_lag(tmp_path):
 
 
 # --- The packages' kernels, which need a GPU: here they are written from their documentation ------
-def chunk_gated_delta_rule(q, k, v, g, beta, scale, initial_state, output_final_state, cu_seqlens):
+def chunk_gated_delta_rule(q, k, v, g, beta, *, initial_state, cu_seqlens, **options):
+    assert options == {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
     assert q.dtype == k.dtype == v.dtype and initial_state.dtype == torch.float32
-    assert len(q) == 1 and cu_seqlens[-1] == q.shape[1] and output_final_state
-    q, k, outputs, finals = q[0].float(), k[0].float(), [], []
+    assert len(q) == 1 and cu_seqlens[-1] == q.shape[1]
+    q, k = (x[0] / (x[0].float().square().sum(-1, True) + 1e-6).sqrt() for x in (q, k))
+    scale, outputs, finals = q.shape[-1] ** -0.5, [], []
     for state, begin, end in zip(initial_state, cu_seqlens[:-1], cu_seqlens[1:], strict=True):
         for t in range(begin, end):
             state = g[0, t].exp()[:, None, None] * state

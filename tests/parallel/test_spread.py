@@ -15,7 +15,8 @@ def test_three_ranks_load_compare_and_save_a_model_of_which_none_has_the_whole(t
         "experts": random_lm("qwen3_moe", num_experts=6),
         "few-experts": random_lm("qwen3_moe"),  # the last rank has none
         "transposed": random_lm("gpt2"),
-        "not-served": random_lm("gemma2"),  # a comparison fails in the middle of a pass
+        "not-served": random_lm("falcon"),  # a comparison fails in the middle of a pass
+        "recurrent": random_lm("qwen3_5_text"),
     }
     for name, lm in models.items():
         save_lm(lm, tmp_path / "models" / name)
