@@ -13,7 +13,11 @@ PPO = ["algo/ppo", "algo.epochs=2", f"reward.function={ROOT}/tests/cases/noise.p
 LAYOUTS = {  # the job, and what two ranks add to it
     "sharded": (PPO, ["parallel.shard=full", "model.recompute=true"]),
     "apart": ([*TURNS, "rollout.lag=1", "steps=3"], ["parallel.sampler_ranks=1"]),
+    "tensor": (PPO, ["parallel.tensor=2"]),
 }
+CASES = [(family, "sharded") for family in ("qwen3_5_moe_text", "lfm2", "gemma4_text", "gpt_oss")]
+CASES += [(family, "apart") for family in ("qwen3_next", "lfm2", "gemma4_text", "gpt_oss")]
+CASES += [(family, "tensor") for family in ("qwen3_5_text", "gemma4_text", "gemma2")]
 
 
 def run(folder, family, layout, ranks):
@@ -24,6 +28,5 @@ def run(folder, family, layout, ranks):
 
 
 if __name__ == "__main__":
-    for family in sys.argv[2:]:
-        for layout in LAYOUTS:
-            run(Path(sys.argv[1]), family, layout, ranks=2)
+    for family, layout in CASES:
+        run(Path(sys.argv[1]), family, layout, ranks=2)

@@ -24,7 +24,6 @@ MODELS = {
     "wide": ("qwen3", WIDE),  # from this width on, backward makes some activations again
     "phi3": ("phi3", {}),  # fused layers, whose outputs its plan gathers
     "gemma": ("gemma3_text", {}),
-    "capped": ("gemma2", {}),
     "padded": ("llama", {"attention_chunk_size": 99}),  # which shared prompts refuse
 }
 CASES = {
@@ -37,7 +36,6 @@ OTHERS = {  # on four ranks only
     "wide": ("wide", "algo/grpo"),
     "gathered": ("phi3", "algo/grpo lora.rank=2 algo.epochs=2"),
     "padded": ("padded", PPO),
-    "capped": ("capped", "algo/grpo"),
     "lora": ("qwen3", f"{PPO} lora.rank=2 model.recompute=true"),
     "recompute": ("gemma", f"{PPO} model.recompute=true algo.entropy_coef=0.02"),
     "deferred": ("qwen3", f"algo/grpo {DEFERRED}"),

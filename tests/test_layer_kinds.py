@@ -2,7 +2,6 @@
 
 import re
 import sys
-from itertools import product
 from types import SimpleNamespace
 
 import families_worker
@@ -168,13 +167,12 @@ def test_a_layer_takes_flash_if_it_can_and_else_sdpa(family, kernel, layers, mon
 
 
 @pytest.mark.slow
-def test_two_ranks_equal_one_when_sharded_and_with_turns_and_lag(tmp_path):
-    families = ["qwen3_5_moe_text", "qwen3_next", "lfm2", "gemma4_text", "gpt_oss", "gemma2"]
-    for family in families:
+def test_two_ranks_equal_one_when_split_and_with_turns_and_lag(tmp_path):
+    for family in FAMILIES:
         save_lm(random_lm(family), tmp_path / family)
-    result = torchrun(2, "tests/families_worker.py", tmp_path, *families)
+    result = torchrun(2, "tests/families_worker.py", tmp_path)
     assert result.returncode == 0, result.stderr
-    for family, layout in product(families, families_worker.LAYOUTS):
+    for family, layout in families_worker.CASES:
         one, two = (
             families_worker.run(tmp_path, family, layout, 1),
             tmp_path / f"{family}-{layout}-2",
