@@ -11,16 +11,16 @@ import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
-from itertools import compress
+from itertools import accumulate, compress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers import Cache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 import attention
 import distributed
@@ -332,6 +332,8 @@ class ModelSampler(Sampler):
 class HFSampler(ModelSampler):
     """`generate` runs greedily, on logits in which only the token drawn here is left."""
 
+    forks = True  # a prompt is prefilled once, and its cache is copied for each reply
+
     def decode(self, groups: list[list[Request]], job: Job) -> None:
         policy = self.policy
         requests = [request for group in groups for request in group]
@@ -357,10 +359,15 @@ class HFSampler(ModelSampler):
         # Rows that have ended are run on, and must not pass the model's last position.
         room = min(request.room for request in requests)
         settings = GenerationConfig(max_new_tokens=room)
-        if len(prompts) * width > job.budget:
-            settings.prefill_chunk_size = max(1, job.budget // len(prompts))
-        stock = policy.using(None, policy.dtype)
-        with stock, policy.fp32_logits(), without_sampling_defaults(policy.lm):
+        sizes = [len(group) for group in groups] if self.forks else [1] * len(requests)
+        if len(sizes) * width > job.budget:
+            settings.prefill_chunk_size = max(1, job.budget // len(sizes))
+        with (
+            policy.using(None, policy.dtype),
+            policy.fp32_logits(),
+            without_sampling_defaults(policy.lm),
+            prefilled_once(policy.lm, sizes, width) if max(sizes) > 1 else nullcontext(),
+        ):
             policy.lm.generate(
                 input_ids=torch.tensor(ids, device=policy.device),
                 attention_mask=torch.tensor(mask, device=policy.device),
@@ -368,6 +375,41 @@ class HFSampler(ModelSampler):
                 logits_processor=LogitsProcessorList([force_drawn_token]),
                 stopping_criteria=StoppingCriteriaList([all_ended]),
             )
+
+
+class UnforkedSampler(HFSampler):
+    """For models whose cache cannot be copied row by row, or that keep a state outside it."""
+
+    forks = False
+
+
+@contextmanager
+def prefilled_once(lm: Any, sizes: list[int], width: int) -> Iterator[None]:
+    """The rows come in groups of these sizes, which agree in their first `width` tokens.
+
+    Of those tokens, the model is given one row a group. `generate` goes on as if it had read all.
+    """
+    first_rows = [0, *accumulate(sizes[:-1])]
+    group_of_row = torch.tensor(np.repeat(range(len(sizes)), sizes), device=lm.device)
+    unread = width
+
+    def narrow(_: Any, args: Any, inputs: dict[str, Any]) -> Any:
+        nonlocal unread
+        unread -= inputs["input_ids"].shape[1]
+        return args, {k: x[first_rows] if torch.is_tensor(x) else x for k, x in inputs.items()}
+
+    def fork(_: Any, __: Any, output: Any) -> None:
+        if not unread:  # this was the last piece
+            hooks.close()
+            output.logits = output.logits[group_of_row, -1:]
+            for value in output.values():  # the cache's name differs between families
+                if isinstance(value, Cache):
+                    value.reorder_cache(group_of_row)
+
+    with ExitStack() as hooks:
+        hooks.enter_context(lm.register_forward_pre_hook(narrow, with_kwargs=True))
+        hooks.enter_context(lm.register_forward_hook(fork))
+        yield
 
 
 class UncachedSampler(ModelSampler):

@@ -31,6 +31,7 @@ from rollout import (
     Sampler,
     Sampling,
     UncachedSampler,
+    UnforkedSampler,
     make_requests,
 )
 from support.console import say
@@ -273,11 +274,12 @@ def choose_sampler(
             return shared, f"shared (agrees with stock attention){reason}"
         require(config.backend == "auto", f"rollout.backend=shared cannot be used: {problem}")
         reason = f"not shared: {problem}"
-    for limit, note in (budget, ""), (sys.maxsize, "; generate cannot prefill in pieces"):
-        hf = HFSampler(policy, tokenizer, config, limit)
-        problem = problem_on_any_rank(check_sampler, hf, policy)
-        if problem is None:
-            return hf, f"hf ({reason}{note})"
+    for kind, lack in (HFSampler, ""), (UnforkedSampler, "; each reply prefills its prompt"):
+        for limit, note in (budget, ""), (sys.maxsize, "; generate cannot prefill in pieces"):
+            hf = kind(policy, tokenizer, config, limit)
+            problem = problem_on_any_rank(check_sampler, hf, policy)
+            if problem is None:
+                return hf, f"hf ({reason}{lack}{note})"
     uncached = UncachedSampler(policy, tokenizer, config, budget)
     return uncached, f"hf without a cache, slow ({reason}; not generate: {problem})"
 
