@@ -8,7 +8,6 @@ Layouts are plain classes, because FSDP copies dataclass arguments and casts the
 """
 
 import inspect
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -256,14 +255,6 @@ def cache_width(lm: Any) -> int:
         size = heads and (getattr(layer, "head_dim", None) or layer.hidden_size // heads)
         total += 2 * (getattr(layer, "num_key_value_heads", 0) or heads) * size
     return total
-
-
-def long_rope_start(lm: Any) -> float:
-    """Under LongRoPE, a pass that goes past this position has other rotary frequencies for all."""
-    rope = getattr(lm.config.get_text_config(), "rope_parameters", None) or {}
-    kinds = [rope, *(kind for kind in rope.values() if isinstance(kind, dict))]  # by layer type
-    scaled = [kind for kind in kinds if kind.get("rope_type") == "longrope"]
-    return min((kind["original_max_position_embeddings"] for kind in scaled), default=math.inf)
 
 
 def patch(lm: Any) -> None:

@@ -341,8 +341,9 @@ def main(config: Config) -> None:
             trained_on = count_trained(config, inputs.dataset.held_out)
             report(inputs, startup.actor_to_evaluate(inputs, saved), config, trained_on)
         else:
-            actor = startup.actor_to_evaluate(inputs, saved)
-            answer(actor, typed_row(config.eval.problem, config), config)
+            row = typed_row(config.eval.problem, config)
+            startup.check_long_rope(inputs.config, inputs.chat, [row])
+            answer(startup.actor_to_evaluate(inputs, saved), row, config)
 
 
 if __name__ == "__main__":

@@ -115,6 +115,19 @@ def longest_prompt(groups: list[list[Request]]) -> int:
     return max(len(group[0].prompt) for group in groups)
 
 
+def rope_switches(config: Any) -> set[int]:
+    """Under LongRoPE, a pass over a longer text than this has other rotary frequencies for all.
+
+    Dynamic scaling changes them too, but only past the model's context, where no text goes.
+    """
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    kinds = [rope, *(kind for kind in rope.values() if isinstance(kind, dict))]  # by layer type
+    scaled = [kind for kind in kinds if kind.get("rope_type") == "longrope"]
+    switches = {kind["original_max_position_embeddings"] for kind in scaled}
+    return {switch for switch in switches if switch < text.max_position_embeddings}
+
+
 def draw(
     logits: Tensor, uniform: Tensor, sampling: Sampling, fuse: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -295,7 +308,7 @@ class ModelSampler(Sampler):
     def job_for(self, groups: list[list[Request]], sampling: Sampling) -> Iterator[Job]:
         """In the block, the policy's matrices are as decoding needs them."""
         policy, budget = self.policy, self.budget
-        if longest_prompt(groups) > attention.long_rope_start(policy.lm):
+        if any(longest_prompt(groups) > switch for switch in rope_switches(policy.lm.config)):
             budget = sys.maxsize  # or a prompt's first pieces would count as short texts
         with rounded_once(policy, policy.dtype), policy.autocast():
             # By the memory that the rounded weights leave.
@@ -361,7 +374,8 @@ class HFSampler(ModelSampler):
         settings = GenerationConfig(max_new_tokens=room)
         sizes = [len(group) for group in groups] if self.forks else [1] * len(requests)
         if len(sizes) * width > job.budget:
-            settings.prefill_chunk_size = max(1, job.budget // len(sizes))
+            # Never one token: recurrent layers take that for a decoding step, and mask no padding.
+            settings.prefill_chunk_size = max(2, job.budget // len(sizes))
         with (
             policy.using(None, policy.dtype),
             policy.fp32_logits(),

@@ -17,7 +17,7 @@ from attention import Unsupported
 from config import RolloutConfig, derive_seed, require
 from lora import adapted_layers, merged_weights
 from model import Policy
-from rollout import CACHE_SHARE, Request, Sampler, Sampling
+from rollout import CACHE_SHARE, Request, Sampler, Sampling, rope_switches
 
 CPU_CACHE_BYTES = 2**30  # left to itself, vLLM takes most of the machine's memory
 RELOADING = "vllm.model_executor.model_loader.reload.layerwise"
@@ -200,7 +200,8 @@ def engine_options(policy: Policy, config: RolloutConfig) -> dict[str, Any]:
         "distributed_executor_backend": "external_launcher" if is_launched else "uni",
         "tensor_parallel_size": config.ranks_per_engine,
         "max_num_seqs": config.batch_limit,
-        "max_model_len": -1,  # the longest that fits in the cache
+        # -1 is the longest that fits in the cache. LongRoPE's frequencies go by this length.
+        "max_model_len": min(rope_switches(policy.lm.config), default=-1),
         "enable_prefix_caching": True,
         "generation_config": "vllm",  # not the checkpoint's top-k and penalties
         "logprobs_mode": "processed_logprobs",  # the default leaves the temperature out

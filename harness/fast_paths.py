@@ -239,7 +239,9 @@ def last_layer_states(network: Network) -> dict[str, Tensor]:
     return {"states": nn.functional.normalize(states[: len(pairs)].float(), dim=-1)}
 
 
-def any_rank_has_vllm() -> bool:
+def wants_vllm(config: RolloutConfig) -> bool:
+    if config.backend != "auto" or config.static == "on":
+        return config.backend == "vllm"
     return any(distributed.gather([importlib.util.find_spec("vllm") is not None]))
 
 
@@ -247,8 +249,7 @@ def choose_sampler(
     policy: Policy, tokenizer: Any, config: RolloutConfig, budget: int | None, compile: str
 ) -> tuple[Sampler, str]:
     """The first that agrees with stock transformers, and the reasons. It has no weights yet."""
-    wants_vllm = config.backend == "vllm" or (config.backend == "auto" and any_rank_has_vllm())
-    if wants_vllm and config.static != "on":
+    if wants_vllm(config):
         vllm, problem = start_vllm(policy, tokenizer, config)
         if vllm is not None:
             share = "" if policy.device.type == "cpu" else f", in {config.vllm_memory:.0%} of a GPU"
@@ -388,7 +389,7 @@ def cramped(
 ) -> ModelSampler:
     """One of the same kind, in which a reply must wait, prefill takes pieces and turns end soon."""
     config = replace(sampler.config, max_batch=3 * len(prompts) - 1, max_tokens=12)
-    budget = max(map(len, prompts)) if sampler.budget < sys.maxsize else sampler.budget
+    budget = min(map(len, prompts)) if sampler.budget < sys.maxsize else sampler.budget
     small = type(sampler)(policy, sampler.tokenizer, config, budget)
     if config.has_turns:
         small.stop_ids = set(range(0, policy.vocab_size, 2))

@@ -21,7 +21,7 @@ from attention import cache_width
 from config import Config, UserError
 from decode import HEADROOM, STOP_CHECK
 from harness import loading
-from harness.fast_paths import any_rank_has_vllm
+from harness.fast_paths import wants_vllm
 from harness.loading import Source
 from parallel import tensor_parallel
 from rollout import CACHE_SHARE, DRAWING_BYTES
@@ -382,7 +382,7 @@ def choose_sizes(config: Config, job: Job) -> dict[str, int]:
 def largest_batch(config: Config, job: Job) -> int:
     """The cache shrinks to fit by itself, so only the memory for drawing sets a limit."""
     room, rollout = job.room - forecast(config, job).held, config.rollout
-    if rollout.backend == "vllm" or (rollout.backend == "auto" and any_rank_has_vllm()):
+    if wants_vllm(rollout):
         room = min(room, rollout.vllm_memory * job.room)
     room -= sampler_copy_bytes(config, job)
     fitting = [size for size in BATCHES if drawing_bytes(job, size) <= DRAWING_SHARE * room]

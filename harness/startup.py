@@ -4,9 +4,10 @@ import copy
 import gc
 import io
 import os
+import pickle
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -59,6 +60,7 @@ from reading import calls, readers
 from reading.chat import Chat
 from reading.rows import Row
 from reward import Grader, Graders
+from rollout import rope_switches
 from support import cli, worker
 from support.console import Clock, quoted, say
 from update import Learner
@@ -256,7 +258,7 @@ def load_inputs(config: Config, session: Session, passed: Passed, for_training: 
     chat = environment.chat_for(config, tokenizer)
     graders = functions.load_graders(config.reward, passed.grader)  # before a long read
     if for_training or config.eval.problem is None:
-        dataset = load_data(config, chat, passed)
+        dataset = load_data(config, chat, passed, is_trained_on=for_training or bool(link))
     else:
         dataset = data.Data(config, None, [], set(), set())
     if config.reward.functions and dataset.tasks:
@@ -510,14 +512,15 @@ def choose_attention(config: Config, policy: Policy) -> None:
         say("logits     not in chunks: this model's last layers cannot be run apart from it")
 
 
-def load_data(config: Config, chat: Chat, passed: Passed) -> data.Data:
+def load_data(config: Config, chat: Chat, passed: Passed, is_trained_on: bool = True) -> data.Data:
     lengths = context_lengths(config, chat.tokenizer)
     limit = prompt_limit(config, chat, lengths)
     dataset = data.load_rows(
         config, lambda row: chat.fits(data.posed(config.data, row), limit), say, passed.rows
     )
+    switch = check_long_rope(config, chat, rows_in_use(config, dataset, is_trained_on))
     if config.algo.is_supervised:
-        preflight.keep_own_replies(chat, dataset, lengths["model"] or sys.maxsize)
+        preflight.keep_own_replies(chat, dataset, min(lengths["model"] or sys.maxsize, switch))
     source = "" if dataset.training is None else f"{len(dataset.training):,} rows to train on, "
     names = ", ".join(sorted(dataset.tasks))
     say(f"task       {names}: {source}{len(dataset.held_out):,} held out")
@@ -575,6 +578,53 @@ def prompt_limit(config: Config, chat: Chat, lengths: dict[str, int | None]) -> 
             f"{name}'s {length} positions",
         )
     return min(limits)
+
+
+def rows_in_use(config: Config, dataset: data.Data, is_trained_on: bool) -> Iterator[Row]:
+    """Of generated ones, the longest that there can be and the first step's."""
+    if config.eval.every:
+        yield from dataset.held_out
+    if is_trained_on and dataset.training:
+        yield from map(pickle.loads, dataset.training)
+    elif is_trained_on and (longest := tasks.task_named(config.data.task).longest):
+        yield longest(config.data)
+        yield from first_rows(config, dataset)
+
+
+def check_long_rope(config: Config, chat: Chat, rows: Iterable[Row]) -> int:
+    """Refuse texts on both sides of any network's switch. Returns the next one above the texts.
+
+    A pass takes its frequencies from its longest text, and cached keys keep those that they got.
+    """
+    switches = {}
+    for key in "critic.path", "teacher.path", "model.path":
+        if path := cli.value_of(config, key):
+            shape = loading.from_pretrained(transformers.AutoConfig, Source.of(config, key, path))
+            switches |= dict.fromkeys(rope_switches(shape), key)
+    if not switches:
+        return sys.maxsize
+    reply = config.rollout.max_tokens
+    prompts = []  # their lengths, or 0 where `fits` has saved counting
+    for row in rows:
+        posed = data.posed(config.data, row)
+        prompts.append(0 if chat.fits(posed, min(switches) - reply) else len(chat.prompt(posed)[1]))
+    for switch, key in sorted(switches.items()):
+        notice = f"{key} has LongRoPE, whose rotary frequencies change past {switch} tokens"
+        if max(prompts) + reply <= switch:
+            say(f"length     {switch} tokens at most: {notice}")
+            return switch
+        advised = min(max(prompts), max(switch - reply, switch // 2))
+        require(
+            min(prompts) > switch,
+            f"{notice}, and prompts of up to {max(prompts)} tokens with rollout.max_tokens={reply} "
+            "can lie on both sides of that, where log-probs would be wrong. Set "
+            f"data.max_prompt_tokens={advised} rollout.max_tokens={switch - advised}",
+        )
+        require(
+            key != "model.path" or not fast_paths.wants_vllm(config.rollout),
+            f"{notice}, and vLLM is held below that. Set rollout.backend=shared",
+        )
+    return sys.maxsize
 
 
 @distributed.main_only

@@ -93,15 +93,68 @@ NOT_SERVED = {  # with a word from the reason
     "falcon": ({}, "layout|its own"),
     "mamba": ({}, "linear_attention|its own"),
 }
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+ROUTED = {**EXPERTS, "n_routed_experts": 4, "n_group": 1, "topk_group": 1}
+DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
+DELTA |= {"linear_num_value_heads": 4, "num_hidden_layers": 4}
+DELTA_EXPERTS = {**DELTA, **EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 16}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 8}
+SHARED_KEYS = {"sliding_window": 5, "layer_types": 2 * WINDOWS["layer_types"]}
+SHARED_KEYS |= {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
+SHARED_KEYS |= {"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8}
+OTHERS = {  # which only the `hf` sampler's tests and benchmarks/families.py try
+    "qwen3_5_text": DELTA,
+    "qwen3_5_moe_text": DELTA_EXPERTS,
+    "qwen3_next": DELTA_EXPERTS,
+    "lfm2_moe": {
+        **EXPERTS,
+        "num_experts": 4,
+        "num_dense_layers": 1,
+        "layer_types": ["conv", "full_attention"],
+    },
+    "gemma4_text": {**SHARED_KEYS, "global_head_dim": 16},
+    "gemma3n_text": {**SHARED_KEYS, "laurel_rank": 4},
+    "olmo3": WINDOWS,
+    "olmo_hybrid": DELTA,
+    "mixtral": {"num_local_experts": 4},
+    "granitemoe": {"num_local_experts": 4},
+    "glm4_moe": {**ROUTED, "head_dim": 8},
+    "deepseek_v3": {
+        **ROUTED,
+        **dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_nope_head_dim"], 16),
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 16,
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": 1,
+    },
+    "mamba2": {"num_heads": 8, "n_groups": 1, "state_size": 8, "chunk_size": 8},
+    "falcon_mamba": {},
+    "falcon_h1": {**MAMBA, "mamba_d_ssm": 64},
+    "granitemoehybrid": {
+        **MAMBA,
+        "layer_types": ["mamba", "attention"],
+        "shared_intermediate_size": 16,
+    },
+    "nemotron_h": {
+        **ROUTED,
+        **dict.fromkeys(["mamba_num_heads", "mamba_head_dim", "ssm_state_size", "chunk_size"], 8),
+        "moe_shared_expert_intermediate_size": 16,
+        "num_hidden_layers": 4,
+    },
+    "jamba": {"num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"], "mamba_d_state": 8, "chunk_size": 8},
+    "minimax": {"num_local_experts": 4, "block_size": 8},
+}
+EXTRAS = OTHERS | {family: extras for family, (extras, _) in NOT_SERVED.items()} | SERVED
 
 
 def random_lm(family="llama", **changes):
     defaults = AutoConfig.for_model(family)
-    shape = {key: value for key, value in SHAPE.items() if hasattr(defaults, key)}
+    own = vars(defaults)  # where hasattr would raise, since layers differ
+    shape = {key: value for key, value in SHAPE.items() if key in own or hasattr(defaults, key)}
     if family == "falcon":
         del shape["head_dim"]
-    extras = SERVED[family] if family in SERVED else NOT_SERVED.get(family, [{}])[0]
-    config = AutoConfig.for_model(family, **shape | extras | changes)
+    config = AutoConfig.for_model(family, **shape | EXTRAS.get(family, {}) | changes)
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 

@@ -116,7 +116,7 @@ ROUNDS_AWAY = "merged into bf16 weights, .* rounds away. Set rollout.backend=sha
 
 
 def test_adapters_in_bf16_are_not_given_to_vllm(job, monkeypatch, capsys):
-    monkeypatch.setattr(fast_paths, "any_rank_has_vllm", lambda: True)
+    monkeypatch.setattr(fast_paths, "wants_vllm", lambda _: True)
     monkeypatch.setattr(fast_paths, "import_vllm", pytest.fail)
     run = run_training(*job, *LORA_IN_BF16)
     assert re.search(f"not vLLM: .*{ROUNDS_AWAY}.*\nsampler    shared", capsys.readouterr().out)
