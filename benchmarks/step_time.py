@@ -106,14 +106,18 @@ def random_reward(reply: str, row: Any) -> float:
     return random.random()
 
 
-def job(args: argparse.Namespace, *more: str) -> Config:
+def job_words(args: argparse.Namespace) -> list[str]:
     work = {"prompts": args.prompts, "samples": args.samples, "max_tokens": args.tokens, "stop": []}
     settings = [f"rollout.{key}={value}" for key, value in work.items()]
     settings += [f"model.path={args.model}", f"data.prompt={PROMPT}", f"steps={args.steps + 1}"]
     settings += [f"reward.function={__file__}:random_reward", "eval.every=0", "save.every=0"]
     if args.samples == 1:  # no group to compare within
         settings.append("algo.advantage=reinforce")
-    return cli.load_config(["countdown", *settings, "data.chat_template=off", *more])
+    return ["countdown", *settings, "data.chat_template=off"]
+
+
+def job(args: argparse.Namespace, *more: str) -> Config:
+    return cli.load_config([*job_words(args), *more])
 
 
 def questions(config: Config, step: int) -> list[str]:
