@@ -11,7 +11,7 @@ from model import Policy
 from rollout import HFSampler, UnforkedSampler
 
 PROMPTS = [random_ids(0, 11), random_ids(1, 4), random_ids(2, 1)]
-FORKED = sorted({"gpt2", *NOT_SERVED, *OTHERS} - {"minimax"})
+FORKED = sorted({"gpt2", "qwen3_5_text", "lfm2", "gemma4_text", *NOT_SERVED, *OTHERS} - {"minimax"})
 
 
 def chosen(lm, budget=None, **settings):
