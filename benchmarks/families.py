@@ -88,12 +88,14 @@ VARIANTS = {"Gemma-4-MoE": GEMMA_EXPERTS}
 TOWER = {"hidden_size": 16, "intermediate_size": 16}
 VISION = {
     "Qwen3.5-vision": TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 32},
-    "Gemma-4-vision": TOWER | {"num_hidden_layers": 1, "position_embedding_size": 16},
+    "Gemma-4-vision": TOWER | {"num_hidden_layers": 1, "head_dim": 4, "position_embedding_size": 4},
 }
 # Texts are longer than the models' windows, and than the 64 tokens of a delta rule's chunk.
 TRIAL = ["tiny", "data.prompt=" + "{numbers} {target} " * 8, "steps=1", "eval.every=0"]
 TRIAL += ["rollout.prompts=3", "rollout.samples=4", "rollout.max_tokens=80", "model.device=cpu"]
 TRIAL += [f"reward.function={step_time.__file__}:random_reward", "save.every=0"]
+# Remarks of start-up that go without saying in the table.
+IMPLIED = re.compile("agrees with stock|needs a CUDA GPU|needs shared-prompt attention")
 
 # For `time`: 256 wide, with each family's head sizes, and with the number of heads and the other
 # widths in about the proportions of its checkpoints. The layers are whole periods of its pattern.
@@ -166,17 +168,14 @@ def try_step(model: str, dtype: str, out: Path) -> tuple[Paths, float]:
     (step,) = read_lines(out / "metrics.jsonl")
     assert step["grad_norm"] > 0
     said = dict(re.findall(r"(?m)^(attention|sampler) +(.*)", printed.getvalue()))
-    # Without what follows from the CPU, or from the first reason.
-    reasons = re.sub(
-        r"not flash: [^;]*|not shared: it needs shared-prompt attention|not sdpa: ",
-        "",
-        "; ".join(re.findall(r"not \w+: .*", said["attention"] + "\n" + said["sampler"])),
-    )
+    sampler, _, notes = said["sampler"].partition(" (")
+    remarks = said["attention"].split("; ")[1:] + notes.replace(")", "").split("; ")
+    reasons = [text.removeprefix("not sdpa: ") for text in remarks if not IMPLIED.search(text)]
     paths = Paths(
         "Shared prompts" if "prompts shared" in said["attention"] else "Padded rows",
-        re.split(r" \(|,", said["sampler"])[0],
-        "Yes" if "in fixed shapes" in said["sampler"] else "No",
-        "; ".join(filter(None, (part.strip(" )") for part in reasons.split(";")))),
+        sampler.partition(",")[0],
+        "Yes" if "in fixed shapes" in sampler else "No",
+        "; ".join(reasons),
     )
     return paths, step["logprob_gap"]
 
