@@ -100,7 +100,6 @@ IMPLIED = re.compile("agrees with stock|needs a CUDA GPU|needs shared-prompt att
 # For `time`: 256 wide, with each family's head sizes, and with the number of heads and the other
 # widths in about the proportions of its checkpoints. The layers are whole periods of its pattern.
 NARROW = {"hidden_size": 256, "vocab_size": 8192, "num_hidden_layers": 4, "num_key_value_heads": 1}
-NARROW |= dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
 DELTA = {"num_attention_heads": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 EXPERTS = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
 EXPERTS |= {"shared_expert_intermediate_size": 64}
@@ -203,7 +202,8 @@ def print_table(names: list[str], folder: Path) -> None:
 def save_narrow_model(name: str, folder: Path) -> str:
     """With no end token, so that every reply has all its tokens."""
     torch.manual_seed(0)
-    shape = AutoConfig.for_model(FAMILIES[name], **NARROW | TIMED[name])
+    unset = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
+    shape = AutoConfig.for_model(FAMILIES[name], **NARROW | TIMED[name], **unset)
     AutoModelForCausalLM.from_config(shape).save_pretrained(folder)
     tokenizer = byte_tokenizer()  # which reads alike in any class that a family's type imposes
     tokenizer.eos_token = None

@@ -596,7 +596,7 @@ def check_long_rope(config: Config, chat: Chat, rows: Iterable[Row]) -> int:
 
     A pass takes its frequencies from its longest text, and cached keys keep those that they got.
     """
-    switches = {}
+    switches: dict[int, str] = {}  # each with the setting that names its network
     for key in "critic.path", "teacher.path", "model.path":
         if path := cli.value_of(config, key):
             shape = loading.from_pretrained(transformers.AutoConfig, Source.of(config, key, path))

@@ -1,4 +1,4 @@
-"""The `hf` sampler prefills a prompt once for its group, in any family whose cache can be copied."""
+"""The `hf` sampler prefills a prompt once for its group, in any family with a cache to copy."""
 
 import pytest
 import torch

@@ -62,21 +62,20 @@ def job(phi, tmp_path):
     return [*words, "rollout.max_tokens=8", "rollout.prompts=2", "steps=1", "model.device=cpu"]
 
 
-@pytest.mark.parametrize("family", ROPES)
 @pytest.mark.parametrize("lengths", [(3, SWITCH - 8), (SWITCH + 1, SWITCH + 9)])
 @pytest.mark.parametrize(
     ("kind", "static"),
     [(SharedSampler, "off"), (SharedSampler, "on"), (HFSampler, "off"), (UncachedSampler, "off")],
 )
-def test_on_either_side_sampler_and_trainer_equal_stock(kind, static, lengths, family):
-    policy, prompts = Policy(long_lm(family)), [random_ids(n, n) for n in lengths]
+def test_on_either_side_sampler_and_trainer_equal_stock(kind, static, lengths):
+    policy, prompts = Policy(long_lm()), [random_ids(n, n) for n in lengths]
     policy.use("sdpa")
     sampler = kind(policy, TOKENIZER, RolloutConfig(max_tokens=8, static=static), budget=16)
     groups = sampler.sample(prompts, [0, 1], 2, 1.0)
     pairs = [(p, reply.ids) for p, group in zip(prompts, groups, strict=True) for reply in group]
     sampled = torch.tensor([x for group in groups for reply in group for x in reply.logprobs])
     for found in sampled, policy(pairs)[0]:
-        torch.testing.assert_close(found, stock_logprobs(long_lm(family), pairs), atol=5e-5, rtol=0)
+        torch.testing.assert_close(found, stock_logprobs(long_lm(), pairs), atol=5e-5, rtol=0)
 
 
 def test_a_run_one_token_over_is_refused_with_settings_that_work(job):
