@@ -32,6 +32,7 @@ from rollout import (
     Sampler,
     Sampling,
     UncachedSampler,
+    UnforkedSampler,
     make_requests,
 )
 from support.console import say
@@ -267,7 +268,9 @@ def last_layer_states(network: Network) -> dict[str, Tensor]:
     return {"states": nn.functional.normalize(states[: len(pairs)].float(), dim=-1)}
 
 
-def any_rank_has_vllm() -> bool:
+def wants_vllm(config: RolloutConfig) -> bool:
+    if config.backend != "auto" or config.static == "on":
+        return config.backend == "vllm"
     return any(distributed.gather([importlib.util.find_spec("vllm") is not None]))
 
 
@@ -275,8 +278,7 @@ def choose_sampler(
     policy: Policy, tokenizer: Any, config: RolloutConfig, budget: int | None, compile: str
 ) -> tuple[Sampler, str]:
     """The first that agrees with stock transformers, and the reasons. It has no weights yet."""
-    wants_vllm = config.backend == "vllm" or (config.backend == "auto" and any_rank_has_vllm())
-    if wants_vllm and config.static != "on":
+    if wants_vllm(config):
         vllm, problem = start_vllm(policy, tokenizer, config)
         if vllm is not None:
             share = "" if policy.device.type == "cpu" else f", in {config.vllm_memory:.0%} of a GPU"
@@ -302,11 +304,12 @@ def choose_sampler(
             return shared, f"shared (agrees with stock attention){reason}"
         require(config.backend == "auto", f"rollout.backend=shared cannot be used: {problem}")
         reason = f"not shared: {problem}"
-    for limit, note in (budget, ""), (sys.maxsize, "; generate cannot prefill in pieces"):
-        hf = HFSampler(policy, tokenizer, config, limit)
-        problem = problem_on_any_rank(check_sampler, hf, policy)
-        if problem is None:
-            return hf, f"hf ({reason}{note})"
+    for kind, lack in (HFSampler, ""), (UnforkedSampler, "; each reply prefills its prompt"):
+        for limit, note in (budget, ""), (sys.maxsize, "; generate cannot prefill in pieces"):
+            hf = kind(policy, tokenizer, config, limit)
+            problem = problem_on_any_rank(check_sampler, hf, policy)
+            if problem is None:
+                return hf, f"hf ({reason}{lack}{note})"
     uncached = UncachedSampler(policy, tokenizer, config, budget)
     return uncached, f"hf without a cache, slow ({reason}; not generate: {problem})"
 
@@ -415,7 +418,7 @@ def cramped(
 ) -> ModelSampler:
     """One of the same kind, in which a reply must wait, prefill takes pieces and turns end soon."""
     config = replace(sampler.config, max_batch=3 * len(prompts) - 1, max_tokens=12)
-    budget = max(map(len, prompts)) if sampler.budget < sys.maxsize else sampler.budget
+    budget = min(map(len, prompts)) if sampler.budget < sys.maxsize else sampler.budget
     small = type(sampler)(policy, sampler.tokenizer, config, budget)
     if config.has_turns:
         small.stop_ids = set(range(0, policy.vocab_size, 2))
