@@ -71,7 +71,8 @@ class ModelConfig:
 class LoraConfig:
     rank: int = setting(0, "Rank of the policy's and critic's adapters. 0: all weights", least=0)
     alpha: int | None = setting(None, "Adapters scale by alpha / rank. Unset: 2 x rank", least=1)
-    targets: list[str] = setting([], "Layers to adapt, as [q_proj,v_proj]. Unset: all linear ones")
+    targets: list[str] = setting([], "What to adapt, as [q_proj,v_proj]. Unset: all but routers")
+    peft_targets: bool = setting(False, "Let peft read lora.targets, which misses many experts")
 
 
 @dataclass

@@ -297,7 +297,7 @@ def count(
 
 def forecast(config: Config, shape: dict[str, int]) -> float:
     lm, device = build(shape), torch.device("cuda")
-    policy, room = memory.shape_of(lm, lm, config.lora.targets), card.memory.total
+    policy, room = memory.shape_of(lm, lm, config.lora), card.memory.total
     job = memory.Job(
         policy, None, None, PROMPT, device, torch.bfloat16, 1, 1, room, room, False, False
     )

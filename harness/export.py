@@ -17,12 +17,11 @@ from typing import Literal
 
 import torch
 import transformers
-from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
-import lora
 from config import Config, require
 from distributed import DTYPES
-from harness import contents, loading, records
+from harness import adapters, contents, loading, records
 from harness.checkpoint import Saved, save_model
 from harness.loading import Source
 from lora import merged_weights
@@ -55,17 +54,18 @@ def weights_in(path: Path, adapter: bool) -> Path:
     return records.folders(run)[step] if step in records.complete_steps(run) else path
 
 
-def save_adapter(policy: Policy, base: str, dtype: torch.dtype, folder: Path) -> None:
-    import peft
-
-    settings = copy.deepcopy(policy.lm.peft_config[lora.ADAPTER])
-    settings.base_model_name_or_path = cli.portable("model.path", base)
-    settings.task_type, settings.inference_mode = "CAUSAL_LM", True
-    settings.save_pretrained(folder)
-    weights = peft.get_peft_model_state_dict(policy.lm, save_embedding_layers=False)
-    named = {f"base_model.model.{name}": weight.to(dtype) for name, weight in weights.items()}
-    save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})
-    if step := records.read_marker(Path(base)).get("step"):  # its run may yet be extended
+def save_adapter(policy: Policy, source: Source, dtype: torch.dtype, folder: Path) -> None:
+    """For the model at `source.path`, and so with any adapter that the run began from."""
+    base, first = loading.without_weights(source), None
+    whole = adapters.whole_model(base, loading.from_pretrained(AutoConfig, source))
+    if source.adapter:
+        plain = source._replace(adapter=None)
+        stored = loading.precision_of_files(plain)
+        base, first = (loading.read_weights(AutoModelForCausalLM, plain, stored) for _ in range(2))
+        adapters.attached(first, copy.deepcopy(whole), source.adapter)
+    path = cli.portable("model.path", source.path)
+    adapters.save(policy.lm, base, first, whole, path, dtype, folder)
+    if step := records.read_marker(Path(source.path)).get("step"):  # its run may yet be extended
         records.write_json(folder / contents.TRAINED_ON, {"step": step})
 
 
@@ -83,7 +83,6 @@ def export(path: str | Path, options: Options) -> None:
     if options.adapter:
         require(saved, f"adapter=true: {folder} has any adapters merged in. Name a checkpoint")
         require(config.lora.rank, f"adapter=true: {folder} was not trained with lora.rank")
-        require(not source.adapter, f"adapter=true: {folder} began from another adapter")
     tokenizer = loading.load_tokenizer(source)
     stored = loading.precision_of_files(source)
     policy = loading.load_policy(source, torch.device("cpu"), stored, stored)
@@ -94,7 +93,7 @@ def export(path: str | Path, options: Options) -> None:
     with records.writing_to(out), records.replacing(out) as partial:
         partial.mkdir(parents=True)
         if options.adapter:
-            save_adapter(policy, source.path, dtype, partial)
+            save_adapter(policy, source, dtype, partial)
             tokenizer.save_pretrained(partial)
         else:
             save_model(policy, tokenizer, partial, weights, dtype)

@@ -186,7 +186,7 @@ def as_begun(config: Config, folder: Path) -> dict[str, Any]:
 
 
 def reading_as_begun(config: Config, before: Config) -> dict[str, Any]:
-    """A release's run keeps its rows under the command that began it: see records.with_settings."""
+    """A release's run keeps its rows and adapters under its command: see records.with_settings."""
     now, then = config.data, before.data
     is_released = set(records.ONCE_UNREAD[:-2]) <= set(then.columns)
     unread = [entry for entry in then.columns if is_released and entry in records.ONCE_UNREAD]
@@ -195,6 +195,7 @@ def reading_as_begun(config: Config, before: Config) -> dict[str, Any]:
         "data.train_on_eval": now.train_on_eval or then.train_on_eval,
         "data.list_answers": lists,
         "data.columns": records.with_off(now.columns, unread),
+        "lora.peft_targets": config.lora.peft_targets or before.lora.peft_targets,
     }
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -20,7 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 import distributed
 from config import Config, LoraConfig, UserError, derive_seed, require
 from grading.reward_model import RewardModel
-from harness import contents
+from harness import adapters, contents
 from harness.fast_paths import (
     choose_attention,
     choose_compiled,
@@ -29,7 +28,7 @@ from harness.fast_paths import (
     last_layer_states,
     problem_on_any_rank,
 )
-from lora import add_adapters
+from lora import add_adapters, import_peft
 from model import (
     Critic,
     Network,
@@ -225,7 +224,7 @@ def read_weights(kind: Any, source: Source, stored: torch.dtype) -> Any:
     missing = ", ".join(sorted(report["missing_keys"])[:3])
     require(not missing, f"{source.key}: {source.path} lacks weights, such as {missing}")
     if source.adapter:
-        lm = with_adapter(lm, source)  # in fp32, or much of it would round away
+        merge_adapter(lm, source)  # in fp32, or much of it would round away
         for parameter in matrices(lm):
             parameter.data = parameter.data.to(stored)
     if getattr(lm.config.get_text_config(), "attn_logit_softcapping", None):
@@ -233,20 +232,15 @@ def read_weights(kind: Any, source: Source, stored: torch.dtype) -> Any:
     return lm
 
 
-def with_adapter(lm: Any, source: Source) -> Any:
+def merge_adapter(lm: Any, source: Source) -> None:
     name = f"{source.key.partition(' ')[0]}: the adapter {source.adapter}"
+    import_peft(name)
     try:
-        import peft
-    except ImportError:
-        raise UserError(f"{name} needs peft: pip install peft") from None
-    try:
-        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
-            warnings.filterwarnings("error", "Found missing adapter keys")  # peft would go on
-            adapted = peft.PeftModel.from_pretrained(lm, source.adapter, torch_device="cpu")
-            merged = adapted.merge_and_unload()
+        whole = adapters.whole_model(lm, from_pretrained(AutoConfig, source))
+        adapters.merge(lm, whole, str(source.adapter))
     except Exception as error:  # peft, torch and safetensors each have their own types
-        raise UserError(f"{name} cannot be merged into {source.path}: {error!s:.300}") from error
-    return merged.requires_grad_(True)
+        cause = " ".join(str(error).split())
+        raise UserError(f"{name} cannot be merged into {source.path}: {cause:.300}") from error
 
 
 def fingerprint(source: Source, tokenizer: Any) -> str:

@@ -4,6 +4,7 @@ The estimate comes from the models' shapes alone, so it is there before a weight
 In its arithmetic, a bare 4 is usually the bytes of an fp32 number.
 """
 
+import copy
 import ctypes
 import math
 import os
@@ -16,9 +17,10 @@ from typing import Any, NamedTuple
 import torch
 
 import distributed
+import lora
 import model
 from attention import cache_width
-from config import Config, UserError
+from config import Config, LoraConfig, UserError
 from decode import HEADROOM, STOP_CHECK
 from harness import loading
 from harness.fast_paths import any_rank_has_vllm
@@ -49,8 +51,8 @@ class Shape(NamedTuple):
 
     parameters: int
     matrices: int  # the parameters that bf16 compute rounds
-    adapters: int  # the parameters that LoRA adds for each unit of lora.rank
-    adapted_experts: int  # the parameters of fused experts that LoRA would change
+    adapters: int  # the parameters that LoRA adds
+    adapted_experts: int  # those of them that are for fused experts
     layers: int
     width: int
     inner: int  # the MLP's width, or the summed width of the experts that one token uses
@@ -92,33 +94,26 @@ class Forecast(NamedTuple):
     host: float  # in host memory; 0 if the device is the CPU, since `peak` then counts it
 
 
-def shape_of(lm: Any, kept: Any, targets: list[str]) -> Shape:
+def shape_of(lm: Any, kept: Any, adapted: LoraConfig) -> Shape:
     """`kept` is the part of `lm` that the run keeps: all of it, or for a critic its body.
 
     Most sizes are read off the layers, because each family's config names them differently.
     """
     text, layers = lm.config.get_text_config(), model.layers_of(lm)
-    linear = {}
-    for name, module in kept.named_modules():
-        if type(module) in precision.LINEAR and module is not lm.get_output_embeddings():
-            linear[name] = module.weight.shape
-
-    # LoRA adapts the layers in `targets`, or every linear layer if there are none.
+    linear = [module for module in kept.modules() if type(module) in precision.LINEAR]
+    widths = [max(m.weight.shape) for m in linear if m is not lm.get_output_embeddings()]
     adapters = adapted_experts = 0
-    for name, size in linear.items():
-        if not targets or any(f".{name}".endswith(f".{target}") for target in targets):
-            adapters += sum(size)
-    if not targets or {"gate_proj", "up_proj", "down_proj"} & set(targets):
-        for name, parameter in kept.named_parameters():
-            if "experts" in name and parameter.dim() == 3:  # all experts' matrices in one tensor
-                count, rows, columns = parameter.shape
-                adapters_an_expert = 2 if "gate_up" in name else 1  # as peft makes them
-                adapters += count * adapters_an_expert * (rows + columns)
-                adapted_experts += parameter.numel()
+    if adapted.rank:
+        trial = copy.deepcopy(kept)
+        with torch.device("meta"):
+            lora.inject(trial, lora.settings_for(trial, adapted))
+        for layer in lora.adapted_layers(trial).values():
+            size = sum(p.numel() for p in [*layer.lora_A.parameters(), *layer.lora_B.parameters()])
+            adapters += size
+            adapted_experts += size if hasattr(layer, "num_experts") else 0
 
     active_experts = getattr(text, "num_experts_per_tok", 0) or 0
     expert_width = getattr(text, "moe_intermediate_size", 0) or 0
-    widest_linear = max((max(size) for size in linear.values()), default=0)
     return Shape(
         parameters=sum(parameter.numel() for parameter in kept.parameters()),
         matrices=sum(parameter.numel() for parameter in precision.matrices(kept)),
@@ -126,7 +121,7 @@ def shape_of(lm: Any, kept: Any, targets: list[str]) -> Shape:
         adapted_experts=adapted_experts,
         layers=len(layers),
         width=lm.get_input_embeddings().weight.shape[1],
-        inner=max(widest_linear, active_experts * expert_width),
+        inner=max([*widths, active_experts * expert_width]),
         vocabulary=text.vocab_size,
         cache=cache_width(lm),
         in_layers=sum(p.numel() for layer in layers for p in layer.parameters()),
@@ -145,14 +140,14 @@ def describe(
         if config.critic.path:
             critic_source = Source.of(config, "critic.path", config.critic.path)
             critic_lm = loading.without_weights(critic_source, loading.kind_of(critic_source))
-        critic = shape_of(critic_lm, critic_lm.base_model, config.lora.targets)
+        critic = shape_of(critic_lm, critic_lm.base_model, config.lora)
     if config.teacher.path:
         teacher_lm = loading.without_weights(Source.of(config, "teacher.path", config.teacher.path))
-        teacher = shape_of(teacher_lm, teacher_lm, [])
+        teacher = shape_of(teacher_lm, teacher_lm, LoraConfig())
     ranks_a_node = distributed.ranks_on_this_node()
     host_room = host_bytes(ranks_a_node) - process_bytes()
     return Job(
-        policy=shape_of(lm, lm, config.lora.targets),
+        policy=shape_of(lm, lm, config.lora),
         critic=critic,
         teacher=teacher,
         prompt=prompt,
@@ -228,7 +223,7 @@ def forecast(config: Config, job: Job) -> Forecast:
 
 
 def sampler_rank_forecast(config: Config, job: Job) -> Forecast:
-    weights = frozen_bytes(job, job.policy) + 4 * config.lora.rank * job.policy.adapters
+    weights = frozen_bytes(job, job.policy) + 4 * job.policy.adapters
     graphs = graph_bytes(config, job)
     of_replies, decoding = cache_bytes(config, job, job.room - weights - graphs)
     parts = {"weights": weights, "cache": of_replies} | ({"graphs": graphs} if graphs else {})
@@ -242,8 +237,7 @@ def weight_bytes(config: Config, job: Job) -> tuple[Weights, Weights]:
     frozen: Weights = []
     networks = [job.policy, job.critic] if job.critic else [job.policy]
     for shape in networks:
-        adapters = config.lora.rank * shape.adapters
-        trained.append((4 * (adapters or shape.parameters), shape))
+        trained.append((4 * (shape.adapters or shape.parameters), shape))
         if config.lora.rank:
             frozen.append((frozen_bytes(job, shape), shape))
     if config.algo.kl_coef and not config.lora.rank:  # under LoRA, the base is the reference
@@ -344,8 +338,8 @@ def pass_bytes(config: Config, job: Job, shape: Shape, tokens: int) -> float:
     a_layer: float = tokens * (8 * shape.width + size * (2 * shape.width + inside))
     if config.lora.rank and size < 4:  # each adapter keeps a rounded copy of its input
         a_layer += tokens * size * (6 * shape.width + shape.inner)
-    if config.lora.rank:  # peft makes a copy of the experts with the adapters added
-        a_layer += size * shape.adapted_experts / shape.layers
+    if shape.adapted_experts:  # their factors are laid out anew, and their results are in fp32
+        a_layer += size * shape.adapted_experts / shape.layers + tokens * 4 * 3 * shape.inner
 
     # The backward pass itself works in about two more layers' worth.
     if config.model.recompute:  # each layer keeps only its input, and one is computed again

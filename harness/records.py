@@ -219,6 +219,8 @@ def with_settings(config: Config, marker: Record) -> Config:
     stored = {key: value for key, value in marker.get("settings", {}).items() if key in cli.SPECS}
     if marker.get("format") == 1:
         stored |= read_as_in_format_1(cli.with_values(config, stored))
+    if marker and stored.get("lora.rank", config.lora.rank):  # before that setting, peft chose
+        stored.setdefault("lora.peft_targets", True)
     return cli.with_values(config, stored | cli.GRANTS)
 
 

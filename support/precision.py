@@ -20,8 +20,12 @@ def is_matrix(module: nn.Module, parameter: Tensor) -> bool:
 
     A linear layer's bias counts too. A norm's weights do not, nor those of an unknown layer.
     """
-    is_experts = type(module).__name__.endswith("Experts") and parameter.dim() == 3
-    return is_experts or type(module) in (*LINEAR, nn.Embedding)
+    return is_experts(module, parameter) or type(module) in (*LINEAR, nn.Embedding)
+
+
+def is_experts(module: nn.Module, parameter: Tensor) -> bool:
+    """Whether it holds one matrix of each of a mixture's experts."""
+    return type(module).__name__.endswith("Experts") and parameter.dim() == 3
 
 
 def matrices(model: nn.Module) -> list[nn.Parameter]:

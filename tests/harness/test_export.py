@@ -95,9 +95,12 @@ def test_a_sharded_runs_export_is_its_final_model(job, tmp_path):
         run_training(*job, f"model.path={tmp_path}/run/checkpoints/step-3", f"out={tmp_path}/next")
 
 
-@pytest.mark.parametrize("name", ["grpo", "lora", "ppo", "two-ranks"])
-def test_released_checkpoints_export(name, tmp_path):
+@pytest.mark.parametrize(
+    "name", ["grpo", "lora", "ppo", "two-ranks", "lora-gpt_oss", "lora-qwen3_moe"]
+)
+def test_released_checkpoints_export(name, tmp_path, monkeypatch):
     run = ROOT / "tests/released/format-1" / name
+    monkeypatch.chdir(run.parent)  # where the first models have moved with the project
     export.main([str(run / "checkpoints/step-2"), f"out={tmp_path}"])
     assert torch.equal(weights_of(tmp_path), weights_of(run / "final"))
 

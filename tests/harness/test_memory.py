@@ -71,13 +71,13 @@ def test_the_forecast_from_shapes_is_what_gets_loaded(args, dtype, job):
     assert [*parts.values()][:3] == pytest.approx(found, rel=0.02)
 
 
-@pytest.mark.parametrize("targets", ["[]", "[q_proj]"])
-def test_the_forecast_counts_the_adapters_of_experts(targets, job, tmp_path):
-    path = save_lm(random_lm("qwen3_moe"), tmp_path / "model")
-    config = cli.load_config([*job, f"model.path={path}", "lora.rank=2", f"lora.targets={targets}"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("args", ["targets=[]", "targets=[q_proj,up_proj]", "peft_targets=true"])
+def test_the_forecast_counts_the_adapters_of_experts(family, args, job, tmp_path):
+    path = save_lm(random_lm(family), tmp_path / "model")
+    config = cli.load_config([*job, f"model.path={path}", "lora.rank=2", f"lora.{args}"])
     found = sum(parameter.nbytes for parameter in prepared(config)[1].policy.trainable())
-    expected = memory.forecast(config, job_for(config)).parts["gradients"]
-    assert expected == pytest.approx(found, rel=0.05)  # but for the routers'
+    assert memory.forecast(config, job_for(config)).parts["gradients"] == found
 
 
 @pytest.mark.parametrize("static", ["on", "off"])

@@ -20,6 +20,10 @@ from reading.readers import Record
 STORED = ROOT / "tests/released/format-1"
 BY_B975E4D = ["grpo", "ppo", "lora", "two-ranks"]
 BY_20ED00D = ["lag", "turns", "teacher", "files"]  # the first two have batches in flight
+BY_20ED00D += [
+    "lora-gpt_oss",
+    "lora-qwen3_moe",
+]  # it adapted experts and routers in the second only
 KEY = "not-a-real-key"  # which the run `in-memory` has written all over its folder
 
 
