@@ -83,33 +83,32 @@ def aimed(settings: Any, lm: Any, ranks: dict[str, int]) -> Any:
 
 
 def is_linear(module: nn.Module) -> bool:
-    """Some routers derive from nn.Linear, but return their choices too."""
+    """Some routers derive from nn.Linear, but return more than a product."""
     return isinstance(module, LINEAR) and not type(module).__name__.endswith("Router")
 
 
 def chosen_weights(lm: Any, targets: list[str]) -> list[str]:
     """Those that `targets` name. Without any, all linear layers and experts, but no router."""
     text = set((lm.get_decoder() if hasattr(lm.config, "vision_config") else lm).modules())
-    weights, default = {}, []  # each weight has the names that it goes by
-    for path, module in lm.named_modules():
+    names, default = {}, []  # each weight has a list of the names that it goes by
+    for name, weight in lm.named_parameters():
+        path, _, kind = name.rpartition(".")
+        module, parent = lm.get_submodule(path), lm.get_submodule(path.rpartition(".")[0])
         if module not in text or module is lm.get_output_embeddings():
             continue
-        is_router = bool({"gate", "router"} & set(path.split(".")))
-        # A state-space layer's kernel may read this weight, and never call its layer.
-        is_unsafe = path.endswith(".out_proj") and hasattr(lm.get_submodule(path[:-9]), "D")
-        for name, weight in module.named_parameters(path, recurse=False):
-            if is_experts(module, weight):
-                weights[name] = names_of_experts(lm, name, weight) if targets else []
+        if is_experts(module, weight):
+            names[name] = names_of_experts(lm, name, weight) if targets else []
+            default.append(name)
+        elif {"gate", "router"} & set(path.split(".")):
+            names[name] = [path] if kind == "weight" and weight.dim() == 2 else []
+        elif is_linear(module) and kind == "weight":
+            names[name] = [path]
+            # Mamba's kernel may read this weight and never call its layer, so peft refuses it.
+            if not (path.endswith(".out_proj") and hasattr(parent, "D")):
                 default.append(name)
-            elif (
-                name.endswith(".weight") and weight.dim() == 2 and (is_router or is_linear(module))
-            ):
-                weights[name] = [path]
-                if not (is_router or is_unsafe):
-                    default.append(name)
     named = []
     for target in targets:
-        found = [n for n in weights if any(f".{own}".endswith(f".{target}") for own in weights[n])]
+        found = [n for n in names if any(f".{own}".endswith(f".{target}") for own in names[n])]
         require(found, f"lora.targets: {target} is no linear layer, expert or router in the blocks")
         named += found
     return named or default

@@ -193,7 +193,7 @@ def engine_options(policy: Policy, config: RolloutConfig) -> dict[str, Any]:
     options = {
         "model": policy.lm.name_or_path,
         "load_format": "dummy",
-        "hf_overrides": partial(as_trained, policy.lm.config.model_type, type(policy.lm).__name__),
+        "hf_overrides": partial(as_trained, policy.lm.config, type(policy.lm).__name__),
         "language_model_only": True,  # no vision tower, and no memory set aside for images
         "dtype": str(policy.dtype).removeprefix("torch."),
         "trust_remote_code": policy.lm.is_remote_code(),  # it was, if this model could be loaded
@@ -216,11 +216,16 @@ def engine_options(policy: Policy, config: RolloutConfig) -> dict[str, Any]:
     }
 
 
-def as_trained(model_type: str, architecture: str, config: Any) -> Any:
+def as_trained(own: Any, architecture: str, config: Any) -> Any:
     """The checkpoint's config, changed so that vLLM builds the model that the trainer holds."""
-    if config.model_type != model_type and config.get_text_config().model_type == model_type:
+    if config.model_type != own.model_type == config.get_text_config().model_type:
         config = config.get_text_config()  # transformers has loaded the text part alone
         config.architectures = [architecture]
+    text = config.get_text_config()
+    # An adapter may have added tokens, or untied the output layer.
+    text.vocab_size = own.get_text_config().vocab_size
+    if getattr(own, "tie_word_embeddings", None) is False:
+        config.tie_word_embeddings = text.tie_word_embeddings = False
     # The trainer's logits are not rounded to bf16 either.
-    config.head_dtype = config.get_text_config().head_dtype = "float32"
+    config.head_dtype = text.head_dtype = "float32"
     return config

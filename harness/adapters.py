@@ -41,6 +41,11 @@ def decoder_of(model: Any) -> str:
     return name_of(model, model.get_input_embeddings()).rpartition(".")[0]
 
 
+def is_tied(lm: Any) -> bool:
+    head = lm.get_output_embeddings()  # a classifier has none
+    return head is not None and head.weight is lm.get_input_embeddings().weight
+
+
 # --- Reading --------------------------------------------------------------------------------------
 def attached(lm: Any, whole: Any, folder: str) -> Any:
     """peft's model, as the adapter was trained. It changes `lm`'s layers in place."""
@@ -49,9 +54,11 @@ def attached(lm: Any, whole: Any, folder: str) -> Any:
     weights = peft.load_peft_weights(folder, device="cpu")
     settings, model = peft.PeftConfig.from_pretrained(folder), lm
     fit_vocabulary(lm, weights, settings)
-    if whole and not any(name.startswith(f"{PREFIX}{decoder_of(lm)}.layers.") for name in weights):
-        # The part that sees stays without weights, since no run keeps it.
-        whole.set_submodule(decoder_of(whole), lm.get_submodule(decoder_of(lm)))
+    decoder = lm.get_submodule(decoder_of(lm))
+    own = tuple(f"{PREFIX}{name_of(lm, part)}." for part in decoder.children())
+    if whole and not any(name.startswith(own) for name in weights):
+        # The vision tower stays without weights, since the run does not keep it.
+        whole.set_submodule(decoder_of(whole), decoder)
         whole.set_output_embeddings(lm.get_output_embeddings())
         model = whole
     with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
@@ -88,6 +95,7 @@ def fit_vocabulary(lm: Any, weights: dict[str, Tensor], settings: Any) -> None:
 @torch.no_grad()
 def merge(lm: Any, whole: Any, folder: str) -> None:
     """In place, and only if `lm` then computes what peft does with the adapter apart."""
+    was_tied = is_tied(lm)
     adapted = attached(lm, whole, folder)
     kind = adapted.active_peft_config.peft_type.value
     require(hasattr(adapted.base_model, "merge_and_unload"), f"{kind} is no change of weights")
@@ -95,23 +103,21 @@ def merge(lm: Any, whole: Any, folder: str) -> None:
     ids = torch.linspace(0, min(size, 1000) - 1, 20).long().view(5, 4)
     expected = adapted(input_ids=ids, use_cache=False).logits
 
-    # Tied layers may each have a change of their own.
     model = adapted.get_base_model()
-    embeddings = set(model.get_input_embeddings().parameters())
-    head = model.get_output_embeddings()  # a classifier has none
-    for layer in head.modules() if head else []:
-        if isinstance(layer, nn.Linear) and layer.weight in embeddings:
-            layer.weight = nn.Parameter(layer.weight.clone())
-    text = lm.config.get_text_config()
-    was_tied = getattr(text, "tie_word_embeddings", False)
+    if was_tied:  # each end may have a change of its own
+        for layer in model.get_output_embeddings().modules():
+            if isinstance(layer, nn.Linear):
+                layer.weight = nn.Parameter(layer.weight.clone())
     with warnings.catch_warnings(action="ignore"):
         adapted.merge_and_unload()
-    if head := model.get_output_embeddings():
-        lm.set_output_embeddings(head)
-        is_tied = was_tied and torch.equal(head.weight, lm.get_input_embeddings().weight)
-        lm.config.tie_word_embeddings = text.tie_word_embeddings = is_tied
-        if is_tied:
-            head.weight = lm.get_input_embeddings().weight
+    if model is whole:
+        lm.set_output_embeddings(whole.get_output_embeddings())
+    if was_tied:
+        head, embeddings = lm.get_output_embeddings(), lm.get_input_embeddings()
+        if head.weight.equal(embeddings.weight):
+            head.weight = embeddings.weight
+        for config in (lm.config, lm.config.get_text_config()):
+            config.tie_word_embeddings = is_tied(lm)
 
     for name, weight in lm.requires_grad_(True).named_parameters():
         require(not weight.isnan().any(), f"it lacks the added tokens' rows of {name}, or has NaN")
@@ -201,7 +207,3 @@ def save(
             weights |= {new + n[len(old) :]: w for n, w in weights.items() if n.startswith(old)}
     named = {PREFIX + name: weight.to(dtype, copy=True) for name, weight in weights.items()}
     save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})
-
-
-def is_tied(lm: Any) -> bool:
-    return lm.get_output_embeddings().weight is lm.get_input_embeddings().weight

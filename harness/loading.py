@@ -28,7 +28,7 @@ from harness.fast_paths import (
     last_layer_states,
     problem_on_any_rank,
 )
-from lora import add_adapters, import_peft
+from lora import add_adapters, import_peft, stock_name
 from model import (
     Critic,
     Network,
@@ -361,7 +361,7 @@ def save_pretrained(
 
 def saved_buffers(lm: Any) -> dict[str, Tensor]:
     buffers = dict(lm.named_buffers())
-    return {name: buffers[name] for name in lm.state_dict() if name in buffers}
+    return {stock_name(name): buffers[name] for name in lm.state_dict() if name in buffers}
 
 
 def load_reference(config: Config, source: Source, policy: Policy) -> Policy:

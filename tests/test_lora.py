@@ -48,6 +48,10 @@ MIXTURES = {
 }
 
 
+def slow_but(cases, *quick):
+    return [pytest.param(case, marks=[] if case in quick else pytest.mark.slow) for case in cases]
+
+
 def mixture(family):
     known = AutoConfig.for_model(family).to_dict()
     sizes = {key: value for key, value in (SHAPE | SIZES).items() if key in known}
@@ -65,10 +69,11 @@ def adapted(family, *args, dtype=torch.float32, device="cpu"):
     return policy
 
 
-def nudged(policy):
-    for weight in policy.trainable():
-        weight.data += 0.05 * torch.randn_like(weight)
-    return policy
+def nudged(network):
+    for weight in network.parameters():
+        if weight.requires_grad:
+            weight.data += 0.05 * torch.randn_like(weight)
+    return network
 
 
 def merged(policy, family):
@@ -119,10 +124,15 @@ def test_targets_reach_experts_under_any_of_their_names(family, targets, expecte
     assert {".".join(name.split(".")[-2:]) for name in names} == set(expected.split())
 
 
-@pytest.mark.parametrize("args", [["lora.targets=[q_proj,vproj]"], ["lora.targets=[embed_tokens]"]])
-def test_each_target_must_name_something(args):
-    with pytest.raises(UserError, match=r"lora\.targets: (vproj|embed_tokens) is no linear layer"):
-        adapted("mixtral", *args)
+@pytest.mark.parametrize("target", ["vproj", "embed_tokens"])
+def test_each_target_must_name_something(target):
+    with pytest.raises(UserError, match=f"lora.targets: {target} is no linear layer"):
+        adapted("mixtral", f"lora.targets=[q_proj,{target}]")
+
+
+def test_peft_may_not_choose_the_output_layer_either():
+    with pytest.raises(UserError, match="cannot take the embeddings or the output layer"):
+        adapted("mixtral", "lora.targets=[lm_head]", "lora.peft_targets=true")
 
 
 @pytest.mark.parametrize("kernel", ["grouped_mm", "batched_mm", "eager"])

@@ -7,11 +7,18 @@ import pytest
 import torch
 from helpers import SHAPE, SMALL_TINY, VOCAB, random_lm, run_training, save_lm
 from safetensors.torch import load_file, save_file
-from test_lora import DELTA, SIZES, mixture
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from test_lora import DELTA, SIZES, mixture, nudged, slow_but
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+)
 
-from config import Config, UserError
+import vllm_sampler
+from config import Config, RolloutConfig, UserError
 from harness import export, loading
+from model import Policy
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")  # the tests' own use of it
 
@@ -59,17 +66,14 @@ def assert_same(found, expected):
     torch.testing.assert_close(logits(found), expected, atol=3e-4, rtol=0)
 
 
-def outside_adapter(family, settings, folder, rows=None, **saving):
+def outside_adapter(family, settings, folder, rows=None, kind=None, **saving):
     """Its folder, and peft's logits with it."""
-    lm = (WHOLE if family in SEEING else TEXT).from_pretrained(base_model(family, folder))
+    lm = (kind or (WHOLE if family in SEEING else TEXT)).from_pretrained(base_model(family, folder))
     if rows:
         lm.resize_token_embeddings(rows, mean_resizing=False)
     if isinstance(settings, dict):
         settings = peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj"]} | settings)
-    adapted = peft.get_peft_model(lm, settings)
-    for weight in adapted.parameters():
-        if weight.requires_grad:
-            weight.data += 0.1 * torch.randn_like(weight)
+    adapted = nudged(peft.get_peft_model(lm, settings))
     adapted.save_pretrained(folder / "outside", **saving)
     return str(folder / "outside"), None if settings.is_prompt_learning else logits(adapted)
 
@@ -111,7 +115,7 @@ OUTSIDE = {  # the base, peft's settings, and the embeddings' new size
 STAY_TIED = {"both alike", "tokens", "grown by tokens", "padding cut", "gemma3", "gemma4"}
 
 
-@pytest.mark.parametrize("name", OUTSIDE)
+@pytest.mark.parametrize("name", slow_but(OUTSIDE, "head", "tokens", "grown and saved", "qwen3_5"))
 def test_a_merged_adapter_is_saved_as_the_model_that_peft_computes(name, tmp_path):
     family, settings, rows = OUTSIDE[name]
     path, expected = outside_adapter(family, settings, tmp_path, rows)
@@ -120,6 +124,11 @@ def test_a_merged_adapter_is_saved_as_the_model_that_peft_computes(name, tmp_pat
     assert not any(report.values())
     assert_same(lm, expected)
     assert (lm.lm_head.weight is lm.get_input_embeddings().weight) == (name in STAY_TIED)
+
+
+def test_an_adapter_may_be_for_the_text_part_alone(tmp_path):
+    path, expected = outside_adapter("qwen3_5", {"target_modules": ENDS}, tmp_path, kind=TEXT)
+    assert_same(loaded(path), expected)
 
 
 def test_added_tokens_need_their_rows_only(tmp_path):
@@ -169,20 +178,20 @@ def test_a_gemma_3_adapter_may_have_the_names_of_transformers_4(tmp_path):
     assert_same(loaded(path), expected)
 
 
-def slow(*cases):
-    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
+PLAIN = [
+    "gpt_oss",
+    "deepseek_v3",
+    "mixtral",
+    "lfm2_moe",
+    *SEEING,
+]  # runs that begin from no adapter
 
 
-FIRST = ["gpt_oss", "qwen3_5_moe", "head", "router"]
-FIRST += slow("gemma3", "gemma4", "llama4", "deepseek_v3", "mixtral", "lfm2_moe", "ranks", "dora")
-FIRST += slow("embeddings", "saved head", "pissa", "ia3", "grown", "by pattern", "seeing experts")
-
-
-@pytest.mark.parametrize("first", FIRST)
+@pytest.mark.parametrize(
+    "first", slow_but(dict.fromkeys([*PLAIN, *OUTSIDE]), "seeing experts", "head")
+)
 def test_peft_loads_our_adapter_on_the_model_that_the_user_began_from(first, tmp_path):
-    family, settings, rows = (
-        OUTSIDE[first] if first in OUTSIDE.keys() - SEEING else (first, None, 0)
-    )
+    family, settings, rows = (first, None, None) if first in PLAIN else OUTSIDE[first]
     path = base_model(family, tmp_path)
     start = outside_adapter(family, settings, tmp_path, rows)[0] if settings is not None else path
     job = ["lora.rank=3", "optim.lr=0.03", "steps=1", "rollout.prompts=1", "eval.every=0"]
@@ -199,3 +208,27 @@ def test_peft_loads_our_adapter_on_the_model_that_the_user_began_from(first, tmp
     assert_same(loaded(str(tmp_path / "ours")), expected)
     if first in ("router", "ranks", "seeing experts"):  # plain adapters join into a plain one
         assert all(".lora_" in n for n in load_file(tmp_path / "ours/adapter_model.safetensors"))
+
+
+def test_an_adapted_router_keeps_its_bias_in_the_final_model(tmp_path):
+    job = ["lora.rank=2", "lora.targets=[gate]", "steps=1", "rollout.prompts=1", "eval.every=0"]
+    path = base_model("deepseek_v3", tmp_path)
+    run = run_training(*SMALL_TINY, *job, f"model.path={path}", f"out={tmp_path / 'run'}")
+    files = run / "final/model.safetensors", tmp_path / "base/model.safetensors"
+    assert load_file(files[0]).keys() == load_file(files[1]).keys()
+
+
+def test_a_reward_models_adapter_is_merged_with_its_head(tmp_path):
+    kind = AutoModelForSequenceClassification
+    path = save_lm(kind.from_config(random_lm(num_labels=1, pad_token_id=0).config), tmp_path / "a")
+    adapted = peft.get_peft_model(kind.from_pretrained(path), peft.LoraConfig(task_type="SEQ_CLS"))
+    nudged(adapted).save_pretrained(tmp_path / "b")
+    source = loading.Source.of(Config(), "reward.model", str(tmp_path / "b"))
+    assert_same(loading.read_weights(kind, source, torch.float32), logits(adapted))
+
+
+def test_vllm_is_told_of_added_tokens_and_untied_ends(tmp_path):
+    lm = loaded(outside_adapter("tied", {"modules_to_save": ENDS}, tmp_path, VOCAB + 11)[0])
+    options = vllm_sampler.engine_options(Policy(lm), RolloutConfig())
+    told = options["hf_overrides"](AutoConfig.from_pretrained(options["model"]))
+    assert (told.vocab_size, told.tie_word_embeddings) == (VOCAB + 11, False)
