@@ -1,15 +1,16 @@
 """Which paths each model family takes, and its step's time against an older commit's.
 
     python benchmarks/families.py table [NAME ...]
-    python benchmarks/families.py time [NAME ...] [--against 20ed00d] [--prompts 2 --tokens 256]
+    python benchmarks/families.py time [NAME ...] [--against 20ed00d] [--tokens 256]
 
 Both run on a CPU, on random models of each family's layer pattern. Nothing is downloaded.
 
 `table` prints the table of docs/fast-paths.md. Each family goes through start-up and a step twice:
 in fp32, and in bf16 with fixed shapes tried first, as on a GPU.
 
-`time` runs step_time.py's job in this checkout and in the older commit by turns, each run in a
-process of its own, whose first step is not counted. Keep the machine otherwise idle.
+`time` runs 2 prompts x 8 replies x 64 tokens, which is half of step_time.py's short job; --tokens
+256 is its long one. This checkout and the older commit take turns, each run in a process of its
+own, whose first step is not counted. Keep the machine otherwise idle.
 """
 
 import argparse
@@ -263,7 +264,8 @@ def main() -> None:
     parser.add_argument("use", choices=["table", "time"])
     parser.add_argument("names", nargs="*", help="the families to run, as the tables name them")
     parser.add_argument("--against", default="20ed00d", help="a commit")
-    for size in "prompts", "samples", "tokens":
+    parser.add_argument("--prompts", type=int, default=2)
+    for size in "samples", "tokens":
         parser.add_argument(f"--{size}", type=int, default=step_time.SIZES[size])
     parser.add_argument("--steps", type=int, default=2, help="that count, in each run")
     parser.add_argument("--repeats", type=int, default=2, help="runs of each commit")

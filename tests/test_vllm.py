@@ -337,6 +337,19 @@ def test_the_engine_runs_the_trainers_text_model_with_fp32_logits(family, tmp_pa
     assert not torch.equal(logits, logits.bfloat16().float())
 
 
+@pytest.mark.vllm
+def test_the_engine_takes_longropes_short_frequencies(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 32, "long_factor": [4.0] * 32}
+    rope |= {"rope_theta": 1e4, "original_max_position_embeddings": 128}
+    lm = random_lm(**TEXT, rope_parameters=rope)
+    device = distributed.choose_device("auto")[0]
+    policy = load_policy(Source(save_lm(lm, tmp_path)), device, torch.float32)
+    try:
+        choose(policy, backend="vllm")  # which compares it with stock, on short texts
+    finally:
+        vllm_sampler.shut_down()
+
+
 @pytest.mark.parametrize("family", TOWERS)
 def test_vllm_is_told_to_build_the_class_that_transformers_has_loaded(family, tmp_path):
     AutoConfig.for_model(family).save_pretrained(tmp_path)
