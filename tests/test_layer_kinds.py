@@ -54,9 +54,9 @@ MODELS = {family: (family, {}) for family in FAMILIES} | {
 def long_pairs():
     """Texts that part before, at and after the end of a chunk, and go on for more than one."""
     opening = random_ids(0, CHUNK + 3)
-    prompts = [opening + random_ids(1, 9), opening[:CHUNK], opening[: CHUNK - 1] + [2], [3]]
+    prompts = [opening + random_ids(1, 9), opening[:CHUNK], [*opening[: CHUNK - 1], 2], [3]]
     long = random_ids(2, 2 * CHUNK + 9)
-    replies = [long, long[: CHUNK + 1] + random_ids(3, CHUNK), random_ids(4, 1), long[:2] + [2, 2]]
+    replies = [long, long[: CHUNK + 1] + random_ids(3, CHUNK), random_ids(4, 1), [*long[:2], 2, 2]]
     return [(prompt, reply) for prompt in prompts for reply in replies]
 
 
