@@ -9,10 +9,11 @@ import importlib.util
 import math
 import random
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -34,26 +35,83 @@ from rollout import (
     make_requests,
 )
 from support.console import say
+from support.linear import fp32_linear, replaced
 from support.precision import LINEAR, rounded_once
 from vllm_sampler import VllmSampler, check_adapters, import_vllm, shut_down
 
-TOLERANCE = 1e-3  # a fast path may always differ by this; a wrong mask or position lands far above
-BF16_SLACK = 4  # or, in either precision, by this many times the stock path's own noise
+TOLERANCE = 1e-4  # a fast path may always differ by this; a wrong mask or position lands above
+FOREIGN_TOLERANCE = 1e-3  # or by this, where a library computes it in ways of its own
+SLACK = 4  # or by this many times the stock path's own noise
 GRADIENT_SLACK = 12  # a gradient's noise comes from a few near ties, and so varies more
 CEILING = 0.25  # but its results by no more than this: those of unrelated weights differ by about 1
-NUDGE = {torch.float32: 2**-21, torch.bfloat16: 2**-8}  # relative: a rounding error or a few
+NUDGE = {torch.float32: 2**-18, torch.bfloat16: 2**-8}  # relative: a rounding error or a few
+SHORT_WINDOW = 4  # tokens. One more or fewer then changes much, and every probe is longer
+CHUNK = 64  # tokens that a recurrent layer computes at once
+WIDENED_ROWS = 2**13  # of the output layer, at a time
 KERNELS = {"flash": "flash", "varlen": "torch's flash", "sdpa": "sdpa"}  # in order of preference
 TUNING_TOKENS = 4096  # at most, in the pass for which compiled kernels are tuned
 WORTH_COMPILING = 1e8  # parameters. A smaller model's passes wait for Python, compiled or not
 
 
 def precisions(network: Network) -> list[torch.dtype]:
-    """To compare in: the run's own, and fp32 if the weights allow, where any fault shows best."""
-    is_wide = all(parameter.dtype == torch.float32 for parameter in network.parameters())
-    is_wide &= not distributed.units(network)  # FSDP gathers them in the run's precision
-    if is_wide and network.dtype != torch.float32:
-        return [torch.float32, network.dtype]
-    return [network.dtype]
+    """To compare in: the run's own, and fp32, whose noise hides no fault."""
+    is_quantized = any(parameter.dtype not in NUDGE for parameter in network.parameters())
+    return [network.dtype] if is_quantized else list(dict.fromkeys([network.dtype, torch.float32]))
+
+
+def needs_widening(network: Network, dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 and any(p.dtype == torch.bfloat16 for p in network.parameters())
+
+
+@contextmanager
+def widened(network: Network, dtype: torch.dtype) -> Iterator[None]:
+    """Lets bf16 weights compute in fp32. Each part of a layer is in fp32 only while it runs."""
+    if not needs_widening(network, dtype):
+        yield
+        return
+    modules, head = list(network.lm.modules()), network.lm.get_output_embeddings()
+    tables = [module for module in modules if isinstance(module, nn.Embedding)]
+    large = {*network.layers(), *tables}
+    forwards: dict[Any, Any] = {
+        part: in_fp32(part)(part.forward) for part in modules if large.isdisjoint(part.modules())
+    }
+    if type(head) is nn.Linear:  # whole, it can take gigabytes
+        forwards[head] = partial(in_slices, head)
+    with ExitStack() as hooks, replaced(forwards), torch.no_grad():  # backward would keep them all
+        for table in tables:
+            hooks.enter_context(table.register_forward_hook(lambda _, __, rows: rows.float()))
+        yield
+
+
+def in_slices(layer: nn.Linear, x: Tensor) -> Tensor:
+    output = torch.cat([fp32_linear(x, rows) for rows in layer.weight.split(WIDENED_ROWS)], dim=-1)
+    return output if layer.bias is None else output + layer.bias
+
+
+@contextmanager
+def in_fp32(module: nn.Module) -> Iterator[None]:
+    narrow = {p: p.data for p in module.parameters() if p.dtype == torch.bfloat16}
+    try:
+        for parameter, data in narrow.items():
+            parameter.data = data.float()
+        yield
+    finally:
+        for parameter, data in narrow.items():
+            parameter.data = data
+
+
+@contextmanager
+def short_windows(*networks: Network) -> Iterator[None]:
+    """A real window has hundreds of tokens, which a small batch would never reach."""
+    modules = [module for network in networks for module in network.modules()]
+    owners = modules + [module.config for module in modules if hasattr(module, "config")]
+    with ExitStack() as after:
+        for fields in map(vars, owners):  # some layers keep a copy of their config's
+            window = fields.get("sliding_window")
+            if isinstance(window, int) and window > SHORT_WINDOW:
+                after.callback(fields.update, sliding_window=window)
+                fields["sliding_window"] = SHORT_WINDOW
+        yield
 
 
 def choose_attention(network: Network, requested: str) -> str:
@@ -103,20 +161,29 @@ def check_kernel(network: Network, kernel: str) -> None:
         for parameter in network.trainable():  # their own gradients would take memory
             after.callback(parameter.requires_grad_(False).requires_grad_)
         for dtype in precisions(network):
-            found = probe(network, kernel_in(dtype, kernel), dtype)
-            if network.lm._supports_sdpa:  # as loaded by default; eager rounds its scores to bf16
-                network.stock_attention = "sdpa"
-            compare_with_stock(network, dtype, found, partial(probe, network, None, dtype))
+            compare_passes(network, kernel_in(dtype, kernel), dtype)
+
+
+def compare_passes(network: Network, kernel: str | None, dtype: torch.dtype) -> None:
+    with short_windows(network), widened(network, dtype):
+        found = probe(network, kernel, dtype)
+        if network.lm._supports_sdpa:  # as loaded by default; eager rounds its scores to bf16
+            network.stock_attention = "sdpa"
+        run_stock = partial(probe, network, None, dtype)
+        compare_with_stock(network, dtype, found, run_stock, tolerance=TOLERANCE)
 
 
 def kernel_in(dtype: torch.dtype, kernel: str | None) -> str | None:
     return "sdpa" if kernel and dtype == torch.float32 else kernel  # flash has no fp32
 
 
+def probe_ids(network: Network) -> range:
+    return range(1, min(network.vocab_size, 1000) - 1)  # the id on either side is a neighbour's
+
+
 def probe_pairs(network: Network) -> list[Pair]:
     """Three prompts of different lengths, two that begin alike, with two uneven replies each."""
-    rng = random.Random(0)
-    ids = range(min(network.vocab_size, 1000))
+    rng, ids = random.Random(0), probe_ids(network)
     opening = rng.choices(ids, k=3)
     prompts = [opening + rng.choices(ids, k=6), opening + rng.choices(ids, k=2), [ids[-1]] * 2]
     return [(prompt, rng.choices(ids, k=length)) for prompt in prompts for length in (5, 2)]
@@ -125,20 +192,41 @@ def probe_pairs(network: Network) -> list[Pair]:
 def probe(
     network: Network, kernel: str | None, dtype: torch.dtype, pairs: list[Pair] | None = None
 ) -> dict[str, Tensor]:
-    """The output for a small batch, and a gradient that has come back through every layer."""
-    pairs, embeddings = pairs or probe_pairs(network), network.lm.get_input_embeddings()
-    learning = [p for p in network.layers()[0].parameters() if p.requires_grad]
-    offset = torch.zeros(embeddings.weight.shape[1], device=network.device, requires_grad=True)
-    with (
-        network.using(kernel, dtype),
-        embeddings.register_forward_hook(lambda _, __, x: (x + offset).to(x)),
-    ):
+    """The output for a small batch, and a gradient that has come back through every layer.
+
+    A packed row also holds neighbours: replies that nothing should read. However faint a leak
+    from them is, and in any precision, it gives their embeddings a gradient other than 0.
+    """
+    pairs, ids = pairs or probe_pairs(network), probe_ids(network)
+    batches = [pairs]
+    if "linear_attention" in (getattr(network.lm.config.get_text_config(), "layer_types", 0) or ()):
+        batches.append([(pairs[0][0], random.Random(1).choices(ids, k=CHUNK + 6))])  # no padding
+    count = sum(len(reply) for batch in batches for _, reply in batch)
+    if kernel:  # the lowest and the highest id are packed before and after a prompt's other replies
+        neighbours = [(pairs[n][0], [token] * 3) for n in (0, 2) for token in (0, ids.stop)]
+        batches = [[*chain(*batches), *neighbours]]
+    embeddings = network.lm.get_input_embeddings()
+    offsets = torch.zeros(2, embeddings.weight.shape[1], device=network.device, requires_grad=True)
+
+    def add_offsets(_: nn.Module, inputs: tuple[Tensor], x: Tensor) -> Tensor:
+        is_neighbour = (inputs[0] == 0) | (inputs[0] == ids.stop)
+        return (x + torch.where(is_neighbour[..., None], offsets[1], offsets[0])).to(x)
+
+    with network.using(kernel, dtype), embeddings.register_forward_hook(add_offsets):
         if isinstance(network, Policy):
-            name, output = "log-probs", network(pairs, temperature=1.0)[0]
+            name, outputs = "log-probs", [network(batch)[0] for batch in batches]
         else:  # not its values: a new critic's are all 0
-            name, output = "states", network.reply_states(pairs)[:, :8].float()
-        gradients = torch.autograd.grad(output.sum(), [offset, *learning], materialize_grads=True)
-    return {name: output.detach(), "gradients": torch.cat([g.flatten() for g in gradients])}
+            name, outputs = "states", [network.reply_states(b)[:, :8].float() for b in batches]
+        output = torch.cat(outputs)[:count]
+        if not torch.is_grad_enabled():
+            return {name: output}
+        learning = [p for p in network.layers()[0].parameters() if p.requires_grad]
+        (own, leak), *others = torch.autograd.grad(
+            output.sum(), [offsets, *learning], materialize_grads=True
+        )
+    if kernel and (leak.abs() > 0).any():
+        raise Unsupported("a reply sees its neighbours in a packed row")
+    return {name: output.detach(), "gradients": torch.cat([g.flatten() for g in [own, *others]])}
 
 
 def compare_with_stock(
@@ -147,6 +235,7 @@ def compare_with_stock(
     found: dict[str, Tensor],
     run_stock: Callable[[], dict[str, Tensor]],
     rounds_alike: bool = True,
+    tolerance: float = FOREIGN_TOLERANCE,
 ) -> None:
     """Within a few times the stock path's noise: how far it moves if nudged by a rounding error.
 
@@ -157,26 +246,30 @@ def compare_with_stock(
     nudged, by_layer = network.layers(), rounds_alike and dtype != torch.float32
     if not by_layer:
         nudged = [m for layer in nudged for m in layer.modules() if type(m) in LINEAR]
-    generator = torch.Generator().manual_seed(0)
+    generator, size = torch.Generator(), NUDGE[dtype]
 
     def nudge(_: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> Any:
         x = output[0] if isinstance(output, tuple) else output
         computed = x - inputs[0] if by_layer else x  # a layer only adds to the residual stream
-        x = x + computed * (NUDGE[dtype] * torch.randn(x.shape, generator=generator)).to(x)
+        x = x + computed * (size * torch.randn(x.shape, generator=generator)).to(x)
         return (x, *output[1:]) if isinstance(output, tuple) else x
 
     stock = run_stock()
-    bounds = dict.fromkeys(stock, TOLERANCE)
-    for _ in range(3):  # one sample of the noise can be small by chance
+    bounds = dict.fromkeys(stock, tolerance)
+    # One sample of the noise can be small by chance. The second is the first one reversed, so that
+    # one of them tips any near tie between experts, as the fast path's rounding may have.
+    for seed in 0, 0, 1:
         agree = [distance(found[name], stock[name]) <= bounds[name] for name in stock]
         if all(distributed.gather(agree) if distributed.is_in_pieces(network) else agree):
             return
+        generator.manual_seed(seed)
+        size = -size
         with ExitStack() as hooks:
             for module in nudged:
                 hooks.enter_context(module.register_forward_hook(nudge))
             for name, noisy in run_stock().items():
                 noise, is_gradient = distance(noisy, stock[name]), name == "gradients"
-                bound = GRADIENT_SLACK * noise if is_gradient else min(BF16_SLACK * noise, CEILING)
+                bound = GRADIENT_SLACK * noise if is_gradient else min(SLACK * noise, CEILING)
                 bounds[name] = max(bounds[name], bound)
     if not distributed.is_in_pieces(network):
         compare(found, stock, bounds)
@@ -219,12 +312,11 @@ def check_compiled(network: Network, tokens: int) -> None:
         raise Unsupported("it needs shared-prompt attention")
     network.is_compiled, kernel, dtype = True, network.kernel, network.dtype
     # Kernels are tuned for the first size that they meet, so that must not be a small one.
-    rng, ids = random.Random(0), range(min(network.vocab_size, 1000))
+    rng, ids = random.Random(0), probe_ids(network)
     many = [(rng.choices(ids, k=2), rng.choices(ids, k=15)) for _ in range(1 + tokens // 16)]
     with rounded_once(network, dtype):  # as in an update
         probe(network, kernel, dtype, many)
-        found = probe(network, kernel, dtype)
-        compare_with_stock(network, dtype, found, partial(probe, network, None, dtype))
+        compare_passes(network, kernel, dtype)
 
 
 @torch.no_grad()
@@ -342,9 +434,18 @@ def compile_steps(sampler: SharedSampler, policy: Policy, setting: str) -> str:
 
 @torch.no_grad()
 def check_sampler(sampler: Sampler, policy: Policy) -> None:
-    """Sample a few tokens, for stock attention to score in the same precision. It ends asleep."""
-    is_ours = isinstance(sampler, ModelSampler)  # an engine has one precision, and its own rounding
-    is_compiled = isinstance(sampler, ModelSampler) and sampler.is_compiled
+    """It ends asleep."""
+    if not isinstance(sampler, ModelSampler):  # an engine has one precision, and its own config
+        compare_replies(sampler, policy, policy.dtype)
+        return
+    with short_windows(policy, sampler.policy):
+        for dtype in [policy.dtype] if sampler.is_compiled else precisions(policy):
+            compare_replies(sampler, policy, dtype)
+
+
+def compare_replies(sampler: Sampler, policy: Policy, dtype: torch.dtype) -> None:
+    """Sample a few tokens, for stock attention to score in the same precision."""
+    is_ours = isinstance(sampler, ModelSampler)
     in_turns = is_ours and sampler.config.has_turns  # to an engine, a later turn is only a prompt
     prompts = [2 * prompt for prompt, _ in probe_pairs(policy)[::2]]
 
@@ -353,32 +454,36 @@ def check_sampler(sampler: Sampler, policy: Policy) -> None:
             if len(request.reply.ids) < 9:
                 request.reply.observe(prompts[0][:2])
 
-    def score(requests: list[Request], dtype: torch.dtype) -> dict[str, Tensor]:
+    def score(requests: list[Request]) -> dict[str, Tensor]:
         mask = [x for r in requests for x in r.reply.is_sampled]
-        with policy.using(None, dtype):
-            logprobs = policy([(r.prompt, r.reply.ids) for r in requests])[0]
-        distributed.reshard(policy)
+        with judge.using(None, dtype):
+            logprobs = judge([(r.prompt, r.reply.ids) for r in requests])[0]
+        distributed.reshard(judge)
         return {"log-probs": logprobs[mask]}
 
-    for dtype in precisions(policy) if is_ours and not is_compiled else [policy.dtype]:
-        sampler.sleep()  # as before every step
-        sampler.sync_weights(policy)
-        tried, samples = sampler, 3
-        if isinstance(sampler, ModelSampler):
-            tried = cramped(sampler, policy, prompts, dtype)
-            samples = tried.config.batch_limit // len(prompts) + 1
-        with policy.using(kernel_in(dtype, policy.kernel), dtype):
-            groups = make_requests(prompts, range(len(prompts)), samples, 12 if in_turns else 6)
-            if in_turns:
-                tried.converse(groups, Sampling(1.0), respond)
-            else:
-                tried.write(groups, Sampling(1.0))
-        sampler.sleep()
+    sampler.sleep()  # as before every step
+    sampler.sync_weights(policy)
+    tried, samples, judge = sampler, 3, policy
+    if isinstance(sampler, ModelSampler):
+        tried = cramped(sampler, policy, prompts, dtype)
+        samples = tried.config.batch_limit // len(prompts) + 1
+        if dtype != policy.dtype:  # a split policy cannot change precision. The sampler's copy can
+            judge = sampler.policy
+    groups = make_requests(prompts, range(len(prompts)), samples, 12 if in_turns else 6)
+    with widened(judge, dtype), judge.using(kernel_in(dtype, policy.kernel), dtype):
+        if in_turns:
+            tried.converse(groups, Sampling(1.0), respond)
+        else:
+            tried.write(groups, Sampling(1.0))
+        if judge is policy:
+            sampler.sleep()
         requests = [request for group in groups for request in group[-3:]]
         found = [x for request in requests for x in request.reply.logprobs]
         sampled = {"log-probs": torch.tensor(found, device=policy.device)}
-        alike = is_ours and not policy.tensor_group  # split layers round their partial sums
-        compare_with_stock(policy, dtype, sampled, partial(score, requests, dtype), alike)
+        alike = is_ours and not judge.tensor_group  # split layers round their partial sums
+        tolerance = TOLERANCE if alike and type(sampler) is SharedSampler else FOREIGN_TOLERANCE
+        compare_with_stock(judge, dtype, sampled, partial(score, requests), alike, tolerance)
+    sampler.sleep()
 
 
 def cramped(
@@ -388,6 +493,8 @@ def cramped(
     config = replace(sampler.config, max_batch=3 * len(prompts) - 1, max_tokens=12)
     budget = max(map(len, prompts)) if sampler.budget < sys.maxsize else sampler.budget
     small = type(sampler)(policy, sampler.tokenizer, config, budget)
+    if needs_widening(sampler.policy, dtype):  # which joined layers would escape
+        small.joins_layers = False
     if config.has_turns:
         small.stop_ids = set(range(0, policy.vocab_size, 2))
     if isinstance(sampler, SharedSampler) and isinstance(small, SharedSampler):

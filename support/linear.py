@@ -27,7 +27,7 @@ def fp32_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
         x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-    elif not prefers_onednn(weight):
+    elif x.dtype == weight.dtype and not prefers_onednn(weight):
         return nn.functional.linear(x, weight, bias).float()
     with torch.autocast(device, enabled=False):
         output = Product.apply(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
