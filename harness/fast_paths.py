@@ -21,9 +21,11 @@ from torch import Tensor, nn
 
 import attention
 import distributed
+import layer_kinds
 from attention import FLASH_KERNELS, Unsupported
 from config import Config, RolloutConfig, require
 from decode import SharedSampler
+from layer_kinds import CHUNK
 from model import Network, Pair, Policy
 from rollout import (
     HFSampler,
@@ -45,8 +47,8 @@ SLACK = 4  # or by this many times the stock path's own noise
 GRADIENT_SLACK = 12  # a gradient's noise comes from a few near ties, and so varies more
 CEILING = 0.25  # but its results by no more than this: those of unrelated weights differ by about 1
 NUDGE = {torch.float32: 2**-18, torch.bfloat16: 2**-8}  # relative: a rounding error or a few
+LEAK = 1e-5  # of the gradient. It is 0, but for what a kernel's running sums leave behind
 SHORT_WINDOW = 4  # tokens. One more or fewer then changes much, and every probe is longer
-CHUNK = 64  # tokens that a recurrent layer computes at once
 WIDENED_ROWS = 2**13  # of the output layer, at a time
 KERNELS = {"flash": "flash", "varlen": "torch's flash", "sdpa": "sdpa"}  # in order of preference
 TUNING_TOKENS = 4096  # at most, in the pass for which compiled kernels are tuned
@@ -126,12 +128,38 @@ def choose_attention(network: Network, requested: str) -> str:
         if problem is None:
             network.use(kernel)
             choice = f"{KERNELS[kernel]}, prompts shared (agrees with stock attention)"
-            return "; ".join([choice, *rejected])
+            return "; ".join([choice, *rejected, *choose_packages(network)])
         if kernel != "varlen" or problem not in rejected[-1]:  # or "not flash" has said it
             rejected.append(f"not {KERNELS[kernel]}: {problem}")
     reasons = "; ".join(rejected)
     require(requested == "auto", f"model.attention={requested} cannot be used: {reasons}")
-    return f"stock, on padded rows; {reasons}"
+    return "; ".join(["stock, on padded rows", reasons, *choose_packages(network)])
+
+
+def choose_packages(network: Network) -> Iterator[str]:
+    """For recurrent layers, take each package's kernels if they agree with plain torch."""
+    for package in layer_kinds.packages_for(network.lm):
+        layer_kinds.PASSED.discard(package)
+        problem = problem_on_any_rank(check_package_can_run, package, network.device, network.dtype)
+        problem = problem or problem_on_any_rank(check_package, network, package)
+        if problem is None:
+            layer_kinds.PASSED.add(package)
+        yield f"not {package}'s kernels: {problem}" if problem else f"{package}'s kernels"
+
+
+def check_package_can_run(package: str, device: torch.device, dtype: torch.dtype) -> None:
+    attention.check_varlen_can_run(device, dtype)
+    importlib.import_module(package)
+
+
+def check_package(network: Network, package: str) -> None:
+    with frozen(network):
+        with ExitStack() as trial:
+            trial.callback(layer_kinds.PASSED.discard, package)
+            layer_kinds.PASSED.add(package)
+            found = probe(network, network.kernel, network.dtype)
+        stock = partial(probe, network, None, network.dtype)
+        compare_with_stock(network, network.dtype, found, stock)
 
 
 def problem_on_any_rank(check: Callable[..., object], *args: Any) -> str | None:
@@ -154,14 +182,20 @@ def problem_on_any_rank(check: Callable[..., object], *args: Any) -> str | None:
 
 def check_kernel(network: Network, kernel: str) -> None:
     attention.check_can_run(kernel, network.device, network.dtype)
-    attention.check_architecture(network.lm.config)
+    attention.check_architecture(network.lm)
     if not network.lm._can_set_attn_implementation():
         raise Unsupported("the model has attention code of its own")
+    with frozen(network):
+        for dtype in precisions(network):
+            compare_passes(network, kernel_in(dtype, kernel), dtype)
+
+
+@contextmanager
+def frozen(network: Network) -> Iterator[None]:
     with ExitStack() as after:
         for parameter in network.trainable():  # their own gradients would take memory
             after.callback(parameter.requires_grad_(False).requires_grad_)
-        for dtype in precisions(network):
-            compare_passes(network, kernel_in(dtype, kernel), dtype)
+        yield
 
 
 def compare_passes(network: Network, kernel: str | None, dtype: torch.dtype) -> None:
@@ -194,16 +228,19 @@ def probe(
 ) -> dict[str, Tensor]:
     """The output for a small batch, and a gradient that has come back through every layer.
 
-    A packed row also holds neighbours: replies that nothing should read. However faint a leak
-    from them is, and in any precision, it gives their embeddings a gradient other than 0.
+    A packed row also holds neighbours: replies that nothing should read. Their embeddings
+    get no gradient, whatever the precision, so no noise can hide a leak from them.
     """
     pairs, ids = pairs or probe_pairs(network), probe_ids(network)
     batches = [pairs]
-    if "linear_attention" in (getattr(network.lm.config.get_text_config(), "layer_types", 0) or ()):
-        batches.append([(pairs[0][0], random.Random(1).choices(ids, k=CHUNK + 6))])  # no padding
-    count = sum(len(reply) for batch in batches for _, reply in batch)
+    if layer_kinds.DELTA_RULE in layer_kinds.functions_of(network.lm):
+        # A prompt and a reply of over a chunk each. Apart, or stock would pad all rows to that.
+        text = random.Random(1).choices(ids, k=2 * CHUNK + 4)
+        batches.append([(text[: CHUNK + 2], text[CHUNK + 2 :])])
+    count = sum(len(reply) for _, reply in chain(*batches))
     if kernel:  # the lowest and the highest id are packed before and after a prompt's other replies
-        neighbours = [(pairs[n][0], [token] * 3) for n in (0, 2) for token in (0, ids.stop)]
+        prompts = pairs[0][0], batches[-1][-1][0]
+        neighbours = [(prompt, [token] * 3) for prompt in prompts for token in (0, ids.stop)]
         batches = [[*chain(*batches), *neighbours]]
     embeddings = network.lm.get_input_embeddings()
     offsets = torch.zeros(2, embeddings.weight.shape[1], device=network.device, requires_grad=True)
@@ -224,7 +261,7 @@ def probe(
         (own, leak), *others = torch.autograd.grad(
             output.sum(), [offsets, *learning], materialize_grads=True
         )
-    if kernel and (leak.abs() > 0).any():
+    if kernel and leak.norm() > LEAK * own.norm():
         raise Unsupported("a reply sees its neighbours in a packed row")
     return {name: output.detach(), "gradients": torch.cat([g.flatten() for g in [own, *others]])}
 

@@ -142,7 +142,7 @@ def test_on_needs_the_shared_sampler():
     with pytest.raises(UserError, match=r"rollout\.static=on .* rollout\.backend is hf"):
         cli.load_config(["rollout.static=on", "rollout.backend=hf"])
     with pytest.raises(UserError, match=r"rollout\.static=on .* shared-prompt attention"):
-        choose(Policy(random_lm("lfm2")), "on")
+        choose(Policy(random_lm("jamba")), "on")
 
 
 @pytest.mark.parametrize("args", [[], ["lora.rank=2", "algo/ppo"], ["parallel.shard=full"]])
@@ -196,7 +196,7 @@ def test_a_prompt_that_longrope_counts_as_long_is_prefilled_at_once(length, wide
 
 
 @pytest.mark.parametrize("kind", [HFSampler, UncachedSampler])
-@pytest.mark.parametrize("family", ["gpt2", "mistral", *sorted(set(NOT_SERVED) - {"mamba"})])
+@pytest.mark.parametrize("family", ["gpt2", "mistral", *sorted(set(NOT_SERVED) - {"mamba", "jamba"})])
 def test_the_other_samplers_obey_it_too(family, kind):
     sampler = kind(Policy(random_lm(family)), TOKENIZER, RolloutConfig(max_tokens=3), budget=40)
     found, passes = passes_of(sampler, samples=2)
