@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 import torch
@@ -41,11 +41,11 @@ from support.linear import fp32_linear, replaced
 from support.precision import LINEAR, rounded_once
 from vllm_sampler import VllmSampler, check_adapters, import_vllm, shut_down
 
-TOLERANCE = 1e-4  # a fast path may always differ by this; a wrong mask or position lands above
+TOLERANCE = 5e-5  # a fast path may always differ by this; a wrong mask or position lands above
 FOREIGN_TOLERANCE = 1e-3  # or by this, where a library computes it in ways of its own
 SLACK = 4  # or by this many times the stock path's own noise
 GRADIENT_SLACK = 12  # a gradient's noise comes from a few near ties, and so varies more
-CEILING = 0.25  # but its results by no more than this: those of unrelated weights differ by about 1
+CEILING = 0.2  # but its results by no more than this: those of unrelated weights differ by about 1
 NUDGE = {torch.float32: 2**-18, torch.bfloat16: 2**-8}  # relative: a rounding error or a few
 LEAK = 1e-5  # of the gradient. It is 0, but for what a kernel's running sums leave behind
 SHORT_WINDOW = 4  # tokens. One more or fewer then changes much, and every probe is longer
@@ -274,36 +274,16 @@ def compare_with_stock(
     rounds_alike: bool = True,
     tolerance: float = FOREIGN_TOLERANCE,
 ) -> None:
-    """Within a few times the stock path's noise: how far it moves if nudged by a rounding error.
-
-    Its distance from fp32 would be no measure of that. Large biases put bf16 far from fp32, by
-    rounding the first layer's queries and keys. Paths that round those alike must still agree, so
-    for them the nudges begin after that layer. In fp32, the rounding of scores is what differs.
-    """
-    nudged, by_layer = network.layers(), rounds_alike and dtype != torch.float32
-    if not by_layer:
-        nudged = [m for layer in nudged for m in layer.modules() if type(m) in LINEAR]
-    generator, size = torch.Generator(), NUDGE[dtype]
-
-    def nudge(_: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> Any:
-        x = output[0] if isinstance(output, tuple) else output
-        computed = x - inputs[0] if by_layer else x  # a layer only adds to the residual stream
-        x = x + computed * (size * torch.randn(x.shape, generator=generator)).to(x)
-        return (x, *output[1:]) if isinstance(output, tuple) else x
-
+    """Within a few times stock's own noise: how far it moves if nudged by a rounding error."""
     stock = run_stock()
     bounds = dict.fromkeys(stock, tolerance)
-    # One sample of the noise can be small by chance. The second is the first one reversed, so that
-    # one of them tips any near tie between experts, as the fast path's rounding may have.
-    for seed in 0, 0, 1:
+    # One sample of the noise can be small by chance. Each is also tried in reverse, to tip any
+    # near tie between experts that the fast path's rounding has tipped.
+    for seed, sign in product((0, 1), (1, -1)):
         agree = [distance(found[name], stock[name]) <= bounds[name] for name in stock]
         if all(distributed.gather(agree) if distributed.is_in_pieces(network) else agree):
             return
-        generator.manual_seed(seed)
-        size = -size
-        with ExitStack() as hooks:
-            for module in nudged:
-                hooks.enter_context(module.register_forward_hook(nudge))
+        with nudged(network, sign * NUDGE[dtype], seed, rounds_alike and dtype != torch.float32):
             for name, noisy in run_stock().items():
                 noise, is_gradient = distance(noisy, stock[name]), name == "gradients"
                 bound = GRADIENT_SLACK * noise if is_gradient else min(SLACK * noise, CEILING)
@@ -314,9 +294,41 @@ def compare_with_stock(
         raise Unsupported(problem)
 
 
+@contextmanager
+def nudged(network: Network, size: float, seed: int, by_layer: bool) -> Iterator[None]:
+    """Adds relative noise to each product, or `by_layer` to what each layer adds to its input.
+
+    The distance from fp32 would be no measure of noise. Large biases put bf16 far from fp32, by
+    rounding the first layer's queries and keys. Paths that round those alike must still agree, so
+    `by_layer` leaves them alone. In fp32, the rounding of scores is what differs.
+    """
+    generator = torch.Generator().manual_seed(seed)
+
+    def noise(x: Tensor) -> Tensor:
+        return x * (size * torch.randn(x.shape, generator=generator)).to(x)
+
+    def after(_: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> Any:
+        x = output[0] if isinstance(output, tuple) else output
+        x = x + noise(x - inputs[0] if by_layer else x)
+        return (x, *output[1:]) if isinstance(output, tuple) else x
+
+    def before(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return inputs[0] + noise(inputs[0]), *inputs[1:]
+
+    with ExitStack() as hooks:
+        for layer in network.layers():
+            products = [module for module in layer.modules() if type(module) in LINEAR]
+            for module in [layer] if by_layer else products:
+                hooks.enter_context(module.register_forward_hook(after))
+            for module in layer.modules():
+                if hasattr(module, "experts"):  # its router reads what attention has rounded
+                    hooks.enter_context(module.register_forward_pre_hook(before))
+        yield
+
+
 def distance(found: Tensor, expected: Tensor) -> float:
-    """The root mean square of the differences, relative to the spread of the values."""
-    return ((found - expected).square().mean().sqrt() / expected.std().clamp(min=1e-6)).item()
+    """The mean difference, relative to the values' spread. Squares would stress a few near ties."""
+    return ((found - expected).abs().mean() / expected.std().clamp(min=1e-6)).item()
 
 
 def compare(found: dict[str, Tensor], exact: dict[str, Tensor], bounds: dict[str, float]) -> None:
