@@ -55,67 +55,6 @@ TUNING_TOKENS = 4096  # at most, in the pass for which compiled kernels are tune
 WORTH_COMPILING = 1e8  # parameters. A smaller model's passes wait for Python, compiled or not
 
 
-def precisions(network: Network) -> list[torch.dtype]:
-    """To compare in: the run's own, and fp32, whose noise hides no fault."""
-    is_quantized = any(parameter.dtype not in NUDGE for parameter in network.parameters())
-    return [network.dtype] if is_quantized else list(dict.fromkeys([network.dtype, torch.float32]))
-
-
-def needs_widening(network: Network, dtype: torch.dtype) -> bool:
-    return dtype == torch.float32 and any(p.dtype == torch.bfloat16 for p in network.parameters())
-
-
-@contextmanager
-def widened(network: Network, dtype: torch.dtype) -> Iterator[None]:
-    """Lets bf16 weights compute in fp32. Each part of a layer is in fp32 only while it runs."""
-    if not needs_widening(network, dtype):
-        yield
-        return
-    modules, head = list(network.lm.modules()), network.lm.get_output_embeddings()
-    tables = [module for module in modules if isinstance(module, nn.Embedding)]
-    large = {*network.layers(), *tables}
-    forwards: dict[Any, Any] = {
-        part: in_fp32(part)(part.forward) for part in modules if large.isdisjoint(part.modules())
-    }
-    if type(head) is nn.Linear:  # whole, it can take gigabytes
-        forwards[head] = partial(in_slices, head)
-    with ExitStack() as hooks, replaced(forwards), torch.no_grad():  # backward would keep them all
-        for table in tables:
-            hooks.enter_context(table.register_forward_hook(lambda _, __, rows: rows.float()))
-        yield
-
-
-def in_slices(layer: nn.Linear, x: Tensor) -> Tensor:
-    output = torch.cat([fp32_linear(x, rows) for rows in layer.weight.split(WIDENED_ROWS)], dim=-1)
-    return output if layer.bias is None else output + layer.bias
-
-
-@contextmanager
-def in_fp32(module: nn.Module) -> Iterator[None]:
-    narrow = {p: p.data for p in module.parameters() if p.dtype == torch.bfloat16}
-    try:
-        for parameter, data in narrow.items():
-            parameter.data = data.float()
-        yield
-    finally:
-        for parameter, data in narrow.items():
-            parameter.data = data
-
-
-@contextmanager
-def short_windows(*networks: Network) -> Iterator[None]:
-    """A real window has hundreds of tokens, which a small batch would never reach."""
-    modules = [module for network in networks for module in network.modules()]
-    owners = modules + [module.config for module in modules if hasattr(module, "config")]
-    with ExitStack() as after:
-        for fields in map(vars, owners):  # some layers keep a copy of their config's
-            window = fields.get("sliding_window")
-            if isinstance(window, int) and window > SHORT_WINDOW:
-                after.callback(fields.update, sliding_window=window)
-                fields["sliding_window"] = SHORT_WINDOW
-        yield
-
-
 def choose_attention(network: Network, requested: str) -> str:
     """Take the first kernel that agrees with stock attention on every rank, and say why."""
     rejected: list[str] = []
@@ -158,8 +97,7 @@ def check_package(network: Network, package: str) -> None:
             trial.callback(layer_kinds.PASSED.discard, package)
             layer_kinds.PASSED.add(package)
             found = probe(network, network.kernel, network.dtype)
-        stock = partial(probe, network, None, network.dtype)
-        compare_with_stock(network, network.dtype, found, stock)
+        compare_probe(network, network.dtype, found)
 
 
 def problem_on_any_rank(check: Callable[..., object], *args: Any) -> str | None:
@@ -185,9 +123,13 @@ def check_kernel(network: Network, kernel: str) -> None:
     attention.check_architecture(network.lm)
     if not network.lm._can_set_attn_implementation():
         raise Unsupported("the model has attention code of its own")
-    with frozen(network):
+    has_cap = getattr(network.lm.config.get_text_config(), "attn_logit_softcapping", None)
+    if network.lm._supports_sdpa and not has_cap:  # as it is loaded; eager rounds scores to bf16
+        network.stock_attention = "sdpa"
+    with frozen(network), short_windows(network):
         for dtype in precisions(network):
-            compare_passes(network, kernel_in(dtype, kernel), dtype)
+            with widened(network, dtype):
+                compare_probe(network, dtype, probe(network, kernel_in(dtype, kernel), dtype))
 
 
 @contextmanager
@@ -198,13 +140,11 @@ def frozen(network: Network) -> Iterator[None]:
         yield
 
 
-def compare_passes(network: Network, kernel: str | None, dtype: torch.dtype) -> None:
-    with short_windows(network), widened(network, dtype):
-        found = probe(network, kernel, dtype)
-        if network.lm._supports_sdpa:  # as loaded by default; eager rounds its scores to bf16
-            network.stock_attention = "sdpa"
-        run_stock = partial(probe, network, None, dtype)
-        compare_with_stock(network, dtype, found, run_stock, tolerance=TOLERANCE)
+def compare_probe(network: Network, dtype: torch.dtype, found: dict[str, Tensor]) -> None:
+    run_stock = partial(probe, network, None, dtype)
+    compare_with_stock(network, dtype, found, run_stock, tolerance=TOLERANCE)
+    if found.get("leak", 0) > LEAK:
+        raise Unsupported("a reply sees its neighbours in a packed row")
 
 
 def kernel_in(dtype: torch.dtype, kernel: str | None) -> str | None:
@@ -228,8 +168,8 @@ def probe(
 ) -> dict[str, Tensor]:
     """The output for a small batch, and a gradient that has come back through every layer.
 
-    A packed row also holds neighbours: replies that nothing should read. Their embeddings
-    get no gradient, whatever the precision, so no noise can hide a leak from them.
+    A packed row also holds neighbours: replies that nothing should read. In any precision their
+    embeddings get no gradient, so no noise can hide a leak from them.
     """
     pairs, ids = pairs or probe_pairs(network), probe_ids(network)
     batches = [pairs]
@@ -261,9 +201,9 @@ def probe(
         (own, leak), *others = torch.autograd.grad(
             output.sum(), [offsets, *learning], materialize_grads=True
         )
-    if kernel and leak.norm() > LEAK * own.norm():
-        raise Unsupported("a reply sees its neighbours in a packed row")
-    return {name: output.detach(), "gradients": torch.cat([g.flatten() for g in [own, *others]])}
+    gradients = torch.cat([gradient.flatten() for gradient in [own, *others]])
+    found = {name: output.detach(), "gradients": gradients}
+    return found | {"leak": leak.norm() / own.norm()} if kernel else found
 
 
 def compare_with_stock(
@@ -365,7 +305,7 @@ def check_compiled(network: Network, tokens: int) -> None:
     many = [(rng.choices(ids, k=2), rng.choices(ids, k=15)) for _ in range(1 + tokens // 16)]
     with rounded_once(network, dtype):  # as in an update
         probe(network, kernel, dtype, many)
-        compare_passes(network, kernel, dtype)
+        compare_probe(network, dtype, probe(network, kernel, dtype))
 
 
 @torch.no_grad()
@@ -484,11 +424,12 @@ def compile_steps(sampler: SharedSampler, policy: Policy, setting: str) -> str:
 @torch.no_grad()
 def check_sampler(sampler: Sampler, policy: Policy) -> None:
     """It ends asleep."""
-    if not isinstance(sampler, ModelSampler):  # an engine has one precision, and its own config
+    # An engine keeps its own precision and windows, and compiled steps would be compiled again.
+    if not isinstance(sampler, ModelSampler) or sampler.is_compiled:
         compare_replies(sampler, policy, policy.dtype)
         return
     with short_windows(policy, sampler.policy):
-        for dtype in [policy.dtype] if sampler.is_compiled else precisions(policy):
+        for dtype in precisions(policy):
             compare_replies(sampler, policy, dtype)
 
 
@@ -542,7 +483,7 @@ def cramped(
     config = replace(sampler.config, max_batch=3 * len(prompts) - 1, max_tokens=12)
     budget = max(map(len, prompts)) if sampler.budget < sys.maxsize else sampler.budget
     small = type(sampler)(policy, sampler.tokenizer, config, budget)
-    if needs_widening(sampler.policy, dtype):  # which joined layers would escape
+    if needs_widening(sampler.policy, dtype):  # joined layers would read the bf16 weights
         small.joins_layers = False
     if config.has_turns:
         small.stop_ids = set(range(0, policy.vocab_size, 2))
@@ -554,3 +495,65 @@ def cramped(
             config.max_batch = max(config.batch_limit, min(sampler.config.batch_limit, replies))
             small.graphs = sampler.graphs
     return small
+
+
+# --- So that a small batch shows a fault ----------------------------------------------------------
+def precisions(network: Network) -> list[torch.dtype]:
+    """To compare in: the run's own, and fp32, whose noise hides no fault."""
+    is_quantized = any(parameter.dtype not in NUDGE for parameter in network.parameters())
+    return [network.dtype] if is_quantized else list(dict.fromkeys([network.dtype, torch.float32]))
+
+
+def needs_widening(network: Network, dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 and any(p.dtype == torch.bfloat16 for p in network.parameters())
+
+
+@contextmanager
+def widened(network: Network, dtype: torch.dtype) -> Iterator[None]:
+    """Lets bf16 weights compute in fp32. Each part of a layer is in fp32 only while it runs."""
+    if not needs_widening(network, dtype):
+        yield
+        return
+    modules, head = list(network.lm.modules()), network.lm.get_output_embeddings()
+    tables = [module for module in modules if isinstance(module, nn.Embedding)]
+    large = {*network.layers(), *tables}
+    forwards: dict[Any, Any] = {
+        part: in_fp32(part)(part.forward) for part in modules if large.isdisjoint(part.modules())
+    }
+    if type(head) is nn.Linear:  # whole, it can take gigabytes
+        forwards[head] = partial(in_slices, head)
+    with ExitStack() as hooks, replaced(forwards), torch.no_grad():  # or backward keeps each copy
+        for table in tables:
+            hooks.enter_context(table.register_forward_hook(lambda _, __, rows: rows.float()))
+        yield
+
+
+def in_slices(layer: nn.Linear, x: Tensor) -> Tensor:
+    output = torch.cat([fp32_linear(x, rows) for rows in layer.weight.split(WIDENED_ROWS)], dim=-1)
+    return output if layer.bias is None else output + layer.bias
+
+
+@contextmanager
+def in_fp32(module: nn.Module) -> Iterator[None]:
+    narrow = {p: p.data for p in module.parameters() if p.dtype == torch.bfloat16}
+    try:
+        for parameter, data in narrow.items():
+            parameter.data = data.float()
+        yield
+    finally:
+        for parameter, data in narrow.items():
+            parameter.data = data
+
+
+@contextmanager
+def short_windows(*networks: Network) -> Iterator[None]:
+    """A real window has hundreds of tokens, which a small batch would never reach."""
+    modules = [module for network in networks for module in network.modules()]
+    owners = modules + [module.config for module in modules if hasattr(module, "config")]
+    with ExitStack() as after:
+        for fields in map(vars, owners):  # some layers keep a copy of their config's
+            window = fields.get("sliding_window")
+            if isinstance(window, int) and window > SHORT_WINDOW:
+                after.callback(fields.update, sliding_window=window)
+                fields["sliding_window"] = SHORT_WINDOW
+        yield

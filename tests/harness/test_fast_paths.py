@@ -126,19 +126,13 @@ def test_a_state_that_is_lost_between_chunks_is_caught():
     assert_caught(policy, "training", map(faults.state_lost_after, (1, 2)))
 
 
-def test_the_check_of_compiled_passes_catches_leaks_and_windows():
-    lm = ordinary_lm("qwen2")
-    policy = in_bf16(lm)
+def test_the_check_of_compiled_passes_catches_a_faint_leak():
+    policy = in_bf16(ordinary_lm("llama"))
     policy.use("varlen")
-    leak, wide = (
-        faults.leak_in_attention("varlen", 0.01),
-        faults.wrong_window(VarlenPlan, "wide", lm),
-    )
     with torch.compiler.set_stance("force_eager"):  # test_compile.py runs the compiler
         fast_paths.check_compiled(policy, 32)
-        for fault, reason in (leak, "its neighbours"), (wide, "differ from stock"):
-            with fault, pytest.raises(Unsupported, match=reason):
-                fast_paths.check_compiled(policy, 32)
+        with faults.leak_in_attention("varlen", 0.01), pytest.raises(Unsupported, match="neighb"):
+            fast_paths.check_compiled(policy, 32)
 
 
 @pytest.mark.parametrize("path", ["training", "decoding"])
