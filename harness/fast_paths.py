@@ -430,7 +430,9 @@ def check_sampler(sampler: Sampler, policy: Policy) -> None:
         return
     with short_windows(policy, sampler.policy):
         for dtype in precisions(policy):
-            compare_replies(sampler, policy, dtype)
+            # `generate` may round to the weights' precision, whatever they are widened to.
+            if isinstance(sampler, SharedSampler) or not needs_widening(sampler.policy, dtype):
+                compare_replies(sampler, policy, dtype)
 
 
 def compare_replies(sampler: Sampler, policy: Policy, dtype: torch.dtype) -> None:
@@ -471,7 +473,7 @@ def compare_replies(sampler: Sampler, policy: Policy, dtype: torch.dtype) -> Non
         found = [x for request in requests for x in request.reply.logprobs]
         sampled = {"log-probs": torch.tensor(found, device=policy.device)}
         alike = is_ours and not judge.tensor_group  # split layers round their partial sums
-        tolerance = TOLERANCE if alike and type(sampler) is SharedSampler else FOREIGN_TOLERANCE
+        tolerance = TOLERANCE if alike and isinstance(tried, SharedSampler) else FOREIGN_TOLERANCE
         compare_with_stock(judge, dtype, sampled, partial(score, requests), alike, tolerance)
     sampler.sleep()
 

@@ -161,6 +161,11 @@ def test_a_mixture_whose_routing_flips_is_not_refused(seed, monkeypatch):
     check(in_bf16(lm), "training", "varlen")
 
 
+def test_generate_is_not_refused_for_rounding_as_its_weights_are_stored():
+    policy, config = in_bf16(random_lm("mamba")), RolloutConfig(backend="hf")
+    assert fast_paths.choose_sampler(policy, TOKENIZER, config, None, "off")[1].startswith("hf (")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", SERVED)
 def test_right_paths_pass_in_bf16(family):
