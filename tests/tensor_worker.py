@@ -24,7 +24,7 @@ MODELS = {
     "wide": ("qwen3", WIDE),  # from this width on, backward makes some activations again
     "phi3": ("phi3", {}),  # fused layers, whose outputs its plan gathers
     "gemma": ("gemma3_text", {}),
-    "padded": ("gemma2", {}),
+    "padded": ("llama", {"attention_chunk_size": 99}),  # which shared prompts refuse
 }
 CASES = {
     f"{name}-{objective}": (name, settings)

@@ -2,7 +2,6 @@
 
 import re
 import sys
-from itertools import product
 from types import SimpleNamespace
 
 import families_worker
@@ -168,13 +167,12 @@ def test_a_layer_takes_flash_if_it_can_and_else_sdpa(family, kernel, layers, mon
 
 
 @pytest.mark.slow
-def test_two_ranks_equal_one_when_sharded_and_with_turns_and_lag(tmp_path):
-    families = ["qwen3_5_moe_text", "qwen3_next", "lfm2", "gemma4_text", "gpt_oss", "gemma2"]
-    for family in families:
+def test_two_ranks_equal_one_when_split_and_with_turns_and_lag(tmp_path):
+    for family in FAMILIES:
         save_lm(random_lm(family), tmp_path / family)
-    result = torchrun(2, "tests/families_worker.py", tmp_path, *families)
+    result = torchrun(2, "tests/families_worker.py", tmp_path)
     assert result.returncode == 0, result.stderr
-    for family, layout in product(families, families_worker.LAYOUTS):
+    for family, layout in families_worker.CASES:
         one, two = (
             families_worker.run(tmp_path, family, layout, 1),
             tmp_path / f"{family}-{layout}-2",
@@ -185,10 +183,12 @@ def test_two_ranks_equal_one_when_sharded_and_with_turns_and_lag(tmp_path):
 
 
 # --- The packages' kernels, which need a GPU: here they are written from their documentation ------
-def chunk_gated_delta_rule(q, k, v, g, beta, scale, initial_state, output_final_state, cu_seqlens):
+def chunk_gated_delta_rule(q, k, v, g, beta, *, initial_state, cu_seqlens, **options):
+    assert options == {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
     assert q.dtype == k.dtype == v.dtype and initial_state.dtype == torch.float32
-    assert len(q) == 1 and cu_seqlens[-1] == q.shape[1] and output_final_state
-    q, k, outputs, finals = q[0].float(), k[0].float(), [], []
+    assert len(q) == 1 and cu_seqlens[-1] == q.shape[1]
+    q, k = (x[0] / (x[0].float().square().sum(-1, True) + 1e-6).sqrt() for x in (q, k))
+    scale, outputs, finals = q.shape[-1] ** -0.5, [], []
     for state, begin, end in zip(initial_state, cu_seqlens[:-1], cu_seqlens[1:], strict=True):
         for t in range(begin, end):
             state = g[0, t].exp()[:, None, None] * state
