@@ -10,9 +10,10 @@ import math
 import random
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import chain, product
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ import layer_kinds
 from attention import FLASH_KERNELS, Unsupported
 from config import Config, RolloutConfig, require
 from decode import SharedSampler
+from layer_kinds import CHUNK
 from model import Network, Pair, Policy
 from rollout import (
     HFSampler,
@@ -36,26 +38,22 @@ from rollout import (
     make_requests,
 )
 from support.console import say
+from support.linear import fp32_linear, replaced
 from support.precision import LINEAR, rounded_once
 from vllm_sampler import VllmSampler, check_adapters, import_vllm, shut_down
 
-TOLERANCE = 1e-3  # a fast path may always differ by this; a wrong mask or position lands far above
-BF16_SLACK = 4  # or, in either precision, by this many times the stock path's own noise
+TOLERANCE = 5e-5  # a fast path may always differ by this; a wrong mask or position lands above
+FOREIGN_TOLERANCE = 1e-3  # or by this, where a library computes it in ways of its own
+SLACK = 4  # or by this many times the stock path's own noise
 GRADIENT_SLACK = 12  # a gradient's noise comes from a few near ties, and so varies more
-CEILING = 0.25  # but its results by no more than this: those of unrelated weights differ by about 1
-NUDGE = {torch.float32: 2**-21, torch.bfloat16: 2**-8}  # relative: a rounding error or a few
+CEILING = 0.2  # but its results by no more than this: those of unrelated weights differ by about 1
+NUDGE = {torch.float32: 2**-18, torch.bfloat16: 2**-8}  # relative: a rounding error or a few
+LEAK = 1e-5  # of the gradient. It is 0, but for what a kernel's running sums leave behind
+SHORT_WINDOW = 4  # tokens. One more or fewer then changes much, and every probe is longer
+WIDENED_ROWS = 2**13  # of the output layer, at a time
 KERNELS = {"flash": "flash", "varlen": "torch's flash", "sdpa": "sdpa"}  # in order of preference
 TUNING_TOKENS = 4096  # at most, in the pass for which compiled kernels are tuned
 WORTH_COMPILING = 1e8  # parameters. A smaller model's passes wait for Python, compiled or not
-
-
-def precisions(network: Network) -> list[torch.dtype]:
-    """To compare in: the run's own, and fp32 if the weights allow, where any fault shows best."""
-    is_wide = all(parameter.dtype == torch.float32 for parameter in network.parameters())
-    is_wide &= not distributed.units(network)  # FSDP gathers them in the run's precision
-    if is_wide and network.dtype != torch.float32:
-        return [torch.float32, network.dtype]
-    return [network.dtype]
 
 
 def choose_attention(network: Network, requested: str) -> str:
@@ -95,15 +93,12 @@ def check_package_can_run(package: str, device: torch.device, dtype: torch.dtype
 
 
 def check_package(network: Network, package: str) -> None:
-    with ExitStack() as after:
-        for parameter in network.trainable():
-            after.callback(parameter.requires_grad_(False).requires_grad_)
+    with frozen(network):
         with ExitStack() as trial:
             trial.callback(layer_kinds.PASSED.discard, package)
             layer_kinds.PASSED.add(package)
             found = probe(network, network.kernel, network.dtype)
-        stock = partial(probe, network, None, network.dtype)
-        compare_with_stock(network, network.dtype, found, stock)
+        compare_probe(network, network.dtype, found)
 
 
 def problem_on_any_rank(check: Callable[..., object], *args: Any) -> str | None:
@@ -129,24 +124,41 @@ def check_kernel(network: Network, kernel: str) -> None:
     attention.check_architecture(network.lm)
     if not network.lm._can_set_attn_implementation():
         raise Unsupported("the model has attention code of its own")
+    has_cap = getattr(network.lm.config.get_text_config(), "attn_logit_softcapping", None)
+    if network.lm._supports_sdpa and not has_cap:  # as it is loaded; eager rounds scores to bf16
+        network.stock_attention = "sdpa"
+    with frozen(network), short_windows(network):
+        for dtype in precisions(network):
+            with widened(network, dtype):
+                compare_probe(network, dtype, probe(network, kernel_in(dtype, kernel), dtype))
+
+
+@contextmanager
+def frozen(network: Network) -> Iterator[None]:
     with ExitStack() as after:
         for parameter in network.trainable():  # their own gradients would take memory
             after.callback(parameter.requires_grad_(False).requires_grad_)
-        for dtype in precisions(network):
-            found = probe(network, kernel_in(dtype, kernel), dtype)
-            if network.lm._supports_sdpa:  # as loaded by default; eager rounds its scores to bf16
-                network.stock_attention = "sdpa"
-            compare_with_stock(network, dtype, found, partial(probe, network, None, dtype))
+        yield
+
+
+def compare_probe(network: Network, dtype: torch.dtype, found: dict[str, Tensor]) -> None:
+    run_stock = partial(probe, network, None, dtype)
+    compare_with_stock(network, dtype, found, run_stock, tolerance=TOLERANCE)
+    if found.get("leak", 0) > LEAK:
+        raise Unsupported("a reply sees its neighbours in a packed row")
 
 
 def kernel_in(dtype: torch.dtype, kernel: str | None) -> str | None:
     return "sdpa" if kernel and dtype == torch.float32 else kernel  # flash has no fp32
 
 
+def probe_ids(network: Network) -> range:
+    return range(1, min(network.vocab_size, 1000) - 1)  # the id on either side is a neighbour's
+
+
 def probe_pairs(network: Network) -> list[Pair]:
     """Three prompts of different lengths, two that begin alike, with two uneven replies each."""
-    rng = random.Random(0)
-    ids = range(min(network.vocab_size, 1000))
+    rng, ids = random.Random(0), probe_ids(network)
     opening = rng.choices(ids, k=3)
     prompts = [opening + rng.choices(ids, k=6), opening + rng.choices(ids, k=2), [ids[-1]] * 2]
     return [(prompt, rng.choices(ids, k=length)) for prompt in prompts for length in (5, 2)]
@@ -155,20 +167,44 @@ def probe_pairs(network: Network) -> list[Pair]:
 def probe(
     network: Network, kernel: str | None, dtype: torch.dtype, pairs: list[Pair] | None = None
 ) -> dict[str, Tensor]:
-    """The output for a small batch, and a gradient that has come back through every layer."""
-    pairs, embeddings = pairs or probe_pairs(network), network.lm.get_input_embeddings()
-    learning = [p for p in network.layers()[0].parameters() if p.requires_grad]
-    offset = torch.zeros(embeddings.weight.shape[1], device=network.device, requires_grad=True)
-    with (
-        network.using(kernel, dtype),
-        embeddings.register_forward_hook(lambda _, __, x: (x + offset).to(x)),
-    ):
+    """The output for a small batch, and a gradient that has come back through every layer.
+
+    A packed row also holds neighbours: replies that nothing should read. In any precision their
+    embeddings get no gradient, so no noise can hide a leak from them.
+    """
+    pairs, ids = pairs or probe_pairs(network), probe_ids(network)
+    batches = [pairs]
+    if layer_kinds.DELTA_RULE in layer_kinds.functions_of(network.lm):
+        # A prompt and a reply of over a chunk each. Apart, or stock would pad all rows to that.
+        text = random.Random(1).choices(ids, k=2 * CHUNK + 4)
+        batches.append([(text[: CHUNK + 2], text[CHUNK + 2 :])])
+    count = sum(len(reply) for _, reply in chain(*batches))
+    if kernel:  # the lowest and the highest id are packed before and after a prompt's other replies
+        prompts = pairs[0][0], batches[-1][-1][0]
+        neighbours = [(prompt, [token] * 3) for prompt in prompts for token in (0, ids.stop)]
+        batches = [[*chain(*batches), *neighbours]]
+    embeddings = network.lm.get_input_embeddings()
+    offsets = torch.zeros(2, embeddings.weight.shape[1], device=network.device, requires_grad=True)
+
+    def add_offsets(_: nn.Module, inputs: tuple[Tensor], x: Tensor) -> Tensor:
+        is_neighbour = (inputs[0] == 0) | (inputs[0] == ids.stop)
+        return (x + torch.where(is_neighbour[..., None], offsets[1], offsets[0])).to(x)
+
+    with network.using(kernel, dtype), embeddings.register_forward_hook(add_offsets):
         if isinstance(network, Policy):
-            name, output = "log-probs", network(pairs, temperature=1.0)[0]
+            name, outputs = "log-probs", [network(batch)[0] for batch in batches]
         else:  # not its values: a new critic's are all 0
-            name, output = "states", network.reply_states(pairs)[:, :8].float()
-        gradients = torch.autograd.grad(output.sum(), [offset, *learning], materialize_grads=True)
-    return {name: output.detach(), "gradients": torch.cat([g.flatten() for g in gradients])}
+            name, outputs = "states", [network.reply_states(b)[:, :8].float() for b in batches]
+        output = torch.cat(outputs)[:count]
+        if not torch.is_grad_enabled():
+            return {name: output}
+        learning = [p for p in network.layers()[0].parameters() if p.requires_grad]
+        (own, leak), *others = torch.autograd.grad(
+            output.sum(), [offsets, *learning], materialize_grads=True
+        )
+    gradients = torch.cat([gradient.flatten() for gradient in [own, *others]])
+    found = {name: output.detach(), "gradients": gradients}
+    return found | {"leak": leak.norm() / own.norm()} if kernel else found
 
 
 def compare_with_stock(
@@ -177,36 +213,21 @@ def compare_with_stock(
     found: dict[str, Tensor],
     run_stock: Callable[[], dict[str, Tensor]],
     rounds_alike: bool = True,
+    tolerance: float = FOREIGN_TOLERANCE,
 ) -> None:
-    """Within a few times the stock path's noise: how far it moves if nudged by a rounding error.
-
-    Its distance from fp32 would be no measure of that. Large biases put bf16 far from fp32, by
-    rounding the first layer's queries and keys. Paths that round those alike must still agree, so
-    for them the nudges begin after that layer. In fp32, the rounding of scores is what differs.
-    """
-    nudged, by_layer = network.layers(), rounds_alike and dtype != torch.float32
-    if not by_layer:
-        nudged = [m for layer in nudged for m in layer.modules() if type(m) in LINEAR]
-    generator = torch.Generator().manual_seed(0)
-
-    def nudge(_: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> Any:
-        x = output[0] if isinstance(output, tuple) else output
-        computed = x - inputs[0] if by_layer else x  # a layer only adds to the residual stream
-        x = x + computed * (NUDGE[dtype] * torch.randn(x.shape, generator=generator)).to(x)
-        return (x, *output[1:]) if isinstance(output, tuple) else x
-
+    """Within a few times stock's own noise: how far it moves if nudged by a rounding error."""
     stock = run_stock()
-    bounds = dict.fromkeys(stock, TOLERANCE)
-    for _ in range(3):  # one sample of the noise can be small by chance
+    bounds = dict.fromkeys(stock, tolerance)
+    # One sample of the noise can be small by chance. Each is also tried in reverse, to tip any
+    # near tie between experts that the fast path's rounding has tipped.
+    for seed, sign in product((0, 1), (1, -1)):
         agree = [distance(found[name], stock[name]) <= bounds[name] for name in stock]
         if all(distributed.gather(agree) if distributed.is_in_pieces(network) else agree):
             return
-        with ExitStack() as hooks:
-            for module in nudged:
-                hooks.enter_context(module.register_forward_hook(nudge))
+        with nudged(network, sign * NUDGE[dtype], seed, rounds_alike and dtype != torch.float32):
             for name, noisy in run_stock().items():
                 noise, is_gradient = distance(noisy, stock[name]), name == "gradients"
-                bound = GRADIENT_SLACK * noise if is_gradient else min(BF16_SLACK * noise, CEILING)
+                bound = GRADIENT_SLACK * noise if is_gradient else min(SLACK * noise, CEILING)
                 bounds[name] = max(bounds[name], bound)
     if not distributed.is_in_pieces(network):
         compare(found, stock, bounds)
@@ -214,9 +235,41 @@ def compare_with_stock(
         raise Unsupported(problem)
 
 
+@contextmanager
+def nudged(network: Network, size: float, seed: int, by_layer: bool) -> Iterator[None]:
+    """Adds relative noise to each product, or `by_layer` to what each layer adds to its input.
+
+    The distance from fp32 would be no measure of noise. Large biases put bf16 far from fp32, by
+    rounding the first layer's queries and keys. Paths that round those alike must still agree, so
+    `by_layer` leaves them alone. In fp32, the rounding of scores is what differs.
+    """
+    generator = torch.Generator().manual_seed(seed)
+
+    def noise(x: Tensor) -> Tensor:
+        return x * (size * torch.randn(x.shape, generator=generator)).to(x)
+
+    def after(_: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> Any:
+        x = output[0] if isinstance(output, tuple) else output
+        x = x + noise(x - inputs[0] if by_layer else x)
+        return (x, *output[1:]) if isinstance(output, tuple) else x
+
+    def before(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return inputs[0] + noise(inputs[0]), *inputs[1:]
+
+    with ExitStack() as hooks:
+        for layer in network.layers():
+            products = [module for module in layer.modules() if type(module) in LINEAR]
+            for module in [layer] if by_layer else products:
+                hooks.enter_context(module.register_forward_hook(after))
+            for module in layer.modules():
+                if hasattr(module, "experts"):  # its router reads what attention has rounded
+                    hooks.enter_context(module.register_forward_pre_hook(before))
+        yield
+
+
 def distance(found: Tensor, expected: Tensor) -> float:
-    """The root mean square of the differences, relative to the spread of the values."""
-    return ((found - expected).square().mean().sqrt() / expected.std().clamp(min=1e-6)).item()
+    """The mean difference, relative to the values' spread. Squares would stress a few near ties."""
+    return ((found - expected).abs().mean() / expected.std().clamp(min=1e-6)).item()
 
 
 def compare(found: dict[str, Tensor], exact: dict[str, Tensor], bounds: dict[str, float]) -> None:
@@ -249,12 +302,11 @@ def check_compiled(network: Network, tokens: int) -> None:
         raise Unsupported("it needs shared-prompt attention")
     network.is_compiled, kernel, dtype = True, network.kernel, network.dtype
     # Kernels are tuned for the first size that they meet, so that must not be a small one.
-    rng, ids = random.Random(0), range(min(network.vocab_size, 1000))
+    rng, ids = random.Random(0), probe_ids(network)
     many = [(rng.choices(ids, k=2), rng.choices(ids, k=15)) for _ in range(1 + tokens // 16)]
     with rounded_once(network, dtype):  # as in an update
         probe(network, kernel, dtype, many)
-        found = probe(network, kernel, dtype)
-        compare_with_stock(network, dtype, found, partial(probe, network, None, dtype))
+        compare_probe(network, dtype, probe(network, kernel, dtype))
 
 
 @torch.no_grad()
@@ -374,9 +426,21 @@ def compile_steps(sampler: SharedSampler, policy: Policy, setting: str) -> str:
 
 @torch.no_grad()
 def check_sampler(sampler: Sampler, policy: Policy) -> None:
-    """Sample a few tokens, for stock attention to score in the same precision. It ends asleep."""
-    is_ours = isinstance(sampler, ModelSampler)  # an engine has one precision, and its own rounding
-    is_compiled = isinstance(sampler, ModelSampler) and sampler.is_compiled
+    """It ends asleep."""
+    # An engine keeps its own precision and windows, and compiled steps would be compiled again.
+    if not isinstance(sampler, ModelSampler) or sampler.is_compiled:
+        compare_replies(sampler, policy, policy.dtype)
+        return
+    with short_windows(policy, sampler.policy):
+        for dtype in precisions(policy):
+            # `generate` may round to the weights' precision, whatever they are widened to.
+            if isinstance(sampler, SharedSampler) or not needs_widening(sampler.policy, dtype):
+                compare_replies(sampler, policy, dtype)
+
+
+def compare_replies(sampler: Sampler, policy: Policy, dtype: torch.dtype) -> None:
+    """Sample a few tokens, for stock attention to score in the same precision."""
+    is_ours = isinstance(sampler, ModelSampler)
     in_turns = is_ours and sampler.config.has_turns  # to an engine, a later turn is only a prompt
     prompts = [2 * prompt for prompt, _ in probe_pairs(policy)[::2]]
 
@@ -385,32 +449,36 @@ def check_sampler(sampler: Sampler, policy: Policy) -> None:
             if len(request.reply.ids) < 9:
                 request.reply.observe(prompts[0][:2])
 
-    def score(requests: list[Request], dtype: torch.dtype) -> dict[str, Tensor]:
+    def score(requests: list[Request]) -> dict[str, Tensor]:
         mask = [x for r in requests for x in r.reply.is_sampled]
-        with policy.using(None, dtype):
-            logprobs = policy([(r.prompt, r.reply.ids) for r in requests])[0]
-        distributed.reshard(policy)
+        with judge.using(None, dtype):
+            logprobs = judge([(r.prompt, r.reply.ids) for r in requests])[0]
+        distributed.reshard(judge)
         return {"log-probs": logprobs[mask]}
 
-    for dtype in precisions(policy) if is_ours and not is_compiled else [policy.dtype]:
-        sampler.sleep()  # as before every step
-        sampler.sync_weights(policy)
-        tried, samples = sampler, 3
-        if isinstance(sampler, ModelSampler):
-            tried = cramped(sampler, policy, prompts, dtype)
-            samples = tried.config.batch_limit // len(prompts) + 1
-        with policy.using(kernel_in(dtype, policy.kernel), dtype):
-            groups = make_requests(prompts, range(len(prompts)), samples, 12 if in_turns else 6)
-            if in_turns:
-                tried.converse(groups, Sampling(1.0), respond)
-            else:
-                tried.write(groups, Sampling(1.0))
-        sampler.sleep()
+    sampler.sleep()  # as before every step
+    sampler.sync_weights(policy)
+    tried, samples, judge = sampler, 3, policy
+    if isinstance(sampler, ModelSampler):
+        tried = cramped(sampler, policy, prompts, dtype)
+        samples = tried.config.batch_limit // len(prompts) + 1
+        if dtype != policy.dtype:  # a split policy cannot change precision. The sampler's copy can
+            judge = sampler.policy
+    groups = make_requests(prompts, range(len(prompts)), samples, 12 if in_turns else 6)
+    with widened(judge, dtype), judge.using(kernel_in(dtype, policy.kernel), dtype):
+        if in_turns:
+            tried.converse(groups, Sampling(1.0), respond)
+        else:
+            tried.write(groups, Sampling(1.0))
+        if judge is policy:
+            sampler.sleep()
         requests = [request for group in groups for request in group[-3:]]
         found = [x for request in requests for x in request.reply.logprobs]
         sampled = {"log-probs": torch.tensor(found, device=policy.device)}
-        alike = is_ours and not policy.tensor_group  # split layers round their partial sums
-        compare_with_stock(policy, dtype, sampled, partial(score, requests, dtype), alike)
+        alike = is_ours and not judge.tensor_group  # split layers round their partial sums
+        tolerance = TOLERANCE if alike and isinstance(tried, SharedSampler) else FOREIGN_TOLERANCE
+        compare_with_stock(judge, dtype, sampled, partial(score, requests), alike, tolerance)
+    sampler.sleep()
 
 
 def cramped(
@@ -420,6 +488,8 @@ def cramped(
     config = replace(sampler.config, max_batch=3 * len(prompts) - 1, max_tokens=12)
     budget = min(map(len, prompts)) if sampler.budget < sys.maxsize else sampler.budget
     small = type(sampler)(policy, sampler.tokenizer, config, budget)
+    if needs_widening(sampler.policy, dtype):  # joined layers would read the bf16 weights
+        small.joins_layers = False
     if config.has_turns:
         small.stop_ids = set(range(0, policy.vocab_size, 2))
     if isinstance(sampler, SharedSampler) and isinstance(small, SharedSampler):
@@ -430,3 +500,65 @@ def cramped(
             config.max_batch = max(config.batch_limit, min(sampler.config.batch_limit, replies))
             small.graphs = sampler.graphs
     return small
+
+
+# --- So that a small batch shows a fault ----------------------------------------------------------
+def precisions(network: Network) -> list[torch.dtype]:
+    """To compare in: the run's own, and fp32, whose noise hides no fault."""
+    is_quantized = any(parameter.dtype not in NUDGE for parameter in network.parameters())
+    return [network.dtype] if is_quantized else list(dict.fromkeys([network.dtype, torch.float32]))
+
+
+def needs_widening(network: Network, dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 and any(p.dtype == torch.bfloat16 for p in network.parameters())
+
+
+@contextmanager
+def widened(network: Network, dtype: torch.dtype) -> Iterator[None]:
+    """Lets bf16 weights compute in fp32. Each part of a layer is in fp32 only while it runs."""
+    if not needs_widening(network, dtype):
+        yield
+        return
+    modules, head = list(network.lm.modules()), network.lm.get_output_embeddings()
+    tables = [module for module in modules if isinstance(module, nn.Embedding)]
+    large = {*network.layers(), *tables}
+    forwards: dict[Any, Any] = {
+        part: in_fp32(part)(part.forward) for part in modules if large.isdisjoint(part.modules())
+    }
+    if type(head) is nn.Linear:  # whole, it can take gigabytes
+        forwards[head] = partial(in_slices, head)
+    with ExitStack() as hooks, replaced(forwards), torch.no_grad():  # or backward keeps each copy
+        for table in tables:
+            hooks.enter_context(table.register_forward_hook(lambda _, __, rows: rows.float()))
+        yield
+
+
+def in_slices(layer: nn.Linear, x: Tensor) -> Tensor:
+    output = torch.cat([fp32_linear(x, rows) for rows in layer.weight.split(WIDENED_ROWS)], dim=-1)
+    return output if layer.bias is None else output + layer.bias
+
+
+@contextmanager
+def in_fp32(module: nn.Module) -> Iterator[None]:
+    narrow = {p: p.data for p in module.parameters() if p.dtype == torch.bfloat16}
+    try:
+        for parameter, data in narrow.items():
+            parameter.data = data.float()
+        yield
+    finally:
+        for parameter, data in narrow.items():
+            parameter.data = data
+
+
+@contextmanager
+def short_windows(*networks: Network) -> Iterator[None]:
+    """A real window has hundreds of tokens, which a small batch would never reach."""
+    modules = [module for network in networks for module in network.modules()]
+    owners = modules + [module.config for module in modules if hasattr(module, "config")]
+    with ExitStack() as after:
+        for fields in map(vars, owners):  # some layers keep a copy of their config's
+            window = fields.get("sliding_window")
+            if isinstance(window, int) and window > SHORT_WINDOW:
+                after.callback(fields.update, sliding_window=window)
+                fields["sliding_window"] = SHORT_WINDOW
+        yield
