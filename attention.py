@@ -100,7 +100,9 @@ class Packed(Layout):
             for whole, new in zip(self.recorded[layer], (k, v), strict=True):
                 whole[self.start : self.start + len(q)] = new
             k, v = self.recorded[layer]
-        plan = PLANS[self.kernel] if layer_kinds.suits(self.kernel, q, scores) else SdpaPlan
+        plan = (
+            PLANS[self.kernel] if layer_kinds.suits(self.kernel, q.shape[-1], scores) else SdpaPlan
+        )
         return self.planned(plan).attend(q, k, v, scores)[None]
 
     def pieces(self, budget: int) -> Iterator["Packed"]:

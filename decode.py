@@ -244,7 +244,7 @@ class Slots(Decoder):
         if not scores.reuses_keys:
             keys.flatten(0, 1).index_copy_(0, self.written, k[:, :, 0])
             values.flatten(0, 1).index_copy_(0, self.written, v[:, :, 0])
-        if self.flash and layer_kinds.suits("varlen", q, scores._replace(sinks=None)):
+        if self.flash and layer_kinds.suits("varlen", q.shape[-1], scores._replace(sinks=None)):
             # The operator under varlen_attn, which lacks seqused_k in torch 2.11.
             left, right = (-1, -1) if window is None else (window - 1, 0)
             output, logsumexp, *_ = torch.ops.aten._flash_attention_forward(

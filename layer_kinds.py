@@ -11,6 +11,7 @@ its prompt's state. In decoding, each row has a state of its own, which is updat
 """
 
 import inspect
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable
@@ -50,10 +51,19 @@ class Scores(NamedTuple):
         return self.cap is None and self.sinks is None
 
 
-def suits(kernel: str, q: Tensor, scores: Scores) -> bool:
+def suits(kernel: str, head_width: int, scores: Scores) -> bool:
     """Whether a flash kernel can train this layer. Only flash-attn's has caps, and none sinks."""
     can_cap = scores.cap is None or kernel == "flash"
-    return q.shape[-1] <= WIDEST_FLASH_HEAD and can_cap and scores.sinks is None
+    return head_width <= WIDEST_FLASH_HEAD and can_cap and scores.sinks is None
+
+
+def unsuited(lm: Any, kernel: str) -> int:
+    """How many of its layers that kernel cannot train."""
+    count = 0
+    for layer in lm.modules():
+        cap, sinks = (getattr(layer, name, None) for name in ("attn_logit_softcapping", "sinks"))
+        count += not suits(kernel, getattr(layer, "head_dim", 0), Scores(1, None, cap, sinks))
+    return count
 
 
 def weigh(products: Tensor, mask: Tensor, scores: Scores) -> Tensor:
@@ -75,7 +85,7 @@ def less_sinks(output: Tensor, logsumexp: Tensor, scores: Scores) -> Tensor:
 
 
 def by_products(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scores: Scores) -> Tensor:
-    """As SDPA, which has neither caps nor sinks: (B, H, Q, D) to (B, Hkv, K, D)."""
+    """In place of SDPA, which has neither caps nor sinks. Q is (B, H, Q, D); K (B, Hkv, K, D)."""
     grouped = q.unflatten(1, (k.shape[1], -1)).float() * scores.scale  # (B, Hkv, R, Q, D)
     with torch.autocast(q.device.type, enabled=False):
         products = (grouped.flatten(2, 3) @ k.float().mT).unflatten(2, grouped.shape[2:4])
@@ -110,7 +120,8 @@ def functions_of(lm: Any) -> dict[str, Any]:
     for module in {sys.modules[type(layer).__module__] for layer in lm.modules()}:
         # A state-space layer has the convolution too, and a scan that is not served here.
         if hasattr(module, CONVOLUTION) and ("conv" in kinds or hasattr(module, DELTA_RULE)):
-            return {name: module for name in PACKAGES if hasattr(module, name)}
+            names = [name for name in RECURRENT if hasattr(module, name)]
+            return {name: module for name in names if state_shapes(lm, name)}
     return {}
 
 
@@ -118,19 +129,18 @@ def served_layer_types(lm: Any) -> set[str]:
     return {"full_attention", "sliding_attention", *(RECURRENT[name] for name in functions_of(lm))}
 
 
-def packages_for(lm: Any) -> list[str]:
-    return [PACKAGES[name] for name in functions_of(lm)]
+def state_shapes(lm: Any, name: str) -> list[tuple[int, ...]]:
+    """Of one text, in each layer that this function computes."""
+    if name == CONVOLUTION:
+        found: Any = [m for m in lm.modules() if isinstance(m, nn.Conv1d) and m.groups > 1]
+        return [(layer.kernel_size[0] - 1, layer.in_channels) for layer in found]
+    found = [module for module in lm.modules() if hasattr(module, "num_v_heads")]
+    return [(layer.num_v_heads, layer.head_k_dim, layer.head_v_dim) for layer in found]
 
 
 def state_width(lm: Any) -> int:
     """How many numbers the states of one text are, in all recurrent layers."""
-    total = 0
-    for layer in lm.modules():
-        if isinstance(layer, nn.Conv1d) and layer.groups > 1:
-            total += layer.in_channels * (layer.kernel_size[0] - 1)
-        elif hasattr(layer, "num_v_heads"):
-            total += layer.num_v_heads * layer.head_k_dim * layer.head_v_dim
-    return total
+    return sum(math.prod(shape) for name in RECURRENT for shape in state_shapes(lm, name))
 
 
 def patch(lm: Any) -> None:
@@ -199,9 +209,8 @@ def delta_rule(
     if not use_qk_l2norm_in_kernel:
         raise NotImplementedError("its delta rule has queries and keys of any length")
     if layout.is_decoding:
-        return delta_step(layout.next_state(), *(x[:, 0] for x in (q, k, v, g, beta)))[
-            :, None
-        ], None
+        output = delta_step(layout.next_state(), q[:, 0], k[:, 0], v[:, 0], g[:, 0], beta[:, 0])
+        return output[:, None], None
     return packed_delta_rule(layout, q[0], k[0], v[0], g[0], beta[0])[None], None
 
 
@@ -227,8 +236,10 @@ def delta_step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: 
 
 # --- Recurrent layers in a packed row -------------------------------------------------------------
 def borders(row: Any) -> tuple[list[int], list[int]]:
-    """In prefill, the earlier tokens whose states the row's texts go on from; and the last token
-    that each text has in the row, whose states are kept."""
+    """The tokens after which prefill needs a state.
+
+    They are those of earlier passes that the row's texts go on from, and each text's last one here.
+    """
     if row.recorded is None:
         return [], []
     stop = row.start + row.ids.shape[1]
@@ -249,9 +260,11 @@ def keep_states(row: Any, states: Tensor) -> None:
 
 
 def plan_convolution(row: Any, reach: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Into the earlier states' rows followed by the row's tokens: indices of a longer row, in which
-    each segment comes after its `reach` true predecessors; its tokens' places there; and indices
-    of the states to keep."""
+    """One plain convolution will do, if each segment is given its `reach` true predecessors.
+
+    Returns the indices that make this longer row, where the row's own tokens lie in it, and the
+    indices of the states to keep. The earlier states come first in what is indexed.
+    """
     begins, ends = row.planned(borders)
     first_token = (1 + len(begins)) * reach
     inputs, is_new, kept = [], [], {}
@@ -263,8 +276,8 @@ def plan_convolution(row: Any, reach: int) -> tuple[Tensor, Tensor, Tensor]:
         is_new += [False] * reach + [True] * new
         for place in np.flatnonzero(np.isin(here, ends)):
             kept[here[place]] = text[place + 1 : place + 1 + reach]
-    indices = np.concatenate(inputs), np.flatnonzero(is_new), [kept[end] for end in ends]
-    return row.tensor(indices[0]), row.tensor(indices[1]), row.tensor(indices[2])
+    states = row.tensor([kept[end] for end in ends])
+    return row.tensor(np.concatenate(inputs)), row.tensor(np.flatnonzero(is_new)), states
 
 
 @torch.compiler.disable
@@ -409,3 +422,26 @@ def fused_scan(spans: Spans, state: Tensor, *inputs: Tensor) -> tuple[Tensor, li
         outputs.append(output[0])
         states.append(state)
     return torch.cat(outputs), states
+
+
+def trial(lm: Any, name: str, row: Any) -> list[Tensor]:
+    """For the start-up comparison: a layer's result on random inputs, and their gradients."""
+    generator, shape = torch.Generator().manual_seed(0), state_shapes(lm, name)[0]
+
+    def random(*size: int) -> Tensor:
+        drawn = torch.randn(size, generator=generator)
+        return drawn.to(row.device, torch.bfloat16).requires_grad_()
+
+    if name == CONVOLUTION:
+        reach, channels = shape
+        sizes = [(row.total, channels), (channels, reach + 1), (channels,)]
+        x, weight, bias = inputs = [random(*size) for size in sizes]
+        output = packed_convolution(row, x, weight, bias, "silu")
+    else:
+        heads, keys, values = shape
+        vectors = [random(row.total, heads, width) for width in (keys, keys, values)]
+        q, k, v, g, beta = inputs = [*vectors, random(row.total, heads), random(row.total, heads)]
+        slow = -g.float().square() / CHUNK  # so that a state lasts into the next chunk
+        output = packed_delta_rule(row, q, k, v, slow, beta.sigmoid())
+    gradients = torch.autograd.grad(output, inputs, random(*output.shape))
+    return [x.float() for x in (output, *gradients)]

@@ -47,6 +47,7 @@ FOREIGN_TOLERANCE = 1e-3  # or by this, where a library computes it in ways of i
 SLACK = 4  # or by this many times the stock path's own noise
 GRADIENT_SLACK = 12  # a gradient's noise comes from a few near ties, and so varies more
 CEILING = 0.2  # but its results by no more than this: those of unrelated weights differ by about 1
+PACKAGE_TOLERANCE = 0.03  # for one layer's results and gradients in bf16: a few rounding errors
 NUDGE = {torch.float32: 2**-18, torch.bfloat16: 2**-8}  # relative: a rounding error or a few
 LEAK = 1e-5  # of the gradient. It is 0, but for what a kernel's running sums leave behind
 SHORT_WINDOW = 4  # tokens. One more or fewer then changes much, and every probe is longer
@@ -68,6 +69,8 @@ def choose_attention(network: Network, requested: str) -> str:
         if problem is None:
             network.use(kernel)
             choice = f"{KERNELS[kernel]}, prompts shared (agrees with stock attention)"
+            if kernel in FLASH_KERNELS and (count := layer_kinds.unsuited(network.lm, kernel)):
+                choice += f", but for {count} layers that it cannot compute"
             return "; ".join([choice, *rejected, *choose_packages(network)])
         if kernel != "varlen" or problem not in rejected[-1]:  # or "not flash" has said it
             rejected.append(f"not {KERNELS[kernel]}: {problem}")
@@ -78,27 +81,29 @@ def choose_attention(network: Network, requested: str) -> str:
 
 def choose_packages(network: Network) -> Iterator[str]:
     """For recurrent layers, take each package's kernels if they agree with plain torch."""
-    for package in layer_kinds.packages_for(network.lm):
-        layer_kinds.PASSED.discard(package)
-        problem = problem_on_any_rank(check_package_can_run, package, network.device, network.dtype)
-        problem = problem or problem_on_any_rank(check_package, network, package)
-        if problem is None:
-            layer_kinds.PASSED.add(package)
+    for name in layer_kinds.functions_of(network.lm):
+        package = layer_kinds.PACKAGES[name]
+        problem = problem_on_any_rank(try_package, network, name)
+        if problem:
+            layer_kinds.PASSED.discard(package)
         yield f"not {package}'s kernels: {problem}" if problem else f"{package}'s kernels"
 
 
-def check_package_can_run(package: str, device: torch.device, dtype: torch.dtype) -> None:
-    attention.check_varlen_can_run(device, dtype)
-    importlib.import_module(package)
-
-
-def check_package(network: Network, package: str) -> None:
-    with frozen(network):
-        with ExitStack() as trial:
-            trial.callback(layer_kinds.PASSED.discard, package)
-            layer_kinds.PASSED.add(package)
-            found = probe(network, network.kernel, network.dtype)
-        compare_probe(network, network.dtype, found)
+def try_package(network: Network, name: str) -> None:
+    """On one layer's shapes. In a whole model, bf16's noise would hide a state's lost gradient."""
+    package = layer_kinds.PACKAGES[name]
+    layer_kinds.PASSED.discard(package)
+    attention.check_varlen_can_run(network.device, network.dtype)
+    if importlib.util.find_spec(package) is None:
+        raise Unsupported("it is not installed")
+    texts = [[0] * (CHUNK + 2) + [reply] * CHUNK for reply in (1, 2)]
+    trial = partial(layer_kinds.trial, network.lm, name)
+    plain = trial(attention.pack(texts, network.device, "sdpa"))
+    layer_kinds.PASSED.add(package)
+    found = trial(attention.pack(texts, network.device, "sdpa"))
+    for error in map(distance, found, plain):
+        if not error <= PACKAGE_TOLERANCE:
+            raise Unsupported(f"they differ from plain torch by {error:.1g}")
 
 
 def problem_on_any_rank(check: Callable[..., object], *args: Any) -> str | None:

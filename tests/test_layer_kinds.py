@@ -161,7 +161,7 @@ def test_a_layer_takes_flash_if_it_can_and_else_sdpa(family, kernel, layers, mon
     policy.use(kernel)
     with counted(attention.PLANS[kernel], "attend") as calls:
         found = policy(pairs)[0]
-    assert len(calls) == layers
+    assert len(calls) == layers == len(policy.layers()) - layer_kinds.unsuited(policy.lm, kernel)
     expected = stock_logprobs(random_lm(family, **changes), pairs)
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
 
@@ -208,8 +208,8 @@ def causal_conv1d_fn(x, weight, bias, activation):
 
 @pytest.fixture
 def packages(monkeypatch):
-    fla = SimpleNamespace(chunk_gated_delta_rule=chunk_gated_delta_rule)
-    conv = SimpleNamespace(causal_conv1d_fn=causal_conv1d_fn)
+    fla = SimpleNamespace(chunk_gated_delta_rule=chunk_gated_delta_rule, __spec__=...)
+    conv = SimpleNamespace(causal_conv1d_fn=causal_conv1d_fn, __spec__=...)
     random_lm("qwen3_5_text")  # transformers looks for them on import, and must not find these
     for name, module in {
         "fla": fla,
@@ -217,7 +217,7 @@ def packages(monkeypatch):
         "causal_conv1d": conv,
     }.items():
         monkeypatch.setitem(sys.modules, name, module)
-    monkeypatch.setattr(fast_paths, "check_package_can_run", lambda *_: None)
+    monkeypatch.setattr(attention, "check_varlen_can_run", lambda *_: None)
     monkeypatch.setattr(layer_kinds, "PASSED", set())
     return fla, conv
 
@@ -244,7 +244,7 @@ def without_gradient(*args, initial_state, **options):
 def test_a_package_is_used_only_if_it_passes_the_comparison(kernel, packages):
     packages[0].chunk_gated_delta_rule = kernel
     policy = Policy(random_lm("qwen3_5_text"), BF16)
-    choice = fast_paths.choose_attention(policy, "auto")
+    choice = fast_paths.choose_attention(policy, "sdpa")
     assert choice.startswith("sdpa, prompts shared") and "; causal_conv1d's kernels" in choice
     is_right = kernel is chunk_gated_delta_rule
     assert ("; fla's kernels" if is_right else "; not fla's kernels: ") in choice
