@@ -14,7 +14,9 @@ with contextlib.suppress(AttributeError, OSError):
 import pytest
 import simulated_gpu
 import torch
+import transformers
 from helpers import SMALL_TINY
+from packaging.version import Version
 
 from harness import tiny
 from support import cli
@@ -30,6 +32,8 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA GPU: `make gpu-check` simulates one")
+    if "lfm2" in item.name and Version(transformers.__version__) < Version("5.22"):
+        pytest.skip("LFM2 does not pass the layout on to its convolution in this transformers")
     if item.get_closest_marker("sandbox") and sys.platform == "linux" and not has_sandbox():
         skip_but_fail_in_ci(NO_SANDBOX)
 

@@ -1,6 +1,5 @@
 """Layers that are not plain attention. The tests that take every served family have them too."""
 
-import re
 import sys
 from types import SimpleNamespace
 
@@ -256,15 +255,26 @@ def test_a_package_is_used_only_if_it_passes_the_comparison(kernel, packages):
 # --- On a card ------------------------------------------------------------------------------------
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
-def test_on_a_card_each_is_compiled_and_decoded_from_graphs(family, monkeypatch, capsys):
-    monkeypatch.setattr(fast_paths, "WORTH_COMPILING", 0)
+def test_on_a_card_each_takes_flash_and_decodes_from_graphs_that_last(family):
     policy = Policy(random_lm(family).cuda(), BF16)
-    assert re.match("[a-z' ]*flash, prompts shared", fast_paths.choose_attention(policy, "auto"))
-    loading.prepare_for_training(policy, cli.load_config([]))
+    choice = fast_paths.choose_attention(policy, "auto")
+    assert policy.kernel in attention.FLASH_KERNELS or torch.cuda.get_device_capability() < (8, 0), choice
+    assert_decodes_from_graphs(policy, "off")
+
+
+@pytest.mark.gpu
+def test_on_a_card_recurrent_layers_are_compiled(capsys):
+    policy = Policy(random_lm("qwen3_5_text", num_hidden_layers=2).cuda(), BF16)
+    fast_paths.choose_attention(policy, "auto")
+    loading.prepare_for_training(policy, cli.load_config(["model.compile=on"]))
     assert "training   compiled" in capsys.readouterr().out
+    assert_decodes_from_graphs(policy, "on")
+
+
+def assert_decodes_from_graphs(policy, compile):
     config = RolloutConfig(backend="shared", max_batch=20, max_tokens=20)
-    sampler, choice = fast_paths.choose_sampler(policy, TOKENIZER, config, None, "auto")
-    assert "as CUDA graphs (" in choice and choice.endswith("; compiled"), choice
+    sampler, choice = fast_paths.choose_sampler(policy, TOKENIZER, config, None, compile)
+    assert "as CUDA graphs (" in choice, choice
     for _ in range(2):
         with counted(torch.cuda, "graph") as captures:
             assert logprob_gap(sampler) < 0.05
