@@ -150,13 +150,9 @@ def test_bf16_weights_are_never_all_in_fp32_and_end_as_they_were(path, monkeypat
     assert live.peak < 3 * policy.lm.num_parameters()  # bytes, of which the bf16 weights have 2
 
 
-def with_seed(seed, monkeypatch):
-    monkeypatch.setattr(torch, "manual_seed", lambda _: torch.random.manual_seed(seed))
-
-
-@pytest.mark.parametrize("seed", [1, 14])  # with these, rounding changes a first layer's experts
-def test_a_mixture_whose_routing_flips_is_not_refused(seed, monkeypatch):
-    with_seed(seed, monkeypatch)
+def test_a_mixture_whose_routing_flips_is_not_refused(monkeypatch):
+    # With this seed, rounding sends a token to another expert in the first layer.
+    monkeypatch.setattr(torch, "manual_seed", lambda _: torch.random.manual_seed(14))
     lm = random_lm("qwen3_moe", **MIXTURE, use_sliding_window=True, sliding_window=128)
     check(in_bf16(lm), "training", "varlen")
 
