@@ -107,7 +107,7 @@ def test_a_wrong_window_is_caught_though_the_real_one_is_long(path, kernel, kind
     [
         ("llama", faults.leak_in_attention("varlen", 0.01)),
         ("qwen3_moe", faults.leak_in_attention("varlen", 0.01)),
-        ("lfm2", faults.leak_in_convolution(0.1)),
+        ("qwen3_5_text", faults.leak_in_convolution(0.01)),
         ("qwen3_5_text", faults.leak_in_state(0.01)),
     ],
 )
