@@ -3,29 +3,27 @@
 import importlib.util
 import logging
 import os
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from transformers.core_model_loading import revert_weight_conversion
 
 import distributed
 from attention import Unsupported
 from config import RolloutConfig, derive_seed, require
-from lora import adapted_layers, merged_weights
+from lora import adapted_layers, merged_weights, stock_name
 from model import Policy
 from rollout import CACHE_SHARE, Request, Sampler, Sampling
 
 CPU_CACHE_BYTES = 2**30  # left to itself, vLLM takes most of the machine's memory
 RELOADING = "vllm.model_executor.model_loader.reload.layerwise"
-# vLLM would warn at every step that it rounds our fp32 weights, and keeps its rotary tables.
-ROUTINE_WARNINGS = {
-    "vllm.model_executor.models.utils": "with dtype torch.float32 into",
-    RELOADING: "RotaryEmbedding: Failed to load",
-}
 TEARDOWN = ExitStack()  # one for the process, as vLLM's own groups and allocator are
 
 
@@ -36,15 +34,17 @@ def import_vllm() -> Any:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # or fp32 attention would be TF32
+    # Reloading by layer loses what a loader copies by itself, such as gpt-oss's experts.
+    os.environ.setdefault("VLLM_RELOAD_MODE", "direct")
     from vllm import LLM, SamplingParams
 
-    for name in ROUTINE_WARNINGS:
-        logging.getLogger(name).addFilter(is_news)
+    logging.getLogger("vllm.model_executor.models.utils").addFilter(is_news)
     return LLM, SamplingParams
 
 
 def is_news(record: logging.LogRecord) -> bool:
-    return ROUTINE_WARNINGS[record.name] not in record.getMessage()
+    """vLLM would warn at every step that it rounds our fp32 weights."""
+    return "with dtype torch.float32 into" not in record.getMessage()
 
 
 class VllmSampler(Sampler):
@@ -87,7 +87,7 @@ class VllmSampler(Sampler):
         if was_asleep:
             torch.accelerator.empty_cache()  # vLLM cannot use what torch's allocator holds on to
             self.llm.wake_up(tags=["weights"])
-        weights = merged_weights(policy)
+        weights = as_in_files(policy)
         # Unlike the model's own load_weights, this lays fused experts out for their kernel again.
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         for _ in weights:  # gathering a shard takes every rank, wanted or not
@@ -131,6 +131,15 @@ class VllmSampler(Sampler):
             detokenize=bool(self.config.stop),
             logprobs=0,
         )
+
+
+def as_in_files(policy: Policy) -> Iterator[tuple[str, torch.Tensor]]:
+    """What the model's files would hold, which is what vLLM's loaders read. A layer at a time."""
+    lm, buffers = policy.lm, dict(policy.lm.named_buffers())
+    saved = {stock_name(name): buffers[name] for name in lm.state_dict() if name in buffers}
+    for _, layer in groupby(merged_weights(policy), lambda x: re.findall(r"\.\d+\.", x[0])[:1]):
+        yield from revert_weight_conversion(lm, dict(layer)).items()
+    yield from revert_weight_conversion(lm, saved).items()
 
 
 def turn_seed(request: Request) -> int:
@@ -193,7 +202,7 @@ def engine_options(policy: Policy, config: RolloutConfig) -> dict[str, Any]:
     options = {
         "model": policy.lm.name_or_path,
         "load_format": "dummy",
-        "hf_overrides": partial(as_trained, policy.lm.config.model_type, type(policy.lm).__name__),
+        "hf_overrides": partial(as_trained, policy.lm.config, type(policy.lm).__name__),
         "language_model_only": True,  # no vision tower, and no memory set aside for images
         "dtype": str(policy.dtype).removeprefix("torch."),
         "trust_remote_code": policy.lm.is_remote_code(),  # it was, if this model could be loaded
@@ -216,11 +225,13 @@ def engine_options(policy: Policy, config: RolloutConfig) -> dict[str, Any]:
     }
 
 
-def as_trained(model_type: str, architecture: str, config: Any) -> Any:
+def as_trained(trained: Any, architecture: str, config: Any) -> Any:
     """The checkpoint's config, changed so that vLLM builds the model that the trainer holds."""
-    if config.model_type != model_type and config.get_text_config().model_type == model_type:
+    if config.model_type != trained.model_type == config.get_text_config().model_type:
         config = config.get_text_config()  # transformers has loaded the text part alone
         config.architectures = [architecture]
+    if not hasattr(trained, "quantization_config"):  # transformers may have dequantized the files
+        vars(config).pop("quantization_config", None)
     # The trainer's logits are not rounded to bf16 either.
     config.head_dtype = config.get_text_config().head_dtype = "float32"
     return config

@@ -1,6 +1,7 @@
 """The vLLM sampler, and what it must do just as ours do."""
 
 import copy
+import operator
 import os
 import re
 import statistics
@@ -9,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+import vllm_kernels
 import yaml
 from helpers import (
     ENVIRONMENT,
@@ -29,6 +31,8 @@ from helpers import (
     stock_logprobs,
     torchrun,
 )
+from safetensors.torch import load_file, save_file
+from test_layer_kinds import LARGE_GEMMA4
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 import attention
@@ -335,6 +339,86 @@ def test_the_engine_runs_the_trainers_text_model_with_fp32_logits(family, tmp_pa
         vllm_sampler.shut_down()
     assert logits.dtype == torch.float32
     assert not torch.equal(logits, logits.bfloat16().float())
+
+
+WIDE_EXPERTS = {"moe_intermediate_size": 64}
+WIDE_STATES = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+WIDE_GEMMA4 = {"global_head_dim": 128, "num_hidden_layers": 5, "pad_token_id": 0}
+GEMMA4_TOWER = TOWERS["gemma3"] | {"num_key_value_heads": 2}
+LOADED = {  # the text model's family, its changes, and any vision tower
+    "gemma2": ("gemma2", {}, None),
+    "gemma4": ("gemma4_text", WIDE_GEMMA4, None),
+    "gemma4_vision": ("gemma4_text", WIDE_GEMMA4 | LARGE_GEMMA4 | WIDE_EXPERTS, GEMMA4_TOWER),
+    "gpt_oss_mxfp4": ("gpt_oss", {}, None),
+    "lfm2": ("lfm2", {"num_hidden_layers": 3, "conv_dim": 128, "block_dim": 128}, None),
+    "lfm2_moe": ("lfm2_moe", {"num_hidden_layers": 3} | WIDE_EXPERTS, None),
+    "qwen3_next": ("qwen3_next", {"num_hidden_layers": 4} | WIDE_STATES | WIDE_EXPERTS, None),
+    "qwen3_5_moe_vision": (
+        "qwen3_5_moe_text",
+        {"num_hidden_layers": 4} | WIDE_STATES | WIDE_EXPERTS,
+        TOWERS["qwen3_5"],
+    ),
+}
+
+
+def save_checkpoint(name, folder):
+    family, changes, tower = LOADED[name]
+    lm = random_lm(family, **TEXT | changes)
+    if tower:
+        pytest.importorskip("torchvision")
+        whole = family.removesuffix("_text")
+        shape = AutoConfig.for_model(whole, text_config=lm.config, vision_config=tower)
+        lm = AutoModelForImageTextToText.from_config(shape)
+    if name.endswith("mxfp4"):
+        lm.config.quantization_config = {"quant_method": "mxfp4", "dequantize": True}
+    save_lm(lm, folder)
+    if name.endswith("mxfp4"):
+        weights = load_file(folder / "model.safetensors")
+        for key in [key for key in weights if key.endswith("_proj")]:
+            experts, inputs, outputs = weights.pop(key).shape
+            blocks = experts, outputs, inputs // 32
+            weights[f"{key}_blocks"] = torch.randint(256, (*blocks, 16), dtype=torch.uint8)
+            weights[f"{key}_scales"] = torch.full(blocks, 122, dtype=torch.uint8)
+        save_file(weights, folder / "model.safetensors")
+    return str(folder)
+
+
+def tensors_of(model):
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def loaded_by_vllm(settings, path):
+    """A second model like the engine's, read from files as by a server that starts."""
+    from vllm.config import LoadConfig, set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model
+
+    settings.model_config.model = path
+    settings.compilation_config.static_forward_context.clear()  # its layers' names are taken
+    with set_current_vllm_config(settings):
+        return get_model(vllm_config=settings, load_config=LoadConfig())
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("name", LOADED)
+def test_a_sync_leaves_the_engine_as_if_it_had_loaded_the_saved_model(name, tmp_path, monkeypatch):
+    device = distributed.choose_device("auto")[0]
+    policy = load_policy(Source(save_checkpoint(name, tmp_path / "first")), device, torch.bfloat16)
+    vllm_sampler.import_vllm()
+    # It would import each family's class in a new process first, which takes most of the time.
+    monkeypatch.setattr("vllm.model_executor.models.registry._run_in_subprocess", operator.call)
+    if device.type == "cpu":
+        vllm_kernels.install(monkeypatch)
+    try:
+        sampler, _ = choose(policy, backend="vllm")  # which syncs, and compares it with stock
+        for tensor in policy.lm.state_dict().values():
+            tensor += 0.05 * torch.randn_like(tensor)
+        sampler.sync_weights(policy)
+        (found,) = sampler.llm.apply_model(tensors_of)
+        path = save_lm(policy.lm, tmp_path / "changed")
+        expected = tensors_of(loaded_by_vllm(sampler.llm.llm_engine.vllm_config, path))
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    finally:
+        vllm_sampler.shut_down()
 
 
 @pytest.mark.parametrize("family", TOWERS)
