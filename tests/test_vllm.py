@@ -402,10 +402,13 @@ def loaded_by_vllm(settings, path):
 @pytest.mark.parametrize("name", LOADED)
 def test_a_sync_leaves_the_engine_as_if_it_had_loaded_the_saved_model(name, tmp_path, monkeypatch):
     device = distributed.choose_device("auto")[0]
-    policy = load_policy(Source(save_checkpoint(name, tmp_path / "first")), device, torch.bfloat16)
+    dtype = torch.bfloat16 if "qwen" in name else torch.float32  # vLLM's delta rule takes no fp32
+    policy = load_policy(Source(save_checkpoint(name, tmp_path / "first")), device, dtype)
     vllm_sampler.import_vllm()
-    # It would import each family's class in a new process first, which takes most of the time.
+    # Most of a start goes to a process that inspects the class, to garbage and to the cache.
     monkeypatch.setattr("vllm.model_executor.models.registry._run_in_subprocess", operator.call)
+    monkeypatch.setattr("gc.collect", lambda *_: 0)
+    monkeypatch.setattr(vllm_sampler, "CPU_CACHE_BYTES", 2**26)
     if device.type == "cpu":
         vllm_kernels.install(monkeypatch)
     try:
