@@ -227,11 +227,12 @@ def engine_options(policy: Policy, config: RolloutConfig) -> dict[str, Any]:
 
 def as_trained(trained: Any, architecture: str, config: Any) -> Any:
     """The checkpoint's config, changed so that vLLM builds the model that the trainer holds."""
-    if config.model_type != trained.model_type == config.get_text_config().model_type:
-        config = config.get_text_config()  # transformers has loaded the text part alone
+    text = config.get_text_config()
+    if text is not config and text.model_type == trained.model_type:
+        config = text  # transformers has loaded the text part alone
         config.architectures = [architecture]
     if not hasattr(trained, "quantization_config"):  # transformers may have dequantized the files
         vars(config).pop("quantization_config", None)
     # The trainer's logits are not rounded to bf16 either.
-    config.head_dtype = config.get_text_config().head_dtype = "float32"
+    config.head_dtype = text.head_dtype = "float32"
     return config
