@@ -348,7 +348,8 @@ GEMMA4_TOWER = TOWERS["gemma3"] | {"num_key_value_heads": 2}
 LOADED = {  # the text model's family, its changes, and any vision tower
     "gemma2": ("gemma2", {}, None),
     "gemma4": ("gemma4_text", WIDE_GEMMA4, None),
-    "gemma4_vision": ("gemma4_text", WIDE_GEMMA4 | LARGE_GEMMA4 | WIDE_EXPERTS, GEMMA4_TOWER),
+    "gemma4_large": ("gemma4_text", WIDE_GEMMA4 | LARGE_GEMMA4 | WIDE_EXPERTS, None),
+    "gemma4_vision": ("gemma4_text", WIDE_GEMMA4, GEMMA4_TOWER),
     "gpt_oss_mxfp4": ("gpt_oss", {}, None),
     "lfm2": ("lfm2", {"num_hidden_layers": 3, "conv_dim": 128, "block_dim": 128}, None),
     "lfm2_moe": ("lfm2_moe", {"num_hidden_layers": 3} | WIDE_EXPERTS, None),
