@@ -304,7 +304,12 @@ def patch(lm: Any) -> None:
     """From here on, the model's attention layers call `shared_attention`."""
     AttentionInterface.register(NAME, shared_attention)
     AttentionMaskInterface.register(NAME, layer_window)
-    lm.set_attn_implementation(NAME)
+    switch(lm, NAME)
+
+
+def switch(lm: Any, implementation: str) -> None:
+    """Of the text part alone. Gemma 4's audio tower, for one, has no SDPA to go back to."""
+    lm.set_attn_implementation({"": implementation, "text_config": implementation})
 
 
 @torch.compiler.disable  # layouts differ from pass to pass, so a layer is compiled around this

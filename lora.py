@@ -2,8 +2,9 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import groupby
 from types import MethodType
 from typing import Any
 
@@ -212,6 +213,21 @@ def merged_weights(network: Network) -> Iterator[tuple[str, Tensor]]:
         if layer := adapted.get(name):
             weight = weight + adapter_change(layer, network.device)
         yield name, weight
+
+
+def as_in_files(lm: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """A layer at a time, as the model's files hold them: experts may not be fused there, say.
+
+    The buffers that files hold too come last.
+    """
+    for _, layer in groupby(weights, lambda item: re.findall(r"\.\d+\.", item[0])[:1]):
+        yield from revert_weight_conversion(lm, dict(layer)).items()
+    yield from revert_weight_conversion(lm, saved_buffers(lm)).items()
+
+
+def saved_buffers(lm: Any) -> dict[str, Tensor]:
+    buffers = dict(lm.named_buffers())
+    return {stock_name(name): buffers[name] for name in lm.state_dict() if name in buffers}
 
 
 def weight_name(name: str, layer: Any) -> str:

@@ -65,7 +65,7 @@ class Network(nn.Module, ABC):
         if kernel:
             attention.patch(self.lm)
         else:
-            self.lm.set_attn_implementation(self.stock_attention)
+            attention.switch(self.lm, self.stock_attention)
 
     @contextmanager
     def using(self, kernel: str | None, dtype: torch.dtype) -> Iterator[None]:

@@ -15,17 +15,12 @@ import torch.distributed as dist
 import distributed
 from attention import Unsupported
 from config import RolloutConfig, derive_seed, require
-from lora import adapted_layers, merged_weights
+from lora import adapted_layers, as_in_files, merged_weights
 from model import Policy
 from rollout import CACHE_SHARE, Request, Sampler, Sampling, rope_switches
 
 CPU_CACHE_BYTES = 2**30  # left to itself, vLLM takes most of the machine's memory
 RELOADING = "vllm.model_executor.model_loader.reload.layerwise"
-# vLLM would warn at every step that it rounds our fp32 weights, and keeps its rotary tables.
-ROUTINE_WARNINGS = {
-    "vllm.model_executor.models.utils": "with dtype torch.float32 into",
-    RELOADING: "RotaryEmbedding: Failed to load",
-}
 TEARDOWN = ExitStack()  # one for the process, as vLLM's own groups and allocator are
 
 
@@ -36,15 +31,17 @@ def import_vllm() -> Any:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # or fp32 attention would be TF32
+    # Reloading by layer loses what a loader copies by itself, such as gpt-oss's experts.
+    os.environ.setdefault("VLLM_RELOAD_MODE", "direct")
     from vllm import LLM, SamplingParams
 
-    for name in ROUTINE_WARNINGS:
-        logging.getLogger(name).addFilter(is_news)
+    logging.getLogger("vllm.model_executor.models.utils").addFilter(is_news)
     return LLM, SamplingParams
 
 
 def is_news(record: logging.LogRecord) -> bool:
-    return ROUTINE_WARNINGS[record.name] not in record.getMessage()
+    """vLLM would warn at every step that it rounds our fp32 weights."""
+    return "with dtype torch.float32 into" not in record.getMessage()
 
 
 class VllmSampler(Sampler):
@@ -87,7 +84,7 @@ class VllmSampler(Sampler):
         if was_asleep:
             torch.accelerator.empty_cache()  # vLLM cannot use what torch's allocator holds on to
             self.llm.wake_up(tags=["weights"])
-        weights = merged_weights(policy)
+        weights = as_in_files(policy.lm, merged_weights(policy))
         # Unlike the model's own load_weights, this lays fused experts out for their kernel again.
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         for _ in weights:  # gathering a shard takes every rank, wanted or not
@@ -217,15 +214,17 @@ def engine_options(policy: Policy, config: RolloutConfig) -> dict[str, Any]:
     }
 
 
-def as_trained(own: Any, architecture: str, config: Any) -> Any:
+def as_trained(trained: Any, architecture: str, config: Any) -> Any:
     """The checkpoint's config, changed so that vLLM builds the model that the trainer holds."""
-    if config.model_type != own.model_type == config.get_text_config().model_type:
-        config = config.get_text_config()  # transformers has loaded the text part alone
-        config.architectures = [architecture]
     text = config.get_text_config()
+    if text is not config and text.model_type == trained.model_type:
+        config = text  # transformers has loaded the text part alone
+        config.architectures = [architecture]
+    if not hasattr(trained, "quantization_config"):  # transformers may have dequantized the files
+        vars(config).pop("quantization_config", None)
     # An adapter may have added tokens, or untied the output layer.
-    text.vocab_size = own.get_text_config().vocab_size
-    if getattr(own, "tie_word_embeddings", None) is False:
+    text.vocab_size = trained.get_text_config().vocab_size
+    if getattr(trained, "tie_word_embeddings", None) is False:
         config.tie_word_embeddings = text.tie_word_embeddings = False
     # The trainer's logits are not rounded to bf16 either.
     config.head_dtype = text.head_dtype = "float32"

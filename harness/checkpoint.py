@@ -29,7 +29,6 @@ import yaml
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.optim import Optimizer
-from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import str_to_torch_dtype
 
 import distributed
@@ -342,20 +341,14 @@ def save_model(
     dtype: torch.dtype,
 ) -> None:
     """A Hugging Face folder, of which only a layer's weights are in memory at a time."""
-    lm, buffers = policy.lm, loading.saved_buffers(policy.lm)
+    lm = policy.lm
     loading.save_pretrained(policy, tokenizer, folder, {})
     lm.config.dtype = dtype  # transformers has recorded that of the model's own weights
     lm.config.save_pretrained(folder)
-
-    def as_stored(named: Iterable[tuple[str, Tensor]]) -> Named:
-        """Under the names of the model's own files, in which experts are not fused, say."""
-        for _, layer in itertools.groupby(named, lambda item: re.findall(r"\.\d+\.", item[0])[:1]):
-            yield from revert_weight_conversion(lm, {n: w.to(dtype) for n, w in layer}).items()
-        yield from revert_weight_conversion(lm, buffers).items()
-
     stock = lora.stock_parameters(lm).items()
-    shapes = as_stored((name, torch.empty(p.shape, device="meta")) for name, p in stock)
-    stream_safetensors(folder / "model.safetensors", dict(shapes), as_stored(weights))
+    empty = ((name, torch.empty(p.shape, dtype=dtype, device="meta")) for name, p in stock)
+    stored = lora.as_in_files(lm, ((name, weight.to(dtype)) for name, weight in weights))
+    stream_safetensors(folder / "model.safetensors", dict(lora.as_in_files(lm, empty)), stored)
 
 
 def stream_safetensors(

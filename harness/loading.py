@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from safetensors import safe_open
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+import attention
 import distributed
 from config import Config, LoraConfig, UserError, derive_seed, require
 from grading.reward_model import RewardModel
@@ -28,7 +29,7 @@ from harness.fast_paths import (
     last_layer_states,
     problem_on_any_rank,
 )
-from lora import add_adapters, import_peft, stock_name
+from lora import add_adapters, import_peft, saved_buffers
 from model import (
     Critic,
     Network,
@@ -228,7 +229,7 @@ def read_weights(kind: Any, source: Source, stored: torch.dtype) -> Any:
         for parameter in matrices(lm):
             parameter.data = parameter.data.to(stored)
     if getattr(lm.config.get_text_config(), "attn_logit_softcapping", None):
-        lm.set_attn_implementation("eager")  # stock SDPA drops the cap or refuses it
+        attention.switch(lm, "eager")  # stock SDPA drops the cap or refuses it
     return lm
 
 
@@ -357,11 +358,6 @@ def save_pretrained(
     generation.eos_token_id = ends if ends[1:] else next(iter(ends), None)
     generation.to_json_file(folder / "generation_config.json")
     tokenizer.save_pretrained(folder)
-
-
-def saved_buffers(lm: Any) -> dict[str, Tensor]:
-    buffers = dict(lm.named_buffers())
-    return {stock_name(name): buffers[name] for name in lm.state_dict() if name in buffers}
 
 
 def load_reference(config: Config, source: Source, policy: Policy) -> Policy:

@@ -121,12 +121,14 @@ def test_the_forecast_counts_what_a_slot_holds(family):
 
 def vision_checkpoint(family, folder):
     tower = {"hidden_size": 16, "intermediate_size": 16}
+    towers = {}
     if family == "gemma4":
+        towers["audio_config"] = {"hidden_size": 16, "num_hidden_layers": 1, "output_proj_dims": 8}
         tower |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
         text = GEMMA4 | {"pad_token_id": 0, "use_bidirectional_attention": "vision"}
     else:
         tower, text = tower | {"depth": 1, "num_heads": 2}, SERVED[f"{family}_text"]
-    config = AutoConfig.for_model(family, text_config=SHAPE | text, vision_config=tower)
+    config = AutoConfig.for_model(family, text_config=SHAPE | text, vision_config=tower, **towers)
     torch.manual_seed(0)
     whole = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
     return whole, save_lm(whole, folder)
@@ -258,7 +260,10 @@ def test_a_package_is_used_only_if_it_passes_the_comparison(kernel, packages):
 def test_on_a_card_each_takes_flash_and_decodes_from_graphs_that_last(family):
     policy = Policy(random_lm(family).cuda(), BF16)
     choice = fast_paths.choose_attention(policy, "auto")
-    assert policy.kernel in attention.FLASH_KERNELS or torch.cuda.get_device_capability() < (8, 0), choice
+    assert policy.kernel in attention.FLASH_KERNELS or torch.cuda.get_device_capability() < (
+        8,
+        0,
+    ), choice
     assert_decodes_from_graphs(policy, "off")
 
 
