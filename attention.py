@@ -254,22 +254,23 @@ class SdpaPlan:
         computed = torch.cat([queries.flatten() for queries, _ in self.blocks])
         self.row_order = layout.tensor(np.unique(computed.cpu(), return_index=True)[1])
         self.positions = layout.positions[0]
-        self.masks: dict[int | None, list[Tensor]] = {}  # by window, shared by the layers
+        self.masks: dict[Any, list[Tensor]] = {}  # shared by the layers that weigh alike
 
-    def mask(self, queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
+    def mask(self, queries: Tensor, keys: Tensor, window: int | None, sinks: bool) -> Tensor:
         # Key j of a path has position j, so padding lies in every query's future.
         key_positions = torch.arange(keys.shape[1], device=keys.device)
         distance = self.positions[queries][:, None, :, None] - key_positions
-        return causal_mask(distance, window)  # (B, 1, Q, K)
+        mask = causal_mask(distance, window)  # (B, 1, Q, K)
+        return F.pad(mask, (0, 1)) if sinks else mask  # a sink is a last key that all see
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Tensor:
-        window = scores.window
-        if window not in self.masks:
-            self.masks[window] = [aligned(self.mask(*b, window), q.dtype) for b in self.blocks]
+        kind = scores.window, scores.sinks is not None
+        if kind not in self.masks:
+            self.masks[kind] = [aligned(self.mask(*b, *kind), q.dtype) for b in self.blocks]
         if q.device.type != "cpu":  # there, fused kernels take a mask or grouped heads, not both
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         outputs = []
-        for (queries, keys), mask in zip(self.blocks, self.masks[window], strict=True):
+        for (queries, keys), mask in zip(self.blocks, self.masks[kind], strict=True):
             block = take(q, queries), take(k, keys), take(v, keys), mask
             if scores.is_plain:
                 output = F.scaled_dot_product_attention(

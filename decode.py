@@ -321,7 +321,7 @@ class History:
 
     def add_decoded(self, layout: Decoding | Slots, requests: list[Request]) -> None:
         """Those of the layout's replies whose turns have ended, before they leave it."""
-        if self.states:  # the turn is read again, with its answer
+        if self.states:  # it has recurrent layers, so the turn is read again, with its answer
             return
         rows: list[int] = []
         positions: list[int] = []

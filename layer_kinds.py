@@ -33,7 +33,9 @@ CHUNK = 64  # tokens that the delta rule takes in one go
 CONVOLUTION, DELTA_RULE = "causal_conv1d_fn", "torch_chunk_gated_delta_rule"
 RECURRENT = {CONVOLUTION: "conv", DELTA_RULE: "linear_attention"}  # transformers' layer types
 PACKAGES = {CONVOLUTION: "causal_conv1d", DELTA_RULE: "fla"}  # which have faster kernels for them
-PASSED: set[str] = set()  # those that are used, on bf16 inputs. The start-up comparison fills it
+# The start-up comparison fills these. Like the patch, they hold for all networks in the process.
+PASSED: set[str] = set()  # the packages that are used, on bf16 inputs
+FAILED: set[str] = set()
 
 
 # --- Attention ------------------------------------------------------------------------------------
@@ -94,8 +96,9 @@ def by_products(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scores: Scores) -
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scores: Scores) -> Tensor:
-    """As `by_products`, for many queries: it never holds all their weights."""
+    """As `by_products`, but never with all the weights at once. The mask has a column for sinks."""
     if scores.cap or scores.sinks is None:
+        mask = mask[..., : k.shape[2]]
         slices = zip(q.split(CAPPED_QUERIES, 2), mask.split(CAPPED_QUERIES, 2), strict=True)
         again = partial(checkpoint, by_products, use_reentrant=False)  # in backward
         return torch.cat([again(few, k, v, rows, scores) for few, rows in slices], dim=2)
@@ -108,7 +111,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scores: Scores) -> 
     k, v = (F.pad(x, (0, 8, 0, 1)) for x in (k, v))
     k[:, :, -1, -8:] = 1
     output = F.scaled_dot_product_attention(
-        q, k, v, F.pad(mask, (0, 1)), scale=scores.scale, enable_gqa=q.shape[1] != k.shape[1]
+        q, k, v, mask, scale=scores.scale, enable_gqa=q.shape[1] != k.shape[1]
     )
     return output[..., :-8]
 
@@ -143,9 +146,15 @@ def state_width(lm: Any) -> int:
     return sum(math.prod(shape) for name in RECURRENT for shape in state_shapes(lm, name))
 
 
+def least_reply_cost(lm: Any) -> int:
+    """In tokens. However short, a reply takes a chunk and a state in the delta rule."""
+    return CHUNK if DELTA_RULE in functions_of(lm) else 0
+
+
 def patch(lm: Any) -> None:
     for name, module in functions_of(lm).items():
-        if getattr(stock := getattr(module, name), "__name__", "") != "replacement":
+        stock = getattr(module, name)
+        if stock.__module__ != __name__:  # or it has been replaced already
             setattr(module, name, replacing(stock, name))
 
 

@@ -53,6 +53,7 @@ class Network(nn.Module, ABC):
         self.vocab_size = lm.config.get_text_config().vocab_size
         self.tensor_group: Any = None  # the ranks that share its layers, under parallel.tensor
         self.row_multiple = 1  # of a packed row's length
+        self.least_reply_cost = layer_kinds.least_reply_cost(lm)  # in a packed row, in tokens
         self.is_compiled = False  # see `compiles_this_pass`
         extend_autocast(lm)
         layer_kinds.patch(lm)

@@ -539,8 +539,8 @@ def prompt_length(group: list[Example]) -> int:
     return len(group[0].episode.prompt_ids)
 
 
-def token_count(group: list[Example]) -> int:
-    return prompt_length(group) + sum(len(e.episode.reply.ids) for e in group)
+def token_count(group: list[Example], least: int = 0) -> int:
+    return prompt_length(group) + sum(max(len(e.episode.reply.ids), least) for e in group)
 
 
 def rounded(network: Network, groups: Examples, config: Config) -> AbstractContextManager[None]:
@@ -553,7 +553,8 @@ def rounded(network: Network, groups: Examples, config: Config) -> AbstractConte
 def micro_batches(network: Network, groups: Examples, config: Config) -> Iterator[list[Example]]:
     """Each is to get one pass. Passes that only keep a sharded network in step are made here."""
     widest = max((token_count([example]) for example in flatten(groups)), default=0)
-    cost = token_count if network.kernel else lambda group: len(group) * widest
+    packed = partial(token_count, least=network.least_reply_cost)
+    cost = packed if network.kernel else lambda group: len(group) * widest
     budget = distributed.token_budget(config.optim.micro_batch_tokens, network.device)
     batches = distributed.fill(groups, budget, cost, prompt_length)
     for batch in distributed.in_lockstep(network, batches, config.parallel):

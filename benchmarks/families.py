@@ -219,6 +219,7 @@ def timed_run(checkout: Path, words: list[str]) -> tuple[list[Record], list[Reco
         command = [sys.executable, "train.py", *words, f"out={out}"]
         result = subprocess.run(command, cwd=checkout, capture_output=True, encoding="utf-8")
         assert result.returncode == 0, result.stdout + result.stderr
+        assert checkout != ROOT or "sampler    shared" in result.stdout, result.stdout
         return read_lines(Path(out, "metrics.jsonl"))[1:], read_lines(Path(out, "samples.jsonl"))
 
 

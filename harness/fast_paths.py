@@ -79,14 +79,16 @@ def choose_attention(network: Network, requested: str) -> str:
     return "; ".join(["stock, on padded rows", reasons, *choose_packages(network)])
 
 
-def choose_packages(network: Network) -> Iterator[str]:
+def choose_packages(network: Network) -> list[str]:
     """For recurrent layers, take each package's kernels if they agree with plain torch."""
+    notes = []
     for name in layer_kinds.functions_of(network.lm):
         package = layer_kinds.PACKAGES[name]
         problem = problem_on_any_rank(try_package, network, name)
         if problem:
             layer_kinds.PASSED.discard(package)
-        yield f"not {package}'s kernels: {problem}" if problem else f"{package}'s kernels"
+        notes.append(f"not {package}'s kernels: {problem}" if problem else f"{package}'s kernels")
+    return notes
 
 
 def try_package(network: Network, name: str) -> None:
@@ -96,6 +98,9 @@ def try_package(network: Network, name: str) -> None:
     attention.check_varlen_can_run(network.device, network.dtype)
     if importlib.util.find_spec(package) is None:
         raise Unsupported("it is not installed")
+    if package in layer_kinds.FAILED:
+        raise Unsupported("they have failed for another network")
+    layer_kinds.FAILED.add(package)  # until it has passed
     texts = [[0] * (CHUNK + 2) + [reply] * CHUNK for reply in (1, 2)]
     trial = partial(layer_kinds.trial, network.lm, name)
     plain = trial(attention.pack(texts, network.device, "sdpa"))
@@ -104,6 +109,7 @@ def try_package(network: Network, name: str) -> None:
     for error in map(distance, found, plain):
         if not error <= PACKAGE_TOLERANCE:
             raise Unsupported(f"they differ from plain torch by {error:.1g}")
+    layer_kinds.FAILED.remove(package)
 
 
 def problem_on_any_rank(check: Callable[..., object], *args: Any) -> str | None:
@@ -222,17 +228,18 @@ def compare_with_stock(
 ) -> None:
     """Within a few times stock's own noise: how far it moves if nudged by a rounding error."""
     stock = run_stock()
-    bounds = dict.fromkeys(stock, tolerance)
+    bounds, by_layer = dict.fromkeys(stock, tolerance), rounds_alike and dtype != torch.float32
     # One sample of the noise can be small by chance. Each is also tried in reverse, to tip any
     # near tie between experts that the fast path's rounding has tipped.
     for seed, sign in product((0, 1), (1, -1)):
         agree = [distance(found[name], stock[name]) <= bounds[name] for name in stock]
         if all(distributed.gather(agree) if distributed.is_in_pieces(network) else agree):
             return
-        with nudged(network, sign * NUDGE[dtype], seed, rounds_alike and dtype != torch.float32):
+        with nudged(network, sign * NUDGE[dtype], seed, by_layer):
             for name, noisy in run_stock().items():
                 noise, is_gradient = distance(noisy, stock[name]), name == "gradients"
-                bound = GRADIENT_SLACK * noise if is_gradient else min(SLACK * noise, CEILING)
+                ceiling = max(CEILING, noise) if by_layer else CEILING  # as in deep mixtures
+                bound = GRADIENT_SLACK * noise if is_gradient else min(SLACK * noise, ceiling)
                 bounds[name] = max(bounds[name], bound)
     if not distributed.is_in_pieces(network):
         compare(found, stock, bounds)

@@ -25,7 +25,7 @@ from decode import HEADROOM, STOP_CHECK
 from harness import loading
 from harness.fast_paths import wants_vllm
 from harness.loading import Source
-from layer_kinds import CHUNK, state_width
+from layer_kinds import state_width
 from parallel import tensor_parallel
 from rollout import CACHE_SHARE, DRAWING_BYTES
 from support import cli, precision
@@ -39,7 +39,6 @@ BUDGETS = (1024, 2048, 4096, 8192, 16384)  # for an unset optim.micro_batch_toke
 BATCHES = (256, 512, 1024)  # and for an unset rollout.max_batch
 USABLE = 0.9  # of a GPU's free memory, after NCCL's buffers and the allocator's waste
 PASS_SLACK = 1.25  # activations may take this many times their forecast
-SHORT_REPLY = 16  # tokens, with a reply's share of its prompt: a pass rarely holds more replies
 DRAWING_SHARE = 0.1  # the most of a sampler's memory that goes to drawing tokens
 ADVICE = (
     "For activations, lower optim.micro_batch_tokens or set model.recompute=true. "
@@ -355,9 +354,7 @@ def pass_bytes(config: Config, job: Job, shape: Shape, tokens: int) -> float:
     else:
         activations = (shape.layers + 2) * a_layer
 
-    # One layer's delta rule at a time, in plain torch. It adds about a chunk to each reply.
-    scanned = tokens + CHUNK * min(replies_a_rank(config, job), tokens // SHORT_REPLY)
-    activations += scanned * 4 * 24 * shape.scanned
+    activations += tokens * 4 * 30 * shape.scanned  # one layer's delta rule, in plain torch
 
     logits = 4 * 4 * tokens * min(slice_width(tokens, job.device), shape.vocabulary)
     # A whole fp32 gradient of the output layer, and one of the embeddings.

@@ -12,6 +12,7 @@ from helpers import (
     SERVED,
     SHAPE,
     TOKENIZER,
+    LiveTensors,
     assert_close_in_norm,
     counted,
     flat_gradient,
@@ -31,11 +32,14 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 import attention
 import layer_kinds
 import model
+import update
 from config import RolloutConfig
 from decode import SharedSampler
+from episodes import Episode
 from harness import fast_paths, loading
 from layer_kinds import CHUNK
 from model import Critic, Policy
+from rollout import Reply
 from support import cli
 
 BF16 = torch.bfloat16
@@ -117,6 +121,25 @@ def test_the_forecast_counts_what_a_slot_holds(family):
     assert sum(x[0].numel() for x in slots.state_shapes) == layer_kinds.state_width(lm)
     if family == "gemma4_text":  # two of its five layers read others' keys and values
         assert len(slots.shapes) == 2 * 3
+
+
+def test_short_replies_count_for_the_chunks_that_they_take():
+    policy, config = (
+        shared_policy("qwen3_5_text"),
+        cli.load_config(["optim.micro_batch_tokens=512"]),
+    )
+    episodes = [Episode(0, n, {}, "", [5, 6], Reply([n, 3, 4]), "") for n in range(2, 100)]
+    for batch in update.micro_batches(policy, [list(map(update.Example, episodes))], config):
+        row = attention.pack([[5, 6, *e.episode.reply.ids] for e in batch], CPU, "sdpa")
+        assert layer_kinds.plan_spans(row, True).tokens.numel() <= 512
+
+
+def test_layers_with_sinks_share_their_masks():
+    policy = shared_policy("gpt_oss", num_hidden_layers=6, layer_types=["full_attention"] * 6)
+    with LiveTensors() as live:
+        output = policy([([2], random_ids(0, 1024))])[0]
+    kept_for_backward = [size for _, size in live.storages.values() if size >= 4 * 1024**2]
+    assert output.requires_grad and len(kept_for_backward) == 1
 
 
 def vision_checkpoint(family, folder):
@@ -220,6 +243,7 @@ def packages(monkeypatch):
         monkeypatch.setitem(sys.modules, name, module)
     monkeypatch.setattr(attention, "check_varlen_can_run", lambda *_: None)
     monkeypatch.setattr(layer_kinds, "PASSED", set())
+    monkeypatch.setattr(layer_kinds, "FAILED", set())
     return fla, conv
 
 
@@ -252,6 +276,8 @@ def test_a_package_is_used_only_if_it_passes_the_comparison(kernel, packages):
     with counted(layer_kinds, "fused_scan") as calls:
         policy(long_pairs()[:2])
     assert bool(calls) == is_right
+    packages[0].chunk_gated_delta_rule = chunk_gated_delta_rule  # as for a teacher's other shapes
+    assert ("; fla's kernels" in fast_paths.choose_attention(policy, "sdpa")) == is_right
 
 
 # --- On a card ------------------------------------------------------------------------------------
