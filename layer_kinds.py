@@ -13,7 +13,7 @@ its prompt's state. In decoding, each row has a state of its own, which is updat
 import inspect
 import math
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -314,8 +314,8 @@ def packed_convolution(
 class Spans(NamedTuple):
     """A row, cut into spans of consecutive tokens. Each goes on from a state of the level before.
 
-    A segment's first span begins at the last cut before it, and so repeats some shared tokens.
-    That saves cutting wherever two texts part, which would make many levels of tiny spans.
+    There is a cut where several texts part, as after a prompt. One text that parts alone begins at
+    the last cut before that, and repeats a few tokens: or there would be many levels of tiny spans.
     """
 
     tokens: Tensor  # of all spans, level after level: (N, CHUNK) if they are padded, or else flat
@@ -328,22 +328,26 @@ class Spans(NamedTuple):
 
 
 def plan_spans(row: Any, in_chunks: bool) -> Spans:
-    """Cut `in_chunks`, for plain torch; or else only at the last chunk before texts part."""
+    """Plain torch needs them `in_chunks`; a fused kernel takes any length."""
     begins, ends = row.planned(borders)
-    cuts = list(ends)
-    for path, new in row.segments:
-        chunk_ends = path[CHUNK - 1 :: CHUNK] if in_chunks else path[:-new][CHUNK - 1 :: CHUNK][-1:]
-        cuts += chunk_ends.tolist()
+    partings = Counter(path[-new - 1] for path, new in row.segments if new < len(path))
     is_cut = np.arange(row.total) < row.start
-    is_cut[cuts] = True
+    is_cut[ends + [token for token, count in partings.items() if count > 1]] = True
+    if not in_chunks:  # so that no text repeats more than a chunk
+        for path, new in row.segments:
+            if not is_cut[path[:-new][-CHUNK:]].any():
+                is_cut[path[:-new][-1:]] = True
 
     # A state is known by the token that it follows, and lies at a level and a place in that level.
     states = {token: (0, place) for place, token in enumerate([None, *begins])}
     levels: dict[int, list[tuple[int, np.ndarray]]] = defaultdict(list)
     for path, new in row.segments:
         edges = np.unique([0, *np.flatnonzero(is_cut[path]) + 1, len(path)])
-        first = np.searchsorted(edges, len(path) - new, side="right") - 1
-        for begin, end in pairwise(edges[first:]):
+        edges = edges[np.searchsorted(edges, len(path) - new, side="right") - 1 :]
+        if in_chunks:
+            edges = np.concatenate([*(range(*ab, CHUNK) for ab in pairwise(edges)), edges[-1:]])
+            is_cut[path[edges[1:] - 1]] = True
+        for begin, end in pairwise(edges):
             level, parent = states[path[begin - 1] if begin else None]
             states[path[end - 1]] = level + 1, len(levels[level])
             levels[level].append((parent, path[begin:end] - row.start))

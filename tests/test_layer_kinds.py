@@ -2,6 +2,7 @@
 
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import families_worker
 import pytest
@@ -26,6 +27,8 @@ from helpers import (
     torchrun,
     weights_of,
 )
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from simulated_gpu import flash
 from transformers import AutoConfig, AutoModelForImageTextToText
 
@@ -121,6 +124,28 @@ def test_the_forecast_counts_what_a_slot_holds(family):
     assert sum(x[0].numel() for x in slots.state_shapes) == layer_kinds.state_width(lm)
     if family == "gemma4_text":  # two of its five layers read others' keys and values
         assert len(slots.shapes) == 2 * 3
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=14), min_size=1), st.booleans())
+def test_spans_chain_up_to_each_text_and_repeat_less_than_a_chunk(texts, in_chunks):
+    row = attention.pack(texts, CPU, "sdpa")
+    with mock.patch.object(layer_kinds, "CHUNK", 3):
+        spans = layer_kinds.plan_spans(row, in_chunks)
+    before, read = [[]], []  # what each state of a level has seen, and each place
+    levels = spans.tokens.split(spans.sizes)
+    for number, (parents, level) in enumerate(zip(spans.parents, levels, strict=True)):
+        pieces = level if in_chunks else level.split(spans.bounds[number].diff().tolist())
+        states = []
+        for parent, piece in zip(parents, pieces, strict=True):
+            own = piece.unique_consecutive().tolist()
+            read += [before[parent] + own[: place + 1] for place in range(len(piece))]
+            states.append(read[-1])
+        before = states
+    for path in row.paths.values():
+        for length in range(1, len(path) + 1):
+            assert read[spans.order[path[length - 1]]] == path[:length].tolist()
+    assert spans.is_real.sum() <= row.total + 2 * len(row.segments)
 
 
 def test_short_replies_count_for_the_chunks_that_they_take():
@@ -252,7 +277,7 @@ def test_the_packages_get_each_reply_with_its_prompts_state(packages, monkeypatc
     monkeypatch.setattr(layer_kinds, "uses_package", lambda *_: True)  # in fp32 too
     with counted(packages[0], "chunk_gated_delta_rule") as calls:
         assert_equals_stock(policy, lm)
-    assert len(calls) == 3 * 3  # in each layer, for the first chunk, the second, and the rest
+    assert len(calls) == 3 * 4  # in each of its layers, one for each level and not for each text
     sampler = SharedSampler(policy, TOKENIZER, RolloutConfig(max_tokens=3), budget=50)
     assert logprob_gap(sampler, prompt_length=90) < 1e-5
 
