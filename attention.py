@@ -100,9 +100,8 @@ class Packed(Layout):
             for whole, new in zip(self.recorded[layer], (k, v), strict=True):
                 whole[self.start : self.start + len(q)] = new
             k, v = self.recorded[layer]
-        plan = (
-            PLANS[self.kernel] if layer_kinds.suits(self.kernel, q.shape[-1], scores) else SdpaPlan
-        )
+        is_suited = layer_kinds.suits(self.kernel, q.shape[-1], scores)
+        plan = PLANS[self.kernel] if is_suited else SdpaPlan
         return self.planned(plan).attend(q, k, v, scores)[None]
 
     def pieces(self, budget: int) -> Iterator["Packed"]:
@@ -290,9 +289,11 @@ def cache_width(lm: Any) -> int:
     """About how many numbers the keys and values of one token are, in all layers."""
     text, total = lm.config.get_text_config(), 0
     kinds = getattr(text, "layer_types", None)
+    # Those have a state instead. Other recurrent layers count as attention, for want of its size.
+    keyless = {layer_kinds.RECURRENT[name] for name in layer_kinds.functions_of(lm)}
     own = getattr(text, "num_hidden_layers", 0) - (getattr(text, "num_kv_shared_layers", 0) or 0)
     for index in range(own):
-        if kinds and kinds[index] in layer_kinds.RECURRENT.values():
+        if kinds and kinds[index] in keyless:
             continue
         layer = text.per_layer_config[index] if text.is_heterogeneous else text
         heads = getattr(layer, "num_attention_heads", 0)  # none in a state-space model

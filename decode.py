@@ -62,7 +62,7 @@ def close_gaps(rows: list[int], caches: list[Tensor]) -> list[int]:
     return order
 
 
-def last_states_of(prefill: Packed, prompts: Iterable[int]) -> Iterator[Tensor]:
+def states_after(prefill: Packed, prompts: Iterable[int]) -> Iterator[Tensor]:
     """For each recurrent layer, its states after these prompts: (N, ...)."""
     by_prompt = [prefill.states.get(prefill.paths[prompt][-1], []) for prompt in prompts]
     return map(torch.stack, zip(*by_prompt, strict=True))
@@ -101,7 +101,7 @@ class Decoding(Decoder):
             for layer in prefill.recorded
         ]
         prompts = np.repeat(range(len(replies)), replies)
-        self.states = list(last_states_of(prefill, prompts))
+        self.states = list(states_after(prefill, prompts))
         self.prompt = prefill.tensor(prompts)  # (N,)
         self.sample = prefill.tensor([sample for count in replies for sample in range(count)])
         self.size, self.samples = sum(replies), max(replies)  # N and S
@@ -179,7 +179,7 @@ class Slots(Decoder):
         assert prefill.recorded is not None
         self.count, self.capacity, self.flash = count, capacity, prefill.kernel in FLASH_KERNELS
         self.shapes = [x[0].expand(count, capacity, -1, -1) for x in chain(*prefill.recorded)]
-        self.state_shapes = [x.expand(count, *x.shape[1:]) for x in last_states_of(prefill, [0])]
+        self.state_shapes = [x.expand(count, *x.shape[1:]) for x in states_after(prefill, [0])]
         self.cache: list[list[Tensor]] = []  # by layer, K and V: (count, capacity, Hkv, D)
         self.dtype, self.states = dtype, []
         self.numbers = torch.arange(count + 1, dtype=torch.int32, device=prefill.device)
@@ -216,7 +216,7 @@ class Slots(Decoder):
         rows = slice(self.filled, self.filled + len(paths))
         for cache, recorded in zip(chain(*self.cache), chain(*prefill.recorded), strict=True):
             cache[rows, : index.shape[1]] = recorded[index]
-        for states, new in zip(self.states, last_states_of(prefill, prompts), strict=True):
+        for states, new in zip(self.states, states_after(prefill, prompts), strict=True):
             states[rows] = new
         self.lengths[rows], self.filled = prefill.tensor([len(path) for path in paths]), rows.stop
 
@@ -383,9 +383,8 @@ class SharedSampler(ModelSampler):
             prompt = int(HEADROOM * prompt) + STOP_CHECK
         one_token = pack([[0]], self.policy.device, self.policy.kernel or "sdpa")
         last_states(self.policy, one_token, [0], job.budget)
-        return Slots(
-            self.batch_size(replies, prompt), prompt + reply, one_token, self.cache_dtype()
-        )
+        count = self.batch_size(replies, prompt)
+        return Slots(count, prompt + reply, one_token, self.cache_dtype())
 
     def converse(self, groups: list[list[Request]], sampling: Sampling, respond: Respond) -> None:
         """A batch at a time, whose K and V are kept, so that no token is computed twice."""
