@@ -114,7 +114,8 @@ class Sliced(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         targets, shares, entropy, states, *layer = ctx.saved_tensors
-        d_chosen, d_entropy = outer[0].contiguous(), outer[1] if ctx.with_entropy else None
+        d_chosen = outer[0].clone()  # or a view and a whole tensor would each be compiled for
+        d_entropy = outer[1] if ctx.with_entropy else None
         spread = compiled(spread_gradient) if ctx.fuse else spread_gradient
         layer_learns = any(x.requires_grad for x in layer)
         d_states = torch.zeros_like(states, dtype=torch.float32)
