@@ -1,5 +1,6 @@
 """Layers that are not plain attention. The tests that take every served family have them too."""
 
+import random
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -27,8 +28,6 @@ from helpers import (
     torchrun,
     weights_of,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from simulated_gpu import flash
 from transformers import AutoConfig, AutoModelForImageTextToText
 
@@ -126,9 +125,16 @@ def test_the_forecast_counts_what_a_slot_holds(family):
         assert len(slots.shapes) == 2 * 3
 
 
-@settings(derandomize=True, deadline=None, max_examples=200)
-@given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=14), min_size=1), st.booleans())
-def test_spans_chain_up_to_each_text_and_repeat_less_than_a_chunk(texts, in_chunks):
+@pytest.mark.parametrize("in_chunks", [True, False])
+def test_spans_chain_up_to_each_text_and_repeat_less_than_a_chunk(in_chunks):
+    for rng in map(random.Random, range(200)):
+        texts = [
+            rng.choices((0, 1), (4, 1), k=rng.randint(1, 14)) for _ in range(rng.randint(1, 9))
+        ]
+        check_spans(texts, in_chunks)
+
+
+def check_spans(texts, in_chunks):
     row = attention.pack(texts, CPU, "sdpa")
     with mock.patch.object(layer_kinds, "CHUNK", 3):
         spans = layer_kinds.plan_spans(row, in_chunks)
