@@ -8,9 +8,8 @@ Both run on a CPU, on random models of each family's layer pattern. Nothing is d
 `table` prints the table of docs/fast-paths.md. Each family goes through start-up and a step twice:
 in fp32, and in bf16 with fixed shapes tried first, as on a GPU.
 
-`time` runs 2 prompts x 8 replies x 64 tokens, which is half of step_time.py's short job; --tokens
-256 is its long one. This checkout and the older commit take turns, each run in a process of its
-own, whose first step is not counted. Keep the machine otherwise idle.
+`time` runs step_time.py's short job. This checkout and the older commit take turns, each run in a
+process of its own, whose first step is not counted. Keep the machine otherwise idle.
 """
 
 import argparse
@@ -230,9 +229,7 @@ def print_times(names: list[str], folder: Path, args: argparse.Namespace) -> Non
     (folder / "grader.py").write_text(GRADER, "utf-8")
     settings = [f"reward.function={folder / 'grader.py'}:grade", f"log.samples={args.prompts}"]
     settings += [f"data.prompt={PROMPT}", "model.device=cpu", "model.dtype=fp32"]
-    settings += [
-        "optim.lr=1e-12"
-    ]  # the same work, but rounding cannot part the two sets of weights
+    settings += ["optim.lr=1e-12"]  # the same work, but rounding cannot part the two runs' weights
     columns = "Family", args.against, "Now", "Speed-up", "In sampling", "In the update"
     print(f"| {' | '.join(columns)} | Same replies |\n" + "|---" * 7 + "|")
     for name in names:
@@ -265,10 +262,9 @@ def main() -> None:
     parser.add_argument("use", choices=["table", "time"])
     parser.add_argument("names", nargs="*", help="the families to run, as the tables name them")
     parser.add_argument("--against", default="20ed00d", help="a commit")
-    parser.add_argument("--prompts", type=int, default=2)
-    for size in "samples", "tokens":
+    for size in "prompts", "samples", "tokens":
         parser.add_argument(f"--{size}", type=int, default=step_time.SIZES[size])
-    parser.add_argument("--steps", type=int, default=2, help="that count, in each run")
+    parser.add_argument("--steps", type=int, default=3, help="that count, in each run")
     parser.add_argument("--repeats", type=int, default=2, help="runs of each commit")
     args = parser.parse_args()
     known = list(FAMILIES if args.use == "table" else TIMED)
