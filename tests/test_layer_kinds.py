@@ -155,10 +155,8 @@ def check_spans(texts, in_chunks):
 
 
 def test_short_replies_count_for_the_chunks_that_they_take():
-    policy, config = (
-        shared_policy("qwen3_5_text"),
-        cli.load_config(["optim.micro_batch_tokens=512"]),
-    )
+    policy = shared_policy("qwen3_5_text")
+    config = cli.load_config(["optim.micro_batch_tokens=512"])
     episodes = [Episode(0, n, {}, "", [5, 6], Reply([n, 3, 4]), "") for n in range(2, 100)]
     for batch in update.micro_batches(policy, [list(map(update.Example, episodes))], config):
         row = attention.pack([[5, 6, *e.episode.reply.ids] for e in batch], CPU, "sdpa")
@@ -204,13 +202,11 @@ def test_the_text_part_of_a_vision_checkpoint_takes_the_fast_paths(family, tmp_p
         ("gemma2", "flash", 2),
         ("gemma2", "varlen", 0),
         ("gpt_oss", "flash", 0),
-        ("wide", "flash", 3),
+        ("gemma4_text", "flash", 3),
     ],
 )
 def test_a_layer_takes_flash_if_it_can_and_else_sdpa(family, kernel, layers, monkeypatch):
-    family, changes = (
-        ("gemma4_text", {"global_head_dim": 264}) if family == "wide" else (family, {})
-    )
+    changes = {"global_head_dim": 264} if family == "gemma4_text" else {}
     monkeypatch.setitem(sys.modules, "flash_attn", flash)
     policy, pairs = shared_policy(family, **changes), long_pairs()[:4]
     policy.use(kernel)
@@ -228,10 +224,8 @@ def test_two_ranks_equal_one_when_split_and_with_turns_and_lag(tmp_path):
     result = torchrun(2, "tests/families_worker.py", tmp_path)
     assert result.returncode == 0, result.stderr
     for family, layout in families_worker.CASES:
-        one, two = (
-            families_worker.run(tmp_path, family, layout, 1),
-            tmp_path / f"{family}-{layout}-2",
-        )
+        one = families_worker.run(tmp_path, family, layout, 1)
+        two = tmp_path / f"{family}-{layout}-2"
         assert metrics_of(two) == [pytest.approx(m, rel=1e-3, abs=1e-5) for m in metrics_of(one)]
         changes = [weights_of(run / "final") - weights_of(tmp_path / family) for run in (two, one)]
         assert_close_in_norm(*changes, 1e-2)
@@ -266,11 +260,8 @@ def packages(monkeypatch):
     fla = SimpleNamespace(chunk_gated_delta_rule=chunk_gated_delta_rule, __spec__=...)
     conv = SimpleNamespace(causal_conv1d_fn=causal_conv1d_fn, __spec__=...)
     random_lm("qwen3_5_text")  # transformers looks for them on import, and must not find these
-    for name, module in {
-        "fla": fla,
-        "fla.ops.gated_delta_rule": fla,
-        "causal_conv1d": conv,
-    }.items():
+    modules = {"fla": fla, "fla.ops.gated_delta_rule": fla, "causal_conv1d": conv}
+    for name, module in modules.items():
         monkeypatch.setitem(sys.modules, name, module)
     monkeypatch.setattr(attention, "check_varlen_can_run", lambda *_: None)
     monkeypatch.setattr(layer_kinds, "PASSED", set())
@@ -317,10 +308,8 @@ def test_a_package_is_used_only_if_it_passes_the_comparison(kernel, packages):
 def test_on_a_card_each_takes_flash_and_decodes_from_graphs_that_last(family):
     policy = Policy(random_lm(family).cuda(), BF16)
     choice = fast_paths.choose_attention(policy, "auto")
-    assert policy.kernel in attention.FLASH_KERNELS or torch.cuda.get_device_capability() < (
-        8,
-        0,
-    ), choice
+    has_flash = torch.cuda.get_device_capability() >= (8, 0)
+    assert policy.kernel in attention.FLASH_KERNELS or not has_flash, choice
     assert_decodes_from_graphs(policy, "off")
 
 
