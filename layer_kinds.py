@@ -201,7 +201,8 @@ def convolution(
     state.copy_(window[:, 1:])
     output = (window * weight.T.to(x.dtype)).sum(dim=1)
     output = (output if bias is None else output + bias.to(x.dtype)).to(x.dtype)
-    return (ACT2FN[activation](output) if activation else output)[..., None]
+    output = ACT2FN[activation](output) if activation else output
+    return output[:, None].mT  # contiguous once the model transposes it, as Inductor needs
 
 
 def delta_rule(

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import os
 import shutil
 import subprocess
@@ -30,8 +31,12 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA GPU: `make gpu-check` simulates one")
+    if item.get_closest_marker("gpu"):
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA GPU: `make gpu-check` simulates one")
+        # Earlier tests' blocks, if collected during this one, would move what its graphs read.
+        gc.collect()
+        torch.cuda.empty_cache()
     if "lfm2" in item.name and Version(transformers.__version__) < Version("5.22"):
         pytest.skip("LFM2 does not pass the layout on to its convolution in this transformers")
     if item.get_closest_marker("sandbox") and sys.platform == "linux" and not has_sandbox():

@@ -314,8 +314,9 @@ def test_on_a_card_each_takes_flash_and_decodes_from_graphs_that_last(family):
 
 
 @pytest.mark.gpu
-def test_on_a_card_recurrent_layers_are_compiled(capsys):
-    policy = Policy(random_lm("qwen3_5_text", num_hidden_layers=2).cuda(), BF16)
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next"])
+def test_on_a_card_recurrent_layers_are_compiled(family, capsys):
+    policy = Policy(random_lm(family, num_hidden_layers=2).cuda(), BF16)
     fast_paths.choose_attention(policy, "auto")
     loading.prepare_for_training(policy, cli.load_config(["model.compile=on"]))
     assert "training   compiled" in capsys.readouterr().out

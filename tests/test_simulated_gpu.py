@@ -1,6 +1,5 @@
 """That the simulated card refuses what a real one would, and then the main layouts on it."""
 
-import gc
 import json
 import sys
 
@@ -18,9 +17,6 @@ MB = 2**20
 
 @pytest.fixture
 def memory(card):
-    """With nothing cached."""
-    gc.collect()
-    torch.cuda.empty_cache()
     return card.memory
 
 
