@@ -261,9 +261,10 @@ def as_set(text: str) -> str:
 def compare(gold: str, answer: str, question: str = "") -> bool | tuple[str, str]:
     """The verdict, or else the two values without their units."""
     signs = units.signs_in(gold), units.signs_in(answer)
-    gold, answer = as_set(tidy(gold)), tidy(answer)
+    gold, answer = tidy(gold), tidy(answer)
     if not re.search(r"[.!] [A-Z]", gold):
-        answer = tidy(first_sentence(answer))
+        answer = first_sentence(answer)
+    gold, answer = as_set(tidy(gold)), tidy(answer)  # both again: one decoration can hide another
     if not words_in(as_words(gold).partition(" ")[0]) and as_words(answer) not in question:
         answer = value_in(answer if "\\text" not in answer[:5] else as_words(answer), gold)
     answer = as_set(answer)

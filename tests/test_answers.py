@@ -23,6 +23,7 @@ NOTATION = {
         ["x = 12", "3 + 9 = 12", r"\frac{24}{2} = 12"],
         ["12 or 14", r"12 \text{ or } 13", "12, 14", "not 12", "maybe 12", "at least 12", "7 = 12"],
     ),
+    "a space command before a line break": ("\\\n9", ["\\\n9", "9"], ["8"]),
     "two roots": ("2, 3", ["3, 2", r"2 \text{ or } 3", "x = 2, x = 3"], ["2", "2, 3, 4"]),
     "scales": ("14", ["14 people"], ["14 thousand", r"14\text{ billion}", "14k", "14 dozen"]),
     "scaled gold": ("14000000", [r"14 \text{ million}", "0.014 billion"], ["14", "14 thousand"]),

@@ -132,7 +132,8 @@ def test_an_adapters_folder_is_its_base_with_the_adapter(job, warm_model, tmp_pa
 def vision_language_model(family, folder):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
-    config = transformers.AutoConfig.for_model(family, text_config=SHAPE, vision_config=vision)
+    text = dict(SHAPE)  # which transformers may write into
+    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision)
     torch.manual_seed(0)
     return save_lm(transformers.AutoModelForImageTextToText.from_config(config), folder)
 
