@@ -290,7 +290,7 @@ def cache_width(lm: Any) -> int:
     text, total = lm.config.get_text_config(), 0
     kinds = getattr(text, "layer_types", None)
     # Those have a state instead. Other recurrent layers count as attention, for want of its size.
-    keyless = {layer_kinds.RECURRENT[name] for name in layer_kinds.functions_of(lm)}
+    keyless = layer_kinds.layer_types(lm)
     own = getattr(text, "num_hidden_layers", 0) - (getattr(text, "num_kv_shared_layers", 0) or 0)
     for index in range(own):
         if kinds and kinds[index] in keyless:
@@ -353,7 +353,7 @@ def check_architecture(lm: Any) -> None:
     """Refuse what a short comparison could miss, because it may differ only far into a text."""
     config = lm.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
-    if others := kinds - layer_kinds.served_layer_types(lm):
+    if others := kinds - {"full_attention", "sliding_attention"} - layer_kinds.layer_types(lm):
         raise Unsupported(f"it has layers of type {', '.join(sorted(others))}")
     if getattr(config, "attention_chunk_size", None):
         raise Unsupported("it uses chunked attention")

@@ -128,8 +128,9 @@ def functions_of(lm: Any) -> dict[str, Any]:
     return {}
 
 
-def served_layer_types(lm: Any) -> set[str]:
-    return {"full_attention", "sliding_attention", *(RECURRENT[name] for name in functions_of(lm))}
+def layer_types(lm: Any) -> set[str]:
+    """Of its recurrent layers that are served here."""
+    return {RECURRENT[name] for name in functions_of(lm)}
 
 
 def state_shapes(lm: Any, name: str) -> list[tuple[int, ...]]:
