@@ -8,13 +8,14 @@ that are out of bounds or cannot work together.
 import hashlib
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from functools import partial
 from typing import Any, Literal
 
 IN_MEMORY = "<in memory>"  # how settings name a grader or rows that were passed to `train`
-TASK_TERM = "task"  # in reward.terms
+OWN_TERMS = TASK_TERM, ENV_TERM, MODEL_TERM = "task", "env", "model"  # in reward.terms
 MAX_REPLIES = 2**20  # of a draw or an evaluation, which are all in memory at once
 
 
@@ -97,6 +98,12 @@ class DataConfig:
         "Unset: countdown and multiply generate their puzzles",
     )
     eval: list[str] = revisable([], "The same, for evaluation. Unset: rows are held out")
+    weights: list[float] = setting(
+        [], "One for each entry of data.train: its share of the prompts. Unset: by rows", least=0
+    )
+    curriculum: bool = setting(
+        False, "Draw rows by their recent pass rate, so that fewer groups are all right or wrong"
+    )
     columns: list[str] = setting(
         [], "Unusual or nested columns, as in [question=Frage,answer=meta.gold]"
     )
@@ -239,16 +246,21 @@ class RewardConfig:
         "Run the model's programs without bubblewrap, with your files and network open to them",
     )
     model: str | None = setting(
-        None, "Hub name or folder of a sequence classifier whose score replaces the grader's reward"
+        None,
+        "Hub name or folder of a sequence classifier. Its score replaces the grader's reward, or "
+        "is the term `model` of reward.terms",
     )
     shuffle: bool = setting(False, "A control: deal each group's rewards out at random")
     terms: list[str] = setting(
         [],
-        "Several rewards to add up, each a file.py:name or `task` for the built-in grader. The "
-        "first that applies to a reply decides whether it is correct",
+        "Several rewards to add up: each a file.py:name, `task` for the built-in grader, `env` or "
+        "`model`. The first that applies to a reply decides whether it is correct",
     )
     weights: list[float] = setting(
         [], "One for each of reward.terms. Unset: all 1", least=-1e6, most=1e6
+    )
+    sources: list[str] = setting(
+        [], "Terms that are only for some sources, as in [judge=poems,judge=essays,task=gsm8k]"
     )
     completions: Literal["auto", "text", "messages", "with_prompt"] = setting(
         "auto",
@@ -269,12 +281,15 @@ class RewardConfig:
     @property
     def functions(self) -> list[str]:
         """The user's own."""
-        return [self.function] if self.function else [t for t in self.terms if t != TASK_TERM]
+        return [self.function] if self.function else [t for t in self.terms if t not in OWN_TERMS]
 
-    @property
-    def uses_task(self) -> bool:
-        """Whether the built-in graders have a say."""
-        return not self.functions or TASK_TERM in self.terms
+    def sources_of(self, term: str) -> set[str]:
+        """Those that the term of this name is limited to. Empty: it is for all."""
+        pairs = (entry.partition("=") for entry in self.sources)
+        return {source.strip() for name, _, source in pairs if name.strip() == term}
+
+    def applies(self, term: str, source: str) -> bool:
+        return source in (self.sources_of(term) or {source})
 
 
 Advantage = Literal["grpo", "centered", "rloo", "maxrl", "batch", "reinforce", "gae", "none"]
@@ -530,9 +545,21 @@ class Config:
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
 
     @property
+    def terms(self) -> dict[str, float]:
+        """All that the reward is the sum of, each with its weight."""
+        reward, env = self.reward, self.rollout.env
+        listed = reward.terms or [reward.function or (ENV_TERM if env else TASK_TERM)]
+        terms = dict(zip(listed, reward.weights or [1.0] * len(listed), strict=True))
+        if env and ENV_TERM not in terms:
+            terms = {ENV_TERM: 1.0} | terms
+        if reward.model and not reward.terms:  # the grader then only says what is correct
+            terms = dict.fromkeys(terms, 0.0) | {MODEL_TERM: 1.0}
+        return terms
+
+    @property
     def grades_by_task(self) -> bool:
         """Whether the built-in graders have a say, so that rows must suit them."""
-        return self.reward.uses_task and not self.rollout.env
+        return TASK_TERM in self.terms
 
     @property
     def own_code(self) -> list[str]:
@@ -569,7 +596,7 @@ def derive_seed(*parts: object) -> int:
 def validate(config: Config) -> None:
     check_bounds(config)
     check_data(config)
-    check_reward(config.reward)
+    check_reward(config)
     check_turns(config)
     check_objective(config)
     check_loss(config)
@@ -607,6 +634,14 @@ def check_data(config: Config) -> None:
     prompt = data.prompt or "{question}"
     if not ("{question}" in prompt or ("{numbers}" in prompt and "{target}" in prompt)):
         raise UserError("data.prompt must contain both {numbers} and {target}, or else {question}")
+    if data.weights:
+        counts = f"data.weights has {len(data.weights)} entries, and data.train {len(data.train)}"
+        require(len(data.weights) == len(data.train), counts)
+        require(any(data.weights), "data.weights are all 0")
+    require(
+        config.algo.uses_rewards or not data.curriculum,
+        "data.curriculum goes by rewards, which this objective does not use",
+    )
     for entry in data.template_args:
         is_pair = re.match(r"\w+=.", entry)
         require(
@@ -614,19 +649,39 @@ def check_data(config: Config) -> None:
         )
 
 
-def check_reward(reward: RewardConfig) -> None:
-    terms, weights = reward.terms, reward.weights
+def check_reward(config: Config) -> None:
+    reward, terms, weights = config.reward, config.reward.terms, config.reward.weights
     for function in reward.functions:
-        key = "reward.function" if reward.function else "each of reward.terms but `task`"
+        key = "reward.function" if reward.function else "each of reward.terms but task, env, model"
         is_named = re.fullmatch(rf".+\.py:\w+|{IN_MEMORY}:.*", function)
         require(is_named, f"{key} must have the form file.py:name, not {function!r}")
     require(not (terms and reward.function), "give reward.terms or one reward.function, not both")
-    require(not (terms and reward.model), "reward.model would replace all of reward.terms")
+    require(reward.model or MODEL_TERM not in terms, "the term `model` needs reward.model")
+    require(config.rollout.env or ENV_TERM not in terms, "the term `env` needs rollout.env")
+    require(
+        not (terms and reward.model) or MODEL_TERM in terms,
+        "reward.model would go unused: add the term `model` to reward.terms",
+    )
     require(len(set(terms)) == len(terms), "reward.terms repeats a term: give it a weight instead")
     require(
         len(weights) in (0, len(terms)),
         f"reward.weights has {len(weights)} entries, and reward.terms {len(terms)}",
     )
+    names = term_names(config.terms)
+    for entry in reward.sources:
+        name, _, source = map(str.strip, entry.partition("="))
+        form = f"TERM=SOURCE, where TERM is one of {', '.join(names)}"
+        require(name in names and source, f"reward.sources takes {form}, not {entry!r}")
+
+
+def term_names(specs: Iterable[str]) -> list[str]:
+    """The functions' names; with their places in the list, where two are alike."""
+    names = {spec: spec.rpartition(":")[2] for spec in specs}
+    counts = Counter(names.values())
+    return [
+        f"{name}_{place}" if counts[name] > 1 and spec not in OWN_TERMS else name
+        for place, (spec, name) in enumerate(names.items(), 1)
+    ]
 
 
 def check_turns(config: Config) -> None:
@@ -644,8 +699,8 @@ def check_turns(config: Config) -> None:
     require(len(set(names)) == len(names), f"two of rollout.tools have the same name: {names}")
     require(not (env and tools), "give rollout.env or rollout.tools, not both")
     require(
-        not (env and (reward.function or reward.terms or reward.model or reward.format)),
-        "rollout.env pays the rewards, so reward.function, terms, model or format would go unused",
+        not (env and reward.format) or config.grades_by_task,
+        "rollout.env pays the rewards, so reward.format would go unused without the term `task`",
     )
 
 
@@ -717,6 +772,7 @@ def check_objective(config: Config) -> None:
         f"algo.advantage={algo.advantage}": algo.compares_replies,
         "algo.dynamic_sampling": algo.dynamic_sampling,
         "algo.drop_tied": algo.drop_tied,
+        "data.curriculum": config.data.curriculum,
         "reward.shuffle": config.reward.shuffle,
     }.items():
         require(

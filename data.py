@@ -10,20 +10,24 @@ import gc
 import heapq
 import itertools
 import json
+import math
 import os
 import pickle
 import random
 import re
 import sys
+from bisect import bisect_left
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from fractions import Fraction
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
 from config import (
+    IN_MEMORY,
     Config,
     DataConfig,
     UserError,
@@ -44,9 +48,9 @@ from reading.conversation import (
     with_last_question,
     words_of,
 )
-from reading.problems import ROWS_TO_CHECK, Skipped, usable_rows
+from reading.problems import ROWS_TO_CHECK, Skipped, rows_for_terms, usable_rows
 from reading.readers import Notify, Record
-from reading.rows import Lost, Row
+from reading.rows import SOURCE, Lost, Row, source_of
 from support import answers, cli
 from tasks import (
     EARLIER,
@@ -204,7 +208,7 @@ def generate(config: DataConfig, rng: random.Random, accept: Fits) -> Row | None
 
 # --- Rows from files ------------------------------------------------------------------------------
 def as_taught(row: Row) -> Row:
-    return row.get(TAUGHT, row)
+    return row[TAUGHT] | {SOURCE: source_of(row)} if TAUGHT in row else row
 
 
 @dataclass
@@ -215,7 +219,7 @@ class Table:
     identities: list[int] = field(default_factory=list)
     tasks: set[str] = field(default_factory=set)
     samples: dict[str, list[Row]] = field(default_factory=dict)  # from each source, to check
-    sources: list[str] = field(default_factory=list)  # each row's, by its short name
+    spans: list[range] = field(default_factory=list)  # each source's places in `packed`
     ungraded: set[int] = field(default_factory=set)  # places in `packed`
 
     def add(self, rows: Sequence[Row], fitting: list[bool]) -> None:
@@ -226,21 +230,24 @@ class Table:
         first = len(self.packed) - len(rows)
         self.ungraded.update(n for n, row in enumerate(rows, first) if row["task"] == UNGRADED)
 
-    def choose(self, count: int) -> set[int]:
+    def shares(self, size: int, is_weighted: bool) -> list[tuple[range, int]]:
+        """Of `size` problems to evaluate on. With data.weights, a small source gets as many."""
+        spans = self.spans if is_weighted else [range(len(self.packed))]
+        return [(span, max(1, size // len(spans))) for span in spans]
+
+    def choose(self, span: range, count: int) -> set[int]:
         """`count` problems, by their hashes. Length matters only if none of them would fit."""
-        pairs = zip(self.packed, self.identities, strict=True)
-        fitting = {problem for text, problem in pairs if text is not None}
-        chosen = set(heapq.nsmallest(count, set(self.identities)))
+        fitting = {self.identities[n] for n in span if self.packed[n] is not None}
+        chosen = set(heapq.nsmallest(count, {self.identities[n] for n in span}))
         return chosen if chosen & fitting else set(heapq.nsmallest(count, fitting))
 
-    def hold_out(self, size: int | None) -> set[int]:
+    def hold_out(self, span: range, size: int) -> set[int]:
         def share_of(problems: int) -> int:
-            most = max(problems // FILE_HELD_OUT_ONE_IN, problems > 1)
-            return min(size or DEFAULT_EVAL_SIZE, most)
+            return min(size, max(problems // FILE_HELD_OUT_ONE_IN, problems > 1))
 
-        chosen = self.choose(share_of(len(set(self.identities))))
+        chosen = self.choose(span, share_of(len({self.identities[n] for n in span})))
         if self.ungraded:  # RL skips those, and a cold start must not train on what RL holds out
-            graded = {own for n, own in enumerate(self.identities) if n not in self.ungraded}
+            graded = {self.identities[n] for n in span if n not in self.ungraded}
             chosen.update(heapq.nsmallest(share_of(len(graded)), graded))
         return chosen
 
@@ -257,7 +264,33 @@ class Data:
     tasks: set[str]
     avoid: set[int]  # the problems of data.eval, which the generator leaves out
     samples: dict[str, list[Row]] = field(default_factory=dict)  # as in Table
-    sources: list[str] = field(default_factory=list)  # of each held-out row, with data.eval
+
+    @cached_property
+    def pools(self) -> tuple[range, ...]:
+        """The places in `training` of each source; or without data.weights, of all as one."""
+        rows, names = self.training or [], short_names(self.config.data.train)
+        if not self.config.data.weights:
+            return (range(len(rows)),)
+
+        def number_of(packed: bytes) -> int:
+            return names.index(source_of(pickle.loads(packed)))
+
+        starts = [bisect_left(rows, number, key=number_of) for number in range(len(names) + 1)]
+        pools = tuple(itertools.starmap(range, itertools.pairwise(starts)))
+        for name, pool, weight in zip(names, pools, self.config.data.weights, strict=True):
+            require(pool or not weight, f"data.weights: no row of {name} is left to train on")
+        return pools
+
+    def draw(self, step: int, index: int) -> tuple[range, int, int]:
+        """A prompt's pool, and how often that was drawn from in earlier steps and in this one."""
+        config, prompts = self.config, self.config.rollout.prompts
+        if not config.data.weights:
+            return self.pools[0], (step - 1) * prompts, index
+        number, *counts = dealt(tuple(config.data.weights), step, prompts, config.seed)[index]
+        return self.pools[number], counts[0], counts[1]
+
+    def row_at(self, place: int) -> Row:
+        return as_taught(pickle.loads((self.training or [])[place]))
 
     def training_row(self, step: int, index: int) -> Row:
         """Files are walked in epochs, each in a new order. Each refill round has its own walk."""
@@ -266,9 +299,27 @@ class Data:
             row = training_puzzle(config.data, config.seed, step, index, self.avoid)
             return demonstrated(config, row)
         refill, index = divmod(index, prompts)
-        epoch, position = divmod((step - 1) * prompts + index, len(self.training))
-        order = shuffled(len(self.training), derive_seed("epoch", config.seed, refill, epoch))
-        return as_taught(pickle.loads(self.training[order[position]]))
+        pool, before, turn = self.draw(step, index)
+        epoch, position = divmod(before + turn, len(pool))
+        order = shuffled(len(pool), derive_seed("epoch", config.seed, refill, epoch) + pool.start)
+        return self.row_at(pool[order[position]])
+
+
+def apportioned(weights: Sequence[float], total: int) -> list[int]:
+    """By Sainte-Laguë's method, under which no count falls as the total grows."""
+    shares = [Fraction(weight) / sum(map(Fraction, weights)) for weight in weights]
+    counts = [max(0, math.floor((total - len(shares)) * s + Fraction(1, 2))) for s in shares]
+    while sum(counts) < total:
+        counts[max(range(len(shares)), key=lambda n: shares[n] / (2 * counts[n] + 1))] += 1
+    return counts
+
+
+@lru_cache(maxsize=2)
+def dealt(weights: tuple[float, ...], step: int, prompts: int, seed: int) -> list[tuple[int, ...]]:
+    """Each prompt's source, and the counts of Data.draw. Shuffled, to spread them over ranks."""
+    before, after = (apportioned(weights, steps * prompts) for steps in (step - 1, step))
+    draws = [(n, old, turn) for n, old in enumerate(before) for turn in range(after[n] - old)]
+    return [draws[place] for place in shuffled(prompts, derive_seed("sources", seed, step))]
 
 
 def demonstrated(config: Config, row: Row) -> Row:
@@ -297,15 +348,15 @@ def load_rows(config: Config, fits: Fits, notify: Notify, passed: list[Record] |
     size, files, evaluating = config.eval.size, config.data, config.eval.every > 0
     train = read_table(files.train, "train", config, fits, notify, passed)
     test = read_table(files.eval, "test", config, fits, notify)
-    chosen, sources = set[int](), list[str]()
+    chosen, is_weighted = set[int](), bool(files.weights)
     if files.eval:
-        chosen = test.choose(size or len(test.identities))
-        listed = zip(test.sources, test.packed, test.identities, strict=True)
-        sources = [name for name, text, problem in listed if text and problem in chosen]
+        for share in test.shares(size or sys.maxsize, is_weighted):
+            chosen |= test.choose(*share)
         held_out = [pickle.loads(text) for text in test.rows(chosen.__contains__)]
         chosen = left_out(train, test, files, notify)
     elif files.train:
-        chosen = train.hold_out(size)
+        for share in train.shares(size or DEFAULT_EVAL_SIZE, is_weighted):
+            chosen |= train.hold_out(*share)
         held_out = [pickle.loads(text) for text in train.rows(chosen.__contains__)]
     else:
         check_replies("eval.size", size or 0)
@@ -321,10 +372,10 @@ def load_rows(config: Config, fits: Fits, notify: Notify, passed: list[Record] |
         remedy = "data.train_on_eval=true" if files.eval else "data.eval"
         require(training, f"no row is left to train on, once some are held out: set {remedy}")
         tasks = train.tasks | test.tasks
-        return Data(config, training, held_out, tasks, set(), samples, sources)
+        return Data(config, training, held_out, tasks, set(), samples)
     generated = {files.task or "countdown"} if task_named(files.task).generate else set()
     tasks, avoid = test.tasks | generated, set(test.identities)
-    return Data(config, None, held_out, tasks, avoid, samples, sources)
+    return Data(config, None, held_out, tasks, avoid, samples)
 
 
 def left_out(train: Table, test: Table, config: DataConfig, notify: Notify) -> set[int]:
@@ -373,7 +424,8 @@ def read_table(
     table = Table()
     for source, name in zip(sources, short_names(sources), strict=True):
         long, lost = [], Skipped()
-        before, usable = len(table.packed), usable_rows(source, split, config, notify, passed)
+        before = len(table.packed)
+        usable = rows_for_terms(source, name, split, config, notify, passed)
         # One job at a time over a batch is faster than all jobs on each row in turn.
         while batch := list(itertools.islice(usable, readers.ROWS_PER_BATCH)):
             fitting = [False] * len(batch)
@@ -383,7 +435,7 @@ def read_table(
                     long += [] if fitting[number] else [place]
                 except Lost as error:
                     lost.add(place, error)
-            table.add([row for _, row in batch], fitting)
+            table.add([row | {SOURCE: name} for _, row in batch], fitting)
         lost.check(source, len(table.packed) - before)
         if lost:
             notify(f"{source}: skipped {len(lost):,} row(s), {lost}")
@@ -395,7 +447,7 @@ def read_table(
             )
             require(any(table.packed[before:]), f"{notice}. No row is left")
             notify(notice)
-        table.sources += [name] * (len(table.packed) - before)
+        table.spans.append(range(before, len(table.packed)))
         kept = list(filter(None, table.packed[before:]))
         # At random: a stride may meet a file's own period, as of answers yes and no in turn.
         places = random.Random(0).sample(range(len(kept)), min(len(kept), ROWS_TO_CHECK))
@@ -405,6 +457,7 @@ def read_table(
 
 def short_names(sources: list[str]) -> list[str]:
     """For metrics: a file's stem or a data set's name, with its folders if two would be alike."""
+    sources = ["rows" if source.startswith(IN_MEMORY) else source for source in sources]
     suffixes = "|".join(map(re.escape, readers.SUFFIXES))
     paths = [re.sub(rf"(?i)({suffixes})+$", "", source.rstrip("/\\")) for source in sources]
     parts = [

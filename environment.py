@@ -121,8 +121,9 @@ class Game:
         for score in self.paid:
             figures.update(score.terms)
         is_right = last.correct or (total >= 1 and not self.has_verdict)
-        summed = replace(last, reward=total, correct=is_right, terms=dict(figures))
-        return reward.named(summed, self.spec.rpartition(":")[2])
+        name = self.spec.rpartition(":")[2]
+        terms = {f"{name}/{key}": float(value) for key, value in figures.items()}
+        return replace(last, reward=total, correct=is_right, terms=terms)
 
     @contextmanager
     def blamed(self, when: str) -> Iterator[None]:

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+import curriculum
 import data
 import distributed
 from config import Config, derive_seed, require
 from data import Data
 from environment import Turns
 from grading.conventions import TURNS, Context
-from grading.reward_model import RewardModel
 from model import Policy
 from parallel.stopping import Stops
 from reading.chat import Chat
@@ -67,6 +67,8 @@ class Acting(Protocol):
 
 def choose_row(dataset: Data, step: int, index: int, state: State) -> Row:
     """The row at a place in a step. A resumed run asks again, so go by the arguments alone."""
+    if dataset.config.data.curriculum:
+        return curriculum.choose_row(dataset, step, index, state)
     return dataset.training_row(step, index)
 
 
@@ -78,7 +80,6 @@ class Actor:
     dataset: Data
     sampler: Sampler
     graders: Graders
-    reward_model: RewardModel | None
     chat: Chat
     clock: Clock
     stops: Stops
@@ -124,8 +125,9 @@ class Actor:
         else:
             groups = stops.attempt(self.generate, rows, step, samples, sampling) or []
         with self.clock("grade"):
-            scores = iter(stops.attempt(self.grade, flatten(groups), step) or [])
+            graded = stops.attempt(self.grade, flatten(groups), step) or []
         stops.check()
+        scores = iter(without_guesses(graded))
         return [[replace(episode, score=next(scores)) for episode in group] for group in groups]
 
     def generate(
@@ -159,7 +161,9 @@ class Actor:
 
     def grade(self, episodes: list[Episode], step: int) -> list[Score]:
         """Evaluation draws as step 0, and learns nothing."""
-        scores = self.scores_of(episodes, step)
+        # The last turn is graded. A user's grader finds the others in its row.
+        replies = [(e.text, e.row | {TURNS: e.turns} if e.turns else e.row) for e in episodes]
+        scores = self.graders.grade(replies, self.context(episodes, step))
         if step and self.config.algo.advantage == "maxrl":
             require(
                 all(score.reward >= 0 for score in scores),
@@ -167,18 +171,6 @@ class Actor:
                 "negative rewards: set algo.advantage=grpo",
             )
         return scores
-
-    def scores_of(self, episodes: list[Episode], step: int) -> list[Score]:
-        if self.config.rollout.env:  # it has paid already
-            return [episode.score for episode in episodes]
-        # The last turn is graded. A user's grader finds the others in its row.
-        replies = [(e.text, e.row | {TURNS: e.turns} if e.turns else e.row) for e in episodes]
-        scores = self.graders.grade(replies, self.context(episodes, step))
-        if self.reward_model is None:
-            return scores
-        exchanges = [(data.question(self.config.data, e.row), e.text) for e in episodes]
-        values = self.reward_model.score(exchanges)  # accuracy and format stay the grader's
-        return [replace(score, reward=value) for score, value in zip(scores, values, strict=True)]
 
     def context(self, episodes: list[Episode], step: int) -> Context:
         chat, answers = self.chat, []
@@ -188,7 +180,8 @@ class Actor:
         asked = [data.posed(chat.config, episode.row).messages for episode in episodes]
         prompts, ids = [e.prompt for e in episodes], [e.reply.sampled_ids for e in episodes]
         steps = max(step, self.config.steps)  # lag samples past the run's end
-        return Context(answers, asked, prompts, ids, chat.special, step, steps)
+        paid = [episode.score for episode in episodes]
+        return Context(answers, asked, prompts, ids, chat.special, step, steps, paid)
 
     def sleep(self) -> None:
         self.sampler.sleep()
@@ -210,8 +203,17 @@ def demonstrate(rows: dict[int, Row], chat: Chat) -> list[Group]:
     return groups
 
 
+def without_guesses(scores: list[Score]) -> list[Score]:
+    """On rows without an answer, 0 and 1 are verdicts only if the grader gave nothing else."""
+    if all(distributed.gather([all(score.is_guess for score in scores)])):
+        return scores
+    return [replace(score, correct=None) if score.is_guess else score for score in scores]
+
+
 def is_mixed(group: Group) -> bool:
-    return len({episode.score.correct for episode in group if episode.score.applies}) > 1
+    """Whether it has right and wrong replies; or without verdicts, better and worse ones."""
+    verdicts = {episode.score.correct for episode in group if episode.score.applies}
+    return not is_tied(group) if None in verdicts else len(verdicts) > 1
 
 
 def is_tied(group: Group) -> bool:

@@ -43,7 +43,7 @@ from harness import checkpoint, identity, metrics, records, startup
 from harness.records import Record
 from harness.startup import Inputs
 from model import Policy
-from reading.rows import Row
+from reading.rows import Row, source_of
 from reward import equivalent, grade_countdown
 from rollout import Sampling
 from support import answers
@@ -63,7 +63,7 @@ class Outcome(NamedTuple):
 
     problem: int  # which other rows may pose too
     greedy: bool
-    sampled: list[bool]
+    right: int  # of the sampled replies
     majority: float
 
 
@@ -71,15 +71,19 @@ def my_rows(rows: list[Row]) -> dict[int, Row]:
     return {index: rows[index] for index in distributed.my_share(len(rows))}
 
 
-def write_replies(groups: list[Group], path: Path, sources: Sequence[str]) -> list[Record]:
-    lines = metrics.reply_records(
-        flatten(groups), lambda episode: {"source": sources[episode.index]} if sources else {}
-    )
+def write_replies(groups: list[Group], path: Path) -> list[bool | None]:
+    """Returns the verdicts of all ranks."""
+    lines = metrics.reply_records(flatten(groups), lambda episode: {})
     if distributed.rank() == 0:
         path.parent.mkdir(exist_ok=True)
         with records.replacing(path) as new:
             records.write_lines(new, lines)
-    return lines
+    return [line["correct"] for line in lines]
+
+
+def has_sources(config: Config) -> bool:
+    """Whether held-out figures are given for each source too."""
+    return bool(config.data.eval or config.data.train[1:])
 
 
 def measure(
@@ -87,53 +91,58 @@ def measure(
 ) -> tuple[list[Group], list[Group], dict[str, Figures]]:
     """This rank's greedy and sampled groups, and each source's figures, with all pooled as ""."""
     config, settings = inputs.config, inputs.config.eval
-    rows, sources, k = my_rows(inputs.dataset.held_out), inputs.dataset.sources, settings.samples
+    rows, k = my_rows(inputs.dataset.held_out), settings.samples
     greedy = actor.play(rows, step=0, samples=1, sampling=GREEDY)
-    verdicts = [line["correct"] for line in write_replies(greedy, greedy_file, sources)]
+    verdicts = write_replies(greedy, greedy_file)
     sampled, tries, votes = [], [], {}
     if k:
         temperature = settings.temperature or config.rollout.temperature
         sampling = Sampling(temperature, settings.top_k, settings.top_p)
         sampled = actor.play(rows, step=0, samples=k, sampling=sampling)
-        tries = [line["correct"] for line in write_replies(sampled, sampled_file, sources)]
+        tries = write_replies(sampled, sampled_file)
         mine = [(group[0].index, majority(group, config.reward.timeout)) for group in sampled]
         votes = dict(distributed.gather(mine))
     parts: dict[str, list[Outcome]] = {}
-    for index, verdict in enumerate(verdicts):
-        problem, first = tasks.identity(inputs.dataset.held_out[index]), index * k
-        outcome = Outcome(problem, verdict, tries[first : first + k], votes.get(index, 0.0))
-        if verdict is not None:  # else the row has nothing to be graded by
-            for name in ["", *sources[index : index + 1]]:
+    for index, (row, verdict) in enumerate(zip(inputs.dataset.held_out, verdicts, strict=True)):
+        own = tries[index * k : (index + 1) * k]
+        if verdict is not None and None not in own:  # else there is a score at most
+            right = sum(map(bool, own))
+            for name in ("", source_of(row)):
+                outcome = Outcome(tasks.identity(row), verdict, right, votes.get(index, 0.0))
                 parts.setdefault(name, []).append(outcome)
     return greedy, sampled, {name: figures_of(part, k) for name, part in parts.items()}
 
 
 def evaluate(inputs: Inputs, actor: Acting, policy: Policy, step: int) -> dict[str, float]:
     """The `eval/` metrics. Every reply is written to eval/step-N.jsonl or eval/sampled-N.jsonl."""
-    folder, rows = inputs.session.folder / "eval", inputs.dataset.held_out
+    config, folder, rows = inputs.config, inputs.session.folder / "eval", inputs.dataset.held_out
     files = folder / f"step-{step}.jsonl", folder / f"sampled-{step}.jsonl"
     greedy, _, results = measure(inputs, actor, *files)
-    summary, k = metrics.summarize(greedy), inputs.config.eval.samples
-    names = {name: f"reward/{name}" for name in ("accuracy", "format", "timeouts", "errors")}
-    names |= {"reward": "reward/mean", "length": "reply/length", "turns": "reply/turns"}
-    names |= {key: key for key in summary if key.startswith("tool/")}
-    names |= {key.removeprefix("reward/"): key for key in summary if key.startswith("reward/term/")}
-    found = {name: summary[key] for name, key in names.items() if key in summary}
-    lines = {"": [f"length {found['length']:.0f}"]}
-    for source, own in results.items():
-        means = {n: own[n]["mean"] for n in own if n == "accuracy" or n.endswith(f"@{k}")}
-        found |= {f"{source}/{name}".removeprefix("/"): mean for name, mean in means.items()}
-        lines[source] = [f"{name} {mean:.1%}" for name, mean in means.items()]
-    if results:
-        lines[""].append(f"format {found['format']:.1%}")
-    if any(tasks.OWN_REPLY in row for row in rows):
-        found["loss"] = loss_on_own_replies(inputs, policy)
-        lines[""].append(f"loss {found['loss']:.3f}")
-    say(f"step {step} held-out: {', '.join(lines.pop(''))}, on {len(rows)} problems")
-    if len(lines) > 1:
-        for source, line in lines.items():
-            say(f"  {source}: {', '.join(line)}")
-    return {f"eval/{name}": value for name, value in found.items()}
+    summaries, found = metrics.summarize(greedy, config), dict[str, float]()
+    for source, summary in summaries.items():
+        names = ["accuracy", "reward", "length"]
+        if not source:
+            names += ["format", "timeouts", "errors", "turns"]
+            names += [key for key in summary if key.startswith("tool/")]
+        own, figures = metrics.in_short(summary, names), results.get(source, {})
+        own |= {n: figures[n]["mean"] for n in figures if n.endswith(f"@{config.eval.samples}")}
+        if not source and any(tasks.OWN_REPLY in row for row in rows):
+            own["loss"] = loss_on_own_replies(inputs, policy)
+        if not source:
+            say(f"step {step} held-out: {in_words(own)}, on {len(rows)} problems")
+        elif len(summaries) > 2:
+            say(f"  {source}: {in_words(own)}")
+        if not source or has_sources(config):
+            found |= {"/".join(filter(None, ["eval", source, name])): own[name] for name in own}
+    return found
+
+
+def in_words(means: dict[str, float]) -> str:
+    """Reward stands in for accuracy where there are no verdicts."""
+    forms = {"accuracy": ".1%"} if "accuracy" in means else {"reward": ".3f"}
+    forms |= {name: ".1%" for name in means if "@" in name and "/" not in name}
+    forms |= {"format": ".1%", "length": ".0f", "loss": ".3f"}
+    return ", ".join(f"{name} {means[name]:{forms[name]}}" for name in forms if name in means)
 
 
 def loss_on_own_replies(inputs: Inputs, policy: Policy) -> float:
@@ -156,9 +165,9 @@ def majority(group: Group, timeout: float) -> float:
 
     votes: Counter[tuple[str, bool]] = Counter()
     for episode in group:
-        if not (episode.score.formatted or episode.score.correct):
+        if episode.score.formatted is False and not episode.score.correct:
             continue
-        answer, is_right = stated_answer(episode), episode.score.correct
+        answer, is_right = stated_answer(episode), bool(episode.score.correct)
         if is_right and is_numeric and not isinstance(episode.row.get("answer"), list):
             answer = ""  # there is one right answer, be it given as a letter or as its text
         alike = (other for other, verdict in votes if verdict == is_right and agree(other, answer))
@@ -207,7 +216,7 @@ def figures_of(outcomes: list[Outcome], samples: int) -> Figures:
     found = {"accuracy": interval([float(outcome.greedy) for outcome in outcomes], 1, problems)}
     if not samples:
         return found
-    right = [sum(outcome.sampled) for outcome in outcomes]
+    right = [outcome.right for outcome in outcomes]
     scores = {f"avg@{samples}": [count / samples for count in right]}
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
         scores[f"pass@{k}"] = [pass_at(k, count, samples) for count in right]
@@ -216,31 +225,35 @@ def figures_of(outcomes: list[Outcome], samples: int) -> Figures:
 
 
 def report(inputs: Inputs, actor: Actor, config: Config, trained_on: int | None) -> None:
-    rows, sources, folder = inputs.dataset.held_out, inputs.dataset.sources, inputs.session.folder
-    graded = [index for index, row in enumerate(rows) if row["task"] != tasks.UNGRADED]
+    rows, folder = inputs.dataset.held_out, inputs.session.folder
+    graded = [row for row in rows if row["task"] != tasks.UNGRADED]
     require(graded, "no held-out row has an answer to grade by: set data.eval or reward.function")
     header = "# Pass this file to evaluate.py."
     distributed.main_only(checkpoint.write_config)(config, folder / "evaluation.yaml", header)
     files = folder / "greedy.jsonl", folder / "sampled.jsonl"
     greedy, sampled, results = measure(inputs, actor, *files)
-    summary = metrics.summarize(greedy + sampled)
+    summary = metrics.summarize(greedy + sampled, config)[""]
+    means = metrics.summarize(greedy, config)
+    scores = {name: metrics.in_short(own, ["reward", "length"]) for name, own in means.items()}
     counts = {name: summary[f"reward/{name}"] for name in ("timeouts", "errors")}
     acted = {key: summary[key] for key in summary if key.startswith(("reply/turns", "tool/"))}
-    posed = {(sources[index] if sources else "", tasks.identity(rows[index])) for index in graded}
-    sizes, count = Counter(name for name, _ in posed if name), len({own for _, own in posed})
+    posed = dict.fromkeys((source_of(row), tasks.identity(row)) for row in graded)
+    sizes, count = Counter(name for name, _ in posed), len({own for _, own in posed})
     if distributed.rank() == 0:
         record: Record = {
             "model": config.model.path,
             "problems": count,
             "rows": len(graded),
             "trained_on": trained_on,
-            **results[""],
+            **results.get("", {}),
+            **scores[""],
             **counts,
             **acted,
         }
-        if sources:
+        if has_sources(config):
             record["sources"] = {
-                name: {"problems": n, **results[name]} for name, n in sizes.items()
+                name: {"problems": n, **results.get(name, {}), **scores[name]}
+                for name, n in sizes.items()
             }
         records.write_json(folder / "summary.json", record, indent=2)
     repeats = f" in {len(graded)} rows" if count < len(graded) else ""
@@ -248,7 +261,9 @@ def report(inputs: Inputs, actor: Actor, config: Config, trained_on: int | None)
     headings |= {name: f"{name}: {n} problems" for name, n in sizes.items() if len(sizes) > 1}
     for source, heading in headings.items():
         say(heading)
-        for name, figure in results[source].items():
+        if source not in results:
+            say(f"  greedy reward    {scores[source]['reward']:6.3f}")
+        for name, figure in results.get(source, {}).items():
             label = "greedy accuracy" if name == "accuracy" else name
             say("  {:16} {mean:6.1%}  ({low:.1%} to {high:.1%})".format(label, **figure))
     faults = "cut off: {reply/cut_off:.1%}; grader timeouts: {timeouts}, errors: {errors}"

@@ -7,7 +7,7 @@ so `**`, `//` and decimal points earn nothing. docs/tasks.md and docs/rewards.md
 
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -15,10 +15,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
-from config import RewardConfig, derive_seed
+from config import ENV_TERM, Config, RewardConfig, derive_seed
 from grading import forms, notation, sandbox
 from grading.conventions import Context, Replies
-from reading.rows import Row
+from reading.rows import UNGRADED, Row, has_answer, source_of
 from support import answers, worker
 from support.worker import Worker, WorkerError
 
@@ -32,15 +32,16 @@ TIMED_OUT: set[int] = set()  # hashes of programs with their tests: a group's re
 @dataclass(frozen=True)
 class Score:
     reward: float
-    correct: bool
-    formatted: bool
+    correct: bool | None  # None: the grader says how good a reply is, and not whether it is right
+    formatted: bool | None  # None: it asks for no format
     failure: Literal["timeout", "error"] | None = None  # the grader reached no verdict
     terms: dict[str, float] = field(default_factory=dict, compare=False, repr=False)  # to log
     applies: bool = field(default=True, repr=False)  # False: it gets no advantage
+    is_guess: bool = field(default=False, compare=False, repr=False)  # of `correct`: see `rated`
 
 
 NO_ANSWER = Score(reward=0.0, correct=False, formatted=False)
-DOES_NOT_APPLY = replace(NO_ANSWER, applies=False)
+DOES_NOT_APPLY = Score(reward=0.0, correct=None, formatted=None, applies=False)
 Grader = Callable[..., Any]  # a user's: of (reply, row), or as TRL or verl would call it
 
 
@@ -231,36 +232,43 @@ Term = Callable[[Replies, Context], list[Score]]  # a score for each reply, in t
 
 @dataclass(frozen=True)
 class Graders:
-    """The task's grader or the user's function; or with `weights`, all of reward.terms."""
+    """The terms of a run's reward. By default there is one, the task's grader."""
 
-    terms: dict[str, Term]
-    weights: list[float] | None
+    config: Config
+    terms: dict[str, Term]  # by name, in the order of config.terms
 
     def grade(self, replies: Replies, context: Context) -> list[Score]:
-        by_term = {name: term(replies, context) for name, term in self.terms.items()}
-        if self.weights is None:
-            return [named(score, name) for name, scores in by_term.items() for score in scores]
-        by_reply = zip(*by_term.values(), strict=True)
-        return [combine(dict(zip(by_term, own, strict=True)), self.weights) for own in by_reply]
+        by_reply: list[dict[str, Score]] = [{} for _ in replies]
+        for name, term in self.terms.items():
+            only = self.config.reward.sources_of(name)
+            places = [n for n, (_, row) in enumerate(replies) if not only or source_of(row) in only]
+            scores = term([replies[place] for place in places], context.at(places))
+            for place, score in zip(places, scores, strict=True):
+                if score.applies:
+                    by_reply[place][name] = score
+        weights = dict(zip(self.terms, self.config.terms.values(), strict=True))
+        return [combine(own, weights, row) for own, (_, row) in zip(by_reply, replies, strict=True)]
 
 
-def combine(scores: dict[str, Score], weights: Sequence[float]) -> Score:
-    """One reply's terms, by name. The first that applies gives the verdict, and no bonus does."""
-    terms = {name: score.reward for name, score in scores.items() if score.applies}
-    total = sum(w * score.reward for w, score in zip(weights, scores.values(), strict=True))
-    extras = {k: v for name, score in scores.items() for k, v in named(score, name).terms.items()}
+def combine(scores: dict[str, Score], weights: dict[str, float], row: Row) -> Score:
+    """The terms that apply to a reply, by name. The first gives the verdict, and no bonus does."""
+    if not scores:
+        is_graded = row.get("task") != UNGRADED
+        return replace(rated(0.0, row), applies=False) if is_graded else DOES_NOT_APPLY
+    total = sum(weights[name] * score.reward for name, score in scores.items())
+    terms = {name: score.reward for name, score in scores.items()}
+    for name, score in scores.items():
+        prefix = "" if name == ENV_TERM else f"{name}/"  # its figures have its class's name
+        terms |= {prefix + key: value for key, value in score.terms.items()}
     failure = next((score.failure for score in scores.values() if score.failure), None)
-    first = next((score for score in scores.values() if score.applies), DOES_NOT_APPLY)
-    return Score(total, first.correct, first.formatted, failure, terms | extras, bool(terms))
+    first = next(iter(scores.values()))
+    return Score(total, first.correct, first.formatted, failure, terms, is_guess=first.is_guess)
 
 
-def named(score: Score, name: str) -> Score:
-    """With the figures that a grader gave beside its reward under that grader's name."""
-    terms = {f"{name}/{key}": value for key, value in score.terms.items()}
-    return replace(score, terms=terms) if terms else score
-
-
-def term_names(specs: Sequence[str]) -> list[str]:
-    """The functions' names; with their places in the list, where two are alike."""
-    names = [spec.rpartition(":")[2] for spec in specs]
-    return [f"{name}_{n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
+def rated(value: float, row: Row) -> Score:
+    """A plain number. Where the row has no answer, it may be a judge's, which gives no verdict."""
+    if has_answer(row):
+        return Score(value, correct=value >= 1, formatted=None)
+    if value in (0, 1):
+        return Score(value, correct=value == 1, formatted=None, is_guess=True)
+    return Score(value, correct=None, formatted=None)

@@ -18,7 +18,6 @@ from config import (
     Config,
     DataConfig,
     RewardConfig,
-    UserError,
     check_choice,
     derive_seed,
     require,
@@ -27,12 +26,11 @@ from grading import sandbox
 from grading.conventions import Replies
 from reading import conversation, programs
 from reading import rows as parsing
-from reading.rows import Row, Unusable
+from reading.rows import UNGRADED, Row, Unusable
 from reward import Score
 from support import answers, worker
 
 MAX_DRAWS = 5000
-UNGRADED = "ungraded"
 EARLIER = "earlier_turns"  # a row's key: its system prompt and history, as messages
 OWN_TOOLS = "tool_schemas"  # of the tools that it offers
 OWN_REPLY = "own_reply"  # under algo/sft only: a text, or messages
@@ -224,10 +222,6 @@ CONTEST_TESTS = ("official_tests", "public_tests", "public_test_cases")
 REFERENCES = ("canonical_solution", "solution", "solutions", "code", "completion", "reference")
 
 
-def no_grader(reply: str, row: Row, config: RewardConfig) -> Score:
-    raise UserError("rows whose task is custom need a reward.function")
-
-
 TASKS = {
     "countdown": Task(
         wording="Combine the numbers {numbers} into an expression that equals {target}. Use each "
@@ -291,7 +285,7 @@ TASKS = {
     ),
     "custom": Task(
         wording="{question}",
-        grade=no_grader,
+        grade=lambda reply, row, config: reward.DOES_NOT_APPLY,
         check=({}, "", ""),
         identity=lambda row: row.get(WHOLE_ROW) or row["question"].split(),
         columns=ANSWER_COLUMNS,
@@ -353,7 +347,7 @@ def grade_all(replies: Replies, config: RewardConfig) -> list[Score]:
 
 def check_graders(tasks: Collection[str], config: RewardConfig) -> None:
     """A grader that is broken would call every reply wrong, and the run would look merely hard."""
-    for name in sorted(set(tasks) - {UNGRADED}):
+    for name in sorted(set(tasks) - {"custom", UNGRADED}):
         task = task_named(name)
         if task.runs_programs:
             sandbox.check(config)

@@ -26,6 +26,7 @@ if __name__ == "__main__":
     ranks.follow_launcher()
     command_line_config = cli.read_command_line(sys.argv[1:], "train.py", TASKS, with_moved_inputs)
 
+import curriculum
 from config import Config
 from episodes import Acting
 from evaluate import evaluate
@@ -90,6 +91,8 @@ def run_steps(
             actor.sync_weights(learner.policy)
 
             metrics = summarize_step(drawn, session.clock, config) | learned
+            if config.data.curriculum:
+                metrics |= curriculum.update(learner.state, drawn, inputs.dataset)
             with checkpoints.saved_if_stopped(step):
                 log.step(step, metrics, sample_records(drawn, groups, config), drawn)
             checkpoints.check_can_save()

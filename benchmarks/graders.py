@@ -43,9 +43,7 @@ def read(path: str) -> list[Row]:
 
 def show(label: str, scores: list[Score]) -> None:
     failures = Counter(score.failure for score in scores if score.failure)
-    print(
-        f"{label}: {sum(score.correct for score in scores)} of {len(scores)} pass", dict(failures)
-    )
+    print(f"{label}: {sum(bool(s.correct) for s in scores)} of {len(scores)} pass", dict(failures))
 
 
 def solutions(rows: list[Row]) -> None:

@@ -36,7 +36,7 @@ def waiting_grader(completions: list[str], nums: Any, target: Any, **_: Any) -> 
     time.sleep(len(completions) * float(os.environ["GRADER_WAIT"]) / 1000)
     rows = ({"nums": own, "target": goal} for own, goal in zip(nums, target, strict=True))
     pairs = zip(completions, rows, strict=True)
-    return [float(reward.grade_countdown(text, row).correct) for text, row in pairs]
+    return [reward.grade_countdown(text, row, 0.0).reward for text, row in pairs]
 
 
 def measure(job: list[str], steps: int) -> dict[str, float]:

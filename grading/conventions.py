@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 
 from config import require
 from reading.conversation import Messages, said, words_of
-from reading.rows import Row, listed
+from reading.rows import SOURCE, Row, listed
 from support import answers
 
 Function = Callable[..., Any]
@@ -37,6 +37,14 @@ class Context(NamedTuple):
     special_tokens: Sequence[str] = ()  # which TRL and verl leave out of a reply
     step: int = 0
     steps: int = 0
+    paid: Sequence[Any] = ()  # the Score that rollout.env has given
+
+    def at(self, places: list[int]) -> "Context":
+        """Of only these replies."""
+        lists = {name: own for name, own in self._asdict().items() if isinstance(own, list) and own}
+        lists.pop("special_tokens", None)
+        chosen: Any = {name: [own[place] for place in places] for name, own in lists.items()}
+        return self._replace(**chosen)
 
 
 class Trial(NamedTuple):
@@ -45,6 +53,9 @@ class Trial(NamedTuple):
     replies: Replies
     context: Context
     has_tools: bool = False
+
+    def at(self, places: list[int]) -> "Trial":
+        return Trial([self.replies[n] for n in places], self.context.at(places), self.has_tools)
 
 
 def convention_of(function: Function) -> Literal["ours", "trl", "verl", "verl batch"]:
@@ -190,7 +201,7 @@ def call_as_trl(
 
 def users_copy(row: Row) -> Row:
     """With their own `task`, and `question` too unless a task's grader may be asked to read it."""
-    names = ["task", "question"] if row.get("task") == "custom" else ["task"]
+    names = ["task", SOURCE, "question"] if row.get("task") == "custom" else ["task", SOURCE]
     return copy.deepcopy(row | {name: row[f"raw_{name}"] for name in names if f"raw_{name}" in row})
 
 

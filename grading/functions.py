@@ -19,12 +19,22 @@ if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parent.parent)  # a script has only its own folder
 
 import tasks
-from config import IN_MEMORY, TASK_TERM, RewardConfig, UserError, require
+from config import (
+    ENV_TERM,
+    IN_MEMORY,
+    MODEL_TERM,
+    TASK_TERM,
+    Config,
+    RewardConfig,
+    UserError,
+    require,
+    term_names,
+)
 from grading import conventions
 from grading.conventions import Context, Replies, Trial
 from grading.trial import form_for_trl, form_for_verl
-from reading.rows import Row
-from reward import DOES_NOT_APPLY, Grader, Graders, Score, Term, term_names
+from reading.rows import Row, source_of
+from reward import DOES_NOT_APPLY, Grader, Graders, Score, Term, rated
 from support import answers, imports, worker
 from support.console import say
 
@@ -37,25 +47,35 @@ FORMS = {
 }
 
 
-def load_graders(
-    config: RewardConfig, passed: Grader | None, trial: Trial | None = None
-) -> Graders:
-    """`passed` is the grader that `train` was given."""
+def load_graders(config: Config, passed: Grader | None, trial: Trial | None = None) -> Graders:
+    """`passed` is the grader that `train` was given. The term `model` is only a placeholder."""
+    reward = config.reward
 
     def by_task(replies: Replies, context: Context) -> list[Score]:
-        return tasks.grade_all(with_answers(replies, context), config)
+        return tasks.grade_all(with_answers(replies, context), reward)
 
-    specs = config.terms or [config.function or TASK_TERM]
-    terms: list[Term] = []
-    for spec in specs:
-        if spec == TASK_TERM:
-            terms.append(by_task)
-        else:
-            function = function_named(spec, passed)
-            form = settled_form(spec, function, config, trial)
-            terms.append(partial(grade_with, spec, function, form, workers=config.workers or 1))
-    weights = (config.weights or [1.0] * len(terms)) if config.terms else None
-    return Graders(dict(zip(term_names(specs), terms, strict=True)), weights)
+    def absent(replies: Replies, context: Context) -> list[Score]:
+        return [DOES_NOT_APPLY] * len(replies)
+
+    def by_env(replies: Replies, context: Context) -> list[Score]:
+        return list(context.paid) or absent(replies, context)
+
+    own = {TASK_TERM: by_task, ENV_TERM: by_env, MODEL_TERM: absent}
+    terms: dict[str, Term] = {}
+    for name, spec in zip(term_names(config.terms), config.terms, strict=True):
+        if spec in own:
+            terms[name] = own[spec]
+            continue
+        function, tried = function_named(spec, passed), trial
+        if trial:
+            sources = (source_of(row) for _, row in trial.replies)
+            tried = trial.at(
+                [n for n, source in enumerate(sources) if reward.applies(name, source)]
+            )
+        form = settled_form(spec, function, reward, tried if tried and tried.replies else None)
+        workers, is_alone = reward.workers or 1, len(config.terms) == 1
+        terms[name] = partial(grade_with, spec, function, form, workers=workers, is_alone=is_alone)
+    return Graders(config, terms)
 
 
 def settled_form(spec: str, function: Grader, config: RewardConfig, trial: Trial | None) -> str:
@@ -94,7 +114,29 @@ def with_answers(replies: Replies, context: Context) -> Replies:
 
 
 def grade_with(
-    spec: str, function: Grader, form: str, replies: Replies, context: Context, workers: int = 1
+    spec: str,
+    function: Grader,
+    form: str,
+    replies: Replies,
+    context: Context,
+    workers: int = 1,
+    is_alone: bool = False,
+) -> list[Score]:
+    """None leaves a row to the other terms. Any other None is taken for a forgotten `return`."""
+    scores = scores_from(spec, function, form, replies, context, workers)
+    if conventions.convention_of(function) == "trl":  # where it has long meant "leave this out"
+        return scores
+    problems = [(source_of(row), p) for (_, row), p in zip(replies, context.prompts, strict=True)]
+    graded = {problem for problem, score in zip(problems, scores, strict=True) if score.applies}
+    for pair, problem, score in zip(replies, problems, scores, strict=True):
+        if not score.applies and (is_alone or problem in graded):
+            why = "no other term is left" if is_alone else "it grades other replies to that row"
+            raise failure(spec, f"returned None, though {why},", [pair])
+    return scores
+
+
+def scores_from(
+    spec: str, function: Grader, form: str, replies: Replies, context: Context, workers: int
 ) -> list[Score]:
     convention = conventions.convention_of(function)
     if convention == "ours":
@@ -108,30 +150,30 @@ def grade_with(
         return [grade_one(spec, function, reply, row) for reply, row in replies]
     with blamed(spec, function, replies):
         results, logged = conventions.call_on_all(function, replies, context, form)
-    scores = as_scores(spec, results, replies, may_skip=convention == "trl")
+    scores = as_scores(spec, results, replies, nan_skips=convention == "trl")
     return [replace(score, terms=score.terms | logged) for score in scores]
 
 
 def grade_one(spec: str, function: Grader, reply: str, row: Row) -> Score:
     with blamed(spec, function, [(reply, row)]):
         result = conventions.awaited(conventions.call_on_one(function, reply, row))
-    return as_score(spec, result, reply, row)
+    return DOES_NOT_APPLY if result is None else as_score(spec, result, reply, row)
 
 
 # --- Results --------------------------------------------------------------------------------------
-def as_scores(spec: str, results: Any, replies: Replies, may_skip: bool) -> list[Score]:
-    """`may_skip`: None and NaN say that the function does not apply to a reply."""
+def as_scores(spec: str, results: Any, replies: Replies, nan_skips: bool) -> list[Score]:
+    """None says that the function does not apply to a reply, and for TRL so does NaN."""
     results = results.tolist() if hasattr(results, "tolist") else results
     if not isinstance(results, list | tuple) or len(results) != len(replies):
         raise failure(spec, f"returned {results!r:.200}, not {len(replies)} rewards,", replies)
     return [
-        DOES_NOT_APPLY if may_skip and (r is None or r != r) else as_score(spec, r, *pair)
+        DOES_NOT_APPLY if r is None or (nan_skips and r != r) else as_score(spec, r, *pair)
         for r, pair in zip(results, replies, strict=True)
     ]
 
 
 def as_score(spec: str, result: Any, reply: str, row: Row) -> Score:
-    """A plain number is the reward, and counts as correct from 1 up. So is a dict's `score`."""
+    """A plain number is the reward, and so is a dict's `score`."""
     extras = dict(result) if isinstance(result, Mapping) else {}
     if "overall" in extras and "score" not in extras:  # EasyR1's names
         extras["score"] = extras.pop("overall")
@@ -141,10 +183,18 @@ def as_score(spec: str, result: Any, reply: str, row: Row) -> Score:
         value = extras.pop("score", getattr(result, "reward", result))
         if abs(value) <= MAX_REWARD:
             if hasattr(result, "reward"):
-                verdict = bool(result.correct), bool(result.formatted), result.failure
-                return Score(float(value), *verdict)
+                right, form = (
+                    x if x is None else bool(x) for x in (result.correct, result.formatted)
+                )
+                return Score(float(value), right, form, result.failure)
             numbers = {str(k): float(v) for k, v in extras.items() if is_number(v)}
-            return Score(float(value), bool(numbers.get("acc", value) >= 1), True, terms=numbers)
+            if "acc" in numbers or type(value).__name__ == "bool":  # NumPy's too
+                return Score(
+                    float(value), bool(numbers.get("acc", value) >= 1), None, terms=numbers
+                )
+            if extras.get("acc", 0) is None:
+                return Score(float(value), None, None, terms=numbers)
+            return replace(rated(float(value), row), terms=numbers)
     forms = f"a finite number {IN_RANGE}, a bool, a Score or a dict with a score"
     problem = f"returned {result!r:.200}, not {forms},"
     raise failure(spec, problem, [(reply, row)])

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grading.conventions import Context, Replies
+from reading.conversation import words_of
+from reward import Score
 from support.console import say
 from support.precision import extend_autocast
 
@@ -101,6 +104,12 @@ class RewardModel:
             options = {"attention_mask": padded([[1] * len(ids) for ids in texts], 0)}
         with torch.autocast(device.type, torch.bfloat16, self.dtype == torch.bfloat16):
             return self.model(input_ids=padded(texts, pad), **options).logits.float()
+
+    def grade(self, replies: Replies, context: Context) -> list[Score]:
+        """As a term of the reward."""
+        pairs = zip(context.conversations, replies, strict=True)
+        values = self.score([(words_of(asked), reply) for asked, (reply, _) in pairs])
+        return [Score(value, correct=None, formatted=None) for value in values]
 
     @torch.no_grad()
     def score(self, exchanges: Sequence[tuple[str, str]]) -> list[float]:

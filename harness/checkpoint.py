@@ -215,9 +215,11 @@ class Checkpoints:
             raise
 
     def keep_if_best(self, step: int, scores: dict[str, float]) -> None:
-        if self.config.save.best and is_best(self.run, step, scores["eval/accuracy"]):
+        """By accuracy; or where only a judge scores the replies, by reward."""
+        name = "accuracy" if "eval/accuracy" in scores else "reward"
+        if self.config.save.best and is_best(self.run, step, scores[f"eval/{name}"]):
             self.save(step)
-            mark_best(self.run, step, scores["eval/accuracy"], self.config)
+            mark_best(self.run, step, {name: scores[f"eval/{name}"]}, self.config)
 
     def save_final(self, tokenizer: Any) -> None:
         save_final(self.run, self.config.steps, self.learner.policy, tokenizer, **self.origin)
@@ -395,16 +397,16 @@ def prune(run: Path, step: int, config: Config) -> None:
 
 
 @distributed.main_only
-def is_best(run: Path, step: int, accuracy: float) -> bool:
+def is_best(run: Path, step: int, score: float) -> bool:
     """Among the checkpoints; step 0 has none. Of equals, the earliest stays."""
     best = read_json(run / BEST)
     is_kept = best.get("step") in complete_steps(run) and best["step"] < step
-    return step > 0 and not (is_kept and best["accuracy"] >= accuracy)
+    return step > 0 and not (is_kept and best.get("accuracy", best.get("reward", 0)) >= score)
 
 
 @distributed.main_only
-def mark_best(run: Path, step: int, accuracy: float, config: Config) -> None:
-    best = {"step": step, "checkpoint": f"checkpoints/step-{step}", "accuracy": accuracy}
+def mark_best(run: Path, step: int, score: dict[str, float], config: Config) -> None:
+    best = {"step": step, "checkpoint": f"checkpoints/step-{step}", **score}
     write_json(run / BEST, best | {"note": OPTIMISTIC})
     prune(run, step, config)
 

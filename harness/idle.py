@@ -16,11 +16,11 @@ from typing import Any
 
 import data
 import distributed
-from config import Config, require
+from config import ENV_TERM, MODEL_TERM, TASK_TERM, Config, require
 from grading import conventions, forms, notation, roles, sandbox
 from harness import preflight, records
 from reading.chat import Chat
-from reading.rows import Row
+from reading.rows import Row, source_of
 from reward import Graders, Term
 from support import answers, worker
 from support.console import say
@@ -52,7 +52,11 @@ def try_rows(
     replies = idle_replies(chat, rows)
     texts, tried = [text for own in replies.values() for text in own], rows * len(replies)
     context = preflight.context_of(config, chat, tried, texts)
-    for place, (name, term) in enumerate(graders.terms.items()):
+    terms = [name for name in graders.terms if config.reward.applies(name, source_of(rows[0]))]
+    if not any(preflight.is_for_task(config, row) for row in rows):
+        terms = [name for name in terms if name != TASK_TERM]
+    for name in (name for name in terms if name not in (ENV_TERM, MODEL_TERM)):
+        term = graders.terms[name]
         is_users = isinstance(term, partial)
         work = partial(earned, term, list(zip(texts, tried, strict=True)), context)
         paid = without_trace(work) if is_users else work()
@@ -63,14 +67,14 @@ def try_rows(
         by_kind = {kind: paid[n * len(rows) :][: len(rows)] for n, kind in enumerate(replies)}
         means = [f"{kind} {fmean(r for r, _ in own):.2f}" for kind, own in by_kind.items()]
         say(f"idle       on {len(rows)} rows of {source}, {name} pays: {', '.join(means)}")
-        if place == 0:  # any other term is a bonus
+        if name == terms[0]:  # any other term is a bonus
             for kind, own in by_kind.items():
                 judge(f"{source}: {name}", kind, replies[kind], own, may_refuse and not is_users)
 
 
 def earned(term: Term, replies: conventions.Replies, context: conventions.Context) -> Paid:
     term = partial(term, workers=1) if isinstance(term, partial) else term
-    return [(score.reward, score.correct) for score in term(replies, context)]
+    return [(score.reward, bool(score.correct)) for score in term(replies, context)]
 
 
 def judge(grader: str, kind: str, replies: list[str], paid: Paid, may_refuse: bool) -> None:

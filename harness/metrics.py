@@ -2,75 +2,90 @@
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 import distributed
 import tasks
-from config import TASK_TERM, Config
+from config import Config
+from curriculum import PLACE
 from episodes import Episode, Group, flatten, is_mixed, is_tied
 from harness.records import Record
-from reward import term_names
+from reading.rows import SOURCE, source_of
+from reward import DOES_NOT_APPLY
 from support.console import Clock
 from update import Examples
 
 
-def summarize(groups: list[Group]) -> dict[str, float]:
-    """Means over the groups of all ranks."""
-    episodes = flatten(groups)
-    sums = {
-        "groups": len(groups),
-        "tied": sum(map(is_tied, groups)),
-        "replies": len(episodes),
-        "graded": sum(e.row.get("task") != tasks.UNGRADED for e in episodes),
-        "scored": sum(e.score.applies for e in episodes),
-        "reward": math.fsum(e.score.reward for e in episodes),
-        "squares": math.fsum(e.score.reward**2 for e in episodes),
-        "correct": sum(e.score.correct for e in episodes),
-        "formatted": sum(e.score.formatted for e in episodes),
-        "timeouts": sum(e.score.failure == "timeout" for e in episodes),
-        "errors": sum(e.score.failure == "error" for e in episodes),
-        "cut_off": sum(not e.reply.stopped for e in episodes),
-        "tokens": sum(e.reply.length for e in episodes),
-        "surprise": -sum(sum(e.reply.logprobs) for e in episodes),
-    }
-    for name, value in (term for e in episodes for term in e.score.terms.items()):
-        sums[f"sum/{name}"] = sums.get(f"sum/{name}", 0) + value
-        sums[f"count/{name}"] = sums.get(f"count/{name}", 0) + 1
-    for name, value in (count for e in episodes for count in e.counts.items()):
-        sums[f"each/{name}"] = sums.get(f"each/{name}", 0) + value
-    total = distributed.sum_over_ranks(sums)
-    names = sorted(key.removeprefix("sum/") for key in total if key.startswith("sum/"))
-    scored, graded = max(total["scored"], 1), max(total["graded"], 1)
-    mean = total["reward"] / scored
-    rewards = {
-        "reward/mean": mean,
-        "reward/std": max(total["squares"] / scored - mean**2, 0) ** 0.5,
-        **{f"reward/term/{name}": total[f"sum/{name}"] / total[f"count/{name}"] for name in names},
-        "reward/accuracy": total["correct"] / graded,
-        "reward/format": total["formatted"] / graded,
-        "reward/timeouts": total["timeouts"],
-        "reward/errors": total["errors"],
-        "reward/tied_groups": total["tied"] / total["groups"],
-    }
-    if total["scored"] < total["graded"]:
-        rewards["reward/unscored"] = 1 - total["scored"] / graded
-    counted = sorted(key.removeprefix("each/") for key in total if key.startswith("each/"))
-    return (rewards if total["graded"] else {}) | {
-        "reply/length": total["tokens"] / total["replies"],
-        "reply/cut_off": total["cut_off"] / total["replies"],
-        **{name: total[f"each/{name}"] / total["replies"] for name in counted},
-        # The mean of -log p over sampled tokens estimates the entropy, and costs nothing.
-        "entropy": total["surprise"] / total["tokens"],
-    }
+def figures(e: Episode, config: Config) -> dict[str, float | None]:
+    """What is logged as a mean over the replies. None: this one does not count."""
+    score, reply = e.score, e.reply
+    found: dict[str, float | None] = {"reply/length": reply.length}
+    found |= {"reply/cut_off": not reply.stopped, **e.counts}
+    if e.row.get("task") == tasks.UNGRADED and not score.applies:
+        return found
+    found |= {"reward/mean": score.reward if score.applies else None}
+    found |= {"reward/accuracy": score.correct, "reward/format": score.formatted}
+    is_sum = len(config.terms) > 1 or config.reward.terms
+    found |= {f"reward/term/{k}": v for k, v in score.terms.items() if is_sum or "/" in k}
+    return found | {"reward/unscored": not score.applies}
+
+
+def summarize(groups: list[Group], config: Config) -> dict[str, dict[str, float]]:
+    """Means over the groups of all ranks: for each source, and for all together as ""."""
+    mine: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+    for group in groups:
+        source = source_of(group[0].row)
+        mine[source, "tied"].append(is_tied(group))
+        for e in group:
+            mine[source, "surprise"].append(-sum(e.reply.logprobs))
+            mine[source, str(e.score.failure)].append(1)
+            for name, value in figures(e, config).items():
+                if value is not None:
+                    mine[source, name].append(value)
+    values: defaultdict[str, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for (source, name), own in sorted(distributed.gather(list(mine.items()))):
+        values[""][name] += own
+        values[source][name] += own
+    return {source: means_of(own, len(values[""]["tied"])) for source, own in values.items()}
+
+
+def means_of(values: defaultdict[str, list[float]], all_groups: int) -> dict[str, float]:
+    means = {name: statistics.fmean(own) for name, own in values.items() if "/" in name}
+    if "reward/unscored" in means:  # some reply was there to be graded
+        rewards, mean = values["reward/mean"] or [0.0], means.setdefault("reward/mean", 0.0)
+        means["reward/std"] = math.sqrt(statistics.fmean((r - mean) ** 2 for r in rewards))
+        means["reward/timeouts"] = len(values["timeout"])
+        means["reward/errors"] = len(values["error"])
+        means["reward/tied_groups"] = statistics.fmean(values["tied"])
+        if not means["reward/unscored"]:
+            del means["reward/unscored"]
+    # The mean of -log p over sampled tokens estimates the entropy, and costs nothing.
+    means["entropy"] = math.fsum(values["surprise"]) / sum(values["reply/length"])
+    return dict(sorted(means.items())) | {"share": len(values["tied"]) / all_groups}
+
+
+def in_short(means: dict[str, float], names: Iterable[str]) -> dict[str, float]:
+    """These means and the terms, under the names that they have below eval/ and source/."""
+    short = {key.removeprefix("reward/").removeprefix("reply/"): own for key, own in means.items()}
+    short = {"reward" if key == "mean" else key: own for key, own in short.items()}
+    return {key: own for key, own in short.items() if key in names or key.startswith("term/")}
 
 
 def summarize_step(drawn: list[Group], clock: Clock, config: Config) -> Record:
     """The times are this rank's, and the tokens are the reply tokens of all ranks."""
     seconds, work = clock.read(), distributed.gather([clock.work])
     tokens = sum(distributed.gather([sum(e.reply.length for e in flatten(drawn))]))
-    metrics = summarize(drawn)
+    by_source = summarize(drawn, config)
     if config.algo.is_supervised:  # nothing was sampled or graded
-        metrics = {"reply/length": metrics["reply/length"]}
+        kept = ("reply/length", "share")
+        by_source = {name: {key: own[key] for key in kept} for name, own in by_source.items()}
+    metrics = by_source.pop("")
+    del metrics["share"]
+    if len(config.data.train) > 1:
+        for source, own in by_source.items():
+            short = in_short(own, ("reward", "accuracy", "length", "tied_groups", "share"))
+            metrics |= {f"source/{source}/{name}": mean for name, mean in short.items()}
     if config.algo.dynamic_sampling:
         mixed = distributed.gather([is_mixed(group) for group in drawn])
         metrics["sampling/rounds"] = len(mixed) // config.rollout.prompts
@@ -87,13 +102,14 @@ def reply_records(episodes: Iterable[Episode], more: Callable[[Episode], Record]
     """The episodes of all ranks, in the order of their prompts."""
     records = []
     for e in episodes:
-        text: Record = {"row": e.row, "prompt": e.prompt, "reply": e.text}
+        row = {key: value for key, value in e.row.items() if key not in (SOURCE, PLACE)}
+        text: Record = {"source": source_of(e.row), "row": row, "prompt": e.prompt, "reply": e.text}
         if e.turns:
             text["turns"] = e.turns
         verdict: Record = {"reward": e.score.reward, "correct": e.score.correct}
-        if e.row.get("task") == tasks.UNGRADED:
-            verdict = dict.fromkeys(verdict)
-        records.append((e.index, text | verdict | more(e)))
+        if e.score == DOES_NOT_APPLY:  # it was not there to be graded
+            verdict["reward"] = None
+        records.append((e.index, text | verdict | {"terms": e.score.terms} | more(e)))
     records = sorted(distributed.gather(records), key=lambda item: item[0])
     return [record for _, record in records]
 
@@ -112,11 +128,6 @@ def sample_records(drawn: list[Group], learned: Examples, config: Config) -> lis
             values = tokens.tolist()
             advantage = round(statistics.fmean(values), 3 if len(set(values)) > 1 else 6)
         record = {"problem": f"{tasks.identity(e.row):016x}", "group": e.index, "sample": e.sample}
-        record |= {"advantage": advantage, "length": e.reply.length, "ended": ended}
-        if config.algo.is_supervised or e.row["task"] == tasks.UNGRADED:
-            return record | {"reward": None, "correct": None, "terms": {}}
-        is_plain = not (config.reward.terms or config.reward.model)
-        alone = term_names(config.reward.functions or [config.rollout.env or TASK_TERM])[0]
-        return record | {"terms": ({alone: e.score.reward} if is_plain else {}) | e.score.terms}
+        return record | {"advantage": advantage, "length": e.reply.length, "ended": ended}
 
     return reply_records(flatten(g for g in drawn if g[0].index < config.log.samples), more)

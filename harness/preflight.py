@@ -11,15 +11,16 @@ from typing import NamedTuple
 import data
 import distributed
 import tasks
-from config import Config, DataConfig, require
+from config import TASK_TERM, Config, DataConfig, require, term_names
 from data import Data
+from episodes import choose_row
 from grading import sandbox
 from grading.conventions import Context, Trial
 from harness.records import read_line, read_lines
 from reading.chat import Chat, Posed
 from reading.conversation import THOUGHT, is_taught, with_thought_apart
 from reading.problems import ROWS_TO_CHECK, Skipped
-from reading.rows import Lost, Row, Unusable, holds
+from reading.rows import Lost, Row, Unusable, holds, source_of
 from support import answers, cli, worker
 from support.console import quoted, say
 from tasks import NO_REPLY, OWN_REPLY, UNGRADED, task_named
@@ -44,6 +45,37 @@ def check_settings(config: Config) -> None:
         "algo/distill learns from a teacher: set teacher.path to a hub name or a folder",
     )
     cli.check_model_path("teacher.path", config.teacher.path)
+    require(
+        config.data.train or not config.data.curriculum,
+        "data.curriculum draws rows again, but each generated puzzle is new: set data.train",
+    )
+    names = [*data.short_names(config.data.train), *data.short_names(config.data.eval)]
+    names += [] if config.data.train else [config.data.task or "countdown"]
+    for entry in config.reward.sources:
+        is_known = entry.partition("=")[2].strip() in names
+        require(is_known, f"reward.sources: {entry} names none of the sources {', '.join(names)}")
+
+
+def check_sources(config: Config, dataset: Data) -> None:
+    """Each needs a term that grades it."""
+    reward, names = config.reward, term_names(config.terms)
+    require(
+        "custom" not in dataset.tasks or names != [TASK_TERM],
+        "rows whose task is custom need a reward.function",
+    )
+    require(
+        dataset.tasks != {"custom"} or TASK_TERM not in reward.terms or not config.data.train,
+        "the term `task` applies to no row: name the answers' column with data.columns=[answer=A], "
+        "or leave that term out",
+    )
+    generated = [] if config.data.train else [{"task": config.data.task or "countdown"}]
+    generated = [row for row in generated if row["task"] in dataset.tasks]
+    for row in itertools.chain(generated, *dataset.samples.values()):
+        able = [name for name in names if name != TASK_TERM or row["task"] != "custom"]
+        require(
+            any(reward.applies(name, source_of(row)) for name in able),
+            f"no reward term applies to the source {source_of(row)}: add it to reward.sources",
+        )
 
 
 @distributed.main_only
@@ -53,7 +85,7 @@ def check_rewards(config: Config, dataset: Data) -> None:
     if config.data.prompt and not config.data.train and task_named(config.data.task).generate:
         samples["data.prompt"] = [dataset.training_row(step=1, index=0)]
     for source, rows in samples.items():
-        rows = few([row for row in rows if row["task"] not in ("custom", UNGRADED)])
+        rows = few([row for row in rows if is_for_task(config, row)])
         threads = config.reward.workers or worker.cores()
         found = worker.side_by_side(lambda row: unpaid(row, config), rows, threads)
         if problems := list(filter(None, found)):
@@ -63,6 +95,11 @@ def check_rewards(config: Config, dataset: Data) -> None:
                 f"{notice}. Mend that, give a reward.function, or set reward.check=false",
             )
             say(f"warning: {notice}")
+
+
+def is_for_task(config: Config, row: Row) -> bool:
+    has_grader = row["task"] not in ("custom", UNGRADED)
+    return has_grader and config.reward.applies(TASK_TERM, source_of(row))
 
 
 def few(rows: list[Row]) -> list[Row]:
@@ -78,7 +115,7 @@ def unpaid(row: Row, config: Config) -> Problem | None:
 
     def is_paid(mark: str) -> bool:
         score = tasks.grade(mark.replace(answers.SLOT, solution or "0"), row, graders)
-        return score.correct if solution else score.formatted
+        return bool(score.correct if solution else score.formatted)
 
     if task.runs_programs and sandbox.passes_anything(row, graders):
         return Problem(True, f"an empty program passes the tests, as for {example}")
@@ -255,7 +292,9 @@ def compare_held_out(run: Path, dataset: Data) -> None:
             )
     with suppress(KeyError, TypeError, OSError), (run / "samples.jsonl").open("rb") as file:
         first = read_line(file.readline()) or {}
-        if tasks.identity(first["row"]) != tasks.identity(dataset.training_row(first["step"], 0)):
+        if tasks.identity(first["row"]) != tasks.identity(
+            choose_row(dataset, first["step"], 0, {})
+        ):
             say(
                 "warning: the rows are read otherwise than when this run began, so others may be "
                 "held out. data.columns can turn a column off, as in [body=null]"

@@ -27,6 +27,7 @@ import update
 import vllm_sampler
 from config import (
     IN_MEMORY,
+    MODEL_TERM,
     Config,
     RolloutConfig,
     TeacherConfig,
@@ -35,7 +36,6 @@ from config import (
 )
 from episodes import Acting, Actor
 from grading import functions, sandbox
-from grading.reward_model import RewardModel
 from harness import (
     checkpoint,
     contents,
@@ -58,7 +58,7 @@ from parallel.link import Link
 from parallel.stopping import Stops
 from reading import calls, readers
 from reading.chat import Chat
-from reading.rows import Row
+from reading.rows import Row, source_of
 from reward import Grader, Graders
 from rollout import rope_switches
 from support import cli, worker
@@ -94,7 +94,6 @@ class Inputs:
     chat: Chat
     dataset: data.Data
     graders: Graders
-    reward_model: RewardModel | None
     rollout: RolloutConfig  # the sampler's settings, which tools and free memory may change
     start: int = 0  # the steps that are done already
     marks: identity.Marks = field(default_factory=dict)  # of what the files and models hold
@@ -256,7 +255,7 @@ def load_inputs(config: Config, session: Session, passed: Passed, for_training: 
     source = Source.of(config, "model.path", config.model.path or str(session.folder / "init"))
     tokenizer = loading.load_tokenizer(source) if config.model.path else tiny.tokenizer_for(config)
     chat = environment.chat_for(config, tokenizer)
-    graders = functions.load_graders(config.reward, passed.grader)  # before a long read
+    graders = functions.load_graders(config, passed.grader)  # before a long read
     if for_training or config.eval.problem is None:
         dataset = load_data(config, chat, passed, is_trained_on=for_training or bool(link))
     else:
@@ -264,7 +263,7 @@ def load_inputs(config: Config, session: Session, passed: Passed, for_training: 
     if config.reward.functions and dataset.tasks:
         say(f"grader     {', '.join(config.reward.terms or config.reward.functions)}")
         trial = preflight.trial_for_graders(config, chat, dataset)
-        graders = functions.load_graders(config.reward, passed.grader, trial)
+        graders = functions.load_graders(config, passed.grader, trial)
     if for_training:
         check_training(config, chat, dataset)
     if for_training and config.reward.check and config.algo.uses_rewards and not config.rollout.env:
@@ -272,13 +271,13 @@ def load_inputs(config: Config, session: Session, passed: Passed, for_training: 
 
     rows = first_rows(config, dataset) if for_training or link else []
     rollout = choose_turns(config, chat, rows + dataset.held_out)
-    reward_model = None
     if config.reward.model:
-        say(f"reward     {config.reward.model}; accuracy is still the grader's")
+        role = "as the term `model`" if config.reward.terms else "accuracy is still the grader's"
+        say(f"reward     {config.reward.model}; {role}")
     if config.reward.model and (link is None or link.is_sampler):
         judge = Source.of(config, "reward.model", config.reward.model)
-        reward_model = loading.load_reward_model(judge, device, dtype)
-    inputs = Inputs(config, session, dtype, source, chat, dataset, graders, reward_model, rollout)
+        graders.terms[MODEL_TERM] = loading.load_reward_model(judge, device, dtype).grade
+    inputs = Inputs(config, session, dtype, source, chat, dataset, graders, rollout)
     return with_memory_plan(in_its_folder(inputs, passed)) if for_training else inputs
 
 
@@ -326,7 +325,7 @@ def local_actor(inputs: Inputs, policy: Policy) -> Actor:
         config.model.compile,
     )
     say(f"sampler    {choice}")
-    graders = inputs.graders, inputs.reward_model, inputs.chat
+    graders = inputs.graders, inputs.chat
     return Actor(config, inputs.dataset, sampler, *graders, session.clock, session.stops)
 
 
@@ -387,7 +386,7 @@ def inputs_to_evaluate(config: Config, session: Session, saved: Saved | None) ->
     if config.model.compile == "auto":  # it seldom pays in one pass over the problems
         config.model.compile = "off"
     if config.eval.problem is not None:  # nothing is graded
-        config.reward = replace(config.reward, function=None, terms=[], weights=[])
+        config.reward = replace(config.reward, function=None, terms=[], weights=[], sources=[])
     if config.data.eval:  # the training files need not be here
         config.data.train = []
     inputs = load_inputs(config, session, Passed(), for_training=False)
@@ -524,9 +523,12 @@ def load_data(config: Config, chat: Chat, passed: Passed, is_trained_on: bool = 
     source = "" if dataset.training is None else f"{len(dataset.training):,} rows to train on, "
     names = ", ".join(sorted(dataset.tasks))
     say(f"task       {names}: {source}{len(dataset.held_out):,} held out")
-    if dataset.sources:
-        counts = (f"{count:,} of {name}" for name, count in Counter(dataset.sources).items())
-        say(f"           {', '.join(counts)}")
+    files = config.data.eval or config.data.train
+    if config.data.eval or len(config.data.train) > 1:
+        counts = Counter(map(source_of, dataset.held_out))
+        names = ", ".join(f"{counts[name]:,} of {name}" for name in data.short_names(files))
+        say(f"           {names}")
+    preflight.check_sources(config, dataset)
     if config.grades_by_task:
         tasks.check_graders(dataset.tasks, config.reward)
         if config.reward.check:

@@ -12,13 +12,13 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
-from config import Config, UserError, derive_seed, require
+from config import TASK_TERM, Config, UserError, derive_seed, require
 from reading import columns, conversation, readers
 from reading import rows as parsing
 from reading.columns import Layout
 from reading.conversation import CHAT_MARKUP, Prompt, as_prompt, question_in
 from reading.readers import Notify, Record, column_key
-from reading.rows import Lost, Row, Unusable
+from reading.rows import SOURCE, Lost, Row, Unusable
 from support import answers
 from tasks import (
     EARLIER,
@@ -39,7 +39,7 @@ from tasks import (
 MOST_SKIPPED = 100_000  # unusable rows, beyond 100 for each usable one
 MOST_CAUSES = 8  # that are told apart
 ROWS_TO_CHECK = 32  # of each file, at start-up
-RESERVED = ("answer", "prompt", EARLIER, OWN_TOOLS, OWN_REPLY, NO_REPLY, TAUGHT)  # keys of a row
+RESERVED = ("answer", "prompt", SOURCE, EARLIER, OWN_TOOLS, OWN_REPLY, NO_REPLY, TAUGHT)  # of a row
 GAPS = {"<image>": "images, and models get text only", "number0": "a number"}
 
 
@@ -241,6 +241,30 @@ class Skipped:
         )
 
 
+class NoUsableRow(UserError):
+    pass
+
+
+def rows_for_terms(
+    source: str, name: str, split: str, config: Config, notify: Notify, passed: list[Record] | None
+) -> Iterator[tuple[str, Row]]:
+    """A source that is left to the other terms need not suit a built-in grader."""
+    others = [term for term in config.terms if term != TASK_TERM]
+    theirs = replace(config, reward=replace(config.reward, function=None, terms=others, weights=[]))
+    is_left = others and not config.reward.applies(TASK_TERM, name)
+    try:
+        yield from usable_rows(source, split, theirs if is_left else config, notify, passed)
+    except NoUsableRow:
+        if len(config.terms) == 1:
+            raise
+        theirs.data = replace(config.data, task=None)
+        for place, row in usable_rows(source, split, theirs, notify, passed):
+            if parsing.has_answer(row):  # which cannot be read: a bonus must not hide that
+                raise
+            yield place, row
+        notify(f"warning: {source} has no answers, so the term `task` does not apply to it")
+
+
 def usable_rows(
     source: str, split: str, config: Config, notify: Notify, passed: list[Record] | None = None
 ) -> Iterator[tuple[str, Row]]:
@@ -256,7 +280,7 @@ def usable_rows(
         except Unusable as error:
             skipped.add(record.place, error)
             if len(skipped) > MOST_SKIPPED + 100 * survey.usable:
-                raise UserError(
+                raise (UserError if survey.usable else NoUsableRow)(
                     f"{source}: only {survey.usable:,} of the first "
                     f"{len(skipped) + survey.usable:,} rows are usable: see those {skipped}"
                 ) from None
@@ -268,7 +292,7 @@ def usable_rows(
     skipped.check(source, survey.usable + len(skipped))
     if not survey.usable:
         example = skipped.examples[skipped.counts.most_common(1)[0][0]]
-        raise UserError(
+        raise NoUsableRow(
             f"{source} has no usable row. {example[0].upper()}{example[1:]}. Its columns are "
             f"{list(record.columns)!r:.300}; name others with data.columns=[question=A,answer=B] "
             "or [tests=C], drop one as in [images=null], or give your own grader as reward.function"

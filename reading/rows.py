@@ -19,6 +19,9 @@ from support import answers
 
 Row = dict[str, Any]
 
+SOURCE = "source_name"  # a row's key: the short name of its entry of data.train or data.eval
+UNGRADED = "ungraded"  # a task
+
 WHOLE_NUMBER = re.compile(r"-?[0-9]{1,100}(\.0*)?")
 MAX_WORDS = 12  # of a gold answer
 CLOSING = re.compile(r"(?i).*\banswer(?: is:?|:)[* ]+(.+?)\.?$")
@@ -37,6 +40,18 @@ class Unusable(Exception):
 
 class Lost(Unusable, UserError):
     """A part of this row would not reach the model or its grader, or can be read in two ways."""
+
+
+def source_of(row: Row) -> str:
+    """A generated row's is its task."""
+    return row.get(SOURCE) or str(row.get("task"))
+
+
+def has_answer(row: Row) -> bool:
+    """Whether it holds something that a reply can be right about."""
+    if row.get("task") not in ("custom", UNGRADED):
+        return True
+    return any(row.get(key) not in (None, "") for key in ("answer", "tests", "reward_model"))
 
 
 class Choices(NamedTuple):

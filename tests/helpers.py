@@ -22,7 +22,7 @@ import data
 import distributed
 import evaluate
 import train
-from config import DataConfig
+from config import Config, DataConfig
 from environment import chat_for
 from episodes import Actor
 from grading.conventions import Context, Trial
@@ -337,8 +337,8 @@ def prepared(config):
 
 
 def actor_for(config, sampler):
-    graders, chat = load_graders(config.reward, None), chat_for(config, sampler.tokenizer)
-    return Actor(config, None, sampler, graders, None, chat, Clock(), Stops(Clock()))
+    graders, chat = load_graders(config, None), chat_for(config, sampler.tokenizer)
+    return Actor(config, None, sampler, graders, chat, Clock(), Stops(Clock()))
 
 
 def prompt_for(config, tokenizer, row):
@@ -360,7 +360,9 @@ def messages_of(row):
 def grade_all(replies, config):
     """As a run with these `reward` settings does."""
     context = context_for(replies)
-    return load_graders(config, None, Trial(replies, context)).grade(replies, context)
+    return load_graders(Config(reward=config), None, Trial(replies, context)).grade(
+        replies, context
+    )
 
 
 def momenta(run, step=1):

@@ -35,7 +35,7 @@ import data
 import environment
 import evaluate
 import tasks
-from config import UserError
+from config import Config, UserError
 from environment import chat_for
 from harness import startup, tiny
 from harness.metrics import sample_records, summarize
@@ -164,7 +164,7 @@ def test_a_reply_earns_the_sum_and_its_ids_are_the_template_s(kind):
         ("assistant", 0.25), ("environment", None), ("assistant", -0.5), ("environment", None),
         ("assistant", 1),
     ]  # fmt: skip
-    assert summarize([[episode]])["reply/turns"] == 3
+    assert summarize([[episode]], Config())[""]["reply/turns"] == 3
 
 
 @pytest.mark.parametrize(
@@ -520,7 +520,7 @@ def test_a_malformed_call_is_an_observation_and_a_metric(body):
     )
     ((content, fault),) = results(episode)
     assert content.startswith("Error: the call is malformed: ") and content in observed(episode)
-    assert fault == "malformed" and summarize([[episode]])["tool/malformed"] == 1
+    assert fault == "malformed" and summarize([[episode]], Config())[""]["tool/malformed"] == 1
 
 
 def test_faults_become_observations_and_the_next_call_works():
@@ -540,7 +540,9 @@ def test_faults_become_observations_and_the_next_call_works():
         ("Error: the call is malformed: it is not closed", "malformed"),
     ]
     assert all(content in observed(episode) for content, _ in results(episode))
-    counts = {k: v for k, v in summarize([[episode]]).items() if k.startswith("tool/")}
+    counts = {
+        k: v for k, v in summarize([[episode]], Config())[""].items() if k.startswith("tool/")
+    }
     expected = {"calls": 8, "errors": 4, "malformed": 1, "timeouts": 1, "unknown": 1}
     assert counts == {f"tool/{name}": count for name, count in expected.items()}
 

@@ -453,4 +453,4 @@ def test_masked_tokens_are_context_and_no_more(objective, make_groups):
     if errors:
         assert metrics["critic/loss"] == pytest.approx(torch.cat(errors).mean().item(), abs=1e-5)
     sampled = sum(len(episode.reply.logprobs) for episode in episodes)
-    assert summarize(drawn)["reply/length"] == sampled / len(episodes)
+    assert summarize(drawn, config)[""]["reply/length"] == sampled / len(episodes)

@@ -17,7 +17,7 @@ from helpers import (
 )
 
 import train
-from config import RewardConfig, UserError
+from config import Config, RewardConfig, UserError
 from grading import functions
 from grading.conventions import Trial
 from reading import problems
@@ -278,7 +278,7 @@ def test_the_form_of_a_function_that_pays_nothing_in_its_trial(body, reward, gra
     source = f"def f(completions, kind): return [{body} for c, kind in zip(completions, kind)]"
     usual, rare = ([("abc", {"question": "Q", "kind": kind})] for kind in ("usual", "rare"))
     config = RewardConfig(function=graders(source) + "f")
-    loaded = functions.load_graders(config, None, Trial(usual, context_for(usual)))
+    loaded = functions.load_graders(Config(reward=config), None, Trial(usual, context_for(usual)))
     assert loaded.grade(rare, context_for(rare))[0].reward == reward
 
 

@@ -31,7 +31,7 @@ def checked(tmp_path, capsys):
         config = cli.load_config(["custom", f"data.train={path}", *args])
         dataset = data.load_rows(config, lambda row: True, print, None)
         functions.forget_files()
-        graders = functions.load_graders(config.reward, None)
+        graders = functions.load_graders(config, None)
         idle.check(config, Chat(config.data, byte_tokenizer(template)), dataset, graders, tmp_path)
         return capsys.readouterr().out
 
