@@ -10,7 +10,7 @@ the run is the same on any ranks, with lag and across a resume.
 import base64
 import statistics
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,8 +19,7 @@ from config import derive_seed
 from data import Data
 from reading.rows import Row
 
-if TYPE_CHECKING:
-    from episodes import Group
+Group = list[Any]  # of the episodes of episodes.py, which imports this file
 
 RATES = "pass_rates"  # in the state: as text, which costs nothing to copy for each batch in flight
 PLACE = "curriculum_place"  # a row's key: its place in Data.training
@@ -54,7 +53,7 @@ def choose_row(dataset: Data, step: int, index: int, state: dict[str, Any]) -> R
     return dataset.row_at(place) | {PLACE: place}
 
 
-def pass_rate(group: "Group") -> float:
+def pass_rate(group: Group) -> float:
     """Without verdicts, a group counts as half solved if its rewards differ, and else as failed."""
     scores = [episode.score for episode in group if episode.score.applies]
     if scores and all(score.correct is not None for score in scores):
@@ -62,7 +61,7 @@ def pass_rate(group: "Group") -> float:
     return 0.5 if len({score.reward for score in scores}) > 1 else 0.0
 
 
-def update(state: dict[str, Any], drawn: list["Group"], dataset: Data) -> dict[str, float]:
+def update(state: dict[str, Any], drawn: list[Group], dataset: Data) -> dict[str, float]:
     """Take in a step's groups from all ranks. Returns metrics."""
     rates = rates_in(state.get(RATES, ""), dataset.pools[-1].stop)
     mine = [(group[0].index, group[0].row[PLACE], pass_rate(group)) for group in drawn]

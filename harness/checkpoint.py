@@ -401,7 +401,8 @@ def is_best(run: Path, step: int, score: float) -> bool:
     """Among the checkpoints; step 0 has none. Of equals, the earliest stays."""
     best = read_json(run / BEST)
     is_kept = best.get("step") in complete_steps(run) and best["step"] < step
-    return step > 0 and not (is_kept and best.get("accuracy", best.get("reward", 0)) >= score)
+    name = "reward" if "reward" in best else "accuracy"
+    return step > 0 and not (is_kept and best[name] >= score)
 
 
 @distributed.main_only

@@ -234,9 +234,10 @@ def users(tmp_path, body):
 @pytest.mark.parametrize(
     ("body", "score"),
     [
-        ("return True", Score(1.0, True, True)),
-        ("return -0.5", Score(-0.5, False, True)),
-        ("import numpy; return numpy.bool_(row['tags'].pop())", Score(1.0, True, True)),
+        ("return True", Score(1.0, True, None)),
+        ("return -0.5", Score(-0.5, None, None)),
+        ("return {'score': 2, 'acc': False}", Score(2.0, False, None)),
+        ("import numpy; return numpy.bool_(row['tags'].pop())", Score(1.0, True, None)),
         ("return Score(0.3, True, False)", Score(0.3, True, False)),
     ],
 )

@@ -44,7 +44,13 @@ def test_a_released_run_resumes_to_the_released_metrics(name, tmp_path, monkeypa
 def assert_as_released(run, name):
     lines = read_jsonl(STORED / f"{name}.resumed.jsonl")
     expected = [{k: v for k, v in line.items() if not k.startswith("time/")} for line in lines]
-    assert metrics_of(run) == [pytest.approx(line, rel=1e-3, abs=1e-5) for line in expected]
+    has_format = records.config_as_trained(run).grades_by_task
+    for ours, theirs in zip(metrics_of(run), expected, strict=True):
+        for key in theirs.keys() - ours.keys():  # a grader that defines no format gave a constant
+            assert key.endswith("/format") and not has_format and theirs.pop(key) == 1
+        for key in ours.keys() - theirs.keys():  # a release gave each source only its accuracy
+            assert key.startswith("eval/eval/") and ours.pop(key) is not None
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
 
 
 def grade(reply, row, key=None):
