@@ -1,34 +1,43 @@
-"""Compare runs over seeds: a table, compare.json and compare.png. Imports no torch.
+"""Compare runs over seeds: a table, compare.json, compare.png and compare.pdf. Imports no torch.
 
     python compare.py runs/study/* out=runs/study    # the first run's group is the baseline
 
+    metric=reply/length   by any logged metric, and not by held-out accuracy
+    'labels=[A,"B, C"]'   the groups' names, in the table's order
     step=300              at this step, and not the last that the runs share
-    source=aime           on one of data.eval's sources
+    after=0               average a training metric after this step, and not over the last tenth
+    reach=0.6             also give the reply tokens that each seed took to reach this value
+    source=aime           on one held-out source
     replies=sampled       by avg@k, for runs with eval.samples
     ignore=[steps,a.b]    settings that are not to set groups apart
 
 Runs whose settings differ only in the seed are a group. docs/curves.md explains the interval.
 """
 
+import difflib
 import glob
+import itertools
 import json
 import math
 import os
 import re
 import statistics
 import sys
+import textwrap
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from matplotlib import rc_context
+from matplotlib import font_manager, rc_context
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import text_to_path
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
 import tasks
@@ -44,6 +53,20 @@ TIE_BREAKERS = {key for key, spec in cli.SPECS.items() if not spec.metadata["has
 TIE_BREAKERS |= {"code", "own_code", "data.train_on_eval", "eval.every"}
 OF_SAMPLED_REPLIES = ["eval.samples", "eval.temperature", "eval.top_p", "eval.top_k"]
 AXES = {"step": "Step", "tokens": "Reply tokens", "seconds": "Seconds of training"}
+CURVE_POINTS = 50  # at most, of a training metric: each is the mean of a block of steps
+# The metrics that are means over the replies in eval/. A user's term may have any name and scale.
+OF_REPLIES = re.compile(r"eval/(?:(?!term/)(?P<source>[^/]+)/)?(?P<name>accuracy|reward|avg@\d+)")
+SHARES = re.compile(
+    r"(?!.*/term/)(.*/)?(accuracy|format|\w+@\d+|share|unscored|cut_off|out_of_turns|slot_use"
+    r"|(tied|dropped)_groups|(clip|masked)_fraction)"
+)
+
+WIDTH = 5.5  # inches: the text of a NeurIPS or ICLR page
+STYLE: dict[Any, Any] = {"font.size": 8, "pdf.fonttype": 42}  # TrueType: venues refuse Type 3
+STYLE |= {"text.parse_math": False, "text.usetex": False}  # a name may have dollar signs
+# Okabe and Ito's colours. The counts are coprime, so 20 groups differ in grey too.
+COLORS = ["#000000", "#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]
+DASHES, MARKERS = ["-", "--", "-.", ":"], "os^vD"
 
 Scores = dict[Any, float]  # of one run, by problem
 
@@ -51,7 +74,11 @@ Scores = dict[Any, float]  # of one run, by problem
 @dataclass
 class Options:
     out: str | None = None
+    metric: str | None = None
+    labels: list[str] = field(default_factory=list)
     step: int | None = None
+    after: int | None = None
+    reach: float | None = None
     source: str | None = None
     replies: Literal["greedy", "sampled"] = "greedy"
     ignore: list[str] = field(default_factory=list)
@@ -62,9 +89,11 @@ class Run:
     folder: Path
     config: Config
     settings: dict[str, Any]  # those that may set it apart
-    curve: dict[int, dict[str, float]]  # at each evaluation: the accuracy, and each of AXES
+    metric: str
+    values: dict[int, float]  # of the metric, at the steps that have it
+    spent: dict[int, Record]  # by the end of each step: each of AXES
     provenance: list[Record]
-    step: int = 0  # at which it is compared
+    steps: range = range(0)  # over which it is compared: just one, for a held-out metric
     scores: Scores = field(default_factory=dict)
 
 
@@ -114,7 +143,9 @@ def unpaired_margin(first: np.ndarray, second: np.ndarray, miss: float) -> float
     return math.sqrt(sum(squared_margin(part, miss) for part in parts))
 
 
-def difference(first: dict[int, Scores], second: dict[int, Scores], groups: int) -> Record | None:
+def difference(
+    first: dict[int, Scores], second: dict[int, Scores], groups: int, limit: float = math.inf
+) -> Record | None:
     """Second minus first (scores by seed), on the problems that all runs share. None if none."""
     miss = FALSE_VERDICTS / (groups - 1)  # Bonferroni's: each group but the first gets a verdict
     everyone = [*first.values(), *second.values()]
@@ -131,7 +162,7 @@ def difference(first: dict[int, Scores], second: dict[int, Scores], groups: int)
     found: Record = {"mean": mean, "low": None, "high": None, "problems": len(problems)}
     if min(len(a), len(b)) > 1:
         margin = paired_margin(b - a, miss) if is_paired else unpaired_margin(a, b, miss)
-        found |= {"low": max(mean - margin, -1.0), "high": min(mean + margin, 1.0)}
+        found |= {"low": max(mean - margin, -limit), "high": min(mean + margin, limit)}
     return found | {"paired_seeds": shared if is_paired else []}
 
 
@@ -158,24 +189,45 @@ def is_run(path: Path) -> bool:
     return (path / "config.yaml").is_file() and (path / "metrics.jsonl").is_file()
 
 
+def is_held_out(metric: str) -> bool:
+    return metric.startswith("eval/")
+
+
+def choose_metric(folder: Path, config: Config, known: set[str], options: Options) -> str:
+    names = [options.metric] if options.metric else ["eval/accuracy", "eval/reward"]
+    if options.replies == "sampled":
+        require(not options.metric, "replies=sampled stands for metric=eval/avg@K: give only one")
+        require(config.eval.samples, f"{folder} has no eval.samples")
+        names = [f"eval/avg@{config.eval.samples}"]
+    if options.source:
+        require(is_held_out(names[0]), "source= is for eval/ metrics: try metric=source/NAME/...")
+        names = [name.replace("/", f"/{options.source}/", 1) for name in names]
+    for name in names:
+        if name in known:
+            return name
+    near = [key for key in sorted(known) if names[0] in key]
+    near = near or difflib.get_close_matches(names[0], known, n=5, cutoff=0.3)
+    raise UserError(
+        f"{folder} has no {names[0]} to compare. Its nearest metrics: {', '.join(near) or 'none'}"
+    )
+
+
 def read_run(folder: Path, options: Options) -> Run:
     config = records.config_as_trained(folder)
-    name = "accuracy" if options.replies == "greedy" else f"avg@{config.eval.samples}"
-    key = "/".join(filter(None, ["eval", options.source, name]))
-    curve, tokens, seconds, known = {}, 0.0, 0.0, set[str]()
+    history: dict[int, Record] = defaultdict(dict)
     for line in records.read_lines(folder / "metrics.jsonl"):
-        numbers = {key: value for key, value in line.items() if isinstance(value, int | float)}
-        known.update(numbers)
-        seconds += numbers.get("time/step", 0)
-        tokens += numbers.get("time/step", 0) * numbers.get("time/tokens_per_second", 0)
-        if key in numbers and "step" in numbers:
-            point = {"step": line["step"], "tokens": round(tokens), "seconds": seconds}
-            curve[line["step"]] = point | {"accuracy": numbers[key]}
-    require(options.replies == "greedy" or config.eval.samples, f"{folder} has no eval.samples")
-    has = ", ".join(sorted(k for k in known if k.startswith("eval/") and k.endswith(name)))
-    require(curve, f"{folder} has no {key} to compare. Of that kind, it has {has or 'none'}")
+        if "step" in line:
+            history[line["step"]] |= {k: v for k, v in line.items() if isinstance(v, int | float)}
+    metric = choose_metric(folder, config, set().union(*history.values()), options)
+    values, spent, tokens, seconds = {}, {}, 0.0, 0.0
+    for step, line in sorted(history.items()):
+        seconds += line.get("time/step", 0)
+        tokens += line.get("time/step", 0) * line.get("time/tokens_per_second", 0)
+        spent[step] = {"step": step, "tokens": round(tokens), "seconds": seconds}
+        if metric in line:
+            values[step] = line[metric]
     left_out = {"seed", "out", *options.ignore}
-    if options.replies == "greedy":
+    if "@" not in metric:
         left_out.update(OF_SAMPLED_REPLIES)
     config.eval.temperature = config.eval.temperature or config.rollout.temperature
     if cli.has_digest(config.reward.function):  # its second half differs with a grader's caches
@@ -185,38 +237,77 @@ def read_run(folder: Path, options: Options) -> Run:
     own["code"] = "+".join(distinct(str(line.get("source")) for line in starts))
     hashes = (str(line.get("own_code") or line.get("graders")) for line in starts)
     own["own_code"] = "+".join(distinct(hashes)) if config.own_code else None
-    return Run(folder, config, own, curve, starts)
+    return Run(folder, config, own, metric, values, spent, starts)
 
 
-def choose_steps(runs: list[Run], wanted: int | None, warnings: list[str]) -> None:
-    """Set `run.step`: `wanted`, or else the last evaluation that runs of equal `steps` share."""
+def choose_steps(runs: list[Run], options: Options, warnings: list[str]) -> None:
+    """Set `run.steps`. They end at the step asked for, or the last that equally long runs share."""
+    held_out, wanted = is_held_out(runs[0].metric), options.step
+    require(not held_out or options.after is None, "after= is for training metrics, not for eval/")
+    done, logged = ("evaluated", lambda r: r.values) if held_out else ("logged", lambda r: r.spent)
     for run in runs:
         peers = [peer for peer in runs if peer.settings.get("steps") == run.settings.get("steps")]
-        shared = set(run.curve).intersection(*(peer.curve for peer in peers))
-        require(wanted in (None, *run.curve), f"step: {run.folder} was not evaluated at {wanted}")
-        require(shared, f"{run.folder} and the other runs were never evaluated at the same step")
-        run.step = max(shared) if wanted is None else wanted
-        if wanted is None and max(run.curve) < run.config.steps:
-            warnings.append(f"{run.folder} is unfinished, so runs are compared at step {run.step}")
+        shared = set(logged(run)).intersection(*map(logged, peers))
+        require(wanted in (None, *logged(run)), f"step: {run.folder} was not {done} at {wanted}")
+        require(shared, f"{run.folder} and the other runs were never {done} at the same step")
+        last = max(shared) if wanted is None else wanted
+        after = last - 1 if held_out else last * 9 // 10 if options.after is None else options.after
+        require(held_out or 0 <= after < last, f"after must be from 0 to below the step, {last}")
+        run.steps = range(after + 1, last + 1)
+        count = sum(step in run.values for step in run.steps)
+        where = f"{run.metric} in {count} of the steps {after + 1} to {last}"
+        require(count, f"{run.folder} has {where}: choose others with after= and step=")
+        if count < len(run.steps):
+            warnings.append(f"{run.folder} has {where}, and its mean is over those")
+        if wanted is None and max(logged(run)) < run.config.steps:
+            why = (
+                "is unfinished"
+                if max(run.spent) < run.config.steps
+                else f"ends with no {run.metric}"
+            )
+            warnings.append(f"{run.folder} {why}, so runs are compared at step {last}")
 
 
-def read_scores(run: Run, options: Options) -> Scores:
-    """Empty if the replies are gone, or do not add up to the run's own figure."""
-    name = "step" if options.replies == "greedy" else "sampled"
-    lines = records.read_lines(run.folder / "eval" / f"{name}-{run.step}.jsonl")
-    lines = [line for line in lines if isinstance(line.get("correct"), int) and "row" in line]
-    lines = [line for line in lines if options.source in (None, line.get("source"))]
-    logged = run.curve[run.step]["accuracy"]
-    is_whole = lines and abs(statistics.fmean(line["correct"] for line in lines) - logged) < 1e-6
-    return by_problem(lines) if is_whole else {}
+def value_of(run: Run) -> float:
+    return statistics.fmean(run.values[step] for step in run.steps if step in run.values)
 
 
-def by_problem(lines: list[Record]) -> Scores:
-    """A problem counts once, however often a file poses it or a run samples it."""
-    verdicts = defaultdict(list)
-    for line in lines:
-        verdicts[identity(line["row"])].append(line["correct"])
-    return {problem: statistics.fmean(own) for problem, own in verdicts.items()}
+def curve_of(run: Run, block: int) -> dict[int, float]:
+    """The metric's mean over each `block` steps, at the last of them."""
+    blocks, last = defaultdict(list), max(run.spent)
+    for step, value in run.values.items():
+        blocks[min(math.ceil(step / block) * block, last)].append(value)
+    return {step: statistics.fmean(own) for step, own in blocks.items() if step in run.spent}
+
+
+def tokens_to_reach(run: Run, block: int, goal: float, falls: bool) -> float | None:
+    """Along straight lines between the curve's points, up to the step compared. None: never."""
+    curve = {step: value for step, value in curve_of(run, block).items() if step <= run.steps[-1]}
+    points = [(run.spent[step]["tokens"], value) for step, value in curve.items()]
+    for (start, old), (end, new) in itertools.pairwise(points[:1] + points):
+        if new <= goal if falls else new >= goal:
+            return end if new == old else round(start + (end - start) * (goal - old) / (new - old))
+    return None
+
+
+def read_scores(run: Run) -> Scores:
+    """Empty if the replies do not give this metric, are gone, or do not add up to the run's figure.
+
+    A problem counts once, however often a file poses it or a run samples it.
+    """
+    metric = OF_REPLIES.fullmatch(run.metric)
+    if not metric:
+        return {}
+    name = "sampled" if "@" in metric["name"] else "step"
+    key = "reward" if metric["name"] == "reward" else "correct"
+    found = defaultdict(list)
+    for line in records.read_lines(run.folder / "eval" / f"{name}-{run.steps[-1]}.jsonl"):
+        is_scored = isinstance(line.get(key), int | float) and "row" in line
+        if is_scored and metric["source"] in (None, line.get("source")):
+            found[identity(line["row"])].append(line[key])
+    mean = statistics.fmean(itertools.chain(*found.values())) if found else math.nan
+    is_whole = math.isclose(mean, value_of(run), rel_tol=1e-6, abs_tol=1e-6)
+    return {problem: statistics.fmean(own) for problem, own in found.items()} if is_whole else {}
 
 
 def identity(row: Any) -> Any:
@@ -272,6 +363,19 @@ def group_runs(runs: list[Run], warnings: list[str]) -> list[Group]:
         name = name_of(own, apart, next(iter(members.values())).config)
         groups.append(Group(name, own, dict(sorted(members.items()))))
     return groups
+
+
+def label(groups: list[Group], labels: list[str]) -> None:
+    listed = "; ".join(f"({number}) {group.name}" for number, group in enumerate(groups, 1))
+    require(
+        len(labels) == len(groups),
+        f"labels has {len(labels)} name(s) for {len(groups)} group(s): {listed}. "
+        """Quote the whole option, as in 'labels=[GRPO,"DAPO, no KL"]'""",
+    )
+    for group, text in zip(groups, labels, strict=True):
+        is_line = re.fullmatch(r"[^\x00-\x1f]+", text)
+        require(is_line, f'labels: {text!r} is no line of text. Within "", write \\ as \\\\')
+        group.name = text
 
 
 def name_of(own: dict[str, Any], everyone: list[dict[str, Any]], config: Config) -> str:
@@ -353,74 +457,124 @@ def compare(paths: list[str], options: Options) -> Record:
         require(key in cli.SPECS, f"ignore: unknown setting {key!r}. {cli.suggestion(key)}")
     warnings: list[str] = []
     runs = [read_run(folder, options) for folder in run_folders(paths, warnings)]
-    groups = group_runs(runs, warnings)
+    if options.replies == "greedy" and len({run.metric for run in runs}) > 1:  # some lack accuracy
+        runs = [read_run(run.folder, replace(options, metric="eval/reward")) for run in runs]
+    groups, metric = group_runs(runs, warnings), runs[0].metric
+    if options.labels:
+        label(groups, options.labels)
     runs = [run for group in groups for run in group.runs.values()]
-    choose_steps(runs, options.step, warnings)
+    choose_steps(runs, options, warnings)
+    result = describe(metric)
     for run in runs:
-        run.scores = read_scores(run, options)
-    if lacking := [run.folder for run in runs if not run.scores]:
+        run.scores = read_scores(run)
+    lacking = [run.folder for run in runs if not run.scores]
+    result["interval_over"] = "seeds alone" if lacking else "seeds and problems"
+    if lacking and OF_REPLIES.fullmatch(metric):
         warnings.append(
             f"replies in {lacking[0] / 'eval'} are missing or damaged, so the held-out rows may "
             "differ, and intervals leave out the choice of problems"
         )
+    if lacking:
         for run in runs:
-            run.scores = {"all": run.curve[run.step]["accuracy"]}
+            run.scores = {"all": value_of(run)}
     if odd := [run for run in runs if run.scores.keys() != runs[0].scores.keys()]:
         shared = len(odd[0].scores.keys() & runs[0].scores.keys())
         warnings.append(
             f"the held-out rows differ: {odd[0].folder} has {len(odd[0].scores)} and "
             f"{runs[0].folder} {len(runs[0].scores)}, with {shared} in common. A difference is "
-            "taken on those in common, and the accuracies cannot be compared"
+            "taken on those in common, and the groups' means cannot be compared"
         )
     if alone := sum(len(group.runs) == 1 for group in groups):
         warnings.append(
             f"{alone} group(s) have one seed. Their spread is unknown, so no difference from them "
             "can be told from that seed's luck, however large it is. Run three seeds or more"
         )
-    entries = [summarize(group, groups, warnings) for group in groups]
-    measure = "greedy accuracy" if options.replies == "greedy" else "sampled accuracy"
-    measure += f" on {options.source}" if options.source else ""
-    return {"measure": measure, "groups": entries, "warnings": warnings + mismatches(runs)}
+    if re.search("reward(/mean)?$", metric) and distinct(run.config.terms for run in runs)[1:]:
+        warnings.append("the runs differ in their reward terms, so their rewards may not compare")
+    longest = max(max(run.spent) for run in runs)
+    result["block"] = 1 if is_held_out(metric) else math.ceil(longest / CURVE_POINTS)
+    if (goal := options.reach) is not None:
+        require(0 <= goal <= 1 or not result["is_share"], f"reach: {metric} is a share, 0 to 1")
+        starts = [next(iter(curve_of(run, result["block"]).values())) for run in runs]
+        falls = min(starts) > goal and not re.search(r"(accuracy|reward(/mean)?|@\d+)$", metric)
+        result["reach"] = {"goal": goal, "falls": falls}
+    result["groups"] = [summarize(group, groups, result, warnings) for group in groups]
+    return result | {"warnings": warnings + mismatches(runs)}
 
 
-def summarize(group: Group, groups: list[Group], warnings: list[str]) -> Record:
+def describe(metric: str) -> Record:
+    found = OF_REPLIES.fullmatch(metric)
+    measure = metric
+    if found:
+        names = {"accuracy": "greedy accuracy", "reward": "greedy reward"}
+        measure = names.get(found["name"], "sampled accuracy")
+        measure += f" on {found['source']}" if found["source"] else ""
+    is_share = bool(SHARES.fullmatch(metric))
+    title = f"Held-out {measure}" if found else metric
+    return {"metric": metric, "measure": measure, "title": title, "is_share": is_share}
+
+
+def summarize(group: Group, groups: list[Group], result: Record, warnings: list[str]) -> Record:
     runs, baseline = list(group.runs.values()), groups[0]
-    accuracies = [run.curve[run.step]["accuracy"] for run in runs]
-    entry: Record = {"name": group.name, "settings": group.settings, "step": runs[0].step}
+    values = list(map(value_of, runs))
+    entry: Record = {"name": group.name, "settings": group.settings}
+    entry |= {"first_step": runs[0].steps[0], "step": runs[0].steps[-1]}
     entry |= {"runs": [str(run.folder) for run in runs], "seeds": list(group.runs)}
-    entry |= {"accuracies": accuracies, "accuracy": statistics.fmean(accuracies)}
-    entry |= {"std": statistics.stdev(accuracies) if runs[1:] else None, "difference": None}
+    entry |= {"values": values, "mean": statistics.fmean(values)}
+    entry |= {"std": statistics.stdev(values) if runs[1:] else None, "difference": None}
     changes = {str(run.folder): records.code_changes(run.provenance) for run in runs}
     entry["code_changes"] = {folder: own for folder, own in changes.items() if own}
     if group is not baseline:
         first, second = ({s: run.scores for s, run in g.runs.items()} for g in (baseline, group))
-        entry["difference"] = found = difference(first, second, len(groups))
+        limit = 1.0 if result["is_share"] else math.inf
+        entry["difference"] = found = difference(first, second, len(groups), limit)
         if found and found["low"] is not None and first.keys() != second.keys():
             paired = found["paired_seeds"]
             how = f"rests on the seeds {paired} alone" if paired else "is not paired by seed"
             warnings.append(f"{group.name} has other seeds than the first, so its difference {how}")
-    steps = sorted(set(runs[0].curve).intersection(*(run.curve for run in runs)))
-    points = {key: [[run.curve[step][key] for run in runs] for step in steps] for key in AXES}
-    scores = [[run.curve[step]["accuracy"] for run in runs] for step in steps]
+    if "reach" in result:
+        tokens = [tokens_to_reach(run, result["block"], **result["reach"]) for run in runs]
+        never = [seed for seed, own in zip(group.runs, tokens, strict=True) if own is None]
+        mean = None if never else statistics.fmean(own or 0 for own in tokens)
+        entry["reach"] = {"tokens": tokens, "mean": mean, "never": never}
+    curves = [curve_of(run, result["block"]) for run in runs]
+    steps = sorted(set(curves[0]).intersection(*curves))
+    points = {key: [[run.spent[step][key] for run in runs] for step in steps] for key in AXES}
+    points["mean"] = [[own[step] for own in curves] for step in steps]
     curve = {key: list(map(statistics.fmean, own)) for key, own in points.items()}
-    curve |= {"accuracy": list(map(statistics.fmean, scores))}
-    curve |= {"low": list(map(min, scores)), "high": list(map(max, scores))}
+    curve |= {"low": list(map(min, points["mean"])), "high": list(map(max, points["mean"]))}
+    if is_accuracy(result):
+        entry |= {"accuracies": values, "accuracy": entry["mean"]}
+        curve["accuracy"] = curve["mean"]
     return entry | {"curve": curve}
+
+
+def is_accuracy(result: Record) -> bool:
+    return bool(result["is_share"] and OF_REPLIES.fullmatch(result["metric"]))
 
 
 def table(result: Record) -> str:
     """In Markdown, to paste as it is."""
-    rows = [["Group", "Seeds", "Step", "Accuracy", "Std", "Difference", "95% interval", "Verdict"]]
+    scale, digits, level = (100, ".1f", ".1%") if result["is_share"] else (1, ".4g", ".4g")
+    heading = "Accuracy" if is_accuracy(result) else "Mean"
+    rows = [["Group", "Seeds", "Step", heading, "Std", "Difference", "95% interval", "Verdict"]]
+    if reach := result.get("reach"):
+        rows[0].append(
+            f"Tokens to {'fall to' if reach['falls'] else 'reach'} {reach['goal']:{level}}"
+        )
     for number, group in enumerate(result["groups"]):
         found, cells = group["difference"], ["", "", "no shared problems" if number else "baseline"]
-        if found and found["low"] is None:
-            cells = [f"{100 * found['mean']:+.1f}", "", "one seed: cannot tell"]
-        elif found:
-            low, high = 100 * found["low"], 100 * found["high"]
+        if found:
+            cells = [f"{scale * found['mean']:+{digits}}", "", "one seed: cannot tell"]
+        if found and found["low"] is not None:
+            low, high = scale * found["low"], scale * found["high"]
             verdict = "higher" if low > 0 else "lower" if high < 0 else "cannot tell"
-            cells = [f"{100 * found['mean']:+.1f}", f"{low:+.1f} to {high:+.1f}", verdict]
-        std = "" if group["std"] is None else f"{100 * group['std']:.1f}"
-        own = [str(len(group["seeds"])), str(group["step"]), f"{group['accuracy']:.1%}", std]
+            cells[1:] = f"{low:+{digits}} to {high:+{digits}}", verdict
+        if reach:
+            cells.append(reach_cell(**group["reach"]))
+        std = "" if group["std"] is None else f"{scale * group['std']:{digits}}"
+        span = " to ".join(map(str, distinct([group["first_step"], group["step"]])))
+        own = [str(len(group["seeds"])), span, f"{group['mean']:{level}}", std]
         steps = sorted({step for own in group["code_changes"].values() for step, _ in own})
         mended = f" (code changed after step {', '.join(map(str, steps))})" if steps else ""
         rows.append([group["name"].replace("|", "\\|") + mended, *own, *cells])
@@ -429,26 +583,71 @@ def table(result: Record) -> str:
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
 
 
-@rc_context({"text.parse_math": False})  # a name may have dollar signs
-def plot(result: Record, path: Path) -> None:
+def reach_cell(tokens: list[float | None], mean: float | None, never: list[int]) -> str:
+    short = EngFormatter(places=1, sep="")
+    each = ", ".join("never" if own is None else short(own) for own in tokens)
+    return (
+        f"{each} (never: seed {', '.join(map(str, never))})"
+        if mean is None
+        else f"{each} (mean {short(mean)})"
+    )
+
+
+# --- The figure -----------------------------------------------------------------------------------
+def fonts_for(text: str) -> tuple[list[str], set[str]]:
+    """Matplotlib's font, then installed ones for the scripts that it lacks. And what none has."""
+    installed = {font.name for font in font_manager.fontManager.ttflist}
+    families, missing = [], set(text)
+    for family in ["DejaVu Sans", *sorted(name for name in installed if "Last Resort" not in name)]:
+        if not missing:
+            break
+        font = font_manager.get_font(font_manager.findfont(FontProperties([family])))
+        if drawn := {char for char in missing if font.get_char_index(ord(char))}:
+            families.append(family)
+            missing -= drawn
+    return families, missing
+
+
+def wrapped(text: str, inches: float) -> tuple[str, float]:
+    """In lines of at most that width, and the width that they take."""
+    for letters in range(len(text), 0, -1):
+        lines = textwrap.wrap(text, letters)
+        sizes = (
+            text_to_path.get_text_width_height_descent(s, FontProperties(), False) for s in lines
+        )
+        width = max(size[0] for size in sizes) / 72
+        if width <= inches:
+            break
+    return "\n".join(lines), width
+
+
+def plot(result: Record) -> Figure:
+    """Lines are means, and bands run from the lowest seed to the highest."""
     groups = result["groups"]
-    figure = Figure(figsize=(10, 3.6 + 0.22 * len(groups)), layout="constrained")
+    figure = Figure(layout="constrained")
     panels = figure.subplots(1, len(AXES), sharey=True)
-    for axes, (key, label) in zip(panels, AXES.items(), strict=True):
-        for number, group in enumerate(groups):
-            curve, color = group["curve"], f"C{number % 10}"
-            style = ["-", "--", ":"][number // 10 % 3]
-            axes.plot(curve[key], curve["accuracy"], style, marker=".", color=color)
-            axes.fill_between(curve[key], curve["low"], curve["high"], color=color, alpha=0.2, lw=0)
-        axes.set_xlabel(label)
+    for axes, (key, title) in zip(panels, AXES.items(), strict=True):
+        looks = zip(groups, *map(itertools.cycle, (COLORS, DASHES, MARKERS)), strict=False)
+        for group, color, dashes, marker in looks:
+            x, mean, low, high = (group["curve"][name] for name in (key, "mean", "low", "high"))
+            marks = {"marker": marker, "markersize": 2.5, "markevery": 1 + len(x) // 10}
+            axes.plot(x, mean, dashes, color=color, lw=1, **marks)
+            axes.fill_between(x, low, high, color=color, alpha=min(0.15, 0.7 / len(groups)), lw=0)
+        axes.set_xlabel(title)
+        axes.locator_params("x", nbins=4, integer=key != "seconds")
         axes.xaxis.set_major_formatter(EngFormatter(sep="") if key == "tokens" else "{x:g}")
-        axes.grid(alpha=0.3)
-    panels[0].set_ylabel(f"Held-out {result['measure']}")
-    panels[0].yaxis.set_major_formatter(PercentFormatter(1))
-    names = [f"{group['name']:.110} (n = {len(group['seeds'])})" for group in groups]
-    title = "Lines are means, and bands run from the lowest seed to the highest"
-    figure.legend(panels[0].lines, names, title=title, loc="outside lower center", frameon=False)
-    figure.savefig(path, format="png", dpi=100)
+        axes.grid(color="0.9", lw=0.5)
+    panels[0].set_ylabel(wrapped(result["title"], 1.6)[0])
+    if result["is_share"]:
+        panels[0].yaxis.set_major_formatter(PercentFormatter(1))
+    key_width = 0.65  # of a legend's line and its gaps
+    texts = (f"{group['name']:.200} (n\xa0=\xa0{len(group['seeds'])})" for group in groups)
+    names, widths = zip(*(wrapped(text, WIDTH - key_width) for text in texts), strict=True)
+    columns = int(WIDTH // (max(widths) + key_width)) or 1
+    place: Record = {"loc": "outside lower center", "ncols": columns, "handlelength": 3}
+    legend = figure.legend(panels[0].lines, names, frameon=False, **place)
+    figure.set_size_inches(WIDTH, 2 + legend.get_window_extent().height / figure.dpi)
+    return figure
 
 
 def main(args: list[str]) -> None:
@@ -456,19 +655,30 @@ def main(args: list[str]) -> None:
     paths = cli.read_options(args, __doc__, options)
     require(paths, "name the runs to compare, as in: python compare.py runs/a runs/b out=study")
     result = compare(paths, options)
-    say(f"Held-out {result['measure']}. Std is over seeds, and differences are in points.\n")
+    fonts, missing = fonts_for(result["title"] + "".join(g["name"] for g in result["groups"]))
+    if missing:
+        result["warnings"].append(
+            f"no installed font has {''.join(sorted(missing))} for the figure"
+        )
+    mean = "" if is_held_out(result["metric"]) else ", averaged over the steps shown"
+    points = ", and differences are in points" if result["is_share"] else ""
+    say(f"{result['title']}{mean}. Std is over seeds{points}.")
+    say(f"Intervals are over {result['interval_over']}.\n")
     say(table(result) + "\n")
     if len(result["groups"]) > 2:
         say("The intervals are widened so that all of them hold together 19 times in 20.")
     for warning in result["warnings"]:
         say(f"warning: {warning}")
     out = Path(options.out or time.strftime("runs/compare-%Y%m%d-%H%M%S")).expanduser()
-    with records.writing_to(out):
+    with records.writing_to(out), rc_context(STYLE | {"font.family": fonts}):
         out.mkdir(parents=True, exist_ok=True)
         records.write_json(out / "compare.json", result, indent=2)
+        figure = plot(result)
+        with records.replacing(out / "compare.pdf") as path:
+            figure.savefig(path, format="pdf", metadata={"CreationDate": None})
         with records.replacing(out / "compare.png") as path:
-            plot(result, path)
-    say(f"Written: {out / 'compare.json'} and {out / 'compare.png'}")
+            figure.savefig(path, format="png", dpi=200)
+    say(f"Written: {out / 'compare.json'}, with compare.png and compare.pdf")
 
 
 if __name__ == "__main__":

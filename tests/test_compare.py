@@ -2,6 +2,7 @@ import itertools
 import json
 import shutil
 import statistics
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -125,6 +126,7 @@ def test_runs_pair_by_seed_and_problem_in_any_order(fake):
         "step": 20,
         "tokens": 2000,
         "seconds": 40,
+        "mean": 0.5,
         "accuracy": 0.5,
         "low": 0.25,
         "high": 0.75,
@@ -221,11 +223,118 @@ def test_damaged_replies_are_not_misread(fake, tmp_path):
         (["ignore=[optim.l]"], r"Did you mean optim\.lr"),
         (["nowhere"], "there is no folder nowhere"),
         (["ot=x"], "nor one of out="),
+        (["metric=eval/acuracy"], "nearest metrics: eval/accuracy"),
+        (["metric=tokens"], "nearest metrics: time/tokens_per_second"),
+        (["metric=time/step", "source=a"], "source= is for eval/"),
+        (["metric=time/step", "replies=sampled"], "give only one"),
+        (["metric=time/step", "after=20"], "below the step, 20"),
+        (["metric=time/step", "step=21"], "not logged at 21"),
+        (["after=0"], "for training metrics"),
+        (["reach=60"], "is a share"),
+        (["labels=[a,b]"], r"2 name\(s\) for 1 group\(s\): \(1\) all runs"),
+        ([r'labels=["$\beta$"]'], "no line of text"),
     ],
 )
 def test_bad_input_is_named(args, error, fake):
     with pytest.raises(UserError, match=error):
         compare.main([fake("a"), *args])
+
+
+def with_metric(run, metric, value):
+    """Log `value(step)` at each of the run's steps."""
+    path = Path(run) / "metrics.jsonl"
+    lines = records.read_lines(path)
+    write_jsonl(path, [line | {metric: value(line["step"])} for line in lines])
+    return run
+
+
+def study(fake, metric, value, last=20):
+    """Two groups of three seeds, with `value(group, seed, step)`."""
+    return [
+        with_metric(
+            fake(f"{g}{n}", f"seed={n}", f"optim.lr={g}", f"steps={last}", last=last),
+            metric,
+            lambda step, g=g, n=n: value(g, n, step),
+        )
+        for g, n in itertools.product(range(2), range(3))
+    ]
+
+
+def test_a_training_metric_is_a_stated_mean_in_its_own_units(fake, tmp_path, capsys):
+    runs = study(fake, "reward/mean", lambda g, n, step: -step - g * (30 + n), last=200)
+    compare.main([*runs, "metric=reward/mean", f"out={tmp_path}"])
+    shown = capsys.readouterr().out
+    assert "over seeds alone" in shown
+    assert "points" not in shown
+    cells = [cell.strip() for cell in shown.splitlines()[6].split("|")[3:-1]]
+    assert cells == ["181 to 200", "-221.5", "1", "-31", "-33.48 to -28.52", "lower"]
+    (first, _), warnings = compared(*runs, metric="reward/mean", after=0, step=100)
+    assert (first["values"], warnings, "accuracy" in first) == ([-50.5] * 3, "", False)
+    assert first["curve"]["step"] == list(range(0, 201, 4))
+    assert first["curve"]["mean"][1:3] == [-2.5, -6.5]
+
+
+def test_steps_without_the_metric_are_no_zeros(fake):
+    runs = study(fake, "kl", lambda g, n, step: step if step % 3 == n and step < 19 else None)
+    (first, _), warnings = compared(*runs, metric="kl", after=12)
+    assert first["values"] == [16.5, 14.5, 15.5]
+    assert "kl in 2 of the steps 13 to 20" in warnings
+    with pytest.raises(UserError, match="kl in 0 of the steps 19 to 20"):
+        compared(*runs, metric="kl")
+
+
+def test_only_shares_are_in_percent():
+    shares = "reward/tied_groups eval/a/pass@4 source/a/accuracy clip_fraction reply/cut_off"
+    others = "entropy eval/a/reward reward/term/format eval/term/accuracy sampling/kept_groups"
+    assert all(compare.describe(name)["is_share"] for name in shares.split())
+    assert not any(compare.describe(name)["is_share"] for name in others.split())
+
+
+def test_a_run_without_accuracy_is_compared_by_reward_over_problems(fake):
+    rewards = np.random.default_rng(0).normal(0, 5, (2, 3, 21)) - [[[0]], [[20]]]
+    runs = study(fake, "eval/poems/reward", lambda g, n, step: rewards[g, n].mean())
+    for run, own in zip(runs, rewards.reshape(6, -1), strict=True):
+        lines = [{"row": data_row(p), "source": "poems", "reward": r} for p, r in enumerate(own)]
+        lines.append({"row": data_row(99), "source": "sums", "reward": 1, "correct": True})
+        write_jsonl(Path(run) / "eval/step-20.jsonl", lines)
+    with_metric(runs[0], "eval/poems/accuracy", lambda step: 0.5)
+    result = compare.compare(runs, compare.Options(source="poems"))
+    assert (result["metric"], result["warnings"]) == ("eval/poems/reward", [])
+    gains, found = rewards[1] - rewards[0], result["groups"][1]["difference"]
+    assert found["low"] == pytest.approx(gains.mean() - compare.paired_margin(gains, 0.05))
+    assert result == compare.compare(runs, compare.Options(metric="eval/poems/reward"))
+
+
+def test_tokens_to_reach_a_value(fake):
+    curves = [[0.2, 0.7, 0.3], [0.2, 0.4, 0.6], [0.9, 0.1, 0.9], [0.1, 0.2, 0.5]]
+    runs = study(fake, "eval/accuracy", lambda g, n, s: None if s % 10 else curves[g + n][s // 10])
+    result = compare.compare(runs, compare.Options(reach=0.6))
+    assert [group["reach"] for group in result["groups"]] == [
+        {"tokens": [800, 2000, 0], "mean": pytest.approx(2800 / 3), "never": []},
+        {"tokens": [2000, 0, None], "mean": None, "never": [2]},
+    ]
+    assert "2.0k, 0.0, never (never: seed 2)" in compare.table(result)
+    assert compared(*runs, reach=0.6, step=10)[0][0]["reach"]["never"] == [1]
+    assert compared(*runs, reach=0.05)[0][0]["reach"]["mean"] == 0
+    falling = with_metric(runs[0], "entropy", lambda step: 20 - step)
+    assert compared(falling, metric="entropy", reach=4.5)[0][0]["reach"]["tokens"] == [1550]
+
+
+@pytest.mark.skipif(not shutil.which("pdftotext"), reason="apt install poppler-utils")
+def test_the_pdf_holds_labels_as_text_and_is_the_same_each_time(fake, tmp_path):
+    labels = ["_a | $x^$, b", "Награда β", "W" * 90]
+    runs = [fake(str(lr), f"optim.lr={lr}") for lr in range(3)]
+    args = [*runs, f"labels={json.dumps(labels, ensure_ascii=False)}"]
+    compare.main([*args, f"out={tmp_path / 'a'}"])
+    assert r"| _a \| $x^$, b " in python("compare.py", *args, f"out={tmp_path / 'b'}").stdout
+    groups = records.read_json(tmp_path / "a/compare.json")["groups"]
+    assert [group["name"] for group in groups] == labels
+    pdf = tmp_path / "a/compare.pdf"
+    assert pdf.read_bytes() == (tmp_path / "b/compare.pdf").read_bytes()
+    text = "".join(command("pdftotext", pdf, "-").stdout.split())  # of what is on the page
+    assert all(label.replace(" ", "") in text for label in labels)
+    fonts = command("pdffonts", pdf).stdout.splitlines()[2:]
+    assert [font.split()[1:5] for font in fonts] == [["CID", "TrueType", "Identity-H", "yes"]]
 
 
 def test_real_runs_compare_by_source_and_by_sampled_replies(job, tmp_path):
