@@ -34,10 +34,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from matplotlib import font_manager, rc_context
+from matplotlib import font_manager, rc_context, rcParams
 from matplotlib.figure import Figure
-from matplotlib.font_manager import FontProperties
-from matplotlib.textpath import text_to_path
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
 import tasks
@@ -61,12 +59,17 @@ SHARES = re.compile(
     r"|(tied|dropped)_groups|(clip|masked)_fraction)"
 )
 
-WIDTH = 5.5  # inches: the text of a NeurIPS or ICLR page
+SIZE = 5.5, 2  # inches, without the legend: as wide as the text of a NeurIPS or ICLR page
 STYLE: dict[Any, Any] = {"font.size": 8, "pdf.fonttype": 42}  # TrueType: venues refuse Type 3
+STYLE |= {"savefig.bbox": "tight", "savefig.pad_inches": 0.04}  # the page grows with the legend
 STYLE |= {"text.parse_math": False, "text.usetex": False}  # a name may have dollar signs
 # Okabe and Ito's colours. The counts are coprime, so 20 groups differ in grey too.
 COLORS = ["#000000", "#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]
 DASHES, MARKERS = ["-", "--", "-.", ":"], "os^vD"
+CJK_FONTS = ["Microsoft YaHei", "Arial Unicode MS", "WenQuanYi Micro Hei", "Noto Sans CJK JP"]
+STYLE["font.family"] = rcParams["font.family"] + [
+    name for name in CJK_FONTS if name in font_manager.get_font_names()
+]
 
 Scores = dict[Any, float]  # of one run, by problem
 
@@ -260,11 +263,7 @@ def choose_steps(runs: list[Run], options: Options, warnings: list[str]) -> None
         if count < len(run.steps):
             warnings.append(f"{run.folder} has {where}, and its mean is over those")
         if wanted is None and max(logged(run)) < run.config.steps:
-            why = (
-                "is unfinished"
-                if max(run.spent) < run.config.steps
-                else f"ends with no {run.metric}"
-            )
+            why = f"has no last {run.metric}" if run.config.steps in run.spent else "is unfinished"
             warnings.append(f"{run.folder} {why}, so runs are compared at step {last}")
 
 
@@ -365,7 +364,7 @@ def group_runs(runs: list[Run], warnings: list[str]) -> list[Group]:
     return groups
 
 
-def label(groups: list[Group], labels: list[str]) -> None:
+def apply_labels(groups: list[Group], labels: list[str]) -> None:
     listed = "; ".join(f"({number}) {group.name}" for number, group in enumerate(groups, 1))
     require(
         len(labels) == len(groups),
@@ -461,7 +460,7 @@ def compare(paths: list[str], options: Options) -> Record:
         runs = [read_run(run.folder, replace(options, metric="eval/reward")) for run in runs]
     groups, metric = group_runs(runs, warnings), runs[0].metric
     if options.labels:
-        label(groups, options.labels)
+        apply_labels(groups, options.labels)
     runs = [run for group in groups for run in group.runs.values()]
     choose_steps(runs, options, warnings)
     result = describe(metric)
@@ -489,13 +488,11 @@ def compare(paths: list[str], options: Options) -> Record:
             f"{alone} group(s) have one seed. Their spread is unknown, so no difference from them "
             "can be told from that seed's luck, however large it is. Run three seeds or more"
         )
-    if re.search("reward(/mean)?$", metric) and distinct(run.config.terms for run in runs)[1:]:
-        warnings.append("the runs differ in their reward terms, so their rewards may not compare")
     longest = max(max(run.spent) for run in runs)
     result["block"] = 1 if is_held_out(metric) else math.ceil(longest / CURVE_POINTS)
     if (goal := options.reach) is not None:
         require(0 <= goal <= 1 or not result["is_share"], f"reach: {metric} is a share, 0 to 1")
-        starts = [next(iter(curve_of(run, result["block"]).values())) for run in runs]
+        starts = [next(iter(curve_of(run, result["block"]).values()), goal) for run in runs]
         falls = min(starts) > goal and not re.search(r"(accuracy|reward(/mean)?|@\d+)$", metric)
         result["reach"] = {"goal": goal, "falls": falls}
     result["groups"] = [summarize(group, groups, result, warnings) for group in groups]
@@ -543,25 +540,19 @@ def summarize(group: Group, groups: list[Group], result: Record, warnings: list[
     points["mean"] = [[own[step] for own in curves] for step in steps]
     curve = {key: list(map(statistics.fmean, own)) for key, own in points.items()}
     curve |= {"low": list(map(min, points["mean"])), "high": list(map(max, points["mean"]))}
-    if is_accuracy(result):
+    if result["is_share"] and OF_REPLIES.fullmatch(result["metric"]):
         entry |= {"accuracies": values, "accuracy": entry["mean"]}
         curve["accuracy"] = curve["mean"]
     return entry | {"curve": curve}
 
 
-def is_accuracy(result: Record) -> bool:
-    return bool(result["is_share"] and OF_REPLIES.fullmatch(result["metric"]))
-
-
 def table(result: Record) -> str:
     """In Markdown, to paste as it is."""
     scale, digits, level = (100, ".1f", ".1%") if result["is_share"] else (1, ".4g", ".4g")
-    heading = "Accuracy" if is_accuracy(result) else "Mean"
+    heading = "Accuracy" if "accuracy" in result["groups"][0] else "Mean"
     rows = [["Group", "Seeds", "Step", heading, "Std", "Difference", "95% interval", "Verdict"]]
     if reach := result.get("reach"):
-        rows[0].append(
-            f"Tokens to {'fall to' if reach['falls'] else 'reach'} {reach['goal']:{level}}"
-        )
+        rows[0].append(f"Tokens to {'fall to ' if reach['falls'] else ''}{reach['goal']:{level}}")
     for number, group in enumerate(result["groups"]):
         found, cells = group["difference"], ["", "", "no shared problems" if number else "baseline"]
         if found:
@@ -571,7 +562,7 @@ def table(result: Record) -> str:
             verdict = "higher" if low > 0 else "lower" if high < 0 else "cannot tell"
             cells[1:] = f"{low:+{digits}} to {high:+{digits}}", verdict
         if reach:
-            cells.append(reach_cell(**group["reach"]))
+            cells.append(reach_cell(group))
         std = "" if group["std"] is None else f"{scale * group['std']:{digits}}"
         span = " to ".join(map(str, distinct([group["first_step"], group["step"]])))
         own = [str(len(group["seeds"])), span, f"{group['mean']:{level}}", std]
@@ -583,48 +574,18 @@ def table(result: Record) -> str:
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
 
 
-def reach_cell(tokens: list[float | None], mean: float | None, never: list[int]) -> str:
-    short = EngFormatter(places=1, sep="")
-    each = ", ".join("never" if own is None else short(own) for own in tokens)
-    return (
-        f"{each} (never: seed {', '.join(map(str, never))})"
-        if mean is None
-        else f"{each} (mean {short(mean)})"
-    )
+def reach_cell(group: Record) -> str:
+    reach, short = group["reach"], EngFormatter(places=1, sep="")
+    pairs = zip(group["seeds"], reach["tokens"], strict=True)
+    each = ", ".join(f"seed {seed} never" if own is None else short(own) for seed, own in pairs)
+    return each if reach["never"] else f"{each} (mean {short(reach['mean'])})"
 
 
-# --- The figure -----------------------------------------------------------------------------------
-def fonts_for(text: str) -> tuple[list[str], set[str]]:
-    """Matplotlib's font, then installed ones for the scripts that it lacks. And what none has."""
-    installed = {font.name for font in font_manager.fontManager.ttflist}
-    families, missing = [], set(text)
-    for family in ["DejaVu Sans", *sorted(name for name in installed if "Last Resort" not in name)]:
-        if not missing:
-            break
-        font = font_manager.get_font(font_manager.findfont(FontProperties([family])))
-        if drawn := {char for char in missing if font.get_char_index(ord(char))}:
-            families.append(family)
-            missing -= drawn
-    return families, missing
-
-
-def wrapped(text: str, inches: float) -> tuple[str, float]:
-    """In lines of at most that width, and the width that they take."""
-    for letters in range(len(text), 0, -1):
-        lines = textwrap.wrap(text, letters)
-        sizes = (
-            text_to_path.get_text_width_height_descent(s, FontProperties(), False) for s in lines
-        )
-        width = max(size[0] for size in sizes) / 72
-        if width <= inches:
-            break
-    return "\n".join(lines), width
-
-
-def plot(result: Record) -> Figure:
+@rc_context(STYLE)
+def plot(result: Record, out: Path) -> None:
     """Lines are means, and bands run from the lowest seed to the highest."""
     groups = result["groups"]
-    figure = Figure(layout="constrained")
+    figure = Figure(figsize=SIZE, layout="constrained")
     panels = figure.subplots(1, len(AXES), sharey=True)
     for axes, (key, title) in zip(panels, AXES.items(), strict=True):
         looks = zip(groups, *map(itertools.cycle, (COLORS, DASHES, MARKERS)), strict=False)
@@ -637,17 +598,16 @@ def plot(result: Record) -> Figure:
         axes.locator_params("x", nbins=4, integer=key != "seconds")
         axes.xaxis.set_major_formatter(EngFormatter(sep="") if key == "tokens" else "{x:g}")
         axes.grid(color="0.9", lw=0.5)
-    panels[0].set_ylabel(wrapped(result["title"], 1.6)[0])
+    panels[0].set_ylabel(textwrap.fill(result["title"], 26))
     if result["is_share"]:
         panels[0].yaxis.set_major_formatter(PercentFormatter(1))
-    key_width = 0.65  # of a legend's line and its gaps
-    texts = (f"{group['name']:.200} (n\xa0=\xa0{len(group['seeds'])})" for group in groups)
-    names, widths = zip(*(wrapped(text, WIDTH - key_width) for text in texts), strict=True)
-    columns = int(WIDTH // (max(widths) + key_width)) or 1
-    place: Record = {"loc": "outside lower center", "ncols": columns, "handlelength": 3}
-    legend = figure.legend(panels[0].lines, names, frameon=False, **place)
-    figure.set_size_inches(WIDTH, 2 + legend.get_window_extent().height / figure.dpi)
-    return figure
+    names = [textwrap.fill(f"{g['name']:.200} (n\xa0=\xa0{len(g['seeds'])})", 76) for g in groups]
+    columns = max(1, 88 // (10 + max(len(name.encode()) for name in names)))  # CJK is wide
+    below: Record = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "borderaxespad": 0}
+    figure.legend(panels[0].lines, names, ncols=columns, handlelength=3, frameon=False, **below)
+    for kind, metadata in {"png": None, "pdf": {"CreationDate": None}}.items():
+        with records.replacing(out / f"compare.{kind}") as path:
+            figure.savefig(path, format=kind, dpi=200, metadata=metadata)
 
 
 def main(args: list[str]) -> None:
@@ -655,11 +615,6 @@ def main(args: list[str]) -> None:
     paths = cli.read_options(args, __doc__, options)
     require(paths, "name the runs to compare, as in: python compare.py runs/a runs/b out=study")
     result = compare(paths, options)
-    fonts, missing = fonts_for(result["title"] + "".join(g["name"] for g in result["groups"]))
-    if missing:
-        result["warnings"].append(
-            f"no installed font has {''.join(sorted(missing))} for the figure"
-        )
     mean = "" if is_held_out(result["metric"]) else ", averaged over the steps shown"
     points = ", and differences are in points" if result["is_share"] else ""
     say(f"{result['title']}{mean}. Std is over seeds{points}.")
@@ -670,14 +625,10 @@ def main(args: list[str]) -> None:
     for warning in result["warnings"]:
         say(f"warning: {warning}")
     out = Path(options.out or time.strftime("runs/compare-%Y%m%d-%H%M%S")).expanduser()
-    with records.writing_to(out), rc_context(STYLE | {"font.family": fonts}):
+    with records.writing_to(out):
         out.mkdir(parents=True, exist_ok=True)
         records.write_json(out / "compare.json", result, indent=2)
-        figure = plot(result)
-        with records.replacing(out / "compare.pdf") as path:
-            figure.savefig(path, format="pdf", metadata={"CreationDate": None})
-        with records.replacing(out / "compare.png") as path:
-            figure.savefig(path, format="png", dpi=200)
+        plot(result, out)
     say(f"Written: {out / 'compare.json'}, with compare.png and compare.pdf")
 
 

@@ -313,7 +313,7 @@ def test_tokens_to_reach_a_value(fake):
         {"tokens": [800, 2000, 0], "mean": pytest.approx(2800 / 3), "never": []},
         {"tokens": [2000, 0, None], "mean": None, "never": [2]},
     ]
-    assert "2.0k, 0.0, never (never: seed 2)" in compare.table(result)
+    assert "2.0k, 0.0, seed 2 never" in compare.table(result)
     assert compared(*runs, reach=0.6, step=10)[0][0]["reach"]["never"] == [1]
     assert compared(*runs, reach=0.05)[0][0]["reach"]["mean"] == 0
     falling = with_metric(runs[0], "entropy", lambda step: 20 - step)
@@ -334,7 +334,7 @@ def test_the_pdf_holds_labels_as_text_and_is_the_same_each_time(fake, tmp_path):
     text = "".join(command("pdftotext", pdf, "-").stdout.split())  # of what is on the page
     assert all(label.replace(" ", "") in text for label in labels)
     fonts = command("pdffonts", pdf).stdout.splitlines()[2:]
-    assert [font.split()[1:5] for font in fonts] == [["CID", "TrueType", "Identity-H", "yes"]]
+    assert {" ".join(font.split()[1:5]) for font in fonts} == {"CID TrueType Identity-H yes"}
 
 
 def test_real_runs_compare_by_source_and_by_sampled_replies(job, tmp_path):
@@ -350,6 +350,8 @@ def test_real_runs_compare_by_source_and_by_sampled_replies(job, tmp_path):
     assert (result.returncode, "warning" in result.stdout) == (0, False), result.stderr
     (group,) = json.loads((tmp_path / "compare.json").read_text("utf-8"))["groups"]
     assert group["accuracies"] == [metrics_of(run)[-1]["eval/b/avg@3"] for run in runs]
+    by_reward = compare.compare(list(map(str, runs)), compare.Options(metric="eval/reward"))
+    assert by_reward["interval_over"] == "seeds and problems"
     (line,) = records.read_lines(runs[0] / records.PROVENANCE)
     assert line["versions"].keys() >= {"python", "torch", "transformers"}
 
