@@ -51,7 +51,7 @@ TIE_BREAKERS = {key for key, spec in cli.SPECS.items() if not spec.metadata["has
 TIE_BREAKERS |= {"code", "own_code", "data.train_on_eval", "eval.every"}
 OF_SAMPLED_REPLIES = ["eval.samples", "eval.temperature", "eval.top_p", "eval.top_k"]
 AXES = {"step": "Step", "tokens": "Reply tokens", "seconds": "Seconds of training"}
-CURVE_POINTS = 50  # at most, of a training metric: each is the mean of a block of steps
+CURVE_POINTS = 25  # at most, of a training metric: each is the mean of a block of steps
 # The metrics that are means over the replies in eval/. A user's term may have any name and scale.
 OF_REPLIES = re.compile(r"eval/(?:(?!term/)(?P<source>[^/]+)/)?(?P<name>accuracy|reward|avg@\d+)")
 SHARES = re.compile(
@@ -601,8 +601,10 @@ def plot(result: Record, out: Path) -> None:
     panels[0].set_ylabel(textwrap.fill(result["title"], 26))
     if result["is_share"]:
         panels[0].yaxis.set_major_formatter(PercentFormatter(1))
-    names = [textwrap.fill(f"{g['name']:.200} (n\xa0=\xa0{len(g['seeds'])})", 76) for g in groups]
-    columns = max(1, 88 // (10 + max(len(name.encode()) for name in names)))  # CJK is wide
+    names = [f"{group['name']:.200} (n\xa0=\xa0{len(group['seeds'])})" for group in groups]
+    # Bytes stand for widths, since a CJK letter is as wide as two Latin ones.
+    columns = max(1, 88 // (10 + max(len(name.encode()) for name in names)))
+    names = [textwrap.fill(name, 76 * len(name) // len(name.encode())) for name in names]
     below: Record = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "borderaxespad": 0}
     figure.legend(panels[0].lines, names, ncols=columns, handlelength=3, frameon=False, **below)
     for kind, metadata in {"png": None, "pdf": {"CreationDate": None}}.items():

@@ -270,8 +270,8 @@ def test_a_training_metric_is_a_stated_mean_in_its_own_units(fake, tmp_path, cap
     assert cells == ["181 to 200", "-221.5", "1", "-31", "-33.48 to -28.52", "lower"]
     (first, _), warnings = compared(*runs, metric="reward/mean", after=0, step=100)
     assert (first["values"], warnings, "accuracy" in first) == ([-50.5] * 3, "", False)
-    assert first["curve"]["step"] == list(range(0, 201, 4))
-    assert first["curve"]["mean"][1:3] == [-2.5, -6.5]
+    assert first["curve"]["step"] == list(range(0, 201, 8))
+    assert first["curve"]["mean"][1:3] == [-4.5, -12.5]
 
 
 def test_steps_without_the_metric_are_no_zeros(fake):
