@@ -283,6 +283,14 @@ def test_steps_without_the_metric_are_no_zeros(fake):
         compared(*runs, metric="kl")
 
 
+def test_runs_without_evaluations_compare_by_training_metrics(fake):
+    run = with_metric(fake("a", "eval.every=0"), "eval/accuracy", lambda step: None)
+    with_metric(run, "reward/accuracy", lambda step: step / 100)
+    assert compared(run, metric="reward/accuracy")[0][0]["mean"] == pytest.approx(0.195)
+    with pytest.raises(UserError, match="nearest metrics: reward/accuracy"):
+        compared(run)
+
+
 def test_only_shares_are_in_percent():
     shares = "reward/tied_groups eval/a/pass@4 source/a/accuracy clip_fraction reply/cut_off"
     others = "entropy eval/a/reward reward/term/format eval/term/accuracy sampling/kept_groups"
@@ -350,10 +358,29 @@ def test_real_runs_compare_by_source_and_by_sampled_replies(job, tmp_path):
     assert (result.returncode, "warning" in result.stdout) == (0, False), result.stderr
     (group,) = json.loads((tmp_path / "compare.json").read_text("utf-8"))["groups"]
     assert group["accuracies"] == [metrics_of(run)[-1]["eval/b/avg@3"] for run in runs]
-    by_reward = compare.compare(list(map(str, runs)), compare.Options(metric="eval/reward"))
-    assert by_reward["interval_over"] == "seeds and problems"
     (line,) = records.read_lines(runs[0] / records.PROVENANCE)
     assert line["versions"].keys() >= {"python", "torch", "transformers"}
+
+
+def test_a_real_mixture_compares_by_each_source(job, tmp_path):
+    sums = [{"nums": [1, 2, n], "target": 3 + n} for n in range(1, 41)]
+    poems = [{"question": f"{n} {n}"} for n in range(40)]
+    files = [write_jsonl(tmp_path / f"{k}.jsonl", v) for k, v in [("sums", sums), ("poems", poems)]]
+    (tmp_path / "judge.py").write_text("def judge(reply, row): return -len(reply) / 3", "utf-8")
+    args = [*job, f"data.train=[{files[0]},{files[1]}]", "data.weights=[1,1]", "steps=1"]
+    args += ["data.task=null", f"reward.terms=[task,{tmp_path / 'judge.py'}:judge]"]
+    run = run_training(*args, "reward.sources=[task=sums,judge=poems]", "algo.advantage=grpo")
+    for options, metric, over in [
+        ({}, "eval/accuracy", "seeds and problems"),
+        ({"source": "sums"}, "eval/sums/accuracy", "seeds and problems"),
+        ({"source": "poems"}, "eval/poems/reward", "seeds and problems"),
+        ({"metric": "eval/reward"}, "eval/reward", "seeds and problems"),
+        ({"metric": "eval/length", "source": "poems"}, "eval/poems/length", "seeds alone"),
+        ({"metric": "source/poems/reward"}, "source/poems/reward", "seeds alone"),
+    ]:
+        result = compare.compare([str(run)], compare.Options(**options))
+        assert result["groups"][0]["mean"] == metrics_of(run)[-1][metric]
+        assert (result["metric"], result["interval_over"]) == (metric, over)
 
 
 def test_released_runs_compare_beside_new_ones(tmp_path):
