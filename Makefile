@@ -6,14 +6,15 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 # Prints a target for each optional library that a run's settings call for.
 define EXTRAS
 import contextlib, os, sys
-from reading import readers
+from reading import gym, readers
 from support import cli
 with contextlib.suppress(cli.UserError):  # train.py reports it
     config = cli.load_config(sys.argv[1:])
     sources = config.data.train + config.data.eval
     is_file = lambda name: os.path.isfile(name) or name.endswith(readers.SUFFIXES)
     is_adapter = os.path.isfile(os.path.expanduser(f"{config.model.path}/adapter_config.json"))
-    needed = {"lora": config.lora.rank or is_adapter, "datasets": not all(map(is_file, sources))}
+    needed = {"lora": config.lora.rank or is_adapter, "reasoning-gym": any(map(gym.task_of, sources))}
+    needed |= {"datasets": not all(is_file(name) or gym.task_of(name) for name in sources)}
     needed |= {"tensorboard": config.log.tensorboard, "wandb": config.log.wandb}
     print(*(f".venv/with-{name}" for name in needed if needed[name]))
 endef

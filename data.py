@@ -35,7 +35,7 @@ from config import (
     derive_seed,
     require,
 )
-from reading import readers
+from reading import gym, readers
 from reading.chat import Chat, Lesson, Posed, most_tokens
 from reading.conversation import (
     CHAT_MARKUP,
@@ -458,6 +458,7 @@ def read_table(
 def short_names(sources: list[str]) -> list[str]:
     """For metrics: a file's stem or a data set's name, with its folders if two would be alike."""
     sources = ["rows" if source.startswith(IN_MEMORY) else source for source in sources]
+    sources = [gym.task_of(source) or source for source in sources]
     suffixes = "|".join(map(re.escape, readers.SUFFIXES))
     paths = [re.sub(rf"(?i)({suffixes})+$", "", source.rstrip("/\\")) for source in sources]
     parts = [

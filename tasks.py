@@ -24,7 +24,7 @@ from config import (
 )
 from grading import sandbox
 from grading.conventions import Replies
-from reading import conversation, programs
+from reading import conversation, gym, programs
 from reading import rows as parsing
 from reading.rows import UNGRADED, Row, Unusable
 from reward import Score
@@ -85,6 +85,7 @@ class Task:
     longest: Callable[[DataConfig], Row] | None = None  # checked against the model's context
     demonstrate: Callable[[DataConfig, Row], str] | None = None  # a right reply, for algo/sft
     runs_programs: bool = False  # in the sandbox, and side by side
+    constants: tuple[str, ...] = ()  # answers that a faulty grader pays always, tried at start-up
 
 
 def countdown_row(nums: list[int], target: int) -> Row:
@@ -222,6 +223,39 @@ CONTEST_TESTS = ("official_tests", "public_tests", "public_test_cases")
 REFERENCES = ("canonical_solution", "solution", "solutions", "code", "completion", "reference")
 
 
+def parse_gym(fields: Fields, config: Config) -> Row:
+    """Also for a file that `python data.py` wrote, perhaps under another version of the library."""
+    match fields.get(gym.ENTRY):
+        case [str(source), "train" | "test" as split, int(number)] if gym.task_of(source):
+            entry = gym.entries(source, split).get(number)
+            if entry and entry.answer == "":
+                raise Unusable("its answer is empty")
+            if entry and entry.question == fields.get("question"):
+                row = {"question": entry.question, "answer": entry.answer}
+                return row | {gym.ENTRY: [source, split, number]}
+    raise Unusable(f"it is no problem of a source like {gym.NAME}:TASK")
+
+
+def grade_gym(reply: str, row: Row, config: RewardConfig) -> Score:
+    """Tags are taken whole, since a grid may hold ####. The scorer's partial credit is not paid."""
+    said = answers.after_thinking(reply)
+    tags = answers.all_tags(said)
+    answer = (tags[-1].text if tags else answers.final_answer(said, "offered") or "").strip()
+    if not answer:
+        return reward.NO_ANSWER
+    source, split, number = row[gym.ENTRY]
+    try:
+        score = gym.score(answer, source, split, number, config.timeout, config.memory_mb)
+    except worker.WorkerError:
+        return Score(0.0, correct=False, formatted=True, failure="error")
+    if score is None:
+        return Score(0.0, correct=False, formatted=True, failure="timeout")
+    return reward.verdict(score == 1, 0.0)
+
+
+THE_BITS_OF_3 = [f"{gym.NAME}:count_bits:min_n=3:max_n=3:size=1", "test", 0]
+
+
 TASKS = {
     "countdown": Task(
         wording="Combine the numbers {numbers} into an expression that equals {target}. Use each "
@@ -282,6 +316,17 @@ TASKS = {
         | {"choices": ("choices", "options"), "label": ("answerkey", "label", "correct")},
         solution=reward.gold,
         sources="gsm8k|math|aime|numina",
+    ),
+    gym.NAME: Task(
+        wording="{question}\n\nWork it out first if that helps. Then write only the final answer "
+        "between <answer> and </answer>.",
+        grade=grade_gym,
+        check=({gym.ENTRY: THE_BITS_OF_3}, "<answer>2</answer>", "<answer>22</answer>"),
+        fields=("question", "answer", gym.ENTRY),
+        parse=parse_gym,
+        columns=ANSWER_COLUMNS | {gym.ENTRY: (gym.ENTRY,)},
+        solution=lambda row: row["answer"],
+        constants=("0", "nan"),  # a prefix of any probability; beyond no tolerance
     ),
     "custom": Task(
         wording="{question}",

@@ -79,14 +79,14 @@ def earned(term: Term, replies: conventions.Replies, context: conventions.Contex
 
 def judge(grader: str, kind: str, replies: list[str], paid: Paid, may_refuse: bool) -> None:
     passed = [reply for reply, (_, is_correct) in zip(replies, paid, strict=True) if is_correct]
-    if 2 * len(passed) <= len(replies) or (kind == "constant" and len(replies) < FEWEST_ROWS):
+    if 2 * len(passed) <= len(replies) or ("constant" in kind and len(replies) < FEWEST_ROWS):
         return
     notice = (
         f"{grader} takes a reply that solves nothing ({kind}) for correct in {len(passed)} of "
         f"{len(replies)} rows tried, such as {passed[0][-200:]!r}"
     )
-    is_by_chance = kind == "constant" and len(passed) < NEARLY_ALL * len(replies)
-    remedy = "Mend the file's answers or tests, or set reward.check=false"
+    is_by_chance = "constant" in kind and len(passed) < NEARLY_ALL * len(replies)
+    remedy = "Mend its answers or tests, leave it out, or set reward.check=false"
     require(is_by_chance or not may_refuse, f"{notice}. {remedy}")
     say(f"warning: {notice}")
 
@@ -99,6 +99,8 @@ def idle_replies(chat: Chat, rows: list[Row]) -> dict[str, list[str]]:
     for row, gold in zip(rows, golds, strict=True):
         counts[is_code(row)][gold] += 1
     replies: dict[str, list[str]] = {"empty": [], "cut off": [], "question": [], "constant": []}
+    constants = task_named(rows[0]["task"]).constants
+    replies |= {f"constant {text}": [] for text in constants}
     for row, gold in zip(rows, golds, strict=True):
         constant = counts[is_code(row)].most_common(1)[0][0]
         asked = answers.marks_asked(data.question(chat.config, row), is_code(row))
@@ -113,7 +115,7 @@ def idle_replies(chat: Chat, rows: list[Row]) -> dict[str, list[str]]:
         if not template.answer(prompt, mark):
             mark = thought + template.close_thought + template.open_answer + mark
         idle = handed_back(row), returning(constant, row) if is_code(row) else constant
-        texts = ["", cut_off, *(mark.replace(answers.SLOT, text) for text in idle)]
+        texts = ["", cut_off, *(mark.replace(answers.SLOT, text) for text in (*idle, *constants))]
         for own, text in zip(replies.values(), texts, strict=True):
             own.append(text)
     return replies

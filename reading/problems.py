@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import Any
 
 from config import TASK_TERM, Config, UserError, derive_seed, require
-from reading import columns, conversation, readers
+from reading import columns, conversation, gym, readers
 from reading import rows as parsing
 from reading.columns import Layout
 from reading.conversation import CHAT_MARKUP, Prompt, as_prompt, question_in
@@ -269,6 +269,8 @@ def usable_rows(
     source: str, split: str, config: Config, notify: Notify, passed: list[Record] | None = None
 ) -> Iterator[tuple[str, Row]]:
     """Each row, with its place. The others are counted. `passed` are the source's, if in memory."""
+    if gym.task_of(source):  # data.columns is for the files beside it
+        config = replace(config, data=replace(config.data, columns=[]))
     skipped, survey = Skipped(), Survey(source, config, wants_replies=split == "train")
     known = columns.known_columns(config.data.columns)
     records = readers.read(source, split, known, notify) if passed is None else iter(passed)
@@ -323,7 +325,7 @@ class Survey:
             self.bare += "prompt" not in row
         elif type(answer) is list:
             self.lists["any one of which is paid"] += 1
-        elif answer and answer.startswith("['"):
+        elif answer and answer.startswith("['") and row["task"] != gym.NAME:
             self.lists["which is paid as a whole"] += 1
         if self.wants_replies and self.usable <= ROWS_TO_CHECK and not config.algo.is_supervised:
             with suppress(Unusable):

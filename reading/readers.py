@@ -1,7 +1,7 @@
 """Files as people save them, to records: a dict for each row, with its place. Imports no torch.
 
-Parquet, JSON, JSON Lines, CSV and TSV, gzipped or not, Hugging Face data sets, and rows in memory.
-Nothing here guesses a type: a CSV cell is text, so 007 stays 007.
+Parquet, JSON, JSON Lines, CSV and TSV, gzipped or not, Hugging Face data sets, reasoning-gym's
+tasks, and rows in memory. Nothing here guesses a type: a CSV cell is text, so 007 stays 007.
 """
 
 import csv
@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 from charset_normalizer import CharsetMatch, from_bytes
 
 from config import IN_MEMORY, UserError, check_choice, require
+from reading import gym
 
 MAX_ROW_SIZE = 2**24  # characters
 MAX_NESTING = 32
@@ -62,7 +63,9 @@ def read(source: str, split: str, known: Collection[str], notify: Notify) -> Ite
     try:
         if source.startswith(IN_MEMORY):
             raise UserError("pass the rows to train() again, or evaluate on data.eval")
-        if os.path.isfile(path):
+        if gym.task_of(source) is not None:
+            yield from read_gym(source, split)
+        elif os.path.isfile(path):
             yield from read_file(path, known, notify)
         else:
             yield from read_hub(source, split)
@@ -159,6 +162,12 @@ def read_hub(source: str, split: str) -> Iterator[Record]:
         cause = " ".join(str(error).split())[:300]
         raise UserError(f"no such file, and no data set NAME[:SUBSET][@SPLIT]: {cause}") from None
     yield from read_arrow(rows.with_format("arrow").iter(ROWS_PER_BATCH))
+
+
+def read_gym(source: str, split: str) -> Iterator[Record]:
+    for number, entry in gym.entries(source, split).items():
+        columns = {"task": gym.NAME, "question": entry.question, "answer": entry.answer}
+        yield Record(f"problem {number}", columns | {gym.ENTRY: [source, split, number]})
 
 
 def read_arrow(batches: Iterable[Any]) -> Iterator[Record]:

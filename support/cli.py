@@ -26,7 +26,7 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 
 from config import IN_MEMORY, Config, UserError, check_choice, require, settings, validate
-from reading import readers
+from reading import gym, readers
 from support.console import printable
 
 RECIPES = Path(__file__).parent.parent / "configs"
@@ -130,6 +130,8 @@ def absolute(value: str) -> str:
 
 def existing_path(value: str) -> str | None:
     """The part of `value` that exists on disk, without any :function, :subset or @split."""
+    if gym.task_of(value) is not None:  # though a checkout of the library may lie here
+        return None
     paths = [value, value.rpartition(":")[0], re.split("[:@]", value)[0], value.rpartition("@")[0]]
     return next((path for path in paths if os.path.exists(os.path.expanduser(path))), None)
 

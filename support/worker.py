@@ -126,6 +126,7 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONHASHSEED": "0"},  # or a set's order would differ between ranks
             **OWN_GROUP,
         )
         self.lines: queue.Queue[bytes] = queue.Queue()

@@ -47,7 +47,8 @@ def test_imports_go_from_commands_to_harness_to_components_to_config():
     upward = [(a, b) for a, names in IMPORTS.items() for b in names if layer(b) > layer(a)]
     assert not upward
     outside = {b for a in IMPORTS if a.startswith("support.") for b in IMPORTS[a]}
-    assert {name for name in outside if "support." not in name} == {"config", "reading.readers"}
+    outside = {name for name in outside if "support." not in name}
+    assert outside == {"config", "reading.gym", "reading.readers"}
     assert "support.logprobs" in IMPORTS["model"]  # the graph is read at all
     graphlib.TopologicalSorter(IMPORTS).prepare()  # raises on a cycle
 
