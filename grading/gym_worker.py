@@ -11,6 +11,7 @@ import difflib
 import inspect
 import pickle
 import random
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
@@ -42,7 +43,11 @@ NAMES |= {name: getattr(sympy, name) for name in ATOMS} | {"abs": abs}
 def calculate(text: str, _: Any = None, given: dict[str, Any] | None = None) -> Any:
     """`eval` for literals, operators and mathematical functions: no attribute and no builtin."""
     tree = ast.parse(text.strip(), mode="eval")
-    if not all(isinstance(node, VALUES | OPERATIONS) for node in ast.walk(tree)):
+    nodes = list(ast.walk(tree))
+    texts = [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
+    # SymPy writes a symbol's name into the code that it generates.
+    has_odd_name = ast.Call in map(type, nodes) and re.search(r"[^\w.+-]", "".join(texts))
+    if has_odd_name or not all(isinstance(node, VALUES | OPERATIONS) for node in nodes):
         raise SyntaxError("this is no formula")
     symbols = {name: one for name, one in (given or {}).items() if isinstance(one, sympy.Symbol)}
     return eval(compile(tree, "formula", "eval"), {"__builtins__": {}} | NAMES | symbols)
