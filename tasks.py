@@ -317,17 +317,6 @@ TASKS = {
         solution=reward.gold,
         sources="gsm8k|math|aime|numina",
     ),
-    gym.NAME: Task(
-        wording="{question}\n\nWork it out first if that helps. Then write only the final answer "
-        "between <answer> and </answer>.",
-        grade=grade_gym,
-        check=({gym.ENTRY: THE_BITS_OF_3}, "<answer>2</answer>", "<answer>22</answer>"),
-        fields=("question", "answer", gym.ENTRY),
-        parse=parse_gym,
-        columns=ANSWER_COLUMNS | {gym.ENTRY: (gym.ENTRY,)},
-        solution=lambda row: row["answer"],
-        constants=("0", "nan"),  # a prefix of any probability; beyond no tolerance
-    ),
     "custom": Task(
         wording="{question}",
         grade=lambda reply, row, config: reward.DOES_NOT_APPLY,
@@ -344,6 +333,17 @@ TASKS = {
         parse=lambda fields, config: parse_math(fields, config, "multiply"),
         generate=secrets,
         longest=lambda c: secret_row(c.max_number, c.max_number, c.max_number),
+    ),
+    gym.NAME: Task(
+        wording="{question}\n\nWork it out first if that helps. Then write only the final answer "
+        "between <answer> and </answer>.",
+        grade=grade_gym,
+        check=({gym.ENTRY: THE_BITS_OF_3}, "<answer>2</answer>", "<answer>22</answer>"),
+        fields=("question", "answer", gym.ENTRY),
+        parse=parse_gym,
+        columns=ANSWER_COLUMNS | {gym.ENTRY: (gym.ENTRY,)},
+        solution=lambda row: row["answer"],
+        constants=("0", "nan"),  # a prefix of any probability; beyond no tolerance
     ),
     # Under algo/sft or algo/distill, a row that has nothing to be graded by.
     UNGRADED: Task(

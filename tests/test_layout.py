@@ -84,7 +84,9 @@ for name in sys.argv[1:]:
 
 
 def test_importing_changes_no_global_state():
-    result = python("-c", STATE, *FILES)
+    # That script is a process of its own, and nothing imports it: its library does change some.
+    assert not any("grading.gym_worker" in names for names in IMPORTS.values())
+    result = python("-c", STATE, *(name for name in FILES if name != "grading.gym_worker"))
     assert result.returncode == 0, result.stderr
 
 
