@@ -2,15 +2,16 @@
 
     python benchmarks/tied_groups.py runs/tied --seeds 0 1 2
 
-Of the file's puzzles, 20% are the default job's. 40% are sums of all three numbers, which the tiny
-model soon solves, and 40% need a product, which it was never shown. It is scored on the default
-job's held-out puzzles.
+Of the file's puzzles, 20% are the default job's. 40% have only two numbers, which the tiny model
+soon solves, and 40% need a product, which it was never shown. It is scored on the default job's
+held-out puzzles.
 """
 
 import argparse
 import itertools
 import random
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
@@ -27,11 +28,12 @@ from support import cli
 
 def puzzle(kind: str, config: DataConfig, rng: random.Random) -> Row:
     while True:
-        nums = [rng.randint(config.min_number, config.max_number) for _ in range(3)]
-        usual = tasks.possible_targets(config, nums)
-        products = tasks.reachable(tuple(sorted(nums)), "+-*").difference(usual)
-        targets = {"usual": usual, "easy": [sum(nums)], "hard": sorted(products)}[kind]
-        targets = [t for t in targets if config.min_target <= t <= config.max_target]
+        count = 2 if kind == "easy" else 3
+        nums = [rng.randint(config.min_number, config.max_number) for _ in range(count)]
+        targets = tasks.possible_targets(config, nums)
+        if kind == "hard":
+            with_products = tasks.possible_targets(replace(config, operators="+-*"), nums)
+            targets = [target for target in with_products if target not in targets]
         if targets and not data.is_held_out(row := tasks.countdown_row(nums, rng.choice(targets))):
             return row
 
@@ -55,6 +57,7 @@ def main() -> None:
         f"data.train={args.out / 'mixed.jsonl'}",
         f"data.eval={args.out / 'usual.jsonl'}",
     ]
+    job += ["data.numbers=[2,3]"]  # for the warm-up
     job += ["steps=2000", "eval.every=50", "log.show_every=0", *args.settings]
     runs = []
     for seed, is_on in itertools.product(args.seeds, ["false", "true"]):
