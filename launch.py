@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 SCRIPTS = {name: f"{name}.py" for name in ("evaluate", "compare", "data", "ranks")}
-SCRIPTS["export"] = "harness/export.py"
+SCRIPTS |= {name: f"harness/{name}.py" for name in ("export", "report")}
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""A run's log: written to its folder, TensorBoard and W&B; plotted; and watched for trouble."""
+"""A run's log: written to its folder, TensorBoard and W&B, shown on the screen, and plotted."""
 
 import importlib.util
 import math
@@ -35,14 +35,11 @@ from harness.records import (
     series,
     write_lines,
 )
+from harness.watch import Watch
 from support.console import Interrupted, Progress, quoted, say, transcript
 from tasks import task_named
 
-STEPS_WITHOUT_SIGNAL = 5
-WINDOW = 20  # a collapse is found by comparing means over this many steps
-WATCHED = ("reward/accuracy", "reward/format", "reward/mean", "reward/tied_groups", "entropy")
 MAX_NON_FINITE_STEPS = 5
-MAX_HEALTHY_GAP = 0.05  # bf16 rounding gives about 0.01; dropout or stale weights, 0.3 and more
 SECONDS_BETWEEN_PLOTS = 60
 STATUS = {
     "sft/loss": "loss {:.3f}",
@@ -55,18 +52,21 @@ STATUS = {
 SUMMARY = {
     "eval/accuracy": "held-out accuracy",
     "reward/accuracy": "training accuracy",
+    "eval/reward": "held-out reward",
+    "reward/mean": "training reward",
     "eval/loss": "held-out loss",
     "sft/loss": "training loss",
     "teacher/kl": "KL to the teacher",
 }
-PANELS = {
-    "reward/accuracy": "Accuracy",
-    "reward/mean": "Reward",
-    "reply/length": "Reply length (tokens)",
-    "entropy": "Entropy (nats a token)",
+PANELS = {  # curves.png has the first four that a run logs: a title, and any held-out metric
+    "reward/accuracy": ("Accuracy", "eval/accuracy"),
+    "sft/loss": ("Loss (nats a token)", "eval/loss"),
+    "teacher/kl": ("KL to the teacher (nats a token)", ""),
+    "reward/mean": ("Reward", "eval/reward"),
+    "reply/length": ("Reply length (tokens)", ""),
+    "entropy": ("Entropy (nats a token)", ""),
+    "grad_norm": ("Gradient norm", ""),
 }
-# A run that logs one of these plots it in place of the reward.
-TAUGHT = {"sft/loss": "Loss (nats a token)", "teacher/kl": "KL to the teacher (nats a token)"}
 
 
 @distributed.main_only
@@ -116,9 +116,11 @@ def rewind(run: Path, step: int) -> Record:
 
 
 def is_metrics(record: Record) -> bool:
-    """Whether it has a step, and numbers in all that is plotted. Other keys may hold anything."""
-    keys = (*PANELS, *TAUGHT, *WATCHED, "eval/accuracy", "eval/loss", "grad_norm")
-    return "step" in record and all(isinstance(record.get(key), int | float | None) for key in keys)
+    """Whether it has a step, and numbers in all that is read back. Other keys may hold anything."""
+    keys = (
+        key for key in record if key in PANELS or key.startswith(("reward/", "eval/", "source/"))
+    )
+    return "step" in record and all(isinstance(record[key], int | float | None) for key in keys)
 
 
 def cut_after(path: Path, step: int) -> None:
@@ -140,97 +142,6 @@ def cut_after(path: Path, step: int) -> None:
             file.write(b"\n")
 
 
-def has_signal(metrics: Record, config: Config) -> bool:
-    """Whether the step's rewards could tell one reply from another."""
-    if not config.algo.uses_rewards or config.teacher.path:  # these learn without rewards
-        return True
-    if metrics.get("sampling/kept_groups") == 0:
-        return False
-    if config.algo.mask_cut_off and metrics["reply/cut_off"] == 1:
-        return False
-    if config.algo.compares_replies:
-        return metrics["reward/tied_groups"] < 1
-    return metrics["reward/std"] > 1e-6
-
-
-def no_signal_cause(metrics: Record) -> str:
-    if metrics.get("reward/unscored") == 1:
-        return "no reward applies to any reply: each reward function returns None or NaN"
-    if metrics["reward/accuracy"] == 0 and metrics["reward/errors"]:
-        return "the grader fails on some replies: see reward/errors, and check the rows' answers"
-    if metrics["reward/accuracy"] == 0 and metrics["reply/cut_off"] > 0.5:
-        return "replies are cut off before they answer. Raise rollout.max_tokens"
-    if metrics["reward/accuracy"] == 0 and metrics.get("reply/out_of_turns", 0) > 0.5:
-        return "replies run out of turns. Raise rollout.max_turns"
-    if metrics["reward/format"] == 0:
-        return "no reply marks its answer. Show how in data.prompt, or take a stronger model"
-    if metrics["reward/accuracy"] == 1:
-        return "every reply is right. Make the problems harder"
-    if metrics["reward/accuracy"] == 0:
-        return "every reply is wrong. Make the problems easier, or raise rollout.samples"
-    return "a prompt's replies are all alike. Raise algo.entropy_coef or lower optim.lr"
-
-
-def mean_of(steps: list[Record], key: str) -> float:
-    return float(np.mean([record[key] for record in steps]))
-
-
-def span_of(steps: list[Record]) -> str:
-    first, last = steps[0]["step"], steps[-1]["step"]
-    return f"at step {first}" if first == last else f"in steps {first}-{last}"
-
-
-def fall(key: str, form: str, earlier: list[Record], recent: list[Record]) -> str:
-    """For example, "entropy fell from 0.50 at step 1 to 0.20 in steps 21-40"."""
-    before = f"{mean_of(earlier, key):{form}} {span_of(earlier)}"
-    now = f"{mean_of(recent, key):{form}} {span_of(recent)}"
-    return f"{key} fell from {before} to {now}"
-
-
-def signs_of_collapse(history: list[Record], config: Config, is_stuck: bool) -> list[str]:
-    """What has halved in the latest steps, in words.
-
-    `is_stuck` says that their rewards taught nothing, and then less evidence is enough.
-    """
-    count = STEPS_WITHOUT_SIGNAL if is_stuck else WINDOW
-    if len(history) <= count:
-        return []
-    earlier, recent = history[:-count], history[-count:]
-    first = history[0]
-    # The first step is also a window of its own, since a single update can do all the harm.
-    windows = [[first]]
-    for start in range(0, len(earlier), WINDOW):
-        windows.append(earlier[start : start + WINDOW])
-
-    # A window with few successes may be luck. It counts if they add up to 100 groups' worth of
-    # replies, or in a stuck run to 10 replies. Both are given as shares of one step's replies.
-    rollout = config.rollout
-    ten_replies = 10 / (rollout.prompts * rollout.samples)
-    enough = ten_replies if is_stuck else 100 / rollout.prompts
-    signs = []
-    for key in ("reward/accuracy", "reward/format"):
-        counted = [steps for steps in windows if sum(record[key] for record in steps) >= enough]
-        if counted:
-            best = max(counted, key=lambda steps: mean_of(steps, key))
-            if mean_of(recent, key) < mean_of(best, key) / 2:
-                signs.append(fall(key, ".0%", best, recent))
-
-    # Entropy also falls in a healthy run, so it counts only beside another sign, or in a stall.
-    tied = mean_of(recent, "reward/tied_groups")
-    if is_stuck:  # some problems are always solved, and the others never
-        has_stalled = 0 < mean_of(recent, "reward/accuracy") < 1
-    else:
-        began_with_successes = first["reward/accuracy"] >= ten_replies
-        is_no_better = mean_of(recent, "reward/mean") <= first["reward/mean"]
-        untied_groups_halved = 1 - tied <= (1 - first["reward/tied_groups"]) / 2
-        has_stalled = began_with_successes and is_no_better and untied_groups_halved
-    if mean_of(recent, "entropy") < first["entropy"] / 2 and (signs or has_stalled):
-        signs.append(fall("entropy", ".2f", [first], recent))
-        if rollout.samples > 1:
-            signs.append(f"in {tied:.0%} of those steps' groups the rewards are all alike")
-    return signs
-
-
 def show_sample(step: int, group: Group) -> None:
     shown = group[0]
     keys = [key for key in task_named(shown.row["task"]).fields if key in shown.row]
@@ -246,9 +157,8 @@ class Log:
     def __init__(self, run: Path, config: Config, start: int) -> None:
         self.run, self.config = run, config
         self.last = rewind(run, start)  # the newest line of metrics.jsonl
-        self.steps_without_signal = self.non_finite_steps = 0
-        self.warned_of_gap = self.warned_of_collapse = False
-        self.watched: list[Record] = []  # each step's WATCHED metrics, also from before a resume
+        self.non_finite_steps = 0
+        self.watch = Watch(run, config, [])
         self.board: Any = None
         self.wandb: Any = None
         if distributed.rank() == 0:
@@ -256,8 +166,7 @@ class Log:
                 self.board = start_tensorboard(run, start)
             if config.log.wandb:
                 self.wandb = start_wandb(run, config)
-            for record in read_lines(run / "metrics.jsonl"):
-                self.watch(record["step"], record)
+            self.watch.history += read_lines(run / "metrics.jsonl")
         self.progress = Progress(start, config.steps)
         self.last_plot = time.monotonic()
 
@@ -283,6 +192,7 @@ class Log:
         """Add to the step's line, which is written first so that its checkpoint need not wait."""
         if distributed.rank() == 0:
             add_to_line(self.run / "metrics.jsonl", self.last, metrics)
+            self.warn(self.last | metrics)
         self.track(step, metrics)
 
     def track(self, step: int, metrics: Record) -> None:
@@ -303,7 +213,7 @@ class Log:
         every = self.config.log.show_every
         if every and step % every == 0:
             show_sample(step, groups[0])
-        self.warn(step, metrics)
+        self.warn(self.last)
         status = (text.format(metrics[key]) for key, text in STATUS.items() if key in metrics)
         self.progress.advance(step, ", ".join(status))
         if time.monotonic() - self.last_plot > SECONDS_BETWEEN_PLOTS:
@@ -324,41 +234,9 @@ class Log:
                 "finite. Try model.dtype=fp32, or a new run with a lower optim.lr"
             )
 
-    def watch(self, step: int, metrics: Record) -> None:
-        watched = {key: metrics.get(key) for key in WATCHED}
-        if None not in watched.values():
-            self.watched.append({"step": step, **watched})
-
-    def warn(self, step: int, metrics: Record) -> None:
-        self.watch(step, metrics)
-        signal = has_signal(metrics, self.config)
-        self.steps_without_signal = 0 if signal else self.steps_without_signal + 1
-        if self.steps_without_signal == STEPS_WITHOUT_SIGNAL:
-            cause = self.collapse(metrics, is_stuck=True) or no_signal_cause(metrics)
-            say(f"warning: rewards have taught nothing for {STEPS_WITHOUT_SIGNAL} steps: {cause}")
-
-        if len(self.watched) % WINDOW == 0 and not self.warned_of_collapse:
-            collapse = self.collapse(metrics, is_stuck=False)
-            if collapse:
-                say(f"warning: {collapse}")
-
-        gap = metrics.get("logprob_gap", 0)
-        if gap > MAX_HEALTHY_GAP and not self.warned_of_gap:
-            self.warned_of_gap = True
-            remedy = "model.dtype=fp32" if self.config.rollout.lag else "algo.importance_cap=2"
-            say(
-                f"warning: the sampler's and the trainer's log-probs are {gap:.2f} apart "
-                f"on average, which biases the gradient. Try {remedy}"
-            )
-
-    def collapse(self, metrics: Record, is_stuck: bool) -> str | None:
-        """The text of a warning, if there are signs. It gives no cause: many have these signs."""
-        signs = signs_of_collapse(self.watched, self.config, is_stuck)
-        # A grader that fails, or applies to nothing, lowers accuracy too.
-        if not signs or metrics.get("reward/errors") or metrics.get("reward/unscored") == 1:
-            return None
-        self.warned_of_collapse = True
-        return f"the policy may have collapsed: {'; '.join(signs)}. See docs/curves.md"
+    def warn(self, line: Record) -> None:
+        for warning in self.watch.warnings(line):
+            say(f"warning: {warning}")
 
     def plot(self) -> None:
         if distributed.rank() == 0:
@@ -383,6 +261,7 @@ class Log:
         if peak:
             say(f"  peak memory        {memory.readable(peak)} a rank")
         say(f"  curves             {self.run / 'curves.png'}")
+        say(f'  report             flatzero report "{self.run}", or python launch.py report ...')
         say(f"  model              {self.run / 'final'}")
 
 
@@ -393,30 +272,28 @@ def trailing_mean(values: np.ndarray, window: int) -> list[float]:
 def plot_curves(history: list[Record], path: Path) -> None:
     figure = Figure(figsize=(9, 5.5), layout="constrained")  # no pyplot, so no display is needed
     panels = figure.subplots(2, 2, sharex=True).flatten()
-    shown = list(PANELS.items())
-    for key, title in TAUGHT.items():
-        if series(history, key).size:
-            shown[1] = key, title
-    if series(history, "sft/loss").size:  # supervised steps measure no entropy
-        shown[3] = "grad_norm", "Gradient norm"
-    for axes, (key, title) in zip(panels, shown, strict=True):
+    logged = set().union(*history)
+    if logged & {"sft/loss", "teacher/kl"}:  # these learn without the reward
+        logged -= {"reward/mean", "eval/reward"}
+    shown = [key for key, (_, held_out) in PANELS.items() if {key, held_out} & logged]
+    for axes, key in zip(panels, shown, strict=False):
+        title, held_out = PANELS[key]
         steps, values = series(history, key)
         axes.plot(steps, values, ".", color="C0", alpha=0.25, markersize=3)
         smooth = trailing_mean(values, window=1 + len(values) // 40)
         axes.plot(steps, smooth, color="C0", label="training, sampled" if len(steps) else None)
+        if held_out in logged:
+            points = series(history, held_out)
+            axes.plot(*points, "o-", color="C1", markersize=4, label="held-out, greedy")
+        axes.axhline(0, color="gray", linewidth=0.5)  # which also keeps 0 in view
         axes.set_title(title)
-        axes.set_ylim(0, 1.1 * values.max(initial=0.01))
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.grid(alpha=0.3)
-    accuracy = panels[0]
-    steps, values = series(history, "eval/accuracy")
-    if len(steps):
-        accuracy.plot(steps, values, "o-", color="C1", markersize=4, label="held-out, greedy")
-    accuracy.set_ylim(0, 1.02)
-    accuracy.yaxis.set_major_formatter(PercentFormatter(1))
-    if accuracy.get_legend_handles_labels()[0]:
-        accuracy.legend()
-    panels[1].plot(*series(history, "eval/loss"), "o-", color="C1", markersize=4)
+        if key == "reward/accuracy":
+            axes.set_ylim(0, 1.02)
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+    if panels[0].get_legend_handles_labels()[0]:
+        panels[0].legend()
     figure.supxlabel("Step")
     figure.savefig(path, format="png", dpi=100)
 

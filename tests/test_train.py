@@ -41,7 +41,7 @@ import tasks
 import train
 import update
 from config import Config, UserError
-from harness import checkpoint, log
+from harness import checkpoint, watch
 from harness.records import ENTRIES
 from rollout import Sampling
 from support import cli
@@ -184,7 +184,7 @@ def test_a_sampler_with_stale_weights_is_noticed(job, monkeypatch, capsys):
 
     monkeypatch.setattr(rollout.ModelSampler, "sync_weights", keep_the_first_weights)
     steps = metrics_of(run_training(*job, "optim.lr=0.01", "eval.every=0"))
-    assert steps[0]["logprob_gap"] < 1e-5 < log.MAX_HEALTHY_GAP < steps[1]["logprob_gap"]
+    assert steps[0]["logprob_gap"] < 1e-5 < watch.MAX_HEALTHY_GAP < steps[1]["logprob_gap"]
     assert capsys.readouterr().out.count("warning: the sampler's") == 1
 
 
