@@ -255,13 +255,16 @@ class Log:
                 say(f"  {label:18} {points[0]} -> {points[-1]}")
         best = read_json(self.run / BEST)
         if best:
-            say(f"  best checkpoint    {self.run / best['checkpoint']}, at {best['accuracy']:.1%}")
+            score = ("{accuracy:.1%}" if "accuracy" in best else "reward {reward:.3f}").format(
+                **best
+            )
+            say(f"  best checkpoint    {self.run / best['checkpoint']}, at {score}")
             say(f"                     {OPTIMISTIC}")
         peak = max(distributed.gather([memory.peak_bytes() or 0]))
         if peak:
             say(f"  peak memory        {memory.readable(peak)} a rank")
         say(f"  curves             {self.run / 'curves.png'}")
-        say(f'  report             flatzero report "{self.run}", or python launch.py report ...')
+        say(f'  for a report       flatzero report "{self.run}" (or: python launch.py report)')
         say(f"  model              {self.run / 'final'}")
 
 

@@ -17,7 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import jinja2
 import numpy as np
@@ -36,6 +36,7 @@ EVALUATION_BYTES = 4 * 2**20  # of each file
 EVALUATIONS = 12
 POINTS = 150  # of a curve
 CURVES = 8  # in a chart: one for each colour
+TICKS = MaxNLocator(5, steps=[1, 2, 5, 10])
 # The first pattern that fits a metric gives its chart's title, and else that is its name.
 CHARTS = {
     r"(?:reward|eval)/term/[^/]+": "terms",
@@ -46,6 +47,9 @@ CHARTS = {
     r"eval/.+?/(term/.+|[^/]+)": r"held-out \1 by source",
 }
 FIRST_CHARTS = ["accuracy", "reward", "terms", "cross-entropy", "teacher/kl", "length", "entropy"]
+FIRST_CHARTS += [f"{where}{x} by source" for x in FIRST_CHARTS[:2] for where in ("", "held-out ")]
+
+Curves = dict[str, np.ndarray]  # by metric, its steps and values: (2, N)
 
 
 @dataclass
@@ -135,15 +139,6 @@ def read_evaluations(files: dict[int, Path]) -> tuple[dict[int, list[Record]], i
 
 
 # --- Curves ---------------------------------------------------------------------------------------
-class Chart(NamedTuple):
-    """Places are in thousandths of its width and height, from the top left."""
-
-    title: str
-    curves: list[Record]
-    x_ticks: list[tuple[int, int]]  # a value and its place
-    y_ticks: list[tuple[float, int]]
-
-
 def title_of(metric: str) -> str:
     for pattern, title in CHARTS.items():
         if fits := re.fullmatch(pattern, metric, re.S):
@@ -151,28 +146,30 @@ def title_of(metric: str) -> str:
     return metric
 
 
-def charts_of(history: list[Record]) -> tuple[list[Chart], list[str]]:
-    """A chart for each family of metrics, and the metrics that are never a finite number."""
-    steps, families, empty = watch.column(history, "step"), defaultdict(list), []
-    for key in sorted(set().union(*history) - {"step"}, key=lambda k: (k.startswith("eval/"), k)):
-        values = watch.column(history, key)
-        if (known := np.isfinite(values)).any():
-            families[title_of(key)].append((key, steps[known], values[known]))
-        else:
-            empty.append(key)
-    first = [title for title in FIRST_CHARTS if title in families]
-    rest = sorted(families.keys() - first, key=lambda title: ("by source" not in title, title))
-    return [
-        chart(title, families[title][start : start + CURVES], max(steps[-1], 1))
-        for title in first + rest
-        for start in range(0, len(families[title]), CURVES)
-    ], empty
+def charts_of(history: list[Record]) -> dict[tuple[str, int], Curves]:
+    """By title, and by their place among those of that title."""
+    points, families = defaultdict(list), defaultdict(list)
+    for line in history:
+        for key, value in line.items():
+            if key != "step" and value is not None:
+                points[key].append((line["step"], value))
+    for key in sorted(points, key=lambda key: (key.startswith("eval/"), key)):
+        families[title_of(key)].append((key, np.array(points[key], dtype=float).T))
+    return {
+        (title, place): dict(families[title][start : start + CURVES])
+        for title in sorted(families, key=lambda title: ("by source" not in title, title))
+        for place, start in enumerate(range(0, len(families[title]), CURVES))
+    }
 
 
-def chart(title: str, metrics: list[tuple[str, np.ndarray, np.ndarray]], end: float) -> Chart:
-    """A long curve is the means of POINTS stretches, in a band from their least to their most."""
-    every = np.concatenate([[0], *(values for _, _, values in metrics)])
-    ticks = MaxNLocator(4).tick_values(every.min(), every.max() if np.ptp(every) > 1e-12 else 1)
+def plot(metrics: Curves, end: int) -> Record:
+    """Ticks and lines, in thousandths of the chart's width and height from its top left.
+
+    A long curve is the means of POINTS stretches, in a band from their least to their most.
+    The browser draws them: matplotlib takes too long for hundreds, and lacks most scripts' fonts.
+    """
+    every = np.concatenate([[0], *(values for _, values in metrics.values())])
+    ticks = TICKS.tick_values(every.min(), every.max() if np.ptp(every) > 1e-12 else 1)
 
     def height(values: Any) -> Any:
         return np.rint((ticks[-1] - values) / (ticks[-1] - ticks[0]) * 1000).astype(int)
@@ -182,16 +179,16 @@ def chart(title: str, metrics: list[tuple[str, np.ndarray, np.ndarray]], end: fl
         return " ".join(f"{x:.0f},{y}" for x, y in places)
 
     curves = []
-    for name, steps, values in metrics:
+    for name, (steps, values) in metrics.items():
         starts = np.unique(np.linspace(0, len(steps), POINTS, endpoint=False, dtype=int))
         sizes = np.diff(starts, append=len(steps))
         x, y = np.add.reduceat([steps, values], starts, axis=1) / sizes
         low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
         band = f"{points(x, high)} {points(x[::-1], low[::-1])}" if len(steps) > POINTS else ""
         curves.append({"name": name, "last": values[-1], "line": points(x, y), "band": band})
-    marks = [x for x in MaxNLocator(4, integer=True).tick_values(0, end) if 0 <= x <= end]
+    marks = [x for x in TICKS.tick_values(0, end) if 0 <= x <= end and x % 1 == 0]
     x_ticks = [(int(x), round(x / end * 1000)) for x in marks]
-    return Chart(title, curves, x_ticks, [(y, height(y)) for y in ticks])
+    return {"curves": curves, "x_ticks": x_ticks, "y_ticks": [(y, height(y)) for y in ticks]}
 
 
 # --- Replies --------------------------------------------------------------------------------------
@@ -220,15 +217,15 @@ def frequent(by_step: dict[int, list[Record]], where: str) -> list[Record]:
     spans = [steps[:count], steps[-count:]]
     early, late = ([reply for step in span for reply in by_step[step]] for span in spans)
     sources = sorted({reply["source"] for reply in late})
-    scopes = {where: [early, late]} if late else {}
+    scopes = {"all sources": [early, late]} if late else {}
     for source in sources if len(sources) > 1 else []:
-        parts = [[reply for reply in part if reply["source"] == source] for part in (early, late)]
-        scopes[f"{where}: {source}"] = parts
+        scopes[source] = [[r for r in part if r["source"] == source] for part in (early, late)]
     kinds: dict[str, Callable[[str], str]] = {"Replies": str, "Forms": cache(form_of)}
     kinds["Forms of the answer or last line"] = cache(ending_of)
     return [
         {
             "label": label,
+            "where": where,
             "spans": [watch.span(span[0], span[-1]) for span in spans],
             "sizes": list(map(len, parts)),
             "tables": {title: commonest(key, *parts) for title, key in kinds.items()},
@@ -310,7 +307,8 @@ def page(run: Path) -> str:
     evaluations, problem_stride = read_evaluations(files)
     trained = [reply for replies in samples.values() for reply in replies]
     held_out = [reply for replies in evaluations.values() for reply in replies]
-    charts, empty = charts_of(history)
+    charts = charts_of(history)
+    drawn = set().union(*charts.values())
 
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
@@ -321,18 +319,21 @@ def page(run: Path) -> str:
         config=config,
         step=history[-1]["step"] if history else 0,
         warning=watch.hack(run, config, history),
-        first_charts=[chart for chart in charts if chart.title in FIRST_CHARTS],
-        other_charts=[chart for chart in charts if chart.title not in FIRST_CHARTS],
-        empty=empty,
+        first_charts={
+            title: charts.pop((title, 0)) for title in FIRST_CHARTS if (title, 0) in charts
+        },
+        other_charts=[(title, curves) for (title, _), curves in charts.items()],
+        never_numbers=sorted(set().union(*history) - drawn - {"step"}),
         stride=stride,
         samples=samples,
         evaluations=evaluations,
         evaluation_count=len(files),
         problem_stride=problem_stride,
-        frequent=frequent(samples, "training") + frequent(evaluations, "held-out"),
+        frequent=frequent(samples, "Training") + frequent(evaluations, "Held-out"),
         wrong=best_paid_wrong(trained or held_out),
         problems=grouped(held_out, "source", "row", "prompt"),
         fit=fit,
+        plot=plot,
     )
 
 

@@ -53,7 +53,8 @@ class Watch:
     def new_hack(self) -> list[str]:
         if "hack" in self.told:
             return []
-        return self.once("hack", hack(self.run, self.config, self.history))
+        warning = hack(self.run, self.config, self.history)
+        return self.once("hack", warning and f"{warning}. See the replies with flatzero report")
 
     def once(self, kind: str, warning: str) -> list[str]:
         if kind in self.told or not warning:
@@ -229,10 +230,9 @@ def hack(run: Path, config: Config, history: list[Record]) -> str:
         accuracies = [course.mean("accuracy", lines) for lines in windows]
         spans = [span(history[lines[0]]["step"], history[lines[-1]]["step"]) for lines in windows]
         return (
-            f"{course.where}the reward rose while accuracy fell: reward {rewards[0]:.3g} and "
-            f"accuracy {accuracies[0]:.0%} {spans[0]}, but {rewards[1]:.3g} and "
-            f"{accuracies[1]:.0%} {spans[1]}. What pays is {payer(course, config, *windows)}. "
-            "The report shows the best-paid wrong replies"
+            f"{course.where}the reward rose while accuracy fell: from {rewards[0]:z.3f} and "
+            f"{accuracies[0]:.0%} {spans[0]} to {rewards[1]:z.3f} and {accuracies[1]:.0%} "
+            f"{spans[1]}. What pays is {payer(course, config, *windows)}"
         )
 
 
@@ -337,7 +337,7 @@ def payer(course: Course, config: Config, before: np.ndarray, after: np.ndarray)
     meanings = {TASK_TERM: "reward.format, through the term task", MODEL_TERM: "reward.model"}
     text = meanings.get(name, f"the term {name}")
     if gains:
-        text += f", which added {gains[name]:.3g} at weight {weights[name]:g}"
+        text += f", which added {gains[name]:.3f} to the reward at weight {weights[name]:g}"
     own = [key for key in course.figures if key.startswith(f"term/{name}/")]
     rises = {key.removeprefix("term/"): course.rose(key, before, after) for key in own}
     risen = sorted((key for key in rises if rises[key] > 3), key=lambda key: -rises[key])

@@ -16,7 +16,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with: { python-version: "3.11" }
-      - if: runner.os == 'Linux'
+      - if: runner.os == 'Linux'  # the image has Chrome and chromedriver, for the report's tests
         run: |
           sudo apt-get update && sudo apt-get install --yes bubblewrap
           sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0

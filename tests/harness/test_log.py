@@ -3,9 +3,11 @@ import statistics
 
 import pytest
 from helpers import metrics_of, read_jsonl, run_training, write_jsonl
+from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from harness.log import WATCHED, Log, signs_of_collapse
+from harness.log import Log, plot_curves
+from harness.watch import signs_of_collapse
 from support import cli
 
 
@@ -64,7 +66,8 @@ def test_a_collapse_is_told_with_its_figures_and_no_cause(overlay, job, capsys):
 def course(*stretches):
     """Each is steps, accuracy, share of tied groups and entropy."""
     rows = [[a, 1, a, tied, entropy] for steps, a, tied, entropy in stretches for _ in range(steps)]
-    return [dict(zip(WATCHED, row, strict=True), step=step) for step, row in enumerate(rows, 1)]
+    keys = ("reward/accuracy", "reward/format", "reward/mean", "reward/tied_groups", "entropy")
+    return [dict(zip(keys, row, strict=True), step=step) for step, row in enumerate(rows, 1)]
 
 
 @pytest.mark.parametrize(
@@ -96,9 +99,27 @@ def test_a_collapse_is_told_once_and_counts_the_steps_before_a_resume(tmp_path, 
     write_jsonl(tmp_path / "metrics.jsonl", [{"step": 0, "eval/accuracy": 0.7}, *history[:30]])
     log = Log(tmp_path, cli.load_config([]), start=30)
     for metrics in history[30:]:
-        log.warn(metrics["step"], metrics)
+        log.warn(metrics)
     log.progress.close()
     assert capsys.readouterr().out == (
         "warning: the policy may have collapsed: reward/accuracy fell from 79% in steps 1-20 to "
         "30% in steps 21-40. See docs/curves.md\n"
     )
+
+
+def test_a_judge_s_negative_rewards_are_plotted_and_summed_up(tmp_path, monkeypatch, capsys):
+    history = [{"step": n, "reward/mean": n - 9.0, "eval/reward": n - 12.0} for n in (1, 2)]
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    plot_curves(history, tmp_path / "curves.png")
+    reward = figures[0].axes[0]
+    assert reward.get_title() == "Reward"
+    assert reward.get_ylim()[0] < -11 < -7 < reward.get_ylim()[1]
+
+    write_jsonl(tmp_path / "metrics.jsonl", history)
+    with Log(tmp_path, cli.load_config([]), start=2):
+        pass
+    summary = capsys.readouterr().out
+    assert "held-out reward    -11.000 at step 1 -> -10.000 at step 2" in summary
+    assert f'flatzero report "{tmp_path}"' in summary
+    assert " accuracy" not in summary
