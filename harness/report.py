@@ -2,6 +2,8 @@
 
     flatzero report RUN    # or: python launch.py report RUN
 
+    out=FOLDER    write it there instead
+
 It works while the run goes on. Of a long run it shows a sample, and says what it left out.
 """
 
@@ -54,7 +56,7 @@ Curves = dict[str, np.ndarray]  # by metric, its steps and values: (2, N)
 
 @dataclass
 class Options:
-    """It has none."""
+    out: str | None = None
 
 
 # --- Reading a sample of the logs -----------------------------------------------------------------
@@ -338,15 +340,18 @@ def page(run: Path) -> str:
 
 
 def main(args: list[str]) -> None:
-    paths = cli.read_options(args, __doc__, Options())
+    options = Options()
+    paths = cli.read_options(args, __doc__, options)
     require(len(paths) == 1, "name one run's folder, as in: flatzero report runs/mine")
     run = Path(paths[0]).expanduser()
     for name in ("config.yaml", "metrics.jsonl"):
         require((run / name).is_file(), f"{run} has no {name}: name a run that has begun")
-    html = page(run)
-    with records.writing_to(run), records.replacing(run / "report.html") as path:
-        path.write_text(html, "utf-8")
-    say(f"Written: {run / 'report.html'}")
+    html, out = page(run), Path(options.out or run).expanduser()
+    with records.writing_to(out):
+        out.mkdir(parents=True, exist_ok=True)
+        with records.replacing(out / "report.html") as path:
+            path.write_text(html, "utf-8")
+    say(f"Written: {out / 'report.html'}")
 
 
 if __name__ == "__main__":

@@ -13,9 +13,9 @@ from harness.records import Record, read_line
 STEPS_WITHOUT_SIGNAL = 5
 WINDOW = 20  # a collapse is found by comparing means over this many steps
 MAX_HEALTHY_GAP = 0.05  # bf16 rounding gives about 0.01; dropout or stale weights, 0.3 and more
-# Luck gives a fall in accuracy this much evidence (a log likelihood ratio) once in 250,000
+# Luck gives a fall in accuracy this much evidence (a log likelihood ratio) once in 2 million
 # looks. Where rewards have also stopped teaching, less is enough.
-EVIDENCE, EVIDENCE_IF_STUCK = 10, 3
+EVIDENCE, EVIDENCE_IF_STUCK = 12, 3
 
 
 class Watch:

@@ -110,6 +110,7 @@ def test_an_install_runs_beside_a_users_own_modules(how, tmp_path):
     succeeds("python", "-c", USERS_SCRIPT)
     job = ["steps=1", "tiny.warmup_steps=1", "eval.size=2", "reward.function=reward.py:grade"]
     succeeds("flatzero", *job, "out=one")
+    succeeds("flatzero", "report", "one")
     two = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "flatzero.launch"]
     ranks = ["-m", "torch.distributed.run", *two] if sys.platform != "win32" else two[-2:]
     succeeds("python", *ranks, *job, "model.device=cpu", "out=two")

@@ -1,3 +1,4 @@
+import importlib.util
 import itertools
 import json
 import os
@@ -8,8 +9,6 @@ import sys
 import pytest
 from conftest import skip_but_fail_in_ci
 from helpers import ROOT, python, run_training, write_jsonl
-from selenium import webdriver
-from selenium.webdriver.support.select import Select
 
 from config import UserError
 from harness import report
@@ -25,8 +24,12 @@ def browser():
     if sys.platform != "linux":
         pytest.skip("the browser's tests are set up for Linux")
     driver = shutil.which("chromedriver")
-    if not driver:
-        skip_but_fail_in_ci("no browser. Install one: apt install chromium chromium-driver")
+    if not (driver and importlib.util.find_spec("selenium")):
+        skip_but_fail_in_ci(
+            "no browser: apt install chromium chromium-driver; pip install selenium"
+        )
+    from selenium import webdriver
+
     options = webdriver.ChromeOptions()
     flags = ["headless", "no-first-run", "disable-gpu", "disable-quic", "disable-sync"]
     flags += ["disable-background-networking", "disable-component-update"]
@@ -56,7 +59,8 @@ def seen(browser, selector):
 
 
 def menu(browser, section):
-    return Select(browser.find_element("css selector", f"#{section} select"))
+    options = browser.find_elements("css selector", f"#{section} option")
+    return {option.text: option for option in options}
 
 
 def reply(step, text, reward=0.0, correct=False, **more):
@@ -89,11 +93,11 @@ def test_steps_and_problems_can_be_chosen_and_a_collapse_of_form_shows(browser, 
     open_report(browser, made_up(tmp_path, metrics, samples, held_out))
 
     assert seen(browser, "#groups .reply") == [text(20, n) for n in range(4)]
-    menu(browser, "groups").select_by_visible_text("step 7")
+    menu(browser, "groups")["step 7"].click()
     assert seen(browser, "#groups .reply") == [text(7, n) for n in range(4)]
     header = " ".join(seen(browser, "#groups header")[3].split())
     assert header == "right reward 7.75 advantage 1.5"
-    menu(browser, "problems").select_by_index(1)
+    menu(browser, "problems")["✗✗✗ b"].click()
     assert seen(browser, "#problems .reply") == ["b at 0", "b at 5", "b at 10"]
     assert seen(browser, "#wrong .reply") == ["20 + 2 - 3", "10 * 1", "10 - 1", "10 + 1"]
     forms = seen(browser, "#frequent table:nth-child(2) td")
@@ -125,7 +129,7 @@ def test_text_stays_text_and_odd_values_are_borne(browser, tmp_path):
     assert seen(browser, "#groups .turn .text") == [shown, ""]
     assert shown in seen(browser, "#groups small bdi")
     assert {shown, f"source/{shown}/accuracy"} <= set(seen(browser, ".key bdi"))
-    assert shown in [option.text for option in menu(browser, "wrong").options]
+    assert shown in menu(browser, "wrong")
     assert "never a finite number: note." in seen(browser, "#curves + p")[0]
 
 
@@ -160,10 +164,10 @@ def test_a_stored_run_has_a_curve_for_each_metric(run):
 def test_the_command_needs_no_torch_and_no_replies(tmp_path):
     run = made_up(tmp_path, [])
     (run / "samples.jsonl").unlink()
-    result = python("-X", "importtime", "launch.py", "report", run)
+    result = python("-X", "importtime", "launch.py", "report", run, f"out={run / 'new'}")
     assert result.returncode == 0, result.stderr
     assert not re.search(r"\| +torch$", result.stderr, re.M)
-    assert "Step 0 of 100" in (run / "report.html").read_text("utf-8")
+    assert "Step 0 of 100" in (run / "new/report.html").read_text("utf-8")
 
 
 def test_a_folder_without_a_run_is_refused(tmp_path):
