@@ -112,8 +112,8 @@ def read_samples(path: Path, steps: list[int]) -> dict[int, list[Record]]:
     with suppress(FileNotFoundError), path.open("rb") as file:
         offsets, spent = range(path.stat().st_size), 0
 
-        def step_at(offset: int) -> float:
-            return next((reply["step"] for reply in replies_from(file, offset)), math.inf)
+        def step_at(offset: int) -> int:
+            return next((reply["step"] for reply in replies_from(file, offset)), sys.maxsize)
 
         for tried, place in enumerate(coarse_to_fine(len(steps))):
             if spent > SAMPLES_BYTES or tried == 1000:
