@@ -37,7 +37,8 @@ class Watch:
         self.steps_without_signal = 0 if signal else self.steps_without_signal + 1
         is_stuck = self.steps_without_signal == STEPS_WITHOUT_SIGNAL
 
-        if is_stuck or step % 10 == 0 or step == config.steps:
+        every = 10 * (1 + step // 1000)  # each look reads the whole history
+        if is_stuck or step % every == 0 or step == config.steps:
             found += self.new_hack()
         if is_stuck:
             if "hack" in self.told:
