@@ -186,8 +186,9 @@ class RolloutConfig:
     )
     env: str | None = setting(
         None,
-        "file.py:Class, or the built-in guess or guess_blind. Class(row) is made for each reply, "
-        "and its step(text) answers each turn with (observation, reward, done)",
+        "file.py:Class, or the built-in guess or guess_blind. Each reply gets a Class(row), whose "
+        "step(text) returns (observation, reward, done); or a Class() with reset(**row) and "
+        "methods as tools, as TRL's environment_factory takes it",
     )
     tools: list[str] = setting(
         [], "What a reply may call: each a file.py:function, or the built-in python or calculator"
@@ -695,9 +696,6 @@ def check_turns(config: Config) -> None:
             re.fullmatch(r".+\.py:\w+|python|calculator", tool),
             f"each of rollout.tools must be a file.py:function, python or calculator, not {tool!r}",
         )
-    names = [tool.rpartition(":")[2] for tool in tools]
-    require(len(set(names)) == len(names), f"two of rollout.tools have the same name: {names}")
-    require(not (env and tools), "give rollout.env or rollout.tools, not both")
     require(
         not (env and reward.format) or config.grades_by_task,
         "rollout.env pays the rewards, so reward.format would go unused without the term `task`",

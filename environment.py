@@ -5,6 +5,7 @@ that `Reply.mask` marks as context. Nothing is decoded and tokenised again, so t
 what the sampler saw, even where a chat template would rewrite the past. See docs/turns.md.
 """
 
+import copy
 import inspect
 import math
 import random
@@ -13,7 +14,7 @@ import threading
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -26,9 +27,10 @@ import reward
 from config import Config, UserError, derive_seed, require
 from grading import conventions, functions, sandbox, tool_worker
 from grading.tool_worker import as_text
+from reading import calls
 from reading.calls import Call
-from reading.chat import Chat, most_tokens
-from reading.conversation import Message
+from reading.chat import Chat, Posed, most_tokens
+from reading.conversation import Message, said
 from reading.rows import Row
 from reward import Score
 from rollout import Reply, Request, Sampler
@@ -38,6 +40,9 @@ from support.console import Clock
 TOOL_WORKER = Path(tool_worker.__file__)
 FEWEST_WORKERS = 8  # tools often only wait, for a server say
 FAULTS = ("malformed", "unknown", "errors", "timeouts")  # each a metric under tool/
+NO_FORM = (
+    "is no class with a step(text), nor one of TRL's, which needs no arguments and has reset(**row)"
+)
 CUT = "\n[cut]\n"
 MOST_CHARACTERS = 64  # of a token, so that a huge result is not tokenised whole
 
@@ -46,14 +51,16 @@ MOST_CHARACTERS = 64  # of a token, so that a huge result is not tokenised whole
 class Dialogue:
     """A reply while it is being written."""
 
-    index: int  # its prompt's place in the step
-    row: Row
+    place: tuple[int, int, int]  # its step, its prompt's index, and its sample
+    posed: Posed
     prompt: str
     reply: Reply
+    game: "Game | None"  # with rollout.env
     text: str = ""  # of its last turn
+    calls: list[Call] = field(default_factory=list)  # in that turn
+    told: list[Message] | None = None  # the answer to that turn. None: it was the last
     turns: list[Message] = field(default_factory=list)
-    game: "Game | None" = None  # from its first turn to its last, with rollout.env
-    score: Score = reward.NO_ANSWER  # what that has paid
+    score: Score = reward.NO_ANSWER  # what its game has paid
     is_out_of_turns: bool = False
 
     @property
@@ -85,37 +92,42 @@ class BlindGuess(Guess):
 
 
 class Game:
-    """One reply's environment, and what it has paid."""
+    """One reply's environment, and what it has paid. This form's `step` answers and pays turns."""
 
-    def __init__(self, spec: str, dialogue: Dialogue, seed: int) -> None:
-        self.spec, self.dialogue, self.paid = spec, dialogue, list[Score]()
-        self.has_verdict = False  # whether its last step said what is correct
+    def __init__(self, spec: str, row: Row) -> None:
+        self.spec, self.row, self.paid = spec, row, list[Score]()
+        self.has_verdict = False  # whether its last reward said what is correct
         kind = load("rollout.env", spec)
-        random.seed(seed)  # what it draws now is the same for its whole group, and on any rank
-        np.random.seed(seed % 2**32)
         with self.blamed("before turn 1"):
-            self.env = kind(conventions.users_copy(dialogue.row))
+            self.env, self.opening = self.begin(kind)
 
-    def answer(self) -> list[Message] | None:
-        """What follows the reply's last turn; None once the game is over."""
-        with self.blamed(f"in turn {len(self.paid) + 1}"):
-            result = conventions.awaited(self.env.step(self.dialogue.text))
-            observation, score, done = self.read(result)
-            self.paid.append(score)
-            self.dialogue.turns[-1]["reward"] = score.reward
+    def begin(self, kind: Any) -> tuple[Any, str]:
+        """The user's object, and the text that it adds to the prompt."""
+        return kind(conventions.users_copy(self.row)), ""
+
+    def answer(self, dialogue: Dialogue) -> list[Message] | None:
+        """What follows a turn without a call; None once the game is over."""
+        with self.blamed(f"in turn {dialogue.turns_taken}", dialogue.text):
+            observation, done = self.read(conventions.awaited(self.env.step(dialogue.text)))
+            dialogue.turns[-1]["reward"] = self.paid[-1].reward
             return None if done else [{"role": "environment", "content": as_text(observation)}]
 
-    def read(self, result: Any) -> tuple[Any, Score, bool]:
+    def read(self, result: Any) -> tuple[Any, bool]:
         with suppress(TypeError, ValueError, UserError):
             observation, paid, done = result
-            score = functions.as_score(self.spec, paid, "", {})
-            self.has_verdict = hasattr(paid, "correct") or "acc" in score.terms
+            self.pay(paid)
             if done in (True, False) and (done or observation is not None):
-                return observation, score, done
+                return observation, done
         form = f"(observation, a reward {functions.IN_RANGE}, done as a bool)"
         raise UserError(f"returned {result!r:.200}, not {form},")
 
+    def pay(self, paid: Any) -> None:
+        self.paid.append(functions.as_score(self.spec, paid, "", {}))
+        self.has_verdict = hasattr(paid, "correct") or "acc" in self.paid[-1].terms
+
     def score(self) -> Score:
+        if not self.paid:  # all its turns were calls
+            return Score(0.0, correct=False, formatted=None)
         total, last = math.fsum(score.reward for score in self.paid), self.paid[-1]
         figures = Counter[str]()
         for score in self.paid:
@@ -126,17 +138,135 @@ class Game:
         return replace(last, reward=total, correct=is_right, terms=terms)
 
     @contextmanager
-    def blamed(self, when: str) -> Iterator[None]:
+    def blamed(self, when: str, text: str | None = None) -> Iterator[None]:
         try:
             yield
         except (Exception, SystemExit) as error:
             is_told = isinstance(error, UserError)
             problem = error if is_told else functions.describe(error, functions.file_of(self.spec))
             notice = f"rollout.env {self.spec} {problem!s:.1200} {when}, on the row "
-            notice += f"{self.dialogue.row!r:.1000} and the text {self.dialogue.text!r:.2000}"
+            notice += f"{self.row!r:.1000}"
+            if text is not None:
+                notice += f" and the text {text!r:.2000}"
             if hasattr(worker.THREAD, "seat"):
                 notice += ". It ran on a thread, which rollout.workers=1 avoids"
             raise UserError(notice) from None
+
+
+class TrlGame(Game):
+    """As TRL's environment_factory has it: `reset`, methods that are tools, and `get_reward`."""
+
+    def begin(self, kind: Any) -> tuple[Any, str]:
+        env, columns = kind(), conventions.as_in_file(self.row)
+        if columns["task"] == "custom":  # no column of the file: `reset` may have its own default
+            del columns["task"]
+        text = conventions.awaited(conventions.by_keyword(env.reset, copy.deepcopy(columns)))
+        require(isinstance(text, str | None), f"returned {text!r:.200} from reset, not text,")
+        return env, text or ""
+
+    def answer(self, dialogue: Dialogue) -> None:
+        """A turn without a call is the last."""
+
+    def score(self) -> Score:
+        with self.blamed("after the last turn"):
+            paid = conventions.awaited(getattr(self.env, "get_reward", lambda: None)())
+            if paid is None or paid != paid:
+                return reward.DOES_NOT_APPLY
+            with suppress(UserError):
+                self.pay(paid)
+            form = f"a reward {functions.IN_RANGE}"
+            require(self.paid, f"returned {paid!r:.200} from get_reward, not {form},")
+        return super().score()
+
+
+def form_of(spec: str) -> type[Game]:
+    """By its constructor, since TRL's users may well call a tool `step`."""
+    kind = load("rollout.env", spec)
+    if hasattr(kind, "reset") or not hasattr(kind, "step"):
+        with suppress(TypeError, ValueError):
+            inspect.signature(kind).bind()
+            if "row" not in conventions.parameters_of(kind):
+                return TrlGame
+    require(hasattr(kind, "step"), f"rollout.env: {spec} {NO_FORM}")
+    return Game
+
+
+def trl_instance(spec: str | None) -> Any:
+    """One to look at, since a factory's class shows no other way. None for any other form."""
+    if spec is None or form_of(spec) is Game:
+        return None
+    try:
+        env = load("rollout.env", spec)()
+    except (Exception, SystemExit) as error:
+        problem = functions.describe(error, functions.file_of(spec))
+        raise UserError(f"rollout.env {spec} {problem} when it was made") from None
+    require(hasattr(env, "reset"), f"rollout.env: {spec} {NO_FORM}")
+    return env
+
+
+def pays_nothing(spec: str | None) -> bool:
+    env = trl_instance(spec)
+    return env is not None and not hasattr(env, "get_reward")
+
+
+def method_schemas(spec: str | None) -> list[dict[str, Any]]:
+    """Of an environment's tools, just as TRL makes them."""
+    env, schemas = trl_instance(spec), []
+    for name, _ in inspect.getmembers(type(env), inspect.isfunction):
+        if name.startswith("_") or name in ("reset", "get_reward"):
+            continue
+        try:
+            schemas.append(get_json_schema(getattr(env, name)))
+        except Exception as error:  # transformers has types of its own
+            raise UserError(
+                f"rollout.env: {spec} has the public method {name}, which cannot be described as a "
+                f"tool ({error!s:.200}). If it is none, begin its name with _"
+            ) from None
+    return schemas
+
+
+def begin_group(
+    config: Config, chat: Chat, row: Row, step: int, index: int, samples: int = 1
+) -> tuple[Posed, list[Game]]:
+    """A group's prompt, and with rollout.env a game for each of its replies."""
+    posed, spec, games = data.posed(config.data, row), config.rollout.env, list[Game]()
+    if spec is None:
+        return posed, games
+    form = form_of(spec)
+    with random_state_kept():
+        for _ in range(samples):
+            seed_random(config, step, index)  # alike for the whole group
+            games.append(form(spec, row))
+    opening, *others = dict.fromkeys(game.opening for game in games)
+    if others:
+        raise UserError(
+            f"rollout.env {spec}: a group shares its prompt, but reset gave both {opening!r:.200} "
+            f"and {others[0]!r:.200} for the row {row!r:.1000}. Let it depend only on the row, and "
+            "on the functions of `random` and `numpy.random`, which are seeded for it"
+        )
+    if not opening:
+        return posed, games
+    require(
+        not posed.has_markup,
+        f"rollout.env {spec}: the text from reset cannot follow a prompt that has chat markup of "
+        "its own: give the prompt as messages",
+    )
+    *earlier, last = posed.messages
+    posed = posed._replace(messages=[*earlier, last | {"content": last["content"] + opening}])
+    require(
+        most_tokens(opening) <= data.MAX_TEXT_BYTES and chat.fits(posed, chat.prompt_limit),
+        f"rollout.env {spec}: with the text from reset, the prompt is over 1 MB or the "
+        f"{chat.prompt_limit:,} tokens that data.max_prompt_tokens and rollout.max_tokens leave "
+        f"it in this model, on the row {row!r:.1000}",
+    )
+    return posed, games
+
+
+def seed_random(config: Config, *place: int) -> None:
+    """So that an environment draws the same numbers on any rank, and after a resume."""
+    seed = derive_seed("environment", config.seed, *place)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
 @contextmanager
@@ -211,13 +341,20 @@ def schema_of(spec: str) -> dict[str, Any]:
 
 
 def chat_for(config: Config, tokenizer: Any) -> Chat:
-    return Chat(config.data, tokenizer, list(map(schema_of, config.rollout.tools)))
+    schemas = [*map(schema_of, config.rollout.tools), *method_schemas(config.rollout.env)]
+    names = [schema["function"]["name"] for schema in schemas]
+    require(
+        len(set(names)) == len(names),
+        f"two of rollout.tools and the methods of rollout.env have the same name: {names}",
+    )
+    return Chat(config.data, tokenizer, schemas)
 
 
 class Tools:
     """Runs calls. Whatever goes wrong becomes the result, for the model to see."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, chat: Chat) -> None:
+        self.names = [schema["function"]["name"] for schema in chat.tools]
         self.specs = {spec.rpartition(":")[2]: spec for spec in config.rollout.tools}
         self.files = {
             n: str(functions.file_of(spec)) for n, spec in self.specs.items() if ":" in spec
@@ -226,16 +363,23 @@ class Tools:
         # With more programs than cores at once, waiting would count as a timeout.
         self.cores = threading.Semaphore(config.reward.workers or worker.cores())
 
-    def answer(self, call: Call) -> Message:
-        content, fault = self.outcome(call)
+    def answer(self, call: Call, game: Game | None) -> Message:
+        content, fault = self.outcome(call, game)
         return {"role": "tool", "name": call.name, "content": content, "fault": fault}
 
-    def outcome(self, call: Call) -> tuple[str, str | None]:
+    def method(self, call: Call, game: Game | None) -> Any:
+        """The environment's that it calls, if any. Its other attributes are out of reach."""
+        is_method = call.name in self.names and call.name not in self.specs
+        return getattr(game.env, str(call.name)) if game and is_method else None
+
+    def outcome(self, call: Call, game: Game | None) -> tuple[str, str | None]:
         """The result, and which of FAULTS it is."""
-        if call.name is not None and call.name not in self.specs:
-            return f"Error: there is no tool {call.name}, only {', '.join(self.specs)}", "unknown"
+        if call.name is not None and call.name not in self.names:
+            return f"Error: there is no tool {call.name}, only {', '.join(self.names)}", "unknown"
         if call.name is None or call.problem:
             return f"Error: the call is malformed: {call.problem}", "malformed"
+        if method := self.method(call, game):
+            return tool_worker.outcome(method, call.arguments)
         try:
             return self.run(self.specs[call.name], call.arguments)
         except TimeoutError:
@@ -283,7 +427,7 @@ def cut(message: Message, chat: Chat, limit: int) -> Message:
 
 
 class Turns:
-    """Answers the turns of one batch of replies, for `Sampler.sample`."""
+    """Begins one batch of replies, and answers their turns for `Sampler.sample`."""
 
     def __init__(
         self,
@@ -292,76 +436,72 @@ class Turns:
         sampler: Sampler,
         clock: Clock,
         rows: dict[int, Row],
-        prompts: list[tuple[str, list[int]]],
         step: int,
+        samples: int,
     ) -> None:
         self.chat, self.config, self.sampler, self.clock = chat, config, sampler, clock
-        self.tools = Tools(config)
-        self.rows, self.prompts, self.step = list(rows.items()), prompts, step
+        self.tools, self.indices, self.step = Tools(config, chat), list(rows), step
         self.workers = config.rollout.workers or max(FEWEST_WORKERS, worker.cores())
+        self.posed, self.games = dict[int, Posed](), dict[int, list[Game]]()  # by Episode.index
+        for i, row in rows.items():
+            self.posed[i], self.games[i] = begin_group(config, chat, row, step, i, samples)
+        self.prompts = list(map(chat.prompt, self.posed.values()))
         self.dialogues: dict[tuple[int, int], Dialogue] = {}  # by Request.place
 
     def respond(self, requests: list[Request]) -> None:
-        ended = [self.dialogue_of(request) for request in requests]
-        for dialogue in ended:
-            dialogue.text = self.sampler.text(dialogue.reply)
-            dialogue.turns.append({"role": "assistant", "content": dialogue.text})
-        with self.clock("act"):
-            env = self.config.rollout.env
-            told = self.step_games(ended, env) if env else self.call_tools(ended)
-            for dialogue, messages in zip(ended, told, strict=True):
-                goes_on = messages is not None and self.tell(dialogue, messages)
+        ended = list(map(self.read_turn, requests))
+        with self.clock("act"), random_state_kept():
+            self.answer_all(ended)
+            for dialogue in ended:
+                goes_on = dialogue.told is not None and self.tell(dialogue, dialogue.told)
                 if dialogue.game and not goes_on:
-                    dialogue.score, dialogue.game = dialogue.game.score(), None
+                    seed_random(self.config, *dialogue.place, 0)
+                    dialogue.score = dialogue.game.score()
 
-    def dialogue_of(self, request: Request) -> Dialogue:
+    def read_turn(self, request: Request) -> Dialogue:
+        (number, sample), reply = request.place, request.reply
         if request.place not in self.dialogues:
-            number, _ = request.place
-            begun = Dialogue(*self.rows[number], self.prompts[number][0], request.reply)
-            self.dialogues[request.place] = begun
-        return self.dialogues[request.place]
+            index, (prompt, _) = self.indices[number], self.prompts[number]
+            game = self.games[index][sample] if self.config.rollout.env else None
+            place = self.step, index, sample
+            self.dialogues[request.place] = Dialogue(place, self.posed[index], prompt, reply, game)
+        dialogue, text = self.dialogues[request.place], self.sampler.text(reply)
+        before = self.chat.before_turn(dialogue.prompt, reply.ids[: reply.last_turn])
+        dialogue.text = answers.turn(text, self.chat.template.answer(before, text))
+        may_call = self.chat.tools and reply.stopped
+        dialogue.calls = self.chat.calls(dialogue.posed, before, text) if may_call else []
+        turn = calls.message(dialogue.calls) if dialogue.calls else {}
+        dialogue.turns.append(turn | said(text))
+        return dialogue
 
-    def step_games(self, dialogues: list[Dialogue], env: str) -> list[list[Message] | None]:
-        games = []
-        is_first_turn = any(dialogue.game is None for dialogue in dialogues)
-        with random_state_kept() if is_first_turn else nullcontext():
-            for dialogue in dialogues:
-                if dialogue.game is None:
-                    seed = derive_seed("environment", self.config.seed, self.step, dialogue.index)
-                    dialogue.game = Game(env, dialogue, seed)
-                answer = self.chat.template.answer(self.before(dialogue), dialogue.text)
-                dialogue.text = answers.turn(dialogue.text, answer)
-                games.append(dialogue.game)
-        if self.workers == 1:
-            return [game.answer() for game in games]
-        told = worker.while_quick(Game.answer, games)
-        return told + worker.side_by_side(Game.answer, games[len(told) :], self.workers)
+    def answer_all(self, dialogues: list[Dialogue]) -> None:
+        """Calls run side by side, and so do steps if they prove slow.
 
-    def call_tools(self, dialogues: list[Dialogue]) -> list[list[Message] | None]:
-        """None for a turn without a call. No call runs whose result could not be used."""
-        calls = [self.calls_in(d) if d.reply.stopped else [] for d in dialogues]
-        due = []
-        for dialogue, own in zip(dialogues, calls, strict=True):
-            for name, arguments, _ in own:
-                listed = {"type": "function", "function": {"name": name, "arguments": arguments}}
-                dialogue.turns[-1].setdefault("tool_calls", []).append(listed)
-            if own:
-                due.append(own if self.may_go_on(dialogue) else [])
+        But as in TRL, a method that is not `async` stays on this thread. One that needs to, as for
+        sqlite, would elsewhere raise what passes for its result.
+        """
+        here, steps, apart = list[Dialogue](), list[Dialogue](), list[Dialogue]()
+        for dialogue in dialogues:
+            methods = filter(None, (self.tools.method(c, dialogue.game) for c in dialogue.calls))
+            if self.workers == 1 or not all(map(inspect.iscoroutinefunction, methods)):
+                here.append(dialogue)
+            else:
+                (apart if dialogue.calls else steps).append(dialogue)
+        for dialogue in here:
+            self.answer(dialogue)
+        done = len(worker.while_quick(self.answer, steps))
+        worker.side_by_side(self.answer, apart + steps[done:], self.workers)
 
-        def answer(own: list[Call]) -> list[Message]:
-            return [self.tools.answer(call) for call in own]
-
-        results = iter(worker.side_by_side(answer, due, self.workers))
-        return [next(results) if own else None for own in calls]
-
-    def before(self, dialogue: Dialogue) -> str:
-        return self.chat.before_turn(
-            dialogue.prompt, dialogue.reply.ids[: dialogue.reply.last_turn]
-        )
-
-    def calls_in(self, dialogue: Dialogue) -> list[Call]:
-        posed = data.posed(self.config.data, dialogue.row)
-        return self.chat.calls(posed, self.before(dialogue), dialogue.text)
+    def answer(self, dialogue: Dialogue) -> None:
+        """No call runs whose result could not be used."""
+        game = dialogue.game
+        if game:
+            seed_random(self.config, *dialogue.place, dialogue.turns_taken)
+        if dialogue.calls:
+            due = dialogue.calls if self.may_go_on(dialogue) else []
+            dialogue.told = [self.tools.answer(call, game) for call in due]
+        else:
+            dialogue.told = game.answer(dialogue) if game else None
 
     def may_go_on(self, dialogue: Dialogue) -> bool:
         limits, tokens = self.config.rollout, len(dialogue.reply.ids)
@@ -376,8 +516,7 @@ class Turns:
             return False
         messages = [cut(m, self.chat, self.config.rollout.max_observation) for m in messages]
         ending = reply.ids[-1] if reply.ids[-1] in self.sampler.stop_ids else None
-        posed = data.posed(self.config.data, dialogue.row)
-        ids = self.chat.observation(posed, dialogue.prompt, messages, ending)
+        ids = self.chat.observation(dialogue.posed, dialogue.prompt, messages, ending)
         if len(reply.ids) + len(ids) >= self.config.rollout.max_tokens:
             dialogue.turns += [message | {"unseen": True} for message in messages]
             reply.stopped = False
@@ -396,7 +535,7 @@ class Turns:
             "reply/observed": len(reply.ids) - reply.length,
             "reply/cut_observations": sum("cut" in turn for turn in turns),
         }
-        if self.config.rollout.tools:
+        if self.chat.tools:
             counts["tool/calls"] = sum(turn["role"] == "tool" for turn in turns)
             counts |= {f"tool/{f}": sum(turn.get("fault") == f for turn in turns) for f in FAULTS}
         return {"score": dialogue.score, "turns": turns, "counts": counts}

@@ -119,27 +119,31 @@ class Actor:
     ) -> list[Group]:
         """A graded group for each of this rank's rows, which are keyed by their place."""
         stops = self.stops
+        turns = stops.attempt(self.begin, rows, step, samples)
         stops.check()
         if self.sampler.waits_for_ranks:  # so only its turns can be broken off
-            groups = self.generate(rows, step, samples, sampling)
+            groups = self.generate(rows, step, samples, sampling, turns)
         else:
-            groups = stops.attempt(self.generate, rows, step, samples, sampling) or []
+            groups = stops.attempt(self.generate, rows, step, samples, sampling, turns) or []
         with self.clock("grade"):
-            graded = stops.attempt(self.grade, flatten(groups), step) or []
+            graded = stops.attempt(self.grade, flatten(groups), step, turns) or []
         stops.check()
         scores = iter(without_guesses(graded))
         return [[replace(episode, score=next(scores)) for episode in group] for group in groups]
 
+    def begin(self, rows: dict[int, Row], step: int, samples: int) -> Turns | None:
+        """With tools or an environment. It holds the user's objects, which no Episode can."""
+        if not self.config.rollout.has_turns:
+            return None
+        with self.clock("sample"), self.clock("act"):
+            return Turns(self.chat, self.config, self.sampler, self.clock, rows, step, samples)
+
     def generate(
-        self, rows: dict[int, Row], step: int, samples: int, sampling: Sampling
+        self, rows: dict[int, Row], step: int, samples: int, sampling: Sampling, turns: Turns | None
     ) -> list[Group]:
-        config, sampler = self.config, self.sampler
-        prompts = [data.build_prompt(self.chat, row) for row in rows.values()]
-        seeds = [derive_seed("reply", config.seed, step, index) for index in rows]
-        turns, respond = None, None
-        if config.rollout.has_turns:
-            turns = Turns(self.chat, config, sampler, self.clock, rows, prompts, step)
-            respond = turns.respond
+        sampler, respond = self.sampler, turns.respond if turns else None
+        prompts = turns.prompts if turns else [data.build_prompt(self.chat, rows[i]) for i in rows]
+        seeds = [derive_seed("reply", self.config.seed, step, index) for index in rows]
         if respond and sampler.waits_for_ranks:  # replies that get no answer end
             respond = partial(self.stops.attempt, respond)
         with self.clock("sample"):
@@ -159,11 +163,11 @@ class Actor:
             groups.append(group)
         return groups
 
-    def grade(self, episodes: list[Episode], step: int) -> list[Score]:
+    def grade(self, episodes: list[Episode], step: int, turns: Turns | None) -> list[Score]:
         """Evaluation draws as step 0, and learns nothing."""
         # The last turn is graded. A user's grader finds the others in its row.
         replies = [(e.text, e.row | {TURNS: e.turns} if e.turns else e.row) for e in episodes]
-        scores = self.graders.grade(replies, self.context(episodes, step))
+        scores = self.graders.grade(replies, self.context(episodes, step, turns))
         if step and self.config.algo.advantage == "maxrl":
             require(
                 all(score.reward >= 0 for score in scores),
@@ -172,16 +176,20 @@ class Actor:
             )
         return scores
 
-    def context(self, episodes: list[Episode], step: int) -> Context:
+    def context(self, episodes: list[Episode], step: int, turns: Turns | None) -> Context:
         chat, answers = self.chat, []
         for e in episodes:
             before = chat.before_turn(e.prompt, e.reply.ids[: e.reply.last_turn])
             answers.append(chat.template.answer(before, e.text))
-        asked = [data.posed(chat.config, episode.row).messages for episode in episodes]
+        if turns:
+            asked = [turns.posed[e.index].messages for e in episodes]
+            envs = [game.env for games in turns.games.values() for game in games]
+        else:
+            asked, envs = [data.posed(chat.config, e.row).messages for e in episodes], []
         prompts, ids = [e.prompt for e in episodes], [e.reply.sampled_ids for e in episodes]
         steps = max(step, self.config.steps)  # lag samples past the run's end
         paid = [episode.score for episode in episodes]
-        return Context(answers, asked, prompts, ids, chat.special, step, steps, paid)
+        return Context(answers, asked, prompts, ids, chat.special, step, steps, paid, envs)
 
     def sleep(self) -> None:
         self.sampler.sleep()

@@ -24,6 +24,7 @@ Replies = Sequence[tuple[str, Row]]
 TURNS = "reply_turns"  # with tools, the key under which a grader's row has the reply's messages
 LENGTH = "response_length"  # and the one for its tokens, which EasyR1's functions get
 TRL_NAMES = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+ENVIRONMENTS = "environments"  # TRL's name for the instances of rollout.env
 VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
@@ -38,6 +39,7 @@ class Context(NamedTuple):
     step: int = 0
     steps: int = 0
     paid: Sequence[Any] = ()  # the Score that rollout.env has given
+    environments: Sequence[Any] = ()  # its instances, as the replies have left them
 
     def at(self, places: list[int]) -> "Context":
         """Of only these replies."""
@@ -63,7 +65,7 @@ def convention_of(function: Function) -> Literal["ours", "trl", "verl", "verl ba
     names = set(parameters_of(function))
     if "row" in names:
         return "ours"
-    if names & {"completions", "completion_ids", "prompts"} or names == {"**"}:
+    if names & {"completions", "completion_ids", "prompts", ENVIRONMENTS} or names == {"**"}:
         return "trl"
     if names & {"solution_strs", "ground_truths", "reward_inputs"}:
         return "verl batch"
@@ -77,11 +79,12 @@ def parameters_of(function: Function) -> list[str]:
     return []
 
 
-def is_callable(function: Function, columns: set[str] | None) -> bool:
+def is_callable(function: Function, columns: set[str] | None, has_env: bool) -> bool:
     """Whether its convention gives it all that it needs. `columns` are the rows', if known."""
     convention, names = convention_of(function), parameters_of(function)
     if convention == "trl":
         given = {*TRL_NAMES, TURNS, *(names if columns is None else columns)}
+        given |= {ENVIRONMENTS} if has_env else set()
     else:
         s = "s" if convention == "verl batch" else ""
         given = {name + s for name in (*VERL_NAMES, "reward_input")} | {reply_name(function, s)}
@@ -195,6 +198,8 @@ def call_as_trl(
         "log_metric": lambda name, value: logged.update({name: float(value)}),
         "log_extra": lambda *_, **__: None,
     }
+    if context.environments:
+        offered[ENVIRONMENTS] = list(context.environments)
     columns = {k: v for k, v in as_columns(rows).items() if k not in ("prompt", "completion")}
     return awaited(by_keyword(function, columns | offered)), logged
 

@@ -25,7 +25,6 @@ from config import (
     MODEL_TERM,
     TASK_TERM,
     Config,
-    RewardConfig,
     UserError,
     require,
     term_names,
@@ -72,35 +71,37 @@ def load_graders(config: Config, passed: Grader | None, trial: Trial | None = No
             tried = trial.at(
                 [n for n, source in enumerate(sources) if reward.applies(name, source)]
             )
-        form = settled_form(spec, function, reward, tried if tried and tried.replies else None)
+        form = settled_form(spec, function, config, tried if tried and tried.replies else None)
         workers, is_alone = reward.workers or 1, len(config.terms) == 1
         terms[name] = partial(grade_with, spec, function, form, workers=workers, is_alone=is_alone)
     return Graders(config, terms)
 
 
-def settled_form(spec: str, function: Grader, config: RewardConfig, trial: Trial | None) -> str:
+def settled_form(spec: str, function: Grader, config: Config, trial: Trial | None) -> str:
     """In which it gets its replies for the whole run."""
     convention = conventions.convention_of(function)
     columns = {name for _, row in trial.replies for name in row} if trial else None
-    if not conventions.is_callable(function, columns):
+    if not conventions.is_callable(function, columns, has_env=bool(config.rollout.env)):
         raise UserError(
             f"reward.function {spec} takes {', '.join(conventions.parameters_of(function))}, and "
-            "so is neither a function of (reply, row) nor one of TRL's (with this file's columns), "
-            "verl's or EasyR1's. See docs/rewards.md"
+            "so is neither a function of (reply, row) nor one of TRL's (with this file's columns, "
+            "and `environments` only with rollout.env), verl's or EasyR1's. See docs/rewards.md"
         )
     if convention == "ours":
         return "text"
     own = ("text", "messages" if convention == "trl" else "with_prompt")
-    if config.completions in own or trial is None:
-        return config.completions
+    if config.reward.completions in own or trial is None:
+        return config.reward.completions
 
     def paid(replies: Replies, context: Context, form: str) -> list[float] | None:
         with suppress(UserError):  # a made-up reply is no reason to stop a run
             return [score.reward for score in grade_with(spec, function, form, replies, context)]
         return None
 
-    is_trls = convention == "trl"
-    form, warning = form_for_trl(function, paid, trial) if is_trls else form_for_verl(paid, trial)
+    if convention == "trl":
+        form, warning = form_for_trl(function, paid, trial, has_env=bool(config.rollout.env))
+    else:
+        form, warning = form_for_verl(paid, trial)
     say(f"           {spec} gets {FORMS.get(form, form)} (reward.completions)")
     if warning:
         say(f"warning: {spec} {warning}")

@@ -36,7 +36,9 @@ class Watched(dict[str, Any]):
         return super().__repr__()
 
 
-def form_for_trl(function: Function, paid: Paid, trial: Trial) -> tuple[str, str | None]:
+def form_for_trl(
+    function: Function, paid: Paid, trial: Trial, has_env: bool
+) -> tuple[str, str | None]:
     """And a warning, if any. What the function does counts, and only then what its code says."""
     replies, context = [], trial.context
     for reply, row in trial.replies:
@@ -47,7 +49,9 @@ def form_for_trl(function: Function, paid: Paid, trial: Trial) -> tuple[str, str
     reads_first, reads_last = ("content", True) in SEEN, ("content", False) in SEEN
     as_text = paid(trial.replies, context, "text")
     is_read = reads_first or reads_last
-    if as_messages is None:  # a made-up reply may be the cause, and text may only hide that
+    if has_env and as_messages is None and as_text is None:
+        is_chat = True  # it misses `environments`, which TRL gives only together with messages
+    elif as_messages is None:  # a made-up reply may be the cause, and text may only hide that
         is_chat = is_read and not gains(paid, trial, "text")
     elif is_read or "as text" in SEEN:
         is_chat = is_read

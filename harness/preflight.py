@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import data
 import distributed
+import environment
 import tasks
-from config import TASK_TERM, Config, DataConfig, require, term_names
+from config import ENV_TERM, TASK_TERM, Config, DataConfig, require, term_names
 from data import Data
 from episodes import choose_row
 from grading import sandbox
@@ -59,6 +60,13 @@ def check_settings(config: Config) -> None:
 def check_sources(config: Config, dataset: Data) -> None:
     """Each needs a term that grades it."""
     reward, names = config.reward, term_names(config.terms)
+    if config.algo.uses_rewards and environment.pays_nothing(config.rollout.env):
+        names.remove(ENV_TERM)
+        require(
+            names and ENV_TERM not in reward.terms,
+            f"rollout.env {config.rollout.env} pays nothing, since it has no get_reward(). Add "
+            "that, or grade with reward.function or with reward.terms other than `env`",
+        )
     require(
         "custom" not in dataset.tasks or names != [TASK_TERM],
         "rows whose task is custom need a reward.function",
@@ -155,7 +163,7 @@ def trial_for_graders(config: Config, chat: Chat, dataset: Data) -> Trial:
         forms.append("\n".join([f"#### {gold}", *forms, f"Answer: {gold}"]))
         replies.append(f"<think>\nSo.\n</think>\n{forms[number % 3]}")
     context = context_of(config, chat, rows, replies)
-    return Trial(list(zip(replies, rows, strict=True)), context, bool(config.rollout.tools))
+    return Trial(list(zip(replies, rows, strict=True)), context, config.rollout.has_turns)
 
 
 def context_of(config: Config, chat: Chat, rows: list[Row], replies: list[str]) -> Context:

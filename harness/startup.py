@@ -57,7 +57,7 @@ from model import Network, Policy
 from parallel.link import Link
 from parallel.stopping import Stops
 from reading import calls, readers
-from reading.chat import Chat
+from reading.chat import Chat, Posed
 from reading.rows import Row, source_of
 from reward import Grader, Graders
 from rollout import rope_switches
@@ -182,9 +182,11 @@ def session(config: Config, grader: Grader | None = None, prefix: str = "") -> I
 def awaited(config: Config) -> dict[str, str]:
     """What each phase of a step waits for."""
     rollout, graders = config.rollout, [*config.reward.functions, config.reward.model]
+    actors = [f"the environment {rollout.env}"] if rollout.env else []
+    actors += [f"the tools {rollout.tools}"] if rollout.tools else []
     return {
         "sample": "the sampler",
-        "act": f"the environment {rollout.env}" if rollout.env else f"the tools {rollout.tools}",
+        "act": " and ".join(actors),
         "grade": " ".join(["the grader", *filter(None, graders)]),
         "update": "the update",
         "trainer_wait": "the sampler ranks",
@@ -391,7 +393,7 @@ def inputs_to_evaluate(config: Config, session: Session, saved: Saved | None) ->
         config.data.train = []
     inputs = load_inputs(config, session, Passed(), for_training=False)
     if config.eval.problem is None:
-        show_prompt(inputs.chat, inputs.dataset.held_out[0])
+        show_prompt(config, inputs.chat, inputs.dataset.held_out[0])
     return inputs
 
 
@@ -429,12 +431,12 @@ def check_training(config: Config, chat: Chat, dataset: data.Data) -> None:
     preflight.check_transfer(config.data, dataset)
     preflight.check_ungraded(config, dataset)
     first_row = dataset.training_row(step=1, index=0)
-    show_prompt(chat, first_row, config.algo.is_supervised)
+    show_prompt(config, chat, first_row, step=1)
     if config.algo.is_supervised:
         preflight.check_own_replies(config, chat, dataset)
     if config.model.path is None:
         task = tiny.TASKS[config.tiny.format]
-        lacks_tools = config.rollout.tools and config.tiny.format != "calculator"
+        lacks_tools = chat.tools and config.tiny.format != "calculator"
         if dataset.tasks != {task} or "prompt" in first_row or lacks_tools:
             say(f"warning: the tiny model knows only its own {task} prompt. Set model.path")
 
@@ -442,7 +444,9 @@ def check_training(config: Config, chat: Chat, dataset: data.Data) -> None:
 def with_memory_plan(inputs: Inputs) -> Inputs:
     """Size what is unset, say what memory the job needs, and leave vLLM no more than the rest."""
     config, rows = inputs.config, first_rows(inputs.config, inputs.dataset)
-    longest = max(len(data.build_prompt(inputs.chat, row)[1]) for row in rows)
+    asked = [data.posed(config.data, row) for row in rows]
+    asked[0] = first_posed(config, inputs.chat, rows[0], step=1)
+    longest = max(len(inputs.chat.prompt(posed)[1]) for posed in asked)
     job = memory.describe(config, inputs.source, longest, inputs.session.device, inputs.dtype)
     job = job._replace(held_out=len(inputs.dataset.held_out) if config.eval.every else 0)
     if sizes := memory.choose_sizes(config, job):
@@ -474,21 +478,21 @@ def first_rows(config: Config, dataset: data.Data) -> list[Row]:
 
 def choose_turns(config: Config, chat: Chat, rows: list[Row]) -> RolloutConfig:
     """The settings for the sampler."""
-    rollout, how = config.rollout, f"answered by {config.rollout.env}"
+    rollout = config.rollout
     if not rollout.has_turns:
         return rollout
     asked = [data.posed(config.data, row) for row in rows or [{"task": "custom"}]]
-    if rollout.env:
-        kind = environment.load("rollout.env", rollout.env)
-        require(hasattr(kind, "step"), f"rollout.env: {rollout.env} is no class with a step(text)")
-    elif any(map(chat.is_tagged, asked)):
-        how = f"with {', '.join(rollout.tools)}, called as <tool_call>name: input</tool_call>"
-        rollout = replace(rollout, stop=[*rollout.stop, calls.CLOSE_CALL])
-    else:
-        how = f"with {', '.join(rollout.tools)}, called in the chat template's format"
+    how = [f"in the environment {rollout.env}"] if rollout.env else []
+    if chat.tools:
+        how.append(f"with {', '.join(tool['function']['name'] for tool in chat.tools)}")
+        if any(map(chat.is_tagged, asked)):
+            how.append("called as <tool_call>name: input</tool_call>")
+            rollout = replace(rollout, stop=[*rollout.stop, calls.CLOSE_CALL])
+        else:
+            how.append("called in the chat template's format")
     if "python" in rollout.tools:
         sandbox.check(config.reward, "the python tool")
-    say(f"turns      up to {rollout.max_turns}, {how}")
+    say(f"turns      up to {rollout.max_turns}, {', '.join(how)}")
     return rollout
 
 
@@ -518,6 +522,7 @@ def load_data(config: Config, chat: Chat, passed: Passed, is_trained_on: bool = 
         config, lambda row: chat.fits(data.posed(config.data, row), limit), say, passed.rows
     )
     switch = check_long_rope(config, chat, rows_in_use(config, dataset, is_trained_on))
+    chat.prompt_limit = min(limit, switch - config.rollout.max_tokens)
     if config.algo.is_supervised:
         preflight.keep_own_replies(chat, dataset, min(lengths["model"] or sys.maxsize, switch))
     source = "" if dataset.training is None else f"{len(dataset.training):,} rows to train on, "
@@ -638,8 +643,15 @@ def create_tiny(config: Config, folder: Path) -> None:
             tiny.create(config, unfinished)
 
 
-def show_prompt(chat: Chat, row: Row, is_taught: bool = False) -> None:
-    posed = data.posed(chat.config, row)
+def first_posed(config: Config, chat: Chat, row: Row, step: int) -> Posed:
+    """With what an environment adds to it. Evaluation is step 0."""
+    if step and config.algo.is_supervised:
+        return data.posed(config.data, row)
+    return environment.begin_group(config, chat, row, step, index=0)[0]
+
+
+def show_prompt(config: Config, chat: Chat, row: Row, step: int = 0) -> None:
+    posed, is_taught = first_posed(config, chat, row, step), step and config.algo.is_supervised
     preflight.check_template_args(chat, posed)
     ids = data.build_lesson(chat, row).prompt_ids if is_taught else chat.prompt(posed)[1]
     template = "with" if chat.is_templated(posed) else "without"

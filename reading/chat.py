@@ -6,6 +6,7 @@ Without one it writes a plain dialogue, and where the template knows no tools, i
 
 import json
 import re
+import sys
 import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
@@ -98,6 +99,7 @@ class Chat:
         self.encode_piece = lru_cache(256)(self.encode_in_text)  # observations often agree
         self.unknown, self.has_warned = tokenizer.unk_token_id, False
         self.checked: dict[int, int] = {}  # for each shape of conversation, the size of one
+        self.prompt_limit = sys.maxsize  # in tokens: start-up sets it, for prompts that grow later
 
     def is_templated(self, posed: Posed) -> bool:
         if self.config.chat_template == "auto":

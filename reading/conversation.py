@@ -214,7 +214,7 @@ def ends_in_reply(prompt: Prompt) -> TypeGuard[Messages]:
 
 def without_reply(messages: Messages, config: Config) -> Messages:
     """The calls that led to it go too, where the model is to make them itself."""
-    makes_calls = config.algo.is_supervised or config.rollout.tools
+    makes_calls = config.algo.is_supervised or config.rollout.has_turns
     return messages[: past_last_question(messages) if makes_calls else -1]
 
 

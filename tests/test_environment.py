@@ -3,8 +3,10 @@
 import json
 import random
 import re
+import shutil
 import sys
 import threading
+import weakref
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,7 @@ from helpers import (
     assert_identical,
     assert_same_run,
     byte_tokenizer,
+    context_for,
     is_running,
     metrics_of,
     python,
@@ -37,6 +40,8 @@ import evaluate
 import tasks
 from config import Config, UserError
 from environment import chat_for
+from grading.conventions import Trial
+from grading.functions import load_graders
 from harness import startup, tiny
 from harness.metrics import sample_records, summarize
 from model import Policy
@@ -45,6 +50,7 @@ from reading.calls import Call
 from reading.chat import Posed
 from reading.conversation import said, user
 from reading.readers import Record
+from reading.rows import SOURCE
 from reward import Score
 from rollout import Sampler, Sampling
 from support import cli, worker
@@ -52,6 +58,7 @@ from support.console import transcript
 from tasks import TASKS
 
 OWN = f"{ROOT}/tests/cases/turns.py"
+TRLS = f"{ROOT}/tests/cases/trl_envs.py"
 ROW = {"task": "multiply", "question": "What is 2 + 3?", "answer": "5"}
 POSED = Posed([{"role": "user", "content": ROW["question"]}])
 CHATML = (
@@ -153,7 +160,7 @@ def test_a_reply_earns_the_sum_and_its_ids_are_the_template_s(kind):
     tokenizer = chat_tokenizer(CHATML)
     steps = [("higher", 0.25, False), (7, -0.5, False), (None, 1, True)]
     episode = game(steps, kind=kind, tokenizer=tokenizer)
-    assert episode.score == Score(0.75, correct=True, formatted=True)
+    assert episode.score == Score(0.75, correct=True, formatted=None)
     texts = [ROW["question"], "a", "higher", "b", "7", "c"]
     chat = [{"role": ["user", "assistant"][n % 2], "content": t} for n, t in enumerate(texts)]
     assert (
@@ -184,7 +191,7 @@ def test_what_counts_as_correct(paid, is_right):
 
 def test_a_step_s_other_numbers_are_summed():
     steps = [("", {"score": 0, "illegal": count}, False) for count in (1, 2, 0)]
-    assert game(steps, "rollout.max_turns=3").score.terms == {"Scripted/illegal": 3}
+    assert game(steps, "rollout.max_turns=3").score.terms["Scripted/illegal"] == 3
 
 
 def test_the_last_turn_is_paid_and_running_out_of_turns_is_no_cut():
@@ -266,7 +273,7 @@ def test_the_guessing_game_and_its_control():
     for env, hints in {"guess": ["lower", "higher", "wrong"], "guess_blind": ["wrong"] * 3}.items():
         episode = play(script, f"rollout.env={env}")
         assert [turn["content"] for turn in episode.turns[1::2]] == hints
-        assert episode.score == Score(1, True, True)
+        assert episode.score == Score(1, True, None)
 
 
 # --- Observations as ids --------------------------------------------------------------------------
@@ -606,15 +613,201 @@ def test_users_graders_can_see_every_turn_and_count_no_observation(tmp_path):
     assert episode.row == ROW
 
 
+# --- An environment with tools and terms ----------------------------------------------------------
+def test_a_turn_with_calls_gets_their_results_and_any_other_goes_to_step():
+    script = [call("add", a=1), "b", call("add", a=2), "d"]
+    episode = game([("more", 0.25, False), ("", 0.5, True)], tools("add"), script=script)
+    assert [turn["content"] for turn in episode.turns[1::2]] == ["2", "more", "3"]
+    assert [turn.get("reward") for turn in episode.turns[::2]] == [None, 0.25, None, 0.5]
+    assert episode.score.reward == 0.75 and episode.counts["tool/calls"] == 2
+
+
+def test_a_reply_that_only_calls_earns_nothing_and_is_wrong():
+    episode = game([], tools("add"), "rollout.max_turns=2", script=[call("add", a=1)] * 2)
+    assert (episode.score.reward, episode.score.correct, episode.score.applies) == (0, False, True)
+
+
+def test_an_environment_is_one_term_among_others(tmp_path):
+    source = "def left(environments): return [len(env.results) for env in environments]"
+    (file := tmp_path / "own.py").write_text(source, "utf-8")
+    terms = f"reward.terms=[task,env,{file}:left]", "reward.weights=[1,2,0.5]"
+    score = game([("", 0.25, True), None], *terms, script=["<answer>5</answer>"]).score
+    assert score.terms == {"task": 1, "env": 0.25, "left": 1}
+    assert (score.reward, score.correct) == (2, True)
+
+
+# --- TRL's environments ---------------------------------------------------------------------------
+def trl_env(name):
+    return f"rollout.env={TRLS}:{name}"
+
+
+def test_methods_are_tools_with_a_state_and_an_exception_is_a_result():
+    first = [call("step", by=2), call("add", a=1), call("step", by=-1), call("step", by="x")]
+    hidden = [call(name) for name in ("reset", "get_reward", "_cheat", "broken")]
+    script = ["".join(first), "".join(hidden), call("step", by=3) + call("look"), "done"]
+    episode = play(script, trl_env("Paying"), tools("add"), "rollout.max_tokens=9999")
+    assert results(episode)[:4] + results(episode)[8:] == [
+        ("2", None),
+        ("2", None),
+        ("Error: ValueError: Only forwards.", "errors"),
+        ("Error: the call is malformed: by must be integer", "malformed"),
+        ("5", None),
+        ("It is 5.", None),
+    ]
+    assert [fault for _, fault in results(episode)[4:8]] == ["unknown"] * 4
+    assert (episode.score.reward, episode.score.correct, episode.text) == (1, True, "done")
+
+
+@pytest.mark.parametrize(
+    ("name", "paid"), [("Waiting", 0.6), ("factory", 0.6), ("from_two", 1), ("Ours", 1)]
+)
+def test_the_constructor_decides_the_form_and_each_reply_has_its_instance(name, paid):
+    actor = scripted(["<tool_call>step: 3</tool_call>", "a"], trl_env(name))
+    (group,) = actor.play({0: ROW}, 1, 3, Sampling(1.0))
+    assert [(e.score.reward, e.score.correct) for e in group] == [(paid, paid == 1)] * 3
+
+
+def test_reward_functions_get_the_instances_of_their_own_replies():
+    terms = f"reward.terms=[{TRLS}:counted,{TRLS}:count]", "reward.sources=[count=b]"
+    actor = scripted([call("step", by=5), "a"], trl_env("Counter"), *terms)
+    actor.graders.terms.update(graders_after_trial(actor).terms)
+    rows = {3: ROW | {SOURCE: "a", "opening": " Go."}, 1: ROW | {SOURCE: "b", "opening": " Now."}}
+    groups = actor.play(rows, 1, 2, Sampling(1.0))
+    assert [e.score.terms for group in groups for e in group] == (
+        [{"counted": 1}] * 2 + [{"counted": 1, "count": 5}] * 2
+    )
+    assert all(e.score.correct for group in groups for e in group)
+
+
+def graders_after_trial(actor):
+    replies = [("a", ROW | {SOURCE: name}) for name in "ab"]
+    return load_graders(actor.config, None, Trial(replies, context_for(replies)))
+
+
+def test_a_function_that_wants_instances_needs_an_environment():
+    with pytest.raises(UserError, match=r"`environments` only with rollout\.env"):
+        graders_after_trial(scripted("a", f"reward.function={TRLS}:count"))
+
+
+def test_reset_gets_the_file_s_columns_and_the_instance_is_freed_with_its_batch():
+    config = config_of(trl_env("Paying"))
+    columns = {"prompt": [user("Count. ")], "answer": 5, "level": {"of": [2]}}
+    row = problems.parse_row(Record("", columns), config)
+    _, (game,) = environment.begin_group(config, chat_for(config, chat_tokenizer()), row, 1, 0)
+    assert game.env.row.items() >= columns.items() and "task" not in game.env.row
+    assert game.env.row["level"]["of"] is not row["level"]["of"]
+
+    actor, seen = scripted([call("step", by=-1), "a"], trl_env("Paying")), []
+    by_env = actor.graders.terms["env"]
+
+    def watching(replies, context):
+        seen.extend(map(weakref.ref, context.environments))
+        return by_env(replies, context)
+
+    actor.graders.terms["env"] = watching
+    groups = actor.play({0: row}, 1, 2, Sampling(1.0))
+    assert groups and [ref() for ref in seen] == [None, None]  # a server may count its sessions
+
+
+def test_prompts_and_schemas_are_those_of_trl_s_trainer(tmp_path, monkeypatch):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    tokenizer = chat_tokenizer(trl.chat_template_utils.qwen3_chat_template)
+    asked = [{"role": "system", "content": "Be brief."}, user("Count to five. ")]
+    records = [
+        {"prompt": asked, "opening": "You are at 0."},
+        {"prompt": asked[1:], "opening": None},
+    ]
+    records += [{"prompt": asked[1:], "opening": "\nGo."}, {"prompt": asked, "opening": ""}]
+    trainer = trl.GRPOTrainer(
+        random_lm(vocab_size=len(tokenizer)),
+        args=trl.GRPOConfig(tmp_path, use_cpu=True, bf16=False, report_to=[]),
+        train_dataset=datasets.Dataset.from_list(records),
+        processing_class=tokenizer,
+        environment_factory=environment.load("", f"{TRLS}:Paying"),
+    )
+    theirs = []
+
+    def generate(prompts):
+        theirs.extend(trainer._tokenize_prompts(prompts)[0])
+        raise EOFError  # all that we need
+
+    trainer._generate = generate
+    with pytest.raises(EOFError):
+        trainer._generate_and_score_completions(records)
+    actor = scripted("a", trl_env("Paying"), "data.prompt=null", tokenizer=tokenizer)
+    rows = [problems.parse_row(Record("", record), actor.config) for record in records]
+    groups = actor.play(dict(enumerate(rows)), 1, 1, Sampling(1.0))
+    assert [group[0].prompt_ids for group in groups] == theirs
+    assert actor.chat.tools == list(map(get_json_schema, trainer.tools))
+    assert "five. You are at 0." in groups[0][0].prompt and "The new count" in groups[0][0].prompt
+
+
+def test_chance_in_reset_is_the_group_s_and_in_a_method_the_reply_s_in_any_batch():
+    actor, before = scripted([call("add", a=1), "a"], trl_env("Dice")), random.getstate()
+    groups = actor.play(dict.fromkeys(range(4), ROW), 1, 2, Sampling(1.0))
+    assert len({group[0].prompt for group in groups}) == 4 and random.getstate() == before
+    assert len({episode.score.reward for group in groups for episode in group}) == 8
+    assert actor.play({2: ROW}, 1, 1, Sampling(1.0)) == [groups[2][:1]]
+
+
+def test_plain_methods_stay_on_their_thread_and_async_ones_run_together(monkeypatch):
+    monkeypatch.setattr(worker, "SECONDS_WORTH_SHARING", 0)
+    for name, made, result in [
+        ("Database", call("ask", query="select 7"), "7"),
+        ("Meeting", call("meet"), "met"),
+    ]:
+        (group,) = scripted([made, "a"], trl_env(name)).play({0: ROW}, 1, 4, Sampling(1.0))
+        assert list(map(results, group)) == [[(result, None)]] * 4
+
+
+@pytest.mark.parametrize("paid", [None, float("nan")])
+def test_get_reward_may_leave_a_reply_out(paid):
+    assert not play("a", trl_env("Paying"), row=ROW | {"pays": paid}).score.applies
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "columns", "told"),
+    [
+        ("Unseeded", [], {}, "a group shares its prompt, but reset gave both '0."),
+        ("Careless", [], {}, "the public method helper, which cannot be described as a tool"),
+        ("Unmade", [], {}, "raised OSError: no server at line"),
+        ("no_environment", [], {}, "nor one of TRL's"),
+        ("Dice", [tools("add")], {}, "have the same name: ['add', 'add']"),
+        ("Dice", [f"rollout.tools=[calculator,{OWN}:echo,{OWN}:echo]"], {}, "have the same name"),
+        ("Paying", [], {"opening": ("obs", {})}, "returned ('obs', {}) from reset, not text,"),
+        ("Paying", [], {"opening": "x" * 2**21}, "the prompt is over 1 MB"),
+        ("Paying", [], {"pays": "1"}, "returned '1' from get_reward, not a reward"),
+        ("Dice", ["data.prompt=<tool_call>add {question}\nAssistant:"], {}, "has chat markup"),
+    ],
+    ids=range(10),
+)
+def test_what_cannot_work_is_named(name, args, columns, told):
+    with pytest.raises(UserError, match=re.escape(told)):
+        scripted("a", trl_env(name), *args).play({0: ROW | columns}, 1, 2, Sampling(1.0))
+
+
+@pytest.mark.parametrize(
+    ("args", "told"),
+    [
+        ([], "pays nothing, since it has no get_reward"),
+        ([f"reward.terms=[env,{TRLS}:count]"], "pays nothing"),
+        ([f"reward.function={TRLS}:count", "reward.sources=[count=a]"], "applies to the source b"),
+    ],
+)
+def test_replies_that_nothing_would_pay_are_refused(args, told, job, tmp_path):
+    files = [str(write_jsonl(tmp_path / f"{n}.jsonl", [{"question": n}])) for n in "ab"]
+    with pytest.raises(UserError, match=told):
+        run_training(*job, trl_env("Counter"), f"data.train={json.dumps(files)}", *args)
+
+
 # --- Settings and rows ----------------------------------------------------------------------------
 @pytest.mark.parametrize(
     ("args", "told"),
     [
         ("rollout.env=mine.py", "must have the form file.py:Class"),
         ("rollout.tools=[search]", "file.py:function, python or calculator, not 'search'"),
-        ("rollout.tools=[python,a.py:python]", "have the same name"),
-        ("rollout.env=guess rollout.tools=[python]", "not both"),
-        ("rollout.env=guess reward.function=a.py:f", "would go unused"),
+        ("rollout.env=guess reward.format=0.1", "would go unused"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(args, told):
@@ -769,6 +962,52 @@ def test_evaluate_plays_the_run_s_tools(called, tmp_path, capsys):
     assert summary["accuracy"]["mean"] == 1 and summary["tool/calls"] > 0
     evaluate.main(cli.checked_config([*words, f"eval.problem={ROW['question']}"], TASKS))
     assert "   tool | 5\n  model | <answer>5</answer>" in capsys.readouterr().out
+
+
+@pytest.fixture(scope="module")
+def dice(caller):
+    """The same model calls a method of the same name, and the run samples a step ahead."""
+    env = ["rollout.tools=[]", trl_env("Dice"), f"reward.function={TRLS}:rolled"]
+    return [*caller, *env, "rollout.lag=1", "save.every=1", "save.keep=3"]
+
+
+@pytest.fixture(scope="module")
+def rolled(dice, tmp_path_factory):
+    return run_training(*dice, f"out={tmp_path_factory.mktemp('rolled')}")
+
+
+def test_a_run_in_a_trl_environment_learns_and_resumes_exactly(dice, rolled, tmp_path, capsys):
+    samples, steps = read_jsonl(rolled / "samples.jsonl"), metrics_of(rolled)[1:]
+    assert all(s["reward"] == s["terms"]["env"] + s["terms"]["rolled"] for s in samples)
+    assert all(s["tool/calls"] > 0.3 and s["logprob_gap"] < 1e-5 and s["grad_norm"] for s in steps)
+    shutil.copytree(rolled, tmp_path, dirs_exist_ok=True)
+    for later in "checkpoints/step-2", "checkpoints/step-3", "final":
+        shutil.rmtree(tmp_path / later)
+    assert_identical(run_training(*dice, f"out={tmp_path}"), rolled)
+    shown, first = capsys.readouterr().out, re.search(r"3\? \d \d", samples[0]["prompt"])[0]
+    assert first in shown and "rolled gets messages" in shown and "resuming after step 1" in shown
+
+
+@pytest.mark.slow
+def test_a_run_in_a_trl_environment_is_the_same_with_sampler_ranks(dice, rolled, tmp_path):
+    result = torchrun(3, "train.py", *dice, "parallel.sampler_ranks=2", f"out={tmp_path}")
+    assert result.returncode == 0, result.stderr
+    assert_same_run(tmp_path, rolled)
+
+
+def test_evaluate_plays_a_trl_environment(rolled, tmp_path, capsys):
+    words = [str(rolled / "config.yaml"), f"model.path={rolled / 'final'}", f"out={tmp_path}"]
+    evaluate.main(cli.checked_config(words, TASKS))
+    assert read_jsonl(tmp_path / "greedy.jsonl") == read_jsonl(rolled / "eval/step-3.jsonl")
+    evaluate.main(cli.checked_config([*words, "eval.problem=Roll.", trl_env("Counter")], TASKS))
+    assert "step: Count on." in capsys.readouterr().out
+
+
+def test_a_prompt_that_reset_makes_too_long_stops_the_run(dice, rolled, tmp_path):
+    prompt = read_jsonl(rolled / "samples.jsonl")[0]["prompt"]
+    limit = len(chat_tokenizer().encode(prompt)) - 1
+    with pytest.raises(UserError, match=f"the text from reset, the prompt is over .* {limit} tok"):
+        run_training(*dice, f"data.max_prompt_tokens={limit}", f"out={tmp_path}")
 
 
 @pytest.mark.parametrize("recipe", ["guess", "calculator"])
