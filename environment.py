@@ -96,7 +96,7 @@ class Game:
 
     def __init__(self, spec: str, row: Row) -> None:
         self.spec, self.row, self.paid = spec, row, list[Score]()
-        self.has_verdict = False  # whether its last reward said what is correct
+        self.has_verdict = False  # whether its last reward decides what is correct
         kind = load("rollout.env", spec)
         with self.blamed("before turn 1"):
             self.env, self.opening = self.begin(kind)
@@ -108,22 +108,22 @@ class Game:
     def answer(self, dialogue: Dialogue) -> list[Message] | None:
         """What follows a turn without a call; None once the game is over."""
         with self.blamed(f"in turn {dialogue.turns_taken}", dialogue.text):
-            observation, done = self.read(conventions.awaited(self.env.step(dialogue.text)))
-            dialogue.turns[-1]["reward"] = self.paid[-1].reward
+            result = conventions.awaited(self.env.step(dialogue.text))
+            observation, score, done = self.read(result)
+            self.paid.append(score)
+            dialogue.turns[-1]["reward"] = score.reward
             return None if done else [{"role": "environment", "content": as_text(observation)}]
 
-    def read(self, result: Any) -> tuple[Any, bool]:
+    def read(self, result: Any) -> tuple[Any, Score, bool]:
         with suppress(TypeError, ValueError, UserError):
             observation, paid, done = result
-            self.pay(paid)
+            score = functions.as_score(self.spec, paid, "", {})
+            is_said = hasattr(paid, "correct") or "acc" in score.terms
+            self.has_verdict = is_said or score.correct is None
             if done in (True, False) and (done or observation is not None):
-                return observation, done
+                return observation, score, done
         form = f"(observation, a reward {functions.IN_RANGE}, done as a bool)"
         raise UserError(f"returned {result!r:.200}, not {form},")
-
-    def pay(self, paid: Any) -> None:
-        self.paid.append(functions.as_score(self.spec, paid, "", {}))
-        self.has_verdict = hasattr(paid, "correct") or "acc" in self.paid[-1].terms
 
     def score(self) -> Score:
         if not self.paid:  # all its turns were calls
@@ -132,7 +132,7 @@ class Game:
         figures = Counter[str]()
         for score in self.paid:
             figures.update(score.terms)
-        is_right = last.correct or (total >= 1 and not self.has_verdict)
+        is_right = last.correct if self.has_verdict else last.correct or total >= 1
         name = self.spec.rpartition(":")[2]
         terms = {f"{name}/{key}": float(value) for key, value in figures.items()}
         return replace(last, reward=total, correct=is_right, terms=terms)
@@ -173,9 +173,10 @@ class TrlGame(Game):
             if paid is None or paid != paid:
                 return reward.DOES_NOT_APPLY
             with suppress(UserError):
-                self.pay(paid)
+                self.paid.append(functions.as_score(self.spec, paid, "", self.row))
             form = f"a reward {functions.IN_RANGE}"
             require(self.paid, f"returned {paid!r:.200} from get_reward, not {form},")
+        self.has_verdict = True  # as a reward function's result would
         return super().score()
 
 
@@ -493,12 +494,13 @@ class Turns:
         worker.side_by_side(self.answer, apart + steps[done:], self.workers)
 
     def answer(self, dialogue: Dialogue) -> None:
-        """No call runs whose result could not be used."""
+        """A tool is not run if its result could not be used. A method is, for what it changes."""
         game = dialogue.game
         if game:
             seed_random(self.config, *dialogue.place, dialogue.turns_taken)
         if dialogue.calls:
-            due = dialogue.calls if self.may_go_on(dialogue) else []
+            goes_on = self.may_go_on(dialogue)
+            due = [call for call in dialogue.calls if goes_on or self.tools.method(call, game)]
             dialogue.told = [self.tools.answer(call, game) for call in due]
         else:
             dialogue.told = game.answer(dialogue) if game else None
@@ -509,16 +511,18 @@ class Turns:
 
     def tell(self, dialogue: Dialogue, messages: list[Message]) -> bool:
         """Add an observation if there is room for another turn, and say whether there was."""
-        reply = dialogue.reply
+        reply, limit = dialogue.reply, self.config.rollout.max_observation
+        messages = [cut(message, self.chat, limit) for message in messages]
+        unseen = [message | {"unseen": True} for message in messages]
         if not self.may_go_on(dialogue):  # to run out of tokens is to be cut off; of turns, is not
             reply.stopped &= dialogue.turns_taken == self.config.rollout.max_turns
             dialogue.is_out_of_turns = reply.stopped
+            dialogue.turns += unseen if dialogue.calls else []
             return False
-        messages = [cut(m, self.chat, self.config.rollout.max_observation) for m in messages]
         ending = reply.ids[-1] if reply.ids[-1] in self.sampler.stop_ids else None
         ids = self.chat.observation(dialogue.posed, dialogue.prompt, messages, ending)
         if len(reply.ids) + len(ids) >= self.config.rollout.max_tokens:
-            dialogue.turns += [message | {"unseen": True} for message in messages]
+            dialogue.turns += unseen
             reply.stopped = False
             return False
         dialogue.turns += messages

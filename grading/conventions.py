@@ -188,7 +188,8 @@ def call_as_trl(
         # Under "auto" the function has shown no wish, and TRL goes by the `prompt` column.
         is_chat = form == "messages" or (form == "auto" and isinstance(listed(row["prompt"]), list))
         prompts.append(copy.deepcopy(turns) if is_chat else words_of(turns))
-        completions.append((copy.deepcopy(row.get(TURNS)) or [said(reply)]) if is_chat else reply)
+        seen = [turn for turn in row.get(TURNS, ()) if "unseen" not in turn]  # the answer is last
+        completions.append((copy.deepcopy(seen) or [said(reply)]) if is_chat else reply)
     state = SimpleNamespace(global_step=max(context.step - 1, 0), max_steps=context.steps)
     offered = {
         "prompts": prompts,

@@ -183,6 +183,7 @@ def test_a_reply_earns_the_sum_and_its_ids_are_the_template_s(kind):
         ([2, {"score": 0, "acc": 0}], False),
         ([{"score": 0.5}, {"score": 0.5, "moves": 1}], True),
         ([0, Score(0.3, True, True)], True),
+        ([1, {"score": 1, "acc": None}], None),
     ],
 )
 def test_what_counts_as_correct(paid, is_right):
@@ -759,6 +760,32 @@ def test_plain_methods_stay_on_their_thread_and_async_ones_run_together(monkeypa
     ]:
         (group,) = scripted([made, "a"], trl_env(name)).play({0: ROW}, 1, 4, Sampling(1.0))
         assert list(map(results, group)) == [[(result, None)]] * 4
+
+
+def test_a_method_is_run_in_the_last_turn_and_a_grader_gets_no_unseen_result(tmp_path):
+    source = 'def last(completions): return [c[-1]["role"] == "assistant" for c in completions]'
+    (file := tmp_path / "own.py").write_text(source, "utf-8")
+    args = tools("add"), f"reward.function={file}:last", "reward.completions=messages"
+    script = [call("add", a=1) + call("step", by=5)]
+    episode = play(script, trl_env("Paying"), "rollout.max_turns=1", *args)
+    assert episode.score.terms == {"env": 1, "last": 1} and episode.reply.mask is None
+    assert results(episode) == [("5", None)] and episode.turns[-1]["unseen"]
+
+
+@pytest.mark.parametrize(("amount", "paid"), [(3, 1), (2, 0)])
+def test_the_class_in_the_docs(amount, paid, tmp_path):
+    section = (ROOT / "docs/turns.md").read_text("utf-8").partition("### TRL's environments")[2]
+    (file := tmp_path / "own.py").write_text(section.split("```")[1][len("python") :], "utf-8")
+    row = {"task": "custom", "question": "Go.", "target": "3"}
+    episode = play([call("add", amount=amount), "a"], f"rollout.env={file}:Counter", row=row)
+    assert "Go. Count to 3.<|im_end|>" in episode.prompt
+    assert (episode.score.reward, episode.score.correct) == (paid, paid)
+
+
+def test_get_reward_is_read_as_a_reward_function_s_result():
+    row = {"task": "custom", "question": "Go.", "pays": {"score": 0.4, "moves": 2}}
+    score = play("a", trl_env("Paying"), row=row).score
+    assert (score.terms, score.correct) == ({"env": 0.4, "Paying/moves": 2}, None)
 
 
 @pytest.mark.parametrize("paid", [None, float("nan")])

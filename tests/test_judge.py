@@ -78,6 +78,7 @@ def test_a_run_learns_from_its_ratings(server, judged_job):
     assert len(samples) == 16 and any(sample["advantage"] for sample in samples)
     assert steps[0]["reward/mean"] == pytest.approx(fmean(s["reward"] for s in samples[:8]))
     assert [step["reward/term/judge/unreadable"] for step in steps] == [0, 0]
+    assert not any("accuracy" in key for record in metrics_of(run) for key in record)
     assert len(server.requests) == 16 + 2 * 2  # and two evaluations: start-up asks it nothing
     assert {request["model"] for request in server.requests} == {"mine"}
 
