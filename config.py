@@ -491,6 +491,9 @@ class EvalConfig:
         "data.train is held out",
         least=1,
     )
+    per_source: bool = setting(
+        True, "Split eval.size equally among the sources. false chooses among all their rows"
+    )
     samples: int = revisable(0, "Sampled replies a problem, for avg@k, pass@k and maj@k", least=0)
     temperature: float | None = revisable(None, "Their temperature. Unset: rollout's", above=0)
     top_p: float = revisable(1.0, "Their top-p", above=0, most=1)
@@ -676,9 +679,9 @@ def check_reward(config: Config) -> None:
 
 
 def term_names(specs: Iterable[str]) -> list[str]:
-    """The functions' names; with their places in the list, where two are alike."""
+    """The functions' names; with their places in the list, where a name is taken."""
     names = {spec: spec.rpartition(":")[2] for spec in specs}
-    counts = Counter(names.values())
+    counts = Counter([*OWN_TERMS, *(names[spec] for spec in names if spec not in OWN_TERMS)])
     return [
         f"{name}_{place}" if counts[name] > 1 and spec not in OWN_TERMS else name
         for place, (spec, name) in enumerate(names.items(), 1)

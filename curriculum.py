@@ -1,7 +1,8 @@
 """data.curriculum: draw rows by their recent pass rate.
 
 A group that is all right or all wrong teaches nothing. So a row's chance follows p (1 - p), the
-variance of its verdicts, above a floor that brings the solved and the hopeless back now and then.
+variance of its verdicts, times 1 - p, what is left to gain. A floor brings the solved and the
+hopeless back now and then.
 
 The rates are part of Learner.state, and the draws follow from them, the seed and the step. So
 the run is the same on any ranks, with lag and across a resume.
@@ -24,7 +25,8 @@ Group = list[Any]  # of the episodes of episodes.py, which imports this file
 RATES = "pass_rates"  # in the state: as text, which costs nothing to copy for each batch in flight
 PLACE = "curriculum_place"  # a row's key: its place in Data.training
 NEWEST = 0.75  # the weight of a row's newest group in its rate
-FLOOR = 0.02  # the chance of a solved or hopeless row, over that of a new or half-solved one
+FIRST = 0.9  # and of its first, beside a rate of 1/2: one failed group makes no row hopeless
+FLOOR = 0.005  # the chance of a solved or hopeless row, over that of a new or half-solved one
 SETTLED = 0.05  # a rate this near to 0 or 1 is logged as hopeless or solved
 
 
@@ -39,7 +41,7 @@ def rates_in(text: str, rows: int) -> np.ndarray:
 def queues(text: str, pools: tuple[range, ...], seed: int) -> dict[range, np.ndarray]:
     """Each pool's rows, drawn by their chances without replacement (Efraimidis and Spirakis)."""
     rates = np.nan_to_num(rates_in(text, pools[-1].stop), nan=0.5)
-    chances = np.maximum(4 * rates * (1 - rates), FLOOR)
+    chances = np.maximum(8 * rates * (1 - rates) ** 2, FLOOR)
     waits = np.random.RandomState(seed % 2**32).standard_exponential(len(rates)) / chances
     return {pool: pool.start + waits[pool.start : pool.stop].argsort() for pool in pools}
 
@@ -66,8 +68,8 @@ def update(state: dict[str, Any], drawn: list[Group], dataset: Data) -> dict[str
     rates = rates_in(state.get(RATES, ""), dataset.pools[-1].stop)
     mine = [(group[0].index, group[0].row[PLACE], pass_rate(group)) for group in drawn]
     for _, place, rate in sorted(distributed.gather(mine)):
-        is_new = np.isnan(rates[place])
-        rates[place] = rate if is_new else NEWEST * rate + (1 - NEWEST) * rates[place]
+        weight, before = (FIRST, 0.5) if np.isnan(rates[place]) else (NEWEST, rates[place])
+        rates[place] = weight * rate + (1 - weight) * before
     state[RATES] = base64.b64encode(rates.astype("<f2").tobytes()).decode()
     kinds = {"untried": np.isnan(rates), "hopeless": rates < SETTLED, "solved": rates > 1 - SETTLED}
     return {f"curriculum/{name}": float(rows.mean()) for name, rows in kinds.items()}

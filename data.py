@@ -17,11 +17,12 @@ import random
 import re
 import sys
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,7 @@ from reading.conversation import (
     with_last_question,
     words_of,
 )
-from reading.problems import ROWS_TO_CHECK, Skipped, rows_for_terms, usable_rows
+from reading.problems import ROWS_TO_CHECK, Skipped, rows_for_terms
 from reading.readers import Notify, Record
 from reading.rows import SOURCE, Lost, Row, source_of
 from support import answers, cli
@@ -230,9 +231,9 @@ class Table:
         first = len(self.packed) - len(rows)
         self.ungraded.update(n for n, row in enumerate(rows, first) if row["task"] == UNGRADED)
 
-    def shares(self, size: int, is_weighted: bool) -> list[tuple[range, int]]:
-        """Of `size` problems to evaluate on. With data.weights, a small source gets as many."""
-        spans = self.spans if is_weighted else [range(len(self.packed))]
+    def shares(self, size: int, per_source: bool) -> list[tuple[range, int]]:
+        """Of `size` problems to evaluate on."""
+        spans = self.spans if per_source else [range(len(self.packed))]
         return [(span, max(1, size // len(spans))) for span in spans]
 
     def choose(self, span: range, count: int) -> set[int]:
@@ -348,14 +349,14 @@ def load_rows(config: Config, fits: Fits, notify: Notify, passed: list[Record] |
     size, files, evaluating = config.eval.size, config.data, config.eval.every > 0
     train = read_table(files.train, "train", config, fits, notify, passed)
     test = read_table(files.eval, "test", config, fits, notify)
-    chosen, is_weighted = set[int](), bool(files.weights)
+    chosen = set[int]()
     if files.eval:
-        for share in test.shares(size or sys.maxsize, is_weighted):
+        for share in test.shares(size or sys.maxsize, config.eval.per_source):
             chosen |= test.choose(*share)
         held_out = [pickle.loads(text) for text in test.rows(chosen.__contains__)]
         chosen = left_out(train, test, files, notify)
     elif files.train:
-        for share in train.shares(size or DEFAULT_EVAL_SIZE, is_weighted):
+        for share in train.shares(size or DEFAULT_EVAL_SIZE, config.eval.per_source):
             chosen |= train.hold_out(*share)
         held_out = [pickle.loads(text) for text in train.rows(chosen.__contains__)]
     else:
@@ -396,7 +397,8 @@ def trained_problems(config: Config, steps: int) -> set[int]:
     config = replace(config, eval=replace(config.eval, every=0))
     dataset = load_rows(config, lambda row: True, lambda notice: None, None)
     if dataset.training is not None:
-        return {identity(pickle.loads(packed)) for packed in dataset.training}
+        pools = itertools.compress(dataset.pools, config.data.weights or [1])
+        return {identity(pickle.loads(dataset.training[n])) for pool in pools for n in pool}
     places = itertools.product(range(1, steps + 1), range(config.rollout.prompts))
     return {identity(dataset.training_row(*place)) for place in places}
 
@@ -456,27 +458,38 @@ def read_table(
 
 
 def short_names(sources: list[str]) -> list[str]:
-    """For metrics: a file's stem or a data set's name, with its folders if two would be alike."""
-    sources = ["rows" if source.startswith(IN_MEMORY) else source for source in sources]
-    sources = [gym.task_of(source) or source for source in sources]
+    """A file's stem or a data set's name; with the folders that set two alike apart, or its place.
+
+    They stay the same however the paths are spelled, and when all the files move together.
+    """
     suffixes = "|".join(map(re.escape, readers.SUFFIXES))
-    paths = [re.sub(rf"(?i)({suffixes})+$", "", source.rstrip("/\\")) for source in sources]
-    parts = [
-        [re.sub(r"[^\w.-]+", "-", part) for part in re.split(r"[/\\]", path)] for path in paths
-    ]
-    names = []
-    for number, own in enumerate(parts, 1):
-        depths = range(1, len(own) + 1)
-        unique = (own[-n:] for n in depths if [p[-n:] for p in parts].count(own[-n:]) == 1)
-        names.append("-".join(next(unique, [own[-1], str(number)])))
-    return names
+
+    def parts_of(source: str) -> list[str]:
+        path = (
+            "rows" if source.startswith(IN_MEMORY) else gym.task_of(source) or cli.absolute(source)
+        )
+        path = re.sub(rf"(?i)({suffixes})+$", "", path.rstrip("/\\"))
+        return [re.sub(r"[^\w.-]+", "-", part) for part in re.split(r"[/\\]", path)]
+
+    paths, names = list(map(parts_of, sources)), []
+    for own in paths:
+        alike = [path for path in paths if path[-1] == own[-1]]
+        shared = os.path.commonprefix([path[:-1] for path in alike])  # noqa: RUF071, of lists
+        depths = range(1, len(own) - len(shared) + 1)
+        unique = (own[-n:] for n in depths if [path[-n:] for path in alike].count(own[-n:]) == 1)
+        names.append("-".join(next(unique, own[-1:])))
+    stems = Counter(path[-1] for path in paths)
+    taken = {name for name in names if names.count(name) > 1 or stems[name] > 1}
+    taken |= {"term", "tool"}  # metrics under eval/ begin so
+    return [f"{name}-{place}" if name in taken else name for place, name in enumerate(names, 1)]
 
 
 def main(args: list[str]) -> None:
     require(args and not args[0].startswith("-"), "usage: python data.py FILE [key=value ...]")
     source = f"data.train={json.dumps(args[:1], ensure_ascii=False)}"
-    config = cli.checked_config([*args[1:], source], TASKS)
-    for _, row in usable_rows(args[0], "train", config, lambda text: print(text, file=sys.stderr)):
+    config = cli.checked_config([*args[1:], source, "data.weights=[]"], TASKS)
+    name, notify = short_names(args[:1])[0], partial(print, file=sys.stderr)
+    for _, row in rows_for_terms(args[0], name, "train", config, notify, None):
         row = as_taught(row)
         if is_bare(config.data, row):
             row["prompt"] = as_prompt(posed(config.data, row).messages)

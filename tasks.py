@@ -26,7 +26,7 @@ from grading import sandbox
 from grading.conventions import Replies
 from reading import conversation, gym, programs
 from reading import rows as parsing
-from reading.rows import UNGRADED, Row, Unusable
+from reading.rows import SOLUTIONS, UNGRADED, Row, Unusable
 from reward import Score
 from support import answers, worker
 
@@ -173,7 +173,6 @@ def secrets(config: DataConfig, rng: random.Random) -> Iterator[Row]:
         yield secret_row(low, high, rng.randint(low, high))
 
 
-SOLUTIONS = ("solution", "output", "response")  # worked, as a rule
 ANSWERS = ("answer", "final_answer", "ground_truth", "expected_answer", "correct_answer", "answers")
 ANSWER_COLUMNS: Columns = {"answer": (*ANSWERS, *SOLUTIONS, "target")}
 ASK_FOR_LETTER = "Answer with the right choice's letter."

@@ -58,7 +58,7 @@ def main() -> None:
         f"data.eval={args.out / 'usual.jsonl'}",
     ]
     job += ["data.numbers=[2,3]"]  # for the warm-up
-    job += ["steps=2000", "eval.every=50", "log.show_every=0", *args.settings]
+    job += ["steps=1600", "eval.every=50", "log.show_every=0", *args.settings]
     runs = []
     for seed, is_on in itertools.product(args.seeds, ["false", "true"]):
         runs.append(str(args.out / f"curriculum-{is_on}-{seed}"))

@@ -32,7 +32,7 @@ from config import (
 from grading import conventions
 from grading.conventions import Context, Replies, Trial
 from grading.trial import form_for_trl, form_for_verl
-from reading.rows import Row, source_of
+from reading.rows import Row, has_answer, source_of
 from reward import DOES_NOT_APPLY, Grader, Graders, Score, Term, rated
 from support import answers, imports, worker
 from support.console import say
@@ -123,15 +123,15 @@ def grade_with(
     workers: int = 1,
     is_alone: bool = False,
 ) -> list[Score]:
-    """None leaves a row to the other terms. Any other None is taken for a forgotten `return`."""
+    """None leaves a source to the other terms. Any other None is taken for a forgotten `return`."""
     scores = scores_from(spec, function, form, replies, context, workers)
     if conventions.convention_of(function) == "trl":  # where it has long meant "leave this out"
         return scores
-    problems = [(source_of(row), p) for (_, row), p in zip(replies, context.prompts, strict=True)]
-    graded = {problem for problem, score in zip(problems, scores, strict=True) if score.applies}
-    for pair, problem, score in zip(replies, problems, scores, strict=True):
-        if not score.applies and (is_alone or problem in graded):
-            why = "no other term is left" if is_alone else "it grades other replies to that row"
+    kinds = [(source_of(row), has_answer(row)) for _, row in replies]
+    graded = {kind for kind, score in zip(kinds, scores, strict=True) if score.applies}
+    for pair, kind, score in zip(replies, kinds, scores, strict=True):
+        if not score.applies and (is_alone or kind in graded):
+            why = "no other term is left" if is_alone else "it grades other replies of that source"
             raise failure(spec, f"returned None, though {why},", [pair])
     return scores
 

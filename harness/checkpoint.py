@@ -215,11 +215,10 @@ class Checkpoints:
             raise
 
     def keep_if_best(self, step: int, scores: dict[str, float]) -> None:
-        """By accuracy; or where only a judge scores the replies, by reward."""
-        name = "accuracy" if "eval/accuracy" in scores else "reward"
-        if self.config.save.best and is_best(self.run, step, scores[f"eval/{name}"]):
+        score = {n: scores[f"eval/{n}"] for n in ("accuracy", "reward") if f"eval/{n}" in scores}
+        if self.config.save.best and is_best(self.run, step, score):
             self.save(step)
-            mark_best(self.run, step, {name: scores[f"eval/{name}"]}, self.config)
+            mark_best(self.run, step, score, self.config)
 
     def save_final(self, tokenizer: Any) -> None:
         save_final(self.run, self.config.steps, self.learner.policy, tokenizer, **self.origin)
@@ -397,12 +396,12 @@ def prune(run: Path, step: int, config: Config) -> None:
 
 
 @distributed.main_only
-def is_best(run: Path, step: int, score: float) -> bool:
+def is_best(run: Path, step: int, score: dict[str, float]) -> bool:
     """Among the checkpoints; step 0 has none. Of equals, the earliest stays."""
     best = read_json(run / BEST)
     is_kept = best.get("step") in complete_steps(run) and best["step"] < step
-    name = "reward" if "reward" in best else "accuracy"
-    return step > 0 and not (is_kept and best[name] >= score)
+    name = "accuracy" if "accuracy" in best.keys() & score else "reward"  # a judge gives no other
+    return step > 0 and not (is_kept and best.get(name, -math.inf) >= score[name])
 
 
 @distributed.main_only

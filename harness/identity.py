@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import data
 from config import IN_MEMORY, Config, UserError, require, settings
 from harness import contents, records
 from reading import readers
@@ -118,6 +119,10 @@ def check_settings(config: Config, folder: Path, is_finished: bool = False) -> N
         was = value_of(before, key)
         if is_held and key != "steps" and without_paths(key, was) != without_paths(key, value):
             changes.append(f"{key} was {was!r}, is now {value!r}")
+    for key in sorted(DATA_KEYS):
+        was, names = (data.short_names(value_of(own, key)) for own in (before, config))
+        if config.reward.sources and names != was:
+            changes.append(f"the sources of {key} were {was}, are now {names}")
     require(
         not changes,
         f"{folder} holds a run with other settings ({'; '.join(changes)}). Choose another out, "
@@ -195,6 +200,7 @@ def reading_as_begun(config: Config, before: Config) -> dict[str, Any]:
         "data.train_on_eval": now.train_on_eval or then.train_on_eval,
         "data.list_answers": lists,
         "data.columns": records.with_off(now.columns, unread),
+        "eval.per_source": config.eval.per_source and before.eval.per_source,
         "lora.peft_targets": config.lora.peft_targets or before.lora.peft_targets,
     }
 

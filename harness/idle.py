@@ -20,7 +20,7 @@ from config import ENV_TERM, MODEL_TERM, TASK_TERM, Config, require
 from grading import conventions, forms, notation, roles, sandbox
 from harness import preflight, records
 from reading.chat import Chat
-from reading.rows import Row, source_of
+from reading.rows import Row, has_answer, source_of
 from reward import Graders, Term
 from support import answers, worker
 from support.console import say
@@ -108,7 +108,7 @@ def idle_replies(chat: Chat, rows: list[Row]) -> dict[str, list[str]]:
         prompt = chat.prompt_text(data.posed(chat.config, row))
         is_open = template.open_thought.strip() in (template.turn_so_far(prompt) or "")
         thought = "" if is_open else template.open_thought
-        right = task_named(row["task"]).solution(row) or gold
+        right = (has_answer(row) and task_named(row["task"]).solution(row)) or gold
         cut_off = f"{thought}It may be\n{mark.replace(answers.SLOT, right)}\nBut let me"
         if template.answer(prompt, cut_off):  # that is in no thought, so end it before the answer
             cut_off = f"It may be\n{mark.partition(answers.SLOT)[0]}"
@@ -129,7 +129,7 @@ def gold_of(row: Row) -> str:
     """Of a program: one result, as an expression."""
     if is_code(row):
         return repr(row["tests"]["outputs"][0]) if isinstance(row["tests"], dict) else "True"
-    return str(task_named(row["task"]).solution(row) or row.get("answer", 0))
+    return str((has_answer(row) and task_named(row["task"]).solution(row)) or row.get("answer", 0))
 
 
 def handed_back(row: Row) -> str:

@@ -21,7 +21,7 @@ from harness.records import read_line, read_lines
 from reading.chat import Chat, Posed
 from reading.conversation import THOUGHT, is_taught, with_thought_apart
 from reading.problems import ROWS_TO_CHECK, Skipped
-from reading.rows import Lost, Row, Unusable, holds, source_of
+from reading.rows import Lost, Row, Unusable, has_answer, holds, source_of
 from support import answers, cli, worker
 from support.console import quoted, say
 from tasks import NO_REPLY, OWN_REPLY, UNGRADED, task_named
@@ -57,7 +57,7 @@ def check_settings(config: Config) -> None:
         require(is_known, f"reward.sources: {entry} names none of the sources {', '.join(names)}")
 
 
-def check_sources(config: Config, dataset: Data) -> None:
+def check_sources(config: Config, dataset: Data, is_trained_on: bool) -> None:
     """Each needs a term that grades it."""
     reward, names = config.reward, term_names(config.terms)
     if config.algo.uses_rewards and environment.pays_nothing(config.rollout.env):
@@ -76,14 +76,15 @@ def check_sources(config: Config, dataset: Data) -> None:
         "the term `task` applies to no row: name the answers' column with data.columns=[answer=A], "
         "or leave that term out",
     )
-    generated = [] if config.data.train else [{"task": config.data.task or "countdown"}]
-    generated = [row for row in generated if row["task"] in dataset.tasks]
-    for row in itertools.chain(generated, *dataset.samples.values()):
-        able = [name for name in names if name != TASK_TERM or row["task"] != "custom"]
-        require(
-            any(reward.applies(name, source_of(row)) for name in able),
-            f"no reward term applies to the source {source_of(row)}: add it to reward.sources",
-        )
+    rows = [*itertools.chain(*dataset.samples.values()), *dataset.held_out[:1]]
+    if is_trained_on and not config.data.train:
+        rows.append({"task": config.data.task or "countdown"})
+    for source, is_custom in dict.fromkeys((source_of(r), r["task"] == "custom") for r in rows):
+        own = [name for name in names if reward.applies(name, source)]
+        own = [name for name in own if name != TASK_TERM or not is_custom]
+        require(own, f"no reward term applies to the source {source}: add it to reward.sources")
+        if reward.sources:
+            say(f"terms      for {source}: {', '.join(own)}")
 
 
 @distributed.main_only
@@ -156,7 +157,7 @@ def trial_for_graders(config: Config, chat: Chat, dataset: Data) -> Trial:
     rows, replies = rows or [dataset.training_row(step=1, index=0)], []
     rows *= 3 if len(rows) < 3 else 1
     for number, row in enumerate(rows):
-        gold = task_named(row["task"]).solution(row) or row.get("answer")
+        gold = (has_answer(row) and task_named(row["task"]).solution(row)) or row.get("answer")
         if row["task"] == "countdown" and len(row["nums"]) <= MOST_NUMBERS:
             gold = tasks.expression_for(tuple(row["nums"]), row["target"], "+-*/")
         forms = [f"\\boxed{{{gold}}}", tasks.tagged(str(gold))]  # alone, for those that are strict

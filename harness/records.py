@@ -221,6 +221,8 @@ def with_settings(config: Config, marker: Record) -> Config:
         stored |= read_as_in_format_1(cli.with_values(config, stored))
     if marker and stored.get("lora.rank", config.lora.rank):  # before that setting, peft chose
         stored.setdefault("lora.peft_targets", True)
+    if marker and (config.data.eval or config.data.train)[1:]:
+        stored.setdefault("eval.per_source", False)
     return cli.with_values(config, stored | cli.GRANTS)
 
 

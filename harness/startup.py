@@ -533,7 +533,7 @@ def load_data(config: Config, chat: Chat, passed: Passed, is_trained_on: bool = 
         counts = Counter(map(source_of, dataset.held_out))
         names = ", ".join(f"{counts[name]:,} of {name}" for name in data.short_names(files))
         say(f"           {names}")
-    preflight.check_sources(config, dataset)
+    preflight.check_sources(config, dataset, is_trained_on)
     if config.grades_by_task:
         tasks.check_graders(dataset.tasks, config.reward)
         if config.reward.check:

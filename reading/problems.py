@@ -40,6 +40,7 @@ MOST_SKIPPED = 100_000  # unusable rows, beyond 100 for each usable one
 MOST_CAUSES = 8  # that are told apart
 ROWS_TO_CHECK = 32  # of each file, at start-up
 RESERVED = ("answer", "prompt", SOURCE, EARLIER, OWN_TOOLS, OWN_REPLY, NO_REPLY, TAUGHT)  # of a row
+LEAVE_TO_OTHERS = "For other terms to grade it, limit `task` to its own sources in reward.sources"
 GAPS = {"<image>": "images, and models get text only", "number0": "a number"}
 
 
@@ -251,18 +252,20 @@ def rows_for_terms(
     """A source that is left to the other terms need not suit a built-in grader."""
     others = [term for term in config.terms if term != TASK_TERM]
     theirs = replace(config, reward=replace(config.reward, function=None, terms=others, weights=[]))
-    is_left = others and not config.reward.applies(TASK_TERM, name)
-    try:
-        yield from usable_rows(source, split, theirs if is_left else config, notify, passed)
-    except NoUsableRow:
-        if len(config.terms) == 1:
-            raise
-        theirs.data = replace(config.data, task=None)
-        for place, row in usable_rows(source, split, theirs, notify, passed):
-            if parsing.has_answer(row):  # which cannot be read: a bonus must not hide that
-                raise
-            yield place, row
-        notify(f"warning: {source} has no answers, so the term `task` does not apply to it")
+    theirs.data = replace(config.data, task=None)
+    if not (others and config.grades_by_task):
+        yield from usable_rows(source, split, config, notify, passed)
+    elif not config.reward.applies(TASK_TERM, name):
+        yield from usable_rows(source, split, theirs, notify, passed)
+    else:
+        try:
+            yield from usable_rows(source, split, config, notify, passed)
+        except NoUsableRow as error:
+            for place, row in usable_rows(source, split, theirs, notify, passed):
+                # Answers that cannot be read: a bonus must not hide that.
+                require(parsing.is_blank(row.get("answer")), f"{error}. {LEAVE_TO_OTHERS}")
+                yield place, row
+            notify(f"warning: {source} has no answers, so the term `task` does not apply to it")
 
 
 def usable_rows(
@@ -299,6 +302,9 @@ def usable_rows(
             f"{list(record.columns)!r:.300}; name others with data.columns=[question=A,answer=B] "
             "or [tests=C], drop one as in [images=null], or give your own grader as reward.function"
         )
+    is_mixture = config.reward.sources or (config.data.weights and len(config.terms) > 1)
+    if is_mixture and config.grades_by_task and len(skipped) > survey.usable:
+        raise UserError(f"{source}: `task` cannot grade most rows, {skipped}. {LEAVE_TO_OTHERS}")
     if skipped:
         notify(f"{source}: skipped {len(skipped):,} unusable row(s), {skipped}")
     survey.report(notify)

@@ -21,6 +21,7 @@ Row = dict[str, Any]
 
 SOURCE = "source_name"  # a row's key: the short name of its entry of data.train or data.eval
 UNGRADED = "ungraded"  # a task
+SOLUTIONS = ("solution", "output", "response")  # columns: worked, as a rule
 
 WHOLE_NUMBER = re.compile(r"-?[0-9]{1,100}(\.0*)?")
 MAX_WORDS = 12  # of a gold answer
@@ -49,9 +50,13 @@ def source_of(row: Row) -> str:
 
 def has_answer(row: Row) -> bool:
     """Whether it holds something that a reply can be right about."""
-    if row.get("task") not in ("custom", UNGRADED):
-        return True
-    return any(row.get(key) not in (None, "") for key in ("answer", "tests", "reward_model"))
+    if "answer" not in row:
+        return row.get("task") not in ("custom", UNGRADED) or bool(row.get("tests"))
+    answer = row["answer"]
+    if isinstance(answer, str) and " " in answer.strip() and not stated_answer(answer):
+        # Free text in such a column is one good reply of many.
+        return not any(name.lower() in SOLUTIONS and row[name] == answer for name in row)
+    return not is_blank(answer)
 
 
 class Choices(NamedTuple):

@@ -38,9 +38,20 @@ def judge_as_trl(completions, nums=None, **_):
 def any_reply(reply, row):
     return len(reply) % 7 / 8
 
+def never_0(reply, row):
+    return 0.1 + len(reply) % 7 / 8
+
 def forgets(reply, row):
     if "+" in reply:
         return 1.0
+
+def forgets_wrong(reply, row):
+    import reward
+    if "nums" in row and reward.grade_countdown(reply, row).correct:
+        return 1.0
+
+def task(reply, row):
+    return 0.5
 
 def says(reply, row):
     return eval(reply)
@@ -103,8 +114,12 @@ def test_a_small_file_gets_its_share_in_epochs_of_its_own_and_is_held_out_too(he
     assert list(small.values()) == [2] * 27
     assert set(map(tasks.identity, rows)).isdisjoint(map(tasks.identity, dataset.held_out))
 
-    by_rows = [row for own in drawn(loaded(*files), range(1, 19)) for row in own]
+    unweighted = loaded(*files)
+    assert unweighted.held_out == dataset.held_out  # so the one can be the other's cold start
+    by_rows = [row for own in drawn(unweighted, range(1, 19)) for row in own]
     assert Counter(map(source_of, by_rows))["small"] < 8
+    trained = data.trained_problems(dataset.config, steps=1)
+    assert len(trained) == 2990 + 27
 
 
 def test_a_share_of_less_than_a_prompt_a_step_is_kept_over_the_steps(here):
@@ -132,6 +147,14 @@ def test_a_share_of_less_than_a_prompt_a_step_is_kept_over_the_steps(here):
         (["reward.terms=[task]"], "poems.jsonl has no usable row"),
         (["data.train=poems.jsonl", "data.weights=[]"], "`task` applies to no row"),
         (["reward.terms=[task,terms.py:forgets]"], "None, though it grades other replies"),
+        (
+            [
+                "reward.terms=[terms.py:forgets_wrong,terms.py:any_reply]",
+                "rollout.samples=1",
+                "algo.advantage=reinforce",
+            ],
+            "None, though it grades other replies",
+        ),
     ],
 )
 def test_a_mixture_that_cannot_be_meant_is_refused(words, cause, job, here):
@@ -151,6 +174,68 @@ def test_a_row_without_its_answer_is_skipped_where_the_others_have_one(here):
     write_jsonl(here / "gaps.jsonl", [{"question": "What?", "answer": ""}, *sums(20)])
     dataset = loaded("data.train=gaps.jsonl", "reward.terms=[task,terms.py:any_reply]")
     assert dataset.tasks == {"math"} and len(dataset.training) + len(dataset.held_out) == 20
+
+
+def test_a_file_of_which_the_task_reads_a_few_rows_by_chance_is_refused(here):
+    rows = [{"question": f"Why {n}?", "response": "It is so, and so on."} for n in range(9)]
+    write_jsonl(here / "poems.jsonl", [*rows, {"question": "Rhyme?", "response": "Time"}])
+    with pytest.raises(UserError, match="`task` cannot grade most rows"):
+        loaded(*MIXED, "reward.terms=[task,terms.py:judge]")
+
+
+def test_names_differ_and_do_not_depend_on_how_paths_are_spelled(here):
+    files = ["puzzles.jsonl", "a/puzzles.jsonl", "a/b.jsonl", "c/b.jsonl", "a-b.jsonl", "term.csv"]
+    for path in map(here.joinpath, files):
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    names = ["puzzles-1", "a-puzzles", "a-b-3", "c-b", "a-b-5", "term-6"]
+    for prefix in ("", "./", f"{here}/"):
+        assert data.short_names([prefix + file for file in files]) == names
+
+
+def test_a_renamed_file_does_not_lose_its_term_on_a_resume(job, here):
+    (here / "test").mkdir()
+    write_jsonl(here / "test/poems.jsonl", [{"prompt": "Make 3 from 3 :"}])
+    job += [*MIXED, "reward.terms=[task,terms.py:any_reply]", "data.eval=test/poems.jsonl"]
+    job += ["reward.sources=[any_reply=poems,task=puzzles]"]
+    run = run_training(*job, "steps=1")
+    evaluated(str(run / "config.yaml"), f"model.path={run / 'final'}", "out=scored")
+    scored = json.loads((here / "scored/summary.json").read_text("utf-8"))
+    assert scored["reward"] == metrics_of(run)[-1]["eval/reward"]
+    (here / "poems.jsonl").rename(here / "verse.jsonl")
+    with pytest.raises(UserError, match=r"sources of data\.train were"):
+        run_training(*job, "data.train=[puzzles.jsonl,verse.jsonl]")
+
+
+def test_a_stored_run_keeps_the_rows_that_it_held_out_of_all_sources_together(job, here):
+    job += [MIXED[0], "reward.terms=[task,terms.py:judge]", "eval.size=6", "eval.every=1"]
+    run = run_training(*job, "eval.per_source=false", "steps=1")
+    for path in run.rglob("flatzero.json"):  # as it was before that setting
+        marker = json.loads(path.read_text("utf-8"))
+        del marker["settings"]["eval.per_source"]
+        path.write_text(json.dumps(marker), "utf-8")
+    text = (run / "config.yaml").read_text("utf-8")
+    (run / "config.yaml").write_text(text.replace("  per_source: false\n", ""), "utf-8")
+    run_training(*job, "steps=2")
+    first, last = (
+        [line["row"] for line in read_jsonl(run / f"eval/step-{n}.jsonl")] for n in (0, 2)
+    )
+    assert first == last and sum("nums" in row for row in last) != 3
+
+
+@pytest.mark.parametrize(
+    ("columns", "task"),
+    [
+        ({}, "math"),
+        ({"Output": "A fine reply."}, "null"),
+        ({"reward_model": {"ground_truth": ""}}, "null"),
+    ],
+)
+def test_a_judges_score_is_no_verdict_beside_a_reference_reply(columns, task, job, here):
+    write_jsonl(here / "poems.jsonl", [{"prompt": f"Make {n} :"} | columns for n in range(9)])
+    job += ["data.train=poems.jsonl", "reward.function=terms.py:task", f"data.task={task}"]
+    last = metrics_of(run_training(*job, "steps=1"))[-1]
+    assert last["eval/reward"] == 0.5 and not {"eval/accuracy", "reward/accuracy"} & last.keys()
 
 
 # --- Figures --------------------------------------------------------------------------------------
@@ -205,7 +290,7 @@ def test_each_source_is_graded_and_logged_in_its_own_way(judge, limit, job, here
 
 
 def test_a_judge_alone_has_a_score_and_neither_accuracy_nor_format(job, here, capsys):
-    job += ["data.train=poems.jsonl", "reward.function=terms.py:any_reply", "eval.every=1"]
+    job += ["data.train=poems.jsonl", "reward.function=terms.py:never_0", "eval.every=1"]
     run = run_training(*job, "save.best=true", "algo.dynamic_sampling=true")
     lines = metrics_of(run)
     assert not [key for line in lines for key in line if key.endswith(("accuracy", "format"))]
