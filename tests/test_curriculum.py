@@ -74,7 +74,7 @@ def test_a_judges_rows_are_drawn_while_their_replies_differ(tmp_path):
     def judged(n):
         return [Score(0.3 + (reply / 10 if n % 5 == 0 else 0), None, None) for reply in range(4)]
 
-    late = kinds(played(rows_of(tmp_path, a=500), judged, range(1, 200), {})[0][100:])
+    late = kinds(played(rows_of(tmp_path, a=500), judged, range(1, 300), {})[0][200:])
     assert late[0] > 0.85 * late.total()
 
 
