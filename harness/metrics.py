@@ -17,7 +17,7 @@ from support.console import Clock
 from update import Examples
 
 
-def figures(e: Episode, config: Config) -> dict[str, float | None]:
+def figures(e: Episode, is_sum: bool) -> dict[str, float | None]:
     """What is logged as a mean over the replies. None: this one does not count."""
     score, reply = e.score, e.reply
     found: dict[str, float | None] = {"reply/length": reply.length}
@@ -26,7 +26,6 @@ def figures(e: Episode, config: Config) -> dict[str, float | None]:
         return found
     found |= {"reward/mean": score.reward if score.applies else None}
     found |= {"reward/accuracy": score.correct, "reward/format": score.formatted}
-    is_sum = len(config.terms) > 1 or config.reward.terms
     found |= {f"reward/term/{k}": v for k, v in score.terms.items() if is_sum or "/" in k}
     return found | {"reward/unscored": not score.applies}
 
@@ -34,13 +33,14 @@ def figures(e: Episode, config: Config) -> dict[str, float | None]:
 def summarize(groups: list[Group], config: Config) -> dict[str, dict[str, float]]:
     """Means over the groups of all ranks: for each source, and for all together as ""."""
     mine: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+    is_sum = len(config.terms) > 1 or bool(config.reward.terms)  # else its term is the reward
     for group in groups:
         source = source_of(group[0].row)
         mine[source, "tied"].append(is_tied(group))
         for e in group:
             mine[source, "surprise"].append(-sum(e.reply.logprobs))
             mine[source, str(e.score.failure)].append(1)
-            for name, value in figures(e, config).items():
+            for name, value in figures(e, is_sum).items():
                 if value is not None:
                     mine[source, name].append(value)
     values: defaultdict[str, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
