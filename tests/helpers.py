@@ -392,10 +392,15 @@ def assert_same_run(found, expected):
         assert read_jsonl(found / name) == read_jsonl(expected / name)
 
 
-def assert_identical(found, expected):
+def assert_identical(found, expected, renamed=None):
+    """`renamed` maps the names of the first run's sources to the second's."""
     assert torch.equal(weights_of(found / "final"), weights_of(expected / "final"))
     assert metrics_of(found) == metrics_of(expected)  # the KL too: the reference is the first model
-    assert read_jsonl(found / "samples.jsonl") == read_jsonl(expected / "samples.jsonl")
+    samples = read_jsonl(found / "samples.jsonl")
+    for line in samples:
+        if line.get("source") in (renamed or {}):
+            line["source"] = renamed[line["source"]]
+    assert samples == read_jsonl(expected / "samples.jsonl")
     assert names(found / "eval") == names(expected / "eval")
 
 

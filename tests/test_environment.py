@@ -823,7 +823,8 @@ def test_what_cannot_work_is_named(name, args, columns, told):
     ],
 )
 def test_replies_that_nothing_would_pay_are_refused(args, told, job, tmp_path):
-    files = [str(write_jsonl(tmp_path / f"{n}.jsonl", [{"question": n}])) for n in "ab"]
+    rows = [{"question": text} for text in "xy"]
+    files = [str(write_jsonl(tmp_path / f"{n}.jsonl", rows)) for n in "ab"]
     with pytest.raises(UserError, match=told):
         run_training(*job, trl_env("Counter"), f"data.train={json.dumps(files)}", *args)
 

@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from helpers import metrics_of, python, run_training, write_jsonl
+from helpers import TOKENIZER, metrics_of, python, run_training, write_jsonl
 
 import environment
 from config import RewardConfig, UserError
@@ -131,12 +131,12 @@ def test_a_huge_exception_message_is_cut(word, job, tmp_path):
 @linux
 def test_a_tool_that_leaks_is_replaced_and_one_that_takes_too_much_is_ended(tmp_path):
     def leak(megabytes):
-        return tuple(tools.outcome(calls.Call("leak", {"megabytes": megabytes})))
+        return tuple(tools.outcome(calls.Call("leak", {"megabytes": megabytes}), None))
 
     (tmp_path / "f.py").write_text(SOURCE, "utf-8")
     config = cli.load_config([f"rollout.tools={tmp_path}/f.py:leak"])
     config.reward = RewardConfig(memory_mb=100)
-    tools = environment.Tools(config)
+    tools = environment.Tools(config, environment.chat_for(config, TOKENIZER))
     try:
         assert [leak(40) for _ in range(5)] == [(str(n), None) for n in (40, 80, 120, 40, 80)]
         assert leak(2000) == ("Error: the tool took over 100 MB of memory", "errors")

@@ -49,7 +49,7 @@ from update import as_examples, assign_advantages
 
 STEP_METRICS = {"step", "reward/mean", "reward/accuracy", "reward/format", "reply/length"}
 STEP_METRICS |= {"grad_norm", "logprob_gap", "time/step", "entropy", "lr"}
-REPLY_FIELDS = {"row", "prompt", "reply", "reward", "correct"}
+REPLY_FIELDS = {"row", "prompt", "reply", "reward", "correct", "source", "terms"}
 
 
 def test_the_default_job_under_python_and_torchrun(tmp_path):
@@ -66,7 +66,7 @@ def test_the_default_job_under_python_and_torchrun(tmp_path):
     assert all(line.keys() >= STEP_METRICS for line in lines[1:])
     assert [line["step"] for line in lines if "eval/accuracy" in line] == [0, 2, 3]
     samples = read_jsonl(run / "samples.jsonl")
-    more = {"step", "problem", "group", "sample", "advantage", "length", "ended", "terms"}
+    more = {"step", "problem", "group", "sample", "advantage", "length", "ended"}
     assert [sample.keys() for sample in samples] == [REPLY_FIELDS | more] * (3 * 4 * 8)
     assert imread(run / "curves.png").std() > 0
     assert set(names(run)) == set(ENTRIES) - {"tensorboard", "wandb", "finals", "attempts"}
@@ -430,7 +430,7 @@ def test_a_grader_and_rows_in_memory_equal_those_in_files(rows, job, tmp_path):
         f"out={tmp_path / 'files'}",
     ]
     expected = run_training(*job, *files, f"reward.function={tmp_path / 'mine.py'}:has_plus")
-    assert_identical(train.train(job, has_plus, rows).folder, expected)
+    assert_identical(train.train(job, has_plus, rows).folder, expected, {"rows": "a"})
 
 
 def test_a_run_with_a_grader_and_rows_in_memory_goes_on_only_with_them(job, tmp_path):

@@ -219,7 +219,7 @@ def test_inputs_that_were_moved_renamed_or_saved_again_are_the_same(project, cap
     moved.append("eval.every=1")
     run_training(*JOB, *moved)
     assert "is finished" in capsys.readouterr().out
-    assert_identical(run_training(*JOB, *moved, "steps=2"), whole)
+    assert_identical(run_training(*JOB, *moved, "steps=2"), whole, {"b": "a"})
     assert "changed" not in capsys.readouterr().out
 
 

@@ -24,7 +24,7 @@ import tasks
 from config import RewardConfig, UserError
 from grading import functions
 from harness import idle, preflight
-from reading import gym, readers
+from reading import gym, problems, readers
 from reading.chat import Chat
 from support import cli, worker
 
@@ -46,7 +46,7 @@ def loaded(*args):
 
 def rows_of(task):
     config = cli.load_config(["custom"])
-    return [row for _, row in data.usable_rows(f"reasoning_gym:{task}", "train", config, print)]
+    return [row for _, row in problems.usable_rows(f"reasoning_gym:{task}", "train", config, print)]
 
 
 def graded(answer, row, **settings):
