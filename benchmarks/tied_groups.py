@@ -1,6 +1,6 @@
 """What data.curriculum saves, on a file in which most rows are too easy or too hard.
 
-    python benchmarks/tied_groups.py runs/tied --seeds 0 1 2
+    python benchmarks/tied_groups.py runs/tied --seeds 0 1 2 3 4 5
 
 Of the file's puzzles, 20% are the default job's. 40% have only two numbers, which the tiny model
 soon solves, and 40% need a product, which it was never shown. It is scored on the default job's
