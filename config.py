@@ -168,7 +168,7 @@ class RolloutConfig:
     max_batch: int | None = adjustable(
         None,
         "Most replies that a rank decodes at once; on a GPU, fewer if memory is short. Unset: 256, "
-        "or up to 1024 on a GPU with room for them",
+        "or up to 1024 with rollout.partial or on a GPU with room for them",
         least=1,
     )
     tensor_parallel_size: int | None = adjustable(
@@ -207,13 +207,23 @@ class RolloutConfig:
     lag: int = setting(
         0, "Step t is sampled with the weights after step t - 1 - lag", least=0, most=1000
     )
+    partial: bool = setting(
+        False,
+        "With lag: write a batch over lag + 1 steps, in pieces of max_tokens / (lag + 1) tokens, "
+        "each with the newest weights",
+    )
 
     def is_static_on(self, device_type: str) -> bool:
         return device_type == "cuda" if self.static == "auto" else self.static == "on"
 
     @property
+    def pieces(self) -> int:
+        """The steps that write a batch, and so the batches that are written at once."""
+        return self.lag + 1 if self.partial else 1
+
+    @property
     def batch_limit(self) -> int:
-        return self.max_batch or 256
+        return self.max_batch or min(256 * self.pieces, 1024)
 
     @property
     def has_turns(self) -> bool:
@@ -717,6 +727,10 @@ def check_dependent_settings(config: Config) -> None:
         "parallel.tensor works with parallel.shard=none or full, not optimizer",
     )
     require(config.eval.every or not config.save.best, "save.best needs eval.every above 0")
+    require(
+        config.rollout.lag or not config.rollout.partial,
+        "rollout.partial writes a batch over rollout.lag + 1 steps: set rollout.lag=1 or more",
+    )
     backend = config.rollout.backend
     require(
         config.rollout.static != "on" or backend in ("auto", "shared"),

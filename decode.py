@@ -1,13 +1,15 @@
 """Our own decoder: the `shared` sampler, its caches of keys and values, and its CUDA graphs.
 
 `Decoding` keeps a prompt's keys and values once for its group. `Slots` has fixed shapes, so that a
-step can be replayed from a graph, for as long as the run lasts. Both are layouts, as attention.py
-has them.
+step can be replayed from a graph, for as long as the run lasts, and its replies can come, wait and
+go one by one. Both are layouts, as attention.py has them.
 """
 
+import math
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -34,7 +36,17 @@ from attention import (
 from config import RolloutConfig
 from layer_kinds import Scores
 from model import Policy
-from rollout import Job, ModelSampler, Request, Respond, Sampling, draw, longest_prompt
+from rollout import (
+    Job,
+    ModelSampler,
+    Request,
+    Respond,
+    Sampling,
+    awaiting,
+    draw,
+    going_on,
+    longest_prompt,
+)
 from support.console import say
 from support.fusion import compiled_layer
 from support.linear import replaced
@@ -43,8 +55,8 @@ from support.precision import room_for
 FEWEST_SLOTS = 8  # fewer rows make a step no faster, and each size needs a graph of its own
 STOP_CHECK = 16  # tokens between two waits for the device, in fixed-shape decoding
 HEADROOM = 1.125  # slots are made for longer prompts than they meet, since new ones need new graphs
+NARROWEST = 64  # tokens that `Ragged` attends over
 
-Place = tuple[int, int]
 Step = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # see SharedSampler.next_tokens
 
 
@@ -124,11 +136,6 @@ class Decoding(Decoder):
         self.size, self.is_full = len(rows), False
         return order
 
-    def read(self, rows: Tensor, positions: Tensor) -> list[list[Tensor]]:
-        """By layer, the K and V of these reply tokens: (T, Hkv, D)."""
-        offsets = positions - self.prompt_lengths[self.prompt[rows]]
-        return [[x[rows, :, offsets] for x in layer] for layer in self.reply_cache]
-
     def times_prompt(self, x: Tensor, matrices: Tensor) -> Tensor:
         """Each reply's (Hkv, R, A) times its prompt's (Hkv, A, B), without copying the prompt's."""
         if self.is_full:
@@ -185,6 +192,7 @@ class Slots(Decoder):
         self.numbers = torch.arange(count + 1, dtype=torch.int32, device=prefill.device)
         self.starts = self.numbers * capacity  # of each slot, in the flattened cache
         self.lengths = torch.zeros_like(self.numbers[1:])
+        self.moves = torch.ones_like(self.lengths)  # what a pass adds to them: see `holding`
         self.filled = 0  # the first slots hold the replies
 
     @contextmanager
@@ -209,7 +217,7 @@ class Slots(Decoder):
         return self.size_for(self.filled)
 
     def admit(self, prefill: Packed, prompts: list[int]) -> None:
-        """Begin a reply to each of these recorded prompts, in the next free slots."""
+        """Take in a reply that goes on from each of these recorded texts, in the next slots."""
         assert prefill.recorded is not None
         paths = [prefill.paths[prompt] for prompt in prompts]
         index = prefill.tensor(pad_indices(paths))
@@ -227,14 +235,37 @@ class Slots(Decoder):
         self.lengths[self.filled :] = 0  # so that idle rows are cheap, and stay in their slots
         return order
 
-    def read(self, rows: Tensor, positions: Tensor) -> list[list[Tensor]]:
-        return [[x[rows, positions] for x in layer] for layer in self.cache]
+    @contextmanager
+    def holding(self, lengths: list[int], idle: list[int]) -> Iterator[None]:
+        """In the block, rows go on from these lengths, but the `idle` ones stay as they are."""
+        self.lengths[: self.filled] = self.lengths.new_tensor(lengths)
+        rows = torch.tensor(idle, dtype=torch.long, device=self.lengths.device)
+        before = [states[rows] for states in self.states]
+        self.moves.index_fill_(0, rows, 0)
+        try:
+            yield
+        finally:
+            self.moves.fill_(1)
+        for states, kept in zip(self.states, before, strict=True):
+            states[rows] = kept
+
+    def read(self, row: int, known: int, ids: list[int], policy: Policy, budget: int) -> None:
+        """Add ids after a slot's first `known` tokens, as prefill does."""
+        path, positions = np.arange(known + len(ids)), list(range(known, known + len(ids)))
+        text = ids, positions, [Segment(path, len(ids))], {0: path}
+        recorded = [[x[row, : len(path)] for x in layer] for layer in self.cache]  # views
+        before = {known - 1: [states[row] for states in self.states]}
+        packed = Packed(*text, policy.device, policy.kernel or "sdpa", known, recorded, before)
+        last_states(policy, packed, [path[-1]], budget)
+        for states, new in zip(self.states, states_after(packed, [0]), strict=True):
+            states[row] = new[0]
 
     def advance(self) -> Tensor:
         """Begin the next forward pass, and return the positions of its tokens, (N, 1)."""
         self.positions = self.lengths[: self.size].long()
         self.written = self.starts[: self.size] + self.positions
-        self.lengths[: self.size].add_(1)
+        self.used = self.lengths[: self.size] + 1
+        self.lengths[: self.size].add_(self.moves[: self.size])
         self.begin_pass()
         return self.positions[:, None]
 
@@ -261,89 +292,79 @@ class Slots(Decoder):
                 scale=scores.scale,
                 window_size_left=left,
                 window_size_right=right,
-                seqused_k=self.lengths[:rows],
+                seqused_k=self.used,
             )
             return layer_kinds.less_sinks(output, logsumexp, scores)[:, None]
         if window not in self.masks:
             distance = self.positions[:, None] - torch.arange(self.capacity, device=q.device)
             self.masks[window] = aligned(causal_mask(distance, window)[:, None, None], q.dtype)
-        seen = keys.transpose(1, 2), values.transpose(1, 2), self.masks[window]
+        return self.attend_to(q, keys, values, self.masks[window], scores)
+
+    def attend_to(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scores: Scores) -> Tensor:
+        seen = k.transpose(1, 2), v.transpose(1, 2), mask
         if not scores.is_plain:
             return layer_kinds.by_products(q[:, :, None], *seen, scores).transpose(1, 2)
-        q = q.unflatten(1, (k.shape[1], -1))  # (N, Hkv, R, D): the heads of one K/V, as queries
+        q = q.unflatten(1, (k.shape[2], -1))  # (N, Hkv, R, D): the heads of one K/V, as queries
         output = F.scaled_dot_product_attention(q, *seen, scale=scores.scale)
         return output.flatten(1, 2)[:, None]  # (N, 1, H, D)
 
 
-class History:
-    """The K and V of all that a batch's replies have read, kept between their turns.
+class Ragged(Slots):
+    """Slots without graphs, whose memory and attention go by the tokens that they hold."""
 
-    A prompt's are there once, however many replies it has. A reply is known by `Request.place`.
-    Recurrent layers' states are kept as prefill leaves them: decoding may run past a turn's end.
-    """
+    def __init__(
+        self, count: int, longest: int, prefill: Packed, dtype: torch.dtype, is_steady: bool
+    ) -> None:
+        """`is_steady`: no row's length may change the shapes in which another is computed."""
+        super().__init__(count, 1, prefill, dtype)
+        self.longest, self.is_steady = longest, is_steady
 
-    def __init__(self) -> None:
-        self.parts: list[Any] = []  # each by layer, K and V: (T, Hkv, D)
-        self.paths: dict[Place, np.ndarray] = {}  # a reply's tokens among the parts, joined
-        self.states: dict[int, list[Tensor]] = {}  # as in `Packed`
-        self.total = 0
+    def size_for(self, replies: int) -> int:
+        return replies
 
-    def continued(self, requests: list[Request], device: torch.device, kernel: str) -> Packed:
-        """A row of what the requests have not read yet. It takes the parts, until `add_row`."""
-        ids: list[int] = []
-        positions: list[int] = []
-        segments, paths = [], {}
-        for index, request in enumerate(requests):
-            known, context = self.paths[request.place], request.context
-            first, new = self.total + len(ids), len(context) - len(known)
-            paths[index] = np.concatenate([known, np.arange(first, first + new)])
-            segments.append(Segment(paths[index], new))
-            ids += context[len(known) :]
-            positions += range(len(known), len(context))
-        room = [[x.new_empty(len(ids), *x.shape[1:]) for x in layer] for layer in self.parts[0]]
-        recorded = [
-            [torch.cat(pieces) for pieces in zip(*layer, strict=True)]
-            for layer in zip(*self.parts, room, strict=True)
-        ]
-        start, states = self.total, self.states
-        self.parts, self.states, self.total = [], {}, 0
-        return Packed(ids, positions, segments, paths, device, kernel, start, recorded, states)
+    def width_for(self, tokens: int) -> int:
+        return min(self.longest, max(NARROWEST, 1 << (tokens - 1).bit_length()))
 
-    def add_row(self, row: Packed, groups: list[list[Request]]) -> None:
-        """Once it has been run. Each group follows one of its sequences."""
-        for index, group in enumerate(groups):
-            for request in group:
-                self.paths[request.place] = self.total + row.paths[index]
-            if row.states:
-                self.states[self.total + row.paths[index][-1]] = row.states[row.paths[index][-1]]
-        self.parts.append(row.recorded)
-        self.total += row.total
+    def make_room(self, tokens: int) -> None:
+        if (more := self.width_for(tokens) - self.capacity) > 0:
+            for layer in self.cache:
+                layer[:] = [F.pad(x, (0, 0, 0, 0, 0, more)) for x in layer]
+            self.capacity += more
+            self.starts = self.numbers * self.capacity
 
-    def add_decoded(self, layout: Decoding | Slots, requests: list[Request]) -> None:
-        """Those of the layout's replies whose turns have ended, before they leave it."""
-        if self.states:  # it has recurrent layers, so the turn is read again, with its answer
-            return
-        rows: list[int] = []
-        positions: list[int] = []
-        for row, request in enumerate(requests):
-            if request.reply.stopped:
-                known = self.paths[request.place]
-                new = range(len(known), len(request.context) - 1)  # its last id is not read yet
-                added = np.arange(self.total, self.total + len(new))
-                self.paths[request.place] = np.concatenate([known, added])
-                rows += [row] * len(new)
-                positions += new
-                self.total += len(new)
-        if rows:
-            device = self.parts[0][0][0].device
-            self.parts.append(layout.read(*torch.tensor([rows, positions], device=device)))
+    def admit(self, prefill: Packed, prompts: list[int]) -> None:
+        self.make_room(max(len(prefill.paths[prompt]) for prompt in prompts))
+        super().admit(prefill, prompts)
+
+    def read(self, row: int, known: int, ids: list[int], policy: Policy, budget: int) -> None:
+        self.make_room(known + len(ids))
+        super().read(row, known, ids, policy, budget)
+
+    def advance(self) -> Tensor:
+        by_width = defaultdict(list)
+        for row, length in enumerate(self.lengths[: self.size].tolist()):
+            by_width[self.width_for(length + 1)].append(row)
+        self.make_room(max(by_width))
+        self.parts = []
+        for width, rows in by_width.items():
+            span = slice(0, self.size) if self.is_steady else slice(rows[0], rows[-1] + 1)
+            self.parts.append((width, span, torch.tensor(rows, device=self.lengths.device)))
+        return super().advance()
+
+    def attend_to(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scores: Scores) -> Tensor:
+        """To compute the rows between those of one width costs less than to copy their keys."""
+        output = q.new_empty(len(q), 1, q.shape[1], v.shape[-1])
+        for width, span, rows in self.parts:
+            seen = k[span, :width], v[span, :width], mask[span, ..., :width]
+            output[rows] = super().attend_to(q[span], *seen, scores)[rows - span.start]
+        return output
 
 
 class SharedSampler(ModelSampler):
     """A prefill for a batch's prompts, then a token a pass for the replies still going.
 
     `run` is the one decoding loop. Under rollout.static it gets a layout and a step of fixed
-    shapes, and pauses whenever a waiting reply can take a finished one's slot.
+    shapes. In slots, it pauses whenever a waiting reply can take a finished one's.
     """
 
     joins_layers = True
@@ -353,20 +374,34 @@ class SharedSampler(ModelSampler):
     ) -> None:
         super().__init__(policy, tokenizer, config, budget)
         self.is_static = config.is_static_on(policy.device.type)
-        self.slots: Slots | None = None  # those of the last job
+        self.slots: Slots | None = None  # under rollout.static, those of the last job
         self.graphs = Graphs() if policy.device.type == "cuda" else None
 
     def cache_dtype(self) -> torch.dtype:
         return self.policy.dtype
 
-    @contextmanager
-    def job_for(self, groups: list[list[Request]], sampling: Sampling) -> Iterator[Job]:
-        with super().job_for(groups, sampling) as job, ExitStack() as stack:
+    def write(self, groups: list[list[Request]], sampling: Sampling) -> None:
+        self.converse(groups, sampling)
+
+    def converse(
+        self, groups: list[list[Request]], sampling: Sampling, respond: Respond | None = None
+    ) -> None:
+        if not (groups := going_on(groups)):
+            return
+        if respond:  # users' code
+            respond = torch.autocast(self.policy.device.type, enabled=False)(respond)
+        with self.job_for(groups, sampling) as job:
             if self.is_static:
                 self.slots = self.slots_for(groups, job)
-                stack.enter_context(self.slots.allocated())
-                job = job._replace(batch=self.slots.count)
-            yield job
+                self.decode_in_slots(self.slots, groups, job, respond)
+            elif respond or any(group[0].reply.ids for group in groups):
+                longest = longest_prompt(groups) + len(groups[0][0].draws)
+                sizes = job.batch, longest, self.one_token(job), self.cache_dtype()
+                slots = Ragged(*sizes, is_steady=respond is not None)
+                self.decode_in_slots(slots, groups, job, respond)
+            else:
+                for batch in distributed.pack(groups, job.batch):
+                    self.decode(batch, job)
 
     def slots_for(self, groups: list[list[Request]], job: Job) -> Slots:
         """The last job's if they will do, so that their graphs stay. New ones serve it too."""
@@ -381,91 +416,125 @@ class SharedSampler(ModelSampler):
                 return slots
         else:
             prompt = int(HEADROOM * prompt) + STOP_CHECK
-        one_token = pack([[0]], self.policy.device, self.policy.kernel or "sdpa")
-        last_states(self.policy, one_token, [0], job.budget)
         count = self.batch_size(replies, prompt)
-        return Slots(count, prompt + reply, one_token, self.cache_dtype())
+        return Slots(count, prompt + reply, self.one_token(job), self.cache_dtype())
 
-    def converse(self, groups: list[list[Request]], sampling: Sampling, respond: Respond) -> None:
-        """A batch at a time, whose K and V are kept, so that no token is computed twice."""
-        if not groups:
-            return
-        respond = torch.autocast(self.policy.device.type, enabled=False)(respond)  # users' code
-        with self.job_for(groups, sampling) as job:
-            for batch in distributed.pack(groups, job.batch):
-                write = partial(self.write_batches, job=job, history=History())
-                self.take_turns(batch, write, respond)
+    def one_token(self, job: Job) -> Packed:
+        row = pack([[0]], self.policy.device, self.policy.kernel or "sdpa")
+        last_states(self.policy, row, [0], job.budget)
+        return row
 
-    def write_batches(
-        self, groups: list[list[Request]], job: Job, history: History | None = None
-    ) -> None:
-        if self.slots:
-            self.decode_in_slots(self.slots, groups, job, history)
-        else:
-            for batch in distributed.pack(groups, job.batch):
-                self.decode(batch, job, history)
-
-    def decode(self, groups: list[list[Request]], job: Job, history: History | None = None) -> None:
-        prompts, logits = prefill(self.policy, groups, job.budget, history)
+    def decode(self, groups: list[list[Request]], job: Job) -> None:
+        prompts = self.begin(groups, job)
         requests = [request for group in groups for request in group]
         layout = Decoding(prompts, [len(group) for group in groups], len(requests[0].draws))
         del prompts  # the layout has its own copy of their K and V
-        self.step(requests, logits[layout.prompt], job.sampling)
-        step = partial(self.next_tokens, layout, job.sampling)
-        self.run(layout, step, requests, history, stop_check=1)
+        self.run(layout, partial(self.next_tokens, layout, job.sampling), requests, job)
 
     def decode_in_slots(
-        self, slots: Slots, groups: list[list[Request]], job: Job, history: History | None
+        self, slots: Slots, groups: list[list[Request]], job: Job, respond: Respond | None
     ) -> None:
         count = slots.count
         step: Step = partial(self.next_tokens, slots, job.sampling)
-        if self.graphs:
-            step = self.graphs.replayed(step, self.policy, slots, job.sampling)
-        running: list[Request] = []
-        for batch in distributed.pack(groups, count):
-            prompts, logits = prefill(self.policy, batch, job.budget, history)
-            waiting = [(index, request) for index, group in enumerate(batch) for request in group]
-            self.step([r for _, r in waiting], logits[[i for i, _ in waiting]], job.sampling)
-            while waiting:
-                running = self.run(slots, step, running, history, STOP_CHECK, until=count - 1)
-                entering, waiting = waiting[: count - len(running)], waiting[count - len(running) :]
-                slots.admit(prompts, [index for index, _ in entering])
-                running += [request for _, request in entering]
-            del prompts  # before the next batch's are recorded
-        self.run(slots, step, running, history, STOP_CHECK)
+        with slots.allocated():
+            if self.graphs and self.is_static:
+                step = self.graphs.replayed(step, self.policy, slots, job.sampling)
+            running: list[Request] = []
+            for batch in distributed.pack(groups, count):
+                prompts = self.begin(batch, job)
+                waiting = [(index, r) for index, group in enumerate(batch) for r in group]
+                while waiting:
+                    running = self.run(slots, step, running, job, respond, until=count - 1)
+                    free = count - len(running)
+                    entering, waiting = waiting[:free], waiting[free:]
+                    slots.admit(prompts, [index for index, _ in entering])
+                    running += [request for _, request in entering]
+                del prompts  # before the next batch's are recorded
+            self.run(slots, step, running, job, respond)
+
+    def begin(self, groups: list[list[Request]], job: Job) -> Packed:
+        """Read each group's context, and draw the tokens that follow it."""
+        contexts, logits = prefill(self.policy, groups, job.budget)
+        self.work["passes"] += math.ceil(contexts.total / job.budget) - 1  # `step` counts one
+        requests = [request for group in groups for request in group]
+        for request in requests:
+            request.cached = len(request.reply.ids)
+        group_of = [index for index, group in enumerate(groups) for _ in group]
+        self.step(requests, logits[group_of], job.sampling)
+        return contexts
 
     def run(
         self,
         layout: Decoding | Slots,
         step: Step,
         requests: list[Request],
-        history: History | None,
-        stop_check: int,
+        job: Job,
+        respond: Respond | None = None,
         until: int = 0,
     ) -> list[Request]:
-        """Decode the layout's replies until no more than `until` go on, and return those."""
-        device = self.policy.device
+        """Decode the layout's replies until no more than `until` are left, and return those.
+
+        With turns, the clock decides which rows are idle in a pass. So all keep their places until
+        the last is done: in passes of one shape, no row's rounding depends on the others.
+        """
+        # A recurrent layer's state cannot be taken back to where a turn ended.
+        most = STOP_CHECK if self.is_static and not (respond and layout.states) else 1
         while True:
-            going_on = [row for row, request in enumerate(requests) if request.goes_on]
-            if history:
-                history.add_decoded(layout, requests)
-            requests = [requests[row] for row in layout.keep(going_on)]
+            rows = [row for row, request in enumerate(requests) if request.goes_on]
+            waiting = awaiting(requests) if respond else []
+            if respond and (rows or waiting):
+                rows = list(range(len(requests)))
+            requests = [requests[row] for row in layout.keep(rows)]
             if len(requests) <= until:
                 return requests
-            steps = min(stop_check, *(request.room for request in requests))
-            rows = requests + requests[:1] * (layout.size - len(requests))  # idle rows: any input
-            draws = np.concatenate([r.draws[len(r.reply.ids) :][:steps] for r in rows])
-            tokens, drawn = torch.tensor([r.reply.ids[-1] for r in rows], device=device), []
-            for uniform in torch.from_numpy(draws).to(device).view(-1, steps).T:
-                drawn.append(step(tokens, uniform))
-                tokens = drawn[-1][0]
-            self.work.update(passes=steps, rows=steps * len(rows))
-            # The host waits here, and cuts what follows a stop.
-            ids, logprobs = (torch.stack(x, dim=1).tolist() for x in zip(*drawn, strict=True))
-            for row, request in enumerate(requests):
-                for token, logprob in zip(ids[row], logprobs[row], strict=True):
-                    if not self.extend(request, token, logprob):
-                        break
+            paused: Any = nullcontext()
+            if respond and isinstance(layout, Slots):
+                if waiting:
+                    respond(waiting, 0 if any(r.goes_on for r in requests) else math.inf)
+                paused = self.after_answers(layout, requests, job)
+            with paused:
+                self.decode_some(step, requests, layout.size, most)
+
+    def after_answers(self, slots: Slots, requests: list[Request], job: Job) -> Any:
+        """Decoding passes read an answer, unless it is too long for one pass of either kind."""
+        for row, request in enumerate(requests):
+            unread = request.reply.ids[request.cached : -1]
+            if request.goes_on and len(unread) > min(slots.size, job.budget):
+                known = len(request.prompt) + request.cached
+                slots.read(row, known, unread, self.policy, job.budget)
+                self.work["passes"] += math.ceil(len(unread) / job.budget)
+                request.cached += len(unread)
+        lengths = [len(request.prompt) + request.cached for request in requests]
+        return slots.holding(lengths, [row for row, r in enumerate(requests) if not r.goes_on])
+
+    def decode_some(self, step: Step, requests: list[Request], size: int, most: int) -> None:
+        """Up to `most` passes. A row reads the ids that it is behind by, then those it draws."""
+        going = [(row, request) for row, request in enumerate(requests) if request.goes_on]
+        if not going:
+            return
+        steps = min(most, *(r.room + len(r.reply.ids) - 1 - r.cached for _, r in going))
+        given = np.zeros((size, steps), np.int64)  # idle rows: any input
+        draws = np.zeros((size, steps), np.float32)
+        for row, request in going:
+            first = request.cached
+            unread = request.reply.ids[first : first + steps]
+            given[row] = unread + [-1] * (steps - len(unread))
+            draws[row] = request.draws[first + 1 : first + 1 + steps]
+        drawn: list[tuple[Tensor, Tensor]] = []
+        inputs = (torch.from_numpy(x.T.copy()).to(self.policy.device) for x in (given, draws))
+        for tokens, uniform in zip(*inputs, strict=True):
+            if drawn:
+                tokens = torch.where(tokens < 0, drawn[-1][0], tokens)
+            drawn.append(step(tokens, uniform))
+        self.work.update(passes=steps, rows=steps * size)
+        # The host waits here, and cuts what follows a stop.
+        ids, logprobs = (torch.stack(x, dim=1).tolist() for x in zip(*drawn, strict=True))
+        for row, request in going:
+            for token, logprob in zip(ids[row], logprobs[row], strict=True):
+                request.cached += 1
+                is_new = request.cached == len(request.reply.ids)
+                if is_new and not self.extend(request, token, logprob):
+                    break
 
     def next_tokens(
         self, layout: Decoding | Slots, sampling: Sampling, tokens: Tensor, uniform: Tensor
@@ -480,18 +549,10 @@ class SharedSampler(ModelSampler):
         return draw(policy.logits(states[:, 0]), uniform, sampling, self.is_compiled)
 
 
-def prefill(
-    policy: Policy, groups: list[list[Request]], budget: int, history: History | None
-) -> tuple[Packed, Tensor]:
-    """The prompts with their K and V recorded, and the logits that follow each."""
-    kernel = policy.kernel or "sdpa"
-    if history and groups[0][0].reply.ids:
-        row = history.continued([request for (request,) in groups], policy.device, kernel)
-    else:
-        row = pack([group[0].prompt for group in groups], policy.device, kernel)
+def prefill(policy: Policy, groups: list[list[Request]], budget: int) -> tuple[Packed, Tensor]:
+    """The groups' contexts with their K and V recorded, and the logits that follow each."""
+    row = pack([group[0].context for group in groups], policy.device, policy.kernel or "sdpa")
     states = last_states(policy, row, [row.paths[i][-1] for i in range(len(groups))], budget)
-    if history:
-        history.add_row(row, groups)
     return row, policy.logits(states)
 
 

@@ -11,11 +11,14 @@ import math
 import random
 import re
 import threading
+import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +36,7 @@ from reading.chat import Chat, Posed, most_tokens
 from reading.conversation import Message, said
 from reading.rows import Row
 from reward import Score
-from rollout import Reply, Request, Sampler
+from rollout import Reply, Request, Respond, Sampler
 from support import answers, worker
 from support.console import Clock
 
@@ -46,22 +49,26 @@ NO_FORM = (
 CUT = "\n[cut]\n"
 MOST_CHARACTERS = 64  # of a token, so that a huge result is not tokenised whole
 
+Place = tuple[int, int, int]  # of a reply: its step, its prompt's index, and its sample
+
 
 @dataclass
 class Dialogue:
     """A reply while it is being written."""
 
-    place: tuple[int, int, int]  # its step, its prompt's index, and its sample
+    place: Place
     posed: Posed
     prompt: str
-    reply: Reply
     game: "Game | None"  # with rollout.env
+    reply: Reply = field(default_factory=Reply)
     text: str = ""  # of its last turn
     calls: list[Call] = field(default_factory=list)  # in that turn
     told: list[Message] | None = None  # the answer to that turn. None: it was the last
     turns: list[Message] = field(default_factory=list)
     score: Score = reward.NO_ANSWER  # what its game has paid
     is_out_of_turns: bool = False
+    pending: Future[None] | None = None  # while a thread answers it
+    recalled: list[Message] = field(default_factory=list)  # calls' results from before a resume
 
     @property
     def turns_taken(self) -> int:
@@ -428,82 +435,108 @@ def cut(message: Message, chat: Chat, limit: int) -> Message:
 
 
 class Turns:
-    """Begins one batch of replies, and answers their turns for `Sampler.sample`."""
+    """Holds the replies' dialogues until they are graded, and answers their turns."""
 
-    def __init__(
-        self,
-        chat: Chat,
-        config: Config,
-        sampler: Sampler,
-        clock: Clock,
-        rows: dict[int, Row],
-        step: int,
-        samples: int,
-    ) -> None:
+    def __init__(self, chat: Chat, config: Config, sampler: Sampler, clock: Clock) -> None:
         self.chat, self.config, self.sampler, self.clock = chat, config, sampler, clock
-        self.tools, self.indices, self.step = Tools(config, chat), list(rows), step
+        self.tools = Tools(config, chat)
         self.workers = config.rollout.workers or max(FEWEST_WORKERS, worker.cores())
-        self.posed, self.games = dict[int, Posed](), dict[int, list[Game]]()  # by Episode.index
-        for i, row in rows.items():
-            self.posed[i], self.games[i] = begin_group(config, chat, row, step, i, samples)
-        self.prompts = list(map(chat.prompt, self.posed.values()))
-        self.dialogues: dict[tuple[int, int], Dialogue] = {}  # by Request.place
+        self.dialogues: dict[Place, Dialogue] = {}
 
-    def respond(self, requests: list[Request]) -> None:
-        ended = list(map(self.read_turn, requests))
-        with self.clock("act"), random_state_kept():
-            self.answer_all(ended)
-            for dialogue in ended:
-                goes_on = dialogue.told is not None and self.tell(dialogue, dialogue.told)
-                if dialogue.game and not goes_on:
-                    seed_random(self.config, *dialogue.place, 0)
-                    dialogue.score = dialogue.game.score()
+    def begin(self, row: Row, step: int, index: int, samples: int) -> tuple[str, list[int]]:
+        """A group's dialogues. Returns their prompt."""
+        with self.clock("act"):
+            posed, games = begin_group(self.config, self.chat, row, step, index, samples)
+        prompt, ids = self.chat.prompt(posed)
+        for sample in range(samples):
+            place = step, index, sample
+            self.dialogues[place] = Dialogue(place, posed, prompt, games[sample] if games else None)
+        return prompt, ids
 
-    def read_turn(self, request: Request) -> Dialogue:
-        (number, sample), reply = request.place, request.reply
-        if request.place not in self.dialogues:
-            index, (prompt, _) = self.indices[number], self.prompts[number]
-            game = self.games[index][sample] if self.config.rollout.env else None
-            place = self.step, index, sample
-            self.dialogues[request.place] = Dialogue(place, self.posed[index], prompt, reply, game)
-        dialogue, text = self.dialogues[request.place], self.sampler.text(reply)
+    @contextmanager
+    def answering(self, places: list[list[Place]]) -> Iterator[Respond]:
+        """For one call of the sampler, with these groups."""
+        groups = [[self.dialogues[place] for place in group] for group in places]
+        self.replies, self.steps, self.step_seconds = sum(map(len, groups)), 0, 0.0
+        with closing(worker.Pool(self.workers)) as pool, random_state_kept():
+            yield partial(self.respond, groups, pool)
+
+    def respond(
+        self,
+        groups: list[list[Dialogue]],
+        pool: worker.Pool,
+        requests: list[Request],
+        seconds: float,
+    ) -> None:
+        dialogues = [groups[number][sample] for number, sample in (r.place for r in requests)]
+        with self.clock("act"):
+            for dialogue, request in zip(dialogues, requests, strict=True):
+                if not dialogue.pending:
+                    self.read_turn(dialogue, request.reply)
+                    self.ask(dialogue, pool)
+            pending = [dialogue.pending for dialogue in dialogues if dialogue.pending]
+            if len(pending) == len(dialogues):
+                worker.wait_for_any(pending, seconds)
+            for dialogue in dialogues:
+                if dialogue.pending and dialogue.pending.done():
+                    dialogue.pending = dialogue.pending.result()  # None, unless it raises
+                    self.settle(dialogue)
+
+    def read_turn(self, dialogue: Dialogue, reply: Reply) -> None:
+        dialogue.reply, text = reply, self.sampler.text(reply)
         before = self.chat.before_turn(dialogue.prompt, reply.ids[: reply.last_turn])
         dialogue.text = answers.turn(text, self.chat.template.answer(before, text))
         may_call = self.chat.tools and reply.stopped
         dialogue.calls = self.chat.calls(dialogue.posed, before, text) if may_call else []
         turn = calls.message(dialogue.calls) if dialogue.calls else {}
         dialogue.turns.append(turn | said(text))
-        return dialogue
 
-    def answer_all(self, dialogues: list[Dialogue]) -> None:
-        """Calls run side by side, and so do steps if they prove slow.
+    def ask(self, dialogue: Dialogue, pool: worker.Pool) -> None:
+        if self.takes_a_thread(dialogue):
+            dialogue.pending = pool.submit(self.answer, dialogue)
+            return
+        began = time.monotonic()
+        self.answer(dialogue)
+        if not dialogue.calls:
+            self.steps += 1
+            self.step_seconds += time.monotonic() - began
+        self.settle(dialogue)
+
+    def takes_a_thread(self, dialogue: Dialogue) -> bool:
+        """Calls do, and so do steps once they prove slow.
 
         But as in TRL, a method that is not `async` stays on this thread. One that needs to, as for
         sqlite, would elsewhere raise what passes for its result.
         """
-        here, steps, apart = list[Dialogue](), list[Dialogue](), list[Dialogue]()
-        for dialogue in dialogues:
-            methods = filter(None, (self.tools.method(c, dialogue.game) for c in dialogue.calls))
-            if self.workers == 1 or not all(map(inspect.iscoroutinefunction, methods)):
-                here.append(dialogue)
-            else:
-                (apart if dialogue.calls else steps).append(dialogue)
-        for dialogue in here:
-            self.answer(dialogue)
-        done = len(worker.while_quick(self.answer, steps))
-        worker.side_by_side(self.answer, apart + steps[done:], self.workers)
+        methods = filter(None, (self.tools.method(call, dialogue.game) for call in dialogue.calls))
+        if self.workers == 1 or not all(map(inspect.iscoroutinefunction, methods)):
+            return False
+        is_slow = worker.is_worth_sharing(self.step_seconds, self.steps, self.replies - 1)
+        return bool(dialogue.calls) or is_slow
 
     def answer(self, dialogue: Dialogue) -> None:
         """A tool is not run if its result could not be used. A method is, for what it changes."""
         game = dialogue.game
-        if game:
+        methods = [call for call in dialogue.calls if self.tools.method(call, game)]
+        if game and (methods or not dialogue.calls):  # not for tools: a step may be drawing now
             seed_random(self.config, *dialogue.place, dialogue.turns_taken)
-        if dialogue.calls:
-            goes_on = self.may_go_on(dialogue)
-            due = [call for call in dialogue.calls if goes_on or self.tools.method(call, game)]
-            dialogue.told = [self.tools.answer(call, game) for call in due]
-        else:
+        if not dialogue.calls:
             dialogue.told = game.answer(dialogue) if game else None
+            return
+        dialogue.told = []
+        for call in dialogue.calls if self.may_go_on(dialogue) else methods:
+            known = dialogue.recalled.pop(0) if dialogue.recalled else None
+            if known is None or self.tools.method(call, game):
+                known = self.tools.answer(call, game)
+            dialogue.told.append(known)
+
+    def settle(self, dialogue: Dialogue) -> None:
+        """Once it has its answer, it takes another turn or is over."""
+        if dialogue.told is None or not self.tell(dialogue, dialogue.told):
+            dialogue.reply.is_over = True
+            if dialogue.game:
+                seed_random(self.config, *dialogue.place, 0)
+                dialogue.score = dialogue.game.score()
 
     def may_go_on(self, dialogue: Dialogue) -> bool:
         limits, tokens = self.config.rollout, len(dialogue.reply.ids)
@@ -529,10 +562,10 @@ class Turns:
         reply.observe(ids)
         return True
 
-    def outcome(self, number: int, sample: int) -> dict[str, Any]:
+    def outcome(self, place: Place) -> dict[str, Any]:
         """The fields of an Episode that its turns decide."""
-        dialogue = self.dialogues[number, sample]
-        turns, reply = dialogue.turns, dialogue.reply
+        dialogue = self.dialogues[place]
+        turns, reply = list(dialogue.turns), dialogue.reply
         counts: dict[str, float] = {
             "reply/turns": dialogue.turns_taken,
             "reply/out_of_turns": dialogue.is_out_of_turns,
@@ -543,3 +576,7 @@ class Turns:
             counts["tool/calls"] = sum(turn["role"] == "tool" for turn in turns)
             counts |= {f"tool/{f}": sum(turn.get("fault") == f for turn in turns) for f in FAULTS}
         return {"score": dialogue.score, "turns": turns, "counts": counts}
+
+    def forget(self, places: Iterable[Place]) -> None:
+        for place in places:
+            self.dialogues.pop(place, None)

@@ -1,8 +1,10 @@
 """Sample, grade, keep: from rows to episodes, the record that joins sampling to the update."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Protocol, TypeVar
 
 import curriculum
@@ -10,7 +12,7 @@ import data
 import distributed
 from config import Config, derive_seed, require
 from data import Data
-from environment import Turns
+from environment import Place, Turns
 from grading.conventions import TURNS, Context
 from model import Policy
 from parallel.stopping import Stops
@@ -18,7 +20,7 @@ from reading.chat import Chat
 from reading.conversation import Message
 from reading.rows import Row
 from reward import DOES_NOT_APPLY, NO_ANSWER, Graders, Score
-from rollout import Reply, Sampler, Sampling
+from rollout import Reply, Request, Respond, Sampler, Sampling
 from support.console import Clock
 
 T = TypeVar("T")
@@ -40,6 +42,11 @@ class Episode:
     counts: dict[str, float] = field(default_factory=dict)  # to log, as means over the replies
     # With lag: a training pass's, under the weights that sampled it. Only logprob_gap reads them.
     fresh_logprobs: list[float] = field(default_factory=list)
+    step: int = 0  # that learns from it. 0: evaluation
+
+    @property
+    def place(self) -> Place:
+        return self.step, self.index, self.sample
 
 
 Group = list[Episode]  # the replies to one prompt
@@ -84,19 +91,25 @@ class Actor:
     clock: Clock
     stops: Stops
 
-    def collect(self, step: int, state: State) -> Batch:
-        """This rank's share of a step.
+    @cached_property
+    def turns(self) -> Turns | None:
+        """With tools or an environment. It holds the user's objects, which no Episode can."""
+        has_turns = self.config.rollout.has_turns
+        return Turns(self.chat, self.config, self.sampler, self.clock) if has_turns else None
+
+    def collect(self, step: int, state: State, begun: Sequence[Group] = ()) -> Batch:
+        """This rank's share of a step, of which earlier steps may have `begun` some rounds.
 
         Dynamic sampling keeps the first rollout.prompts groups, in the order drawn over all
         ranks, that have both right and wrong replies.
         """
         wanted = self.config.rollout.prompts
         if not self.config.algo.dynamic_sampling:
-            groups = self.draw_round(step, 0, state)
+            groups = self.draw_round(step, 0, state, begun)
             return groups, groups
         drawn: list[Group] = []
         for round_number in range(self.config.algo.max_rounds):
-            drawn += self.draw_round(step, round_number, state)
+            drawn += self.draw_round(step, round_number, state, begun)
             mine = [group[0].index for group in drawn if is_mixed(group)]
             mixed = distributed.gather(mine)
             if len(mixed) >= wanted:
@@ -104,70 +117,101 @@ class Actor:
         kept = set(sorted(mixed)[:wanted])
         return drawn, [group for group in drawn if group[0].index in kept]
 
-    def draw_round(self, step: int, round_number: int, state: State) -> list[Group]:
-        rollout = self.config.rollout
-        first = round_number * rollout.prompts
-        indices = [first + index for index in distributed.my_share(rollout.prompts)]
-        rows = {index: choose_row(self.dataset, step, index, state) for index in indices}
+    def rows_of(self, step: int, round_number: int, state: State) -> dict[int, Row]:
+        prompts = self.config.rollout.prompts
+        indices = [round_number * prompts + index for index in distributed.my_share(prompts)]
+        return {index: choose_row(self.dataset, step, index, state) for index in indices}
+
+    def draw_round(
+        self, step: int, round_number: int, state: State, begun: Sequence[Group]
+    ) -> list[Group]:
+        rollout, rows = self.config.rollout, self.rows_of(step, round_number, state)
         if self.config.algo.is_supervised:
             self.stops.check()
             return demonstrate(rows, self.chat)
-        return self.play(rows, step, rollout.samples, Sampling(rollout.temperature))
+        begun = [group for group in begun if group[0].index in rows]
+        return self.play(rows, step, rollout.samples, Sampling(rollout.temperature), begun)
 
     def play(
-        self, rows: dict[int, Row], step: int, samples: int, sampling: Sampling
+        self,
+        rows: dict[int, Row],
+        step: int,
+        samples: int,
+        sampling: Sampling,
+        begun: Sequence[Group] = (),
     ) -> list[Group]:
         """A graded group for each of this rank's rows, which are keyed by their place."""
         stops = self.stops
-        turns = stops.attempt(self.begin, rows, step, samples)
-        stops.check()
-        if self.sampler.waits_for_ranks:  # so only its turns can be broken off
-            groups = self.generate(rows, step, samples, sampling, turns)
-        else:
-            groups = stops.attempt(self.generate, rows, step, samples, sampling, turns) or []
+        groups = list(begun) or stops.attempt(self.begin, rows, step, samples) or []
+        groups = self.write(groups, sampling, {})
         with self.clock("grade"):
-            graded = stops.attempt(self.grade, flatten(groups), step, turns) or []
+            graded = stops.attempt(self.grade, flatten(groups), step) or []
         stops.check()
+        if self.turns:
+            self.turns.forget(episode.place for episode in flatten(groups))
         scores = iter(without_guesses(graded))
         return [[replace(episode, score=next(scores)) for episode in group] for group in groups]
 
-    def begin(self, rows: dict[int, Row], step: int, samples: int) -> Turns | None:
-        """With tools or an environment. It holds the user's objects, which no Episode can."""
-        if not self.config.rollout.has_turns:
-            return None
-        with self.clock("sample"), self.clock("act"):
-            return Turns(self.chat, self.config, self.sampler, self.clock, rows, step, samples)
-
-    def generate(
-        self, rows: dict[int, Row], step: int, samples: int, sampling: Sampling, turns: Turns | None
-    ) -> list[Group]:
-        sampler, respond = self.sampler, turns.respond if turns else None
-        prompts = turns.prompts if turns else [data.build_prompt(self.chat, rows[i]) for i in rows]
-        seeds = [derive_seed("reply", self.config.seed, step, index) for index in rows]
-        if respond and sampler.waits_for_ranks:  # replies that get no answer end
-            respond = partial(self.stops.attempt, respond)
-        with self.clock("sample"):
-            ids = [ids for _, ids in prompts]
-            sampled = sampler.sample(ids, seeds, samples, *sampling, respond=respond)
-        self.clock.work.update(sampler.work, tokens=sum(reply.length for reply in flatten(sampled)))
-        if sampler.waits_for_ranks:
-            self.stops.check()
+    def begin(self, rows: dict[int, Row], step: int, samples: int) -> list[Group]:
+        """Groups whose replies are still empty."""
         groups = []
-        for number, (index, row) in enumerate(rows.items()):
-            group = []
-            for sample, reply in enumerate(sampled[number]):
-                episode = Episode(index, sample, row, *prompts[number], reply, sampler.text(reply))
-                group.append(
-                    replace(episode, **turns.outcome(number, sample)) if turns else episode
-                )
-            groups.append(group)
+        with self.clock("sample"):
+            for index, row in rows.items():
+                if self.turns:
+                    prompt = self.turns.begin(row, step, index, samples)
+                else:
+                    prompt = data.build_prompt(self.chat, row)
+                empty = Episode(index, 0, row, *prompt, Reply(), "", step=step)
+                groups.append([replace(empty, sample=sample) for sample in range(samples)])
         return groups
 
-    def grade(self, episodes: list[Episode], step: int, turns: Turns | None) -> list[Score]:
+    def write(
+        self, groups: list[Group], sampling: Sampling, limits: Mapping[int, int]
+    ) -> list[Group]:
+        """`generate`, on all ranks. If there is a reason to stop, the next check raises."""
+        self.stops.check()
+        if not self.sampler.waits_for_ranks:
+            return self.stops.attempt(self.generate, groups, sampling, limits) or []
+        groups = self.generate(groups, sampling, limits)  # only its turns can be broken off
+        self.stops.check()
+        return groups
+
+    def generate(
+        self, groups: list[Group], sampling: Sampling, limits: Mapping[int, int]
+    ) -> list[Group]:
+        """The groups with their replies written: to the end, or up to their step's limit."""
+        sampler, turns, firsts = self.sampler, self.turns, [group[0] for group in groups]
+        prompts, samples = [e.prompt_ids for e in firsts], max(map(len, groups), default=0)
+        seeds = [derive_seed("reply", self.config.seed, e.step, e.index) for e in firsts]
+        begun = [([e.reply for e in g], limits.get(g[0].step, math.inf)) for g in groups]
+        places = [[episode.place for episode in group] for group in groups]
+        with self.clock("sample"), turns.answering(places) if turns else nullcontext() as respond:
+            if respond and sampler.waits_for_ranks:
+                respond = partial(self.respond_or_end, respond)
+            sampled = sampler.sample(
+                prompts, seeds, samples, *sampling, respond=respond, begun=begun
+            )
+        tokens = sum(reply.length for reply in flatten(sampled))
+        tokens -= sum(episode.reply.length for episode in flatten(groups))
+        self.clock.work.update(sampler.work, tokens=tokens)
+
+        def written(episode: Episode, reply: Reply) -> Episode:
+            outcome = turns.outcome(episode.place) if turns else {}
+            return replace(episode, reply=reply, text=sampler.text(reply), **outcome)
+
+        return [list(map(written, *pair)) for pair in zip(groups, sampled, strict=True)]
+
+    def respond_or_end(self, respond: Respond, requests: list[Request], seconds: float) -> None:
+        self.stops.attempt(respond, requests, seconds)
+        if self.stops.reasons:
+            for request in requests:
+                request.reply.is_over = True
+
+    def grade(self, episodes: list[Episode], step: int) -> list[Score]:
         """Evaluation draws as step 0, and learns nothing."""
         # The last turn is graded. A user's grader finds the others in its row.
         replies = [(e.text, e.row | {TURNS: e.turns} if e.turns else e.row) for e in episodes]
-        scores = self.graders.grade(replies, self.context(episodes, step, turns))
+        scores = self.graders.grade(replies, self.context(episodes, step))
         if step and self.config.algo.advantage == "maxrl":
             require(
                 all(score.reward >= 0 for score in scores),
@@ -176,14 +220,15 @@ class Actor:
             )
         return scores
 
-    def context(self, episodes: list[Episode], step: int, turns: Turns | None) -> Context:
+    def context(self, episodes: list[Episode], step: int) -> Context:
         chat, answers = self.chat, []
         for e in episodes:
             before = chat.before_turn(e.prompt, e.reply.ids[: e.reply.last_turn])
             answers.append(chat.template.answer(before, e.text))
-        if turns:
-            asked = [turns.posed[e.index].messages for e in episodes]
-            envs = [game.env for games in turns.games.values() for game in games]
+        if self.turns:
+            dialogues = [self.turns.dialogues[e.place] for e in episodes]
+            asked = [dialogue.posed.messages for dialogue in dialogues]
+            envs = [dialogue.game.env for dialogue in dialogues if dialogue.game]
         else:
             asked, envs = [data.posed(chat.config, e.row).messages for e in episodes], []
         prompts, ids = [e.prompt for e in episodes], [e.reply.sampled_ids for e in episodes]

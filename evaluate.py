@@ -298,12 +298,11 @@ def typed_row(text: str, config: Config) -> Row:
 
 def answer(actor: Actor, row: Row, config: Config) -> None:
     startup.show_prompt(config, actor.chat, row)
-    turns = actor.begin({0: row}, step=0, samples=1)
-    ((episode,),) = actor.generate({0: row}, step=0, samples=1, sampling=GREEDY, turns=turns)
+    ((episode,),) = actor.generate(actor.begin({0: row}, step=0, samples=1), GREEDY, limits={})
     say("The reply:" if episode.reply.stopped else "The reply, cut off at rollout.max_tokens:")
     say(transcript(episode.turns) or quoted(episode.text))
     if row["task"] == "countdown":
-        (final,) = actor.context([episode], step=0, turns=turns).answers
+        (final,) = actor.context([episode], step=0).answers
         say("It is right." if grade_countdown(final, row).correct else "It is wrong.")
 
 

@@ -7,13 +7,15 @@ seed and its index, so the batch, the rank and the sampler change a reply only w
 a token.
 """
 
+import math
 import sys
+import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
-from functools import cache, lru_cache, partial
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
 from itertools import accumulate, compress
 from typing import Any, NamedTuple
 
@@ -45,6 +47,11 @@ class Reply:
     stopped: bool = False  # False: cut off at rollout.max_tokens
     mask: list[bool] | None = None  # for each id. None: it sampled them all
     last_turn: int = 0  # where that begins
+    is_over: bool = False  # with turns: the last one has had its answer, and no other follows
+
+    def copy(self) -> "Reply":
+        mask = self.mask and list(self.mask)
+        return replace(self, ids=list(self.ids), logprobs=list(self.logprobs), mask=mask)
 
     def observe(self, ids: list[int]) -> None:
         """Add what the policy is told, and let it take another turn."""
@@ -66,7 +73,7 @@ class Reply:
         return self.ids if self.mask is None else list(compress(self.ids, self.mask))
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Request:
     """One reply to be written."""
 
@@ -75,19 +82,26 @@ class Request:
     seed: int  # for a sampler that draws its own random numbers
     draws: np.ndarray  # uniform in [0, 1): one for each token that the reply may have
     reply: Reply = field(default_factory=Reply)
+    limit: float = math.inf  # the reply pauses at this length: see harness/pieces.py
+    cached: int = 0  # how many of the reply's ids decode.py has read
 
     @property
     def context(self) -> list[int]:
-        """What the next token follows: the prompt, and in a later turn all that came since."""
+        """What the next token follows: the prompt, and all that came since."""
         return self.prompt + self.reply.ids
 
     @property
     def room(self) -> int:
-        return len(self.draws) - len(self.reply.ids)
+        return int(min(len(self.draws), self.limit)) - len(self.reply.ids)
 
     @property
     def goes_on(self) -> bool:
-        return not self.reply.stopped and self.room > 0
+        return not (self.reply.stopped or self.reply.is_over) and self.room > 0
+
+    @property
+    def awaits_answer(self) -> bool:
+        reply = self.reply
+        return not reply.is_over and (reply.stopped or len(reply.ids) == len(self.draws))
 
 
 class Sampling(NamedTuple):
@@ -96,8 +110,9 @@ class Sampling(NamedTuple):
     top_p: float = 1.0
 
 
-# Gets the requests whose turns have ended. Those whose replies it lets `observe` take another.
-Respond = Callable[[list[Request]], None]
+# Gets the requests that await an answer, and the most seconds to wait for the first. A reply that
+# is answered will `observe` or be over. It gets the others again.
+Respond = Callable[[list[Request], float], None]
 
 
 def make_requests(
@@ -110,6 +125,22 @@ def make_requests(
             [Request((number, i), prompt, derive_seed(seed, i), draws[i]) for i in range(samples)]
         )
     return groups
+
+
+def going_on(groups: list[list[Request]]) -> list[list[Request]]:
+    """The requests to be continued, in groups that have one context."""
+    found = []
+    for group in groups:
+        going = [request for request in group if request.goes_on]
+        if any(request.reply.ids for request in group):
+            found += [[request] for request in going]
+        elif going:
+            found.append(going)
+    return found
+
+
+def awaiting(requests: list[Request]) -> list[Request]:
+    return [request for request in requests if request.awaits_answer]
 
 
 def longest_prompt(groups: list[list[Request]]) -> int:
@@ -172,7 +203,6 @@ class Sampler(ABC):
         self.known_ids = len(tokenizer)
         self.decode_ids = lru_cache(256)(tokenizer.decode)  # replies often agree, and end alike
         self.waits_for_ranks = False  # whether `sample` needs other ranks to call it too
-        self.peers: Any = None  # their group, unless they are all the ranks
         self.work: Counter[str] = Counter()  # in the last `sample`: its passes, and their rows
 
     @abstractmethod
@@ -197,40 +227,41 @@ class Sampler(ABC):
         top_k: int = 0,
         top_p: float = 1.0,
         respond: Respond | None = None,
+        begun: Sequence[tuple[list[Reply], float]] = (),
     ) -> list[list[Reply]]:
-        """`samples` replies to each prompt. With `respond`, they can have several turns."""
+        """`samples` replies to each prompt. With `respond`, they can have several turns.
+
+        `begun` has for each prompt the replies to go on from, and the length at which they pause.
+        """
         groups = make_requests(prompts, seeds, samples, self.config.max_tokens)
-        sampling, self.work = Sampling(temperature, top_k, top_p), Counter()
-        if respond is None:
-            self.write(groups, sampling)
-        else:
-            self.converse(groups, sampling, respond)
+        for group, (replies, limit) in zip(groups, begun, strict=False):
+            for request, reply in zip(group, replies, strict=True):
+                request.reply, request.limit = reply.copy(), limit
+        self.work = Counter()
+        self.converse(groups, Sampling(temperature, top_k, top_p), respond)
         return [[request.reply for request in group] for group in groups]
 
-    def converse(self, groups: list[list[Request]], sampling: Sampling, respond: Respond) -> None:
-        self.take_turns(groups, partial(self.write, sampling=sampling), respond)
-
-    def take_turns(
-        self, groups: list[list[Request]], write: Callable[..., None], respond: Respond
+    def converse(
+        self, groups: list[list[Request]], sampling: Sampling, respond: Respond | None = None
     ) -> None:
-        """All replies take a turn, and then all are answered."""
-        while any(self.with_peers([bool(groups)])):
-            write(groups)
-            requests = [request for group in groups for request in group]
-            # `generate` stops a whole batch once one reply is out of room.
-            unfinished = [request for request in requests if request.goes_on]
-            ended = [request for request in requests if not request.goes_on]
-            respond(ended)
-            answered = [r for r in ended if r.reply.last_turn == len(r.reply.ids)]
-            groups = [[request] for request in unfinished + answered]
-
-    def with_peers(self, items: list[Any]) -> list[Any]:
-        return distributed.gather(items, self.peers) if self.waits_for_ranks else items
+        """For a sampler that no reply can join midway: those that are answered take a turn."""
+        requests = [request for group in groups for request in group]
+        while (ready := going_on(groups)) or (respond and awaiting(requests)):
+            began = time.monotonic()
+            if ready:
+                self.write(ready, sampling)
+            # An answer that misses the next turn loses the time of one, so that long is waited for.
+            deadline = 2 * time.monotonic() - began
+            while respond and (waiting := awaiting(requests)):
+                left = deadline - time.monotonic()
+                respond(waiting, max(left, 0) if going_on(groups) else math.inf)
+                if left <= 0:
+                    break
 
     def text(self, reply: Reply) -> str:
         """The reply's last turn, for graders and people: all of it but a closing stop id."""
         ids = reply.ids[reply.last_turn :]
-        return self.spell(ids[:-1] if ids[-1] in self.stop_ids else ids)
+        return self.spell(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
 
     def spell(self, ids: list[int]) -> str:
         known = [token for token in ids if token < self.known_ids]  # output layers are padded
@@ -293,13 +324,11 @@ class ModelSampler(Sampler):
                 parameter.data = parameter.new_empty(0)
 
     def write(self, groups: list[list[Request]], sampling: Sampling) -> None:
-        if groups:
-            with self.job_for(groups, sampling) as job:
-                self.write_batches(groups, job)
-
-    def write_batches(self, groups: list[list[Request]], job: Job) -> None:
-        for batch in distributed.pack(groups, job.batch):
-            self.decode(batch, job)
+        with self.job_for(groups, sampling) as job:
+            while groups:  # `generate` stops a whole batch once one reply is out of room
+                for batch in distributed.pack(groups, job.batch):
+                    self.decode(batch, job)
+                groups = going_on(groups)
 
     @abstractmethod
     def decode(self, groups: list[list[Request]], job: Job) -> None:
@@ -309,7 +338,8 @@ class ModelSampler(Sampler):
     def job_for(self, groups: list[list[Request]], sampling: Sampling) -> Iterator[Job]:
         """In the block, the policy's matrices are as decoding needs them."""
         policy, budget = self.policy, self.budget
-        if any(longest_prompt(groups) > switch for switch in rope_switches(policy.lm.config)):
+        longest = max(len(group[0].context) for group in groups)
+        if any(longest > switch for switch in rope_switches(policy.lm.config)):
             budget = sys.maxsize  # or a prompt's first pieces would count as short texts
         with rounded_once(policy, policy.dtype), policy.autocast():
             # By the memory that the rounded weights leave.
@@ -321,8 +351,8 @@ class ModelSampler(Sampler):
         """How many of the replies to decode at once, given the length of their longest prompt."""
         policy = self.policy
         tokens = 2 * longest + self.config.max_tokens  # a prompt is recorded, and then copied
-        if self.config.has_turns:  # and so are earlier turns
-            tokens += 2 * self.config.max_tokens
+        if self.config.partial:  # and so are earlier pieces
+            tokens += self.config.max_tokens
         cache = tokens * attention.cache_width(policy.lm) * self.cache_dtype().itemsize
         cache += 2 * 4 * state_width(policy.lm)  # in fp32, and as recorded too
         drawing = DRAWING_BYTES * policy.vocab_size
@@ -340,8 +370,8 @@ class ModelSampler(Sampler):
         uniform = np.array([request.draws[len(request.reply.ids)] for request in requests])
         tokens, logprobs = draw(logits, logits.new_tensor(uniform), sampling)
         drawn = zip(requests, tokens.tolist(), logprobs.tolist(), strict=True)
-        going_on = [self.extend(*new) for new in drawn]
-        return tokens, [row for row, goes_on in enumerate(going_on) if goes_on]
+        going = [self.extend(*new) for new in drawn]
+        return tokens, [row for row, goes_on in enumerate(going) if goes_on]
 
 
 class HFSampler(ModelSampler):
@@ -359,9 +389,9 @@ class HFSampler(ModelSampler):
             if active:
                 live = [requests[row] for row in active]
                 self.work["rows"] += len(requests) - len(live)  # computed too, to no purpose
-                tokens, going_on = self.step(live, logits[active], job.sampling)
+                tokens, going = self.step(live, logits[active], job.sampling)
                 forced[active, tokens] = 1.0
-                active[:] = [active[row] for row in going_on]
+                active[:] = [active[row] for row in going]
             return forced
 
         def all_ended(ids: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -443,8 +473,8 @@ class UncachedSampler(ModelSampler):
                 with self.policy.using(None, self.policy.dtype):
                     states, paths = self.policy.padded(texts[first : first + rows])
                 last.append(states.flatten(0, 1)[[path[-1] for path in paths.values()]])
-            _, going_on = self.step(requests, self.policy.logits(torch.cat(last)), job.sampling)
-            requests = [requests[row] for row in going_on]
+            _, going = self.step(requests, self.policy.logits(torch.cat(last)), job.sampling)
+            requests = [requests[row] for row in going]
 
 
 def stop_ids(policy: Policy, tokenizer: Any) -> set[int]:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -17,9 +18,11 @@ from attention import Unsupported
 from config import RolloutConfig, derive_seed, require
 from lora import adapted_layers, as_in_files, merged_weights
 from model import Policy
-from rollout import CACHE_SHARE, Request, Sampler, Sampling, rope_switches
+from rollout import CACHE_SHARE, Request, Respond, Sampler, Sampling, awaiting, rope_switches
 
 CPU_CACHE_BYTES = 2**30  # left to itself, vLLM takes most of the machine's memory
+ENGINE_STEPS = 16  # between two looks for replies that have had their answers
+SECONDS_APART = 0.01  # the longest that a rank waits for an answer without its engine's other ranks
 RELOADING = "vllm.model_executor.model_loader.reload.layerwise"
 TEARDOWN = ExitStack()  # one for the process, as vLLM's own groups and allocator are
 
@@ -94,27 +97,58 @@ class VllmSampler(Sampler):
         self.llm.reset_prefix_cache()  # it holds keys and values of the old weights
 
     def write(self, groups: list[list[Request]], sampling: Sampling) -> None:
-        requests = [request for group in groups for request in group]
+        self.converse(groups, sampling)
+
+    def converse(
+        self, groups: list[list[Request]], sampling: Sampling, respond: Respond | None = None
+    ) -> None:
+        """A reply that is answered joins those that the engine is writing."""
+        requests, engine = [request for group in groups for request in group], self.llm.llm_engine
+        running: dict[str, Request] = {}  # this rank's, by the engine's names for them
+        while True:
+            known = set(running.values())
+            running |= self.submit([r for r in requests if r.goes_on and r not in known], sampling)
+            waiting = awaiting(requests) if respond else []
+            is_busy = engine.has_unfinished_requests()
+            if not is_busy and not self.with_peers([request.place for request in waiting]):
+                return
+            if respond and waiting:
+                patience = SECONDS_APART if self.waits_for_ranks else math.inf
+                respond(waiting, 0 if is_busy else patience)
+            for _ in range(ENGINE_STEPS):
+                for output in engine.step() if engine.has_unfinished_requests() else []:
+                    if output.finished and output.request_id in running:
+                        self.take(running.pop(output.request_id), output.outputs[0])
+
+    def submit(self, requests: list[Request], sampling: Sampling) -> dict[str, Request]:
         me = distributed.rank()
         jobs = [(me, r.context, turn_seed(r), r.room) for r in requests]
         jobs = self.with_peers(jobs)  # the ranks of one engine must all submit the same
-        needed = max((len(ids) + left for _, ids, _, left in jobs), default=0)
+        if not jobs:
+            return {}
+        needed = max(len(ids) + left for _, ids, _, left in jobs)
         room = self.llm.llm_engine.model_config.max_model_len
         require(
             needed <= room,
             f"vLLM has room for {room} tokens, and a prompt with its reply needs {needed}: raise "
             "rollout.vllm_memory, or lower data.max_prompt_tokens or rollout.max_tokens",
         )
-        outputs = self.llm.generate(
+        names = self.llm.enqueue(
             [{"prompt_token_ids": ids} for _, ids, _, _ in jobs],
             [self.parameters_for(seed, left, sampling) for _, _, seed, left in jobs],
             use_tqdm=False,
         )
-        mine = [out.outputs[0] for job, out in zip(jobs, outputs, strict=True) if job[0] == me]
-        for request, output in zip(requests, mine, strict=True):
-            for token, logprobs in zip(output.token_ids, output.logprobs, strict=True):
-                if not self.extend(request, token, logprobs[token].logprob):
-                    break
+        # Its outputs go by these names without their random ending.
+        mine = [n.partition("-")[0] for job, n in zip(jobs, names, strict=True) if job[0] == me]
+        return dict(zip(mine, requests, strict=True))
+
+    def take(self, request: Request, output: Any) -> None:
+        for token, logprobs in zip(output.token_ids, output.logprobs, strict=True):
+            if not self.extend(request, token, logprobs[token].logprob):
+                break
+
+    def with_peers(self, items: list[Any]) -> list[Any]:
+        return distributed.gather(items, self.peers) if self.waits_for_ranks else items
 
     def parameters_for(self, seed: int, max_tokens: int, sampling: Sampling) -> Any:
         """A request for each reply: with n > 1, neighbouring seeds would repeat replies."""
@@ -131,7 +165,7 @@ class VllmSampler(Sampler):
 
 
 def turn_seed(request: Request) -> int:
-    """Another for each turn, or they would all draw alike."""
+    """Another for each turn and piece, or they would all draw alike."""
     written = len(request.reply.ids)
     return derive_seed(request.seed, written) if written else request.seed
 

@@ -161,7 +161,7 @@ class Checkpoints:
     ) -> None:
         self.run, self.config, self.learner, self.actor = run, config, learner, actor
         self.origin = {"data": marks, "settings": settings_with_effect(config)}
-        self.in_flight = actor.in_flight if isinstance(actor, lag.Lagged | lag.Remote) else {}
+        self.in_flight = actor.in_flight if isinstance(actor, lag.Ahead) else {}
         self.first_settings = {
             role: optimizers.settings_of(learner.optimizers[network])
             for role, network in learner.trained().items()
@@ -193,6 +193,8 @@ class Checkpoints:
         }
         if isinstance(self.actor, lag.Remote) and self.actor.broken_off:
             state["broken_off"] = self.actor.broken_off
+        if isinstance(self.actor, lag.Ahead) and self.actor.rounds:
+            state["rounds"] = self.actor.rounds
         files = write_tensors(folder, self.tensors)
         complete(self.run, step, self.config, files=files, **self.origin, **state)
 
@@ -227,7 +229,9 @@ class Checkpoints:
         folder, learner = folders(self.run)[step], self.learner
         marker = read_marker(folder)
         learner.kl_coef, learner.state = marker["kl_coef"], marker.get("state", {})
-        if "broken_off" in marker and isinstance(self.actor, lag.Lagged | lag.Remote):
+        if isinstance(self.actor, lag.Ahead):
+            self.actor.rounds = marker.get("rounds", [])
+        if "broken_off" in marker and isinstance(self.actor, lag.Ahead):
             with opened(folder) as saved:
                 fill_weights(learner.policy, SAMPLER, saved, folder)
             self.actor.sync_weights(learner.policy)

@@ -456,10 +456,12 @@ def compare_replies(sampler: Sampler, policy: Policy, dtype: torch.dtype) -> Non
     in_turns = is_ours and sampler.config.has_turns  # to an engine, a later turn is only a prompt
     prompts = [2 * prompt for prompt, _ in probe_pairs(policy)[::2]]
 
-    def respond(requests: list[Request]) -> None:
-        for request in requests:
-            if len(request.reply.ids) < 9:
-                request.reply.observe(prompts[0][:2])
+    def respond(requests: list[Request], _: float) -> None:
+        for reply in (request.reply for request in requests):
+            if len(reply.ids) < 9:  # long answers and short ones are read in different ways
+                reply.observe(prompts[0][: 5 if len(reply.ids) < 3 else 2])
+            else:
+                reply.is_over = True
 
     def score(requests: list[Request]) -> dict[str, Tensor]:
         mask = [x for r in requests for x in r.reply.is_sampled]
@@ -478,10 +480,10 @@ def compare_replies(sampler: Sampler, policy: Policy, dtype: torch.dtype) -> Non
             judge = sampler.policy
     groups = make_requests(prompts, range(len(prompts)), samples, 12 if in_turns else 6)
     with widened(judge, dtype), judge.using(kernel_in(dtype, policy.kernel), dtype):
-        if in_turns:
-            tried.converse(groups, Sampling(1.0), respond)
-        else:
-            tried.write(groups, Sampling(1.0))
+        for limit in [3, math.inf] if sampler.config.partial else [math.inf]:
+            for request in (request for group in groups for request in group):
+                request.limit = limit
+            tried.converse(groups, Sampling(1.0), respond if in_turns else None)
         if judge is policy:
             sampler.sleep()
         requests = [request for group in groups for request in group[-3:]]
@@ -509,6 +511,7 @@ def cramped(
         if sampler.is_static and dtype == policy.dtype:
             # With the run's rows: libraries choose their kernels by size, and the compiler tunes.
             replies = math.ceil(config.prompts / distributed.world_size()) * config.samples
+            replies *= config.pieces
             config.max_batch = max(config.batch_limit, min(sampler.config.batch_limit, replies))
             small.graphs = sampler.graphs
     return small

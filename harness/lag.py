@@ -14,13 +14,14 @@ off the batch that an update overlaps, the checkpoint keeps the samplers' weight
 
 import copy
 import json
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import fields, is_dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -48,19 +49,50 @@ class Sampled(NamedTuple):
     state: State  # Learner.state as it was when the batch's rows were chosen
 
 
-def collect_ahead(actor: Actor, policy: Policy, step: int, state: State) -> Batch:
+Batches = dict[int, Batch]  # by step
+
+
+class Order(Protocol):
+    """Work for the ranks that sample, each of which does its share."""
+
+    def carry_out(self, actor: Actor, policy: Policy) -> Batches: ...
+
+
+class Collect(NamedTuple):
+    step: int
+    state: State
+
+    def carry_out(self, actor: Actor, policy: Policy) -> Batches:
+        batch = actor.collect(self.step, self.state)
+        return {self.step: measured(batch, policy, actor.config)}
+
+
+class Play(NamedTuple):
+    rows: dict[int, Row]
+    step: int
+    samples: int
+    sampling: Sampling
+
+    def carry_out(self, actor: Actor, policy: Policy) -> Batches:
+        mine = {index: self.rows[index] for index in distributed.my_share(len(self.rows))}
+        return {self.step: (actor.play(mine, self.step, self.samples, self.sampling), [])}
+
+
+def measured(batch: Batch, policy: Policy, config: Config) -> Batch:
     """By its step the weights will have moved, so logprob_gap needs its training pass now."""
-    batch = actor.collect(step, state)
-    if not actor.config.rollout.lag:
+    if not config.rollout.lag:
         return batch
     first = [group for group in batch[0] if group[0].index < GAP_GROUPS]
-    fresh = logprobs_under(policy, as_examples(first), actor.config)
+    grown = [[e for e in group if len(e.fresh_logprobs) < e.reply.length] for group in first]
+    fresh = logprobs_under(policy, as_examples(list(filter(None, grown))), config)
 
-    def measured(episode: Episode) -> Episode:
-        own = fresh.get((episode.index, episode.sample))
-        return episode if own is None else replace(episode, fresh_logprobs=own.tolist())
+    def with_fresh(episode: Episode) -> Episode:
+        known, own = episode.fresh_logprobs, fresh.get((episode.index, episode.sample))
+        if own is None:
+            return episode
+        return replace(episode, fresh_logprobs=known + own[len(known) :].tolist())
 
-    drawn, kept = ([list(map(measured, group)) for group in part] for part in batch)
+    drawn, kept = ([list(map(with_fresh, group)) for group in part] for part in batch)
     return drawn, kept
 
 
@@ -72,21 +104,37 @@ def unsampled(in_flight: dict[int, Sampled], step: int, lag: int) -> list[int]:
     return [due for due in range(step, step + lag + 1) if due not in in_flight]
 
 
-class Lagged:
-    """An actor that samples ahead, for ranks that both sample and train."""
+class Ahead(ABC):
+    """An actor with batches in flight, which a checkpoint holds."""
 
-    def __init__(self, actor: Actor, policy: Policy) -> None:
-        self.actor, self.policy = actor, policy
+    def __init__(self, config: Config) -> None:
+        self.config = config
         self.in_flight: dict[int, Sampled] = {}  # by step
+        self.rounds: list[int] = []  # see pieces.py
 
-    def collect(self, step: int, state: State) -> Batch:
-        for due in unsampled(self.in_flight, step, self.actor.config.rollout.lag):
-            self.sample_ahead(due, state)
-        return self.in_flight.pop(step).batch
+    @abstractmethod
+    def ask(self, order: Order) -> Batches:
+        """This rank's share of what the order gives."""
 
     def sample_ahead(self, step: int, state: State) -> None:
-        batch = collect_ahead(self.actor, self.policy, step, state)
-        self.in_flight[step] = Sampled(batch, copy.deepcopy(state))
+        state = copy.deepcopy(state)
+        self.in_flight[step] = Sampled(self.ask(Collect(step, state))[step], state)
+
+
+class Lagged(Ahead):
+    """For ranks that both sample and train."""
+
+    def __init__(self, actor: Actor, policy: Policy) -> None:
+        super().__init__(actor.config)
+        self.actor, self.policy = actor, policy
+
+    def ask(self, order: Order) -> Batches:
+        return order.carry_out(self.actor, self.policy)
+
+    def collect(self, step: int, state: State) -> Batch:
+        for due in unsampled(self.in_flight, step, self.config.rollout.lag):
+            self.sample_ahead(due, state)
+        return self.in_flight.pop(step).batch
 
     def play(
         self, rows: dict[int, Row], step: int, samples: int, sampling: Sampling
@@ -100,19 +148,7 @@ class Lagged:
         self.actor.sync_weights(policy)
 
 
-# --- What the trainers ask of the sampler ranks, and their answer ---------------------------------
-class Collect(NamedTuple):
-    step: int
-    state: State
-
-
-class Play(NamedTuple):
-    rows: dict[int, Row]
-    step: int
-    samples: int
-    sampling: Sampling
-
-
+# --- What else the trainers ask of the sampler ranks, and their answer ----------------------------
 class Load(NamedTuple):
     layout: list[tuple[str, torch.Size, torch.dtype]]  # of the bucket of weights that follows
     is_last: bool
@@ -125,7 +161,7 @@ class HandBack(NamedTuple):
 class Answer(NamedTuple):
     """From one sampler to one trainer."""
 
-    batch: Batch | None  # None: it was broken off
+    batches: Batches | None  # None: it was broken off
     seconds: dict[str, float]
     work: Counter[str]
     reasons: list[Reason]  # to stop
@@ -148,12 +184,12 @@ def shared_folder(link: Link, claim: AbstractContextManager[Path]) -> Iterator[P
 
 
 # --- On the trainers ------------------------------------------------------------------------------
-class Remote:
+class Remote(Ahead):
     """Stands for the actors on the sampler ranks."""
 
     def __init__(self, link: Link, config: Config, clock: Clock, stops: Stops) -> None:
-        self.link, self.config, self.clock, self.stops = link, config, clock, stops
-        self.in_flight: dict[int, Sampled] = {}  # by step
+        super().__init__(config)
+        self.link, self.clock, self.stops = link, clock, stops
         self.under_way: Collect | None = None  # during this update
         self.broken_off: Collect | None = None  # the samplers then keep their weights
 
@@ -162,7 +198,7 @@ class Remote:
     ) -> list[Group]:
         """A trainer gets its share of the groups, which need not be those of its own rows."""
         all_rows = dict(distributed.gather(list(rows.items())))
-        return self.ask(Play(all_rows, step, samples, sampling))[0]
+        return self.ask(Play(all_rows, step, samples, sampling))[step][0]
 
     def collect(self, step: int, state: State) -> Batch:
         state, lag = copy.deepcopy(state), self.config.rollout.lag
@@ -176,18 +212,15 @@ class Remote:
         self.under_way = during_update
         return self.in_flight.pop(step).batch
 
-    def sample_ahead(self, step: int, state: State) -> None:
-        self.in_flight[step] = Sampled(self.ask(Collect(step, state)), state)
-
-    def ask(self, order: Collect | Play) -> Batch:
+    def ask(self, order: Order) -> Batches:
         self.stops.check()
         self.link.tell(order)
-        batch = self.receive()
+        batches = self.receive()
         self.stops.check()
-        assert batch  # or there was a reason to stop
-        return batch
+        assert batches  # or there was a reason to stop
+        return batches
 
-    def receive(self) -> Batch | None:
+    def receive(self) -> Batches | None:
         with self.clock("trainer_wait"):  # on a thread, since Gloo's wait is deaf to signals
             (answers,) = worker.side_by_side(Link.answers, [self.link], threads=1)
         slowest = max(answers, key=lambda answer: answer.seconds["sampler_busy"])
@@ -195,8 +228,10 @@ class Remote:
             self.clock.add(phase, seconds)
         self.clock.work += slowest.work
         self.stops.reasons += [reason for answer in answers for reason in answer.reasons]
-        batches = [answer.batch for answer in answers]
-        return None if None in batches else merged(batches)
+        parts = [answer.batches for answer in answers]
+        if None in parts:
+            return None
+        return {step: merged(part[step] for part in parts) for step in parts[0]}
 
     def sleep(self) -> None:
         """Their memory is their own."""
@@ -204,11 +239,11 @@ class Remote:
     def sync_weights(self, policy: Policy) -> None:
         """After an update: take the batch that was sampled meanwhile, and send the new weights."""
         if self.under_way:
-            batch = self.receive()
-            if batch is None:
+            (step, state), batches = self.under_way, self.receive()
+            if batches is None:
                 self.broken_off = self.under_way
                 return
-            self.in_flight[self.under_way.step] = Sampled(batch, self.under_way.state)
+            self.in_flight[step] = Sampled(batches[step], state)
         busy = self.clock.seconds.pop("sampler_busy", 0)
         self.clock.add("sampler_wait", max(0, self.clock.read()["step"] - busy))
         with self.clock("send_weights"):
@@ -261,18 +296,15 @@ def receive_weights(link: Link, policy: Policy, load: Load) -> None:
         parameter.data = parameter.data.to(dtype).copy_(piece.clone().view(dtype).view(shape))
 
 
-def carry_out(link: Link, actor: Actor, policy: Policy, order: Collect | Play) -> None:
+def carry_out(link: Link, actor: Actor, policy: Policy, order: Order) -> None:
     actor.clock.reset()
-    batch: Batch | None = None
+    batches: Batches | None = None
     with actor.clock("sampler_busy"), suppress(Interrupted):  # the answer tells the trainers
-        if isinstance(order, Collect):
-            batch = collect_ahead(actor, policy, order.step, order.state)
-        else:
-            mine = {index: order.rows[index] for index in distributed.my_share(len(order.rows))}
-            batch = actor.play(mine, order.step, order.samples, order.sampling), []
+        batches = order.carry_out(actor, policy)
 
     def part(trainer: int) -> Answer:
-        own = batch and share_of(batch, trainer, link.trainers, actor.config.rollout.prompts)
+        place = trainer, link.trainers, actor.config.rollout.prompts
+        own = batches and {step: share_of(batch, *place) for step, batch in batches.items()}
         return Answer(own, actor.clock.seconds, actor.clock.work, actor.stops.reasons)
 
     link.answer(part)
@@ -306,6 +338,7 @@ def unpacked(texts: Iterable[bytes], dataset: Data) -> dict[int, Sampled]:
 
     def episode(step: int, state: State, stored: dict[str, Any]) -> Episode:
         # Stored runs may have more fields, which are empty until the update.
+        stored["step"] = step  # and they may lack this
         own = {known.name: stored[known.name] for known in fields(Episode)}
         own |= {"reply": Reply(**own["reply"]), "score": Score(**own["score"])}
         own["row"] = choose_row(dataset, step, own["index"], state)

@@ -293,7 +293,8 @@ def converts_weights(config: Config, job: Job) -> bool:
 
 
 def replies_a_rank(config: Config, job: Job) -> int:
-    return math.ceil(config.rollout.prompts / job.ranks) * config.rollout.samples
+    rollout = config.rollout
+    return math.ceil(rollout.prompts / job.ranks) * rollout.samples * rollout.pieces
 
 
 def drawing_bytes(job: Job, replies: int) -> float:
@@ -318,10 +319,10 @@ def cache_bytes(config: Config, job: Job, room: float) -> tuple[float, float]:
     # A prompt's keys and values are recorded, and then copied for its group or for each reply.
     is_static = rollout.is_static_on(job.device.type)
     groups = math.ceil(batch / rollout.samples)
-    copies = batch if is_static or rollout.backend == "hf" else groups
-    if rollout.has_turns:  # earlier turns are kept, and copied for each reply with its prompt
-        of_replies *= 3
-        copies = batch
+    in_slots = is_static or rollout.has_turns or rollout.partial
+    copies = batch if in_slots or rollout.backend == "hf" else groups
+    if rollout.partial:  # so are earlier pieces, which are half of a reply on average
+        of_replies += of_replies // 2
     prompt = HEADROOM * job.prompt + STOP_CHECK if is_static else job.prompt
     total = of_replies + (groups * job.prompt + copies * prompt) * per_token
     total += 2 * groups * 4 * job.policy.state

@@ -46,6 +46,7 @@ from harness import (
     loading,
     log,
     memory,
+    pieces,
     preflight,
     records,
     tiny,
@@ -312,8 +313,11 @@ def load_actor(inputs: Inputs, policy: Policy) -> Acting:
     """For the loop. Its sampler has no weights until `sync_weights`."""
     config, session = inputs.config, inputs.session
     if session.link:
-        return lag.Remote(session.link, config, session.clock, session.stops)
+        remote = pieces.Remote if config.rollout.partial else lag.Remote
+        return remote(session.link, config, session.clock, session.stops)
     actor = local_actor(inputs, policy)
+    if config.rollout.partial:
+        return pieces.Lagged(actor, policy)
     return lag.Lagged(actor, policy) if config.rollout.lag else actor
 
 

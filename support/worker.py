@@ -20,7 +20,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Future, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -50,40 +50,61 @@ def while_quick(work: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
     for item in items:
         results.append(work(item))
         spent = time.monotonic() - began
-        to_come = spent / len(results) * (len(items) - len(results))
-        if min(4 * spent, to_come) > SECONDS_WORTH_SHARING:
+        if is_worth_sharing(spent, len(results), len(items) - len(results)):
             break
     return results
 
 
-def side_by_side(work: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
-    """The results in the items' order. `work` gains only where it waits for another process.
+def is_worth_sharing(seconds: float, done: int, left: int) -> bool:
+    return done > 0 and min(4 * seconds, seconds / done * left) > SECONDS_WORTH_SHARING
 
-    A failure or a signal ends the wait at once. Unlike a pool's, threads that hang are left behind.
-    """
-    futures = [Future[T]() for _ in items]
-    due = zip(futures, items, strict=False)
 
-    def take_seat(seat: int) -> None:
+class Pool:
+    """Threads for work that waits for another process. Those that hang are left behind."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads, self.futures = threads, list[Future[Any]]()
+        self.due: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def submit(self, work: Callable[[Any], T], item: Any) -> Future[T]:
+        if len(self.futures) < self.threads:
+            threading.Thread(target=self.take_seat, args=[len(self.futures)], daemon=True).start()
+        self.futures.append(Future())
+        self.due.put((self.futures[-1], work, item))
+        return self.futures[-1]
+
+    def take_seat(self, seat: int) -> None:
         THREAD.seat = seat
-        for future, item in due:
+        for future, work, item in iter(self.due.get, None):
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(work(item))
                 except BaseException as error:
                     future.set_exception(error)
 
-    try:
-        for seat in range(min(threads, len(items))):
-            threading.Thread(target=take_seat, args=[seat], daemon=True).start()
+    def close(self) -> None:
+        for future in self.futures:
+            future.cancel()
+        for _ in range(self.threads):
+            self.due.put(None)
+
+
+def side_by_side(work: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
+    """The results in the items' order. A failure or a signal ends the wait at once."""
+    with contextlib.closing(Pool(threads)) as pool:
+        futures = [pool.submit(work, item) for item in items]
         while True:
             done, left = wait(futures, SECONDS_BETWEEN_LOOKS, FIRST_EXCEPTION)
             results = [future.result() for future in futures if future in done]
             if not left:
                 return results
-    finally:
-        for future in futures:
-            future.cancel()
+
+
+def wait_for_any(futures: Sequence[Future[Any]], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        if wait(futures, min(left, SECONDS_BETWEEN_LOOKS), FIRST_COMPLETED).done:
+            return
 
 
 def own(script: Path) -> "Worker":

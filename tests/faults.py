@@ -58,13 +58,13 @@ def shifted_in_decoding(kind, shift):
 
 
 def shifted_in_later_turns(shift):
-    prefill = decode.prefill
+    read = decode.Slots.read
 
-    def planted(policy, groups, *args):
-        with shifted_positions(shift, lambda _: slice(None) if groups[0][0].reply.ids else []):
-            return prefill(policy, groups, *args)
+    def planted(*args):
+        with shifted_positions(shift, lambda _: slice(None)):
+            return read(*args)
 
-    return mock.patch.object(decode, "prefill", planted)
+    return mock.patch.object(decode.Slots, "read", planted)
 
 
 def with_leak(row, x, share):

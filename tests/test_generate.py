@@ -51,10 +51,12 @@ def test_groups_that_are_split_or_of_one_token(family):
 
 @pytest.mark.parametrize("family", ["mamba", "granitemoehybrid", "gemma3n_text"])
 def test_a_later_turn_reads_each_replys_own_text(family):
-    def respond(requests):
+    def respond(requests, seconds):
         for reply in (request.reply for request in requests):
             if reply.stopped and len(reply.ids) < 4:
                 reply.observe(random_ids(0, reply.ids[-1] % 3))
+            else:
+                reply.is_over = True
 
     lm = random_lm(family, eos_token_id=list(range(2, 60)))
     passes = passes_of(chosen(lm, max_tokens=7, env="guess")[0], PROMPTS, respond=respond)

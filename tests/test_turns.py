@@ -1,8 +1,19 @@
 """Replies of several turns in the samplers. test_environment.py has what answers them."""
 
+import random
+
 import pytest
 import torch
-from helpers import SERVED, TOKENIZER, counted, random_ids, random_lm, shared_policy, stock_logprobs
+from helpers import (
+    SERVED,
+    TOKENIZER,
+    VOCAB,
+    counted,
+    random_ids,
+    random_lm,
+    shared_policy,
+    stock_logprobs,
+)
 from simulated_gpu import flash
 
 import decode
@@ -21,16 +32,18 @@ def make(policy, kind=SharedSampler, budget=None, **changes):
     return kind(policy, TOKENIZER, RolloutConfig(**settings), budget)
 
 
-def respond(requests):
+def respond(requests, seconds):
     """Observations of 0 to 4 ids, or none, by the reply so far alone."""
     for reply in (request.reply for request in requests):
         told = random_ids(sum(reply.ids), sum(reply.ids) % 5)
         if reply.stopped and sum(reply.ids) % 7 and len(reply.ids) + len(told) < 30:
             reply.observe(told)
+        else:
+            reply.is_over = True
 
 
-def played(sampler, samples=5):
-    groups = make_requests(PROMPTS, [1, 2, 3], samples, sampler.config.max_tokens)
+def played(sampler, respond=respond):
+    groups = make_requests(PROMPTS, [1, 2, 3], 5, sampler.config.max_tokens)
     with torch.no_grad():
         sampler.converse(groups, Sampling(0.9), respond)
     return [request for group in groups for request in group]
@@ -47,9 +60,11 @@ def assert_as_stock(requests, lm, tolerance=5e-5):
 
 @pytest.mark.parametrize("static", ["on", "off"])
 @pytest.mark.parametrize("family", SERVED)  # some have windows
-def test_kept_keys_and_values_give_stock_logprobs(family, static):
-    sampler = make(shared_policy(family, eos_token_id=STOP_IDS), static=static)
-    assert_as_stock(played(sampler), random_lm(family))
+def test_kept_keys_and_values_give_stock_logprobs(family, static, monkeypatch):
+    monkeypatch.setattr(decode, "NARROWEST", 4)
+    # Answers of over two tokens get passes of their own.
+    sampler = make(shared_policy(family, eos_token_id=STOP_IDS), budget=2, static=static)
+    assert_as_stock(played(sampler, late(0)), random_lm(family))
 
 
 @pytest.mark.parametrize(
@@ -90,25 +105,72 @@ def test_turns_replay_the_graphs_of_the_first():
     assert len(captures) == 2 < len(runs)  # for 15 rows and for 8
 
 
-def test_the_shared_sampler_computes_each_token_once():
-    policy, counts = shared_policy(eos_token_id=STOP_IDS), []
+@pytest.mark.parametrize("turns", [3, 30])
+def test_each_token_takes_one_pass_however_many_turns_came_before(turns):
+    def respond(requests, seconds):
+        for reply in (request.reply for request in requests):
+            if reply.length < turns:
+                reply.observe([30, 31])
+            else:
+                reply.is_over = True
+
+    policy, counts = shared_policy(eos_token_id=list(range(VOCAB))), []
     embeddings = policy.lm.get_input_embeddings()
     embeddings.register_forward_hook(lambda _, ids, __: counts.append(ids[0].numel()))
-    replies = sum(len(request.reply.ids) - 1 for request in played(make(policy)))
-    assert sum(counts) == 11 + 1 + replies  # the second prompt is the first one's beginning
+    make(policy, max_tokens=100).sample(PROMPTS, [1, 2, 3], 2, 1.0, respond=respond)
+    # One token shows what a layer keeps. The second prompt is the first one's beginning.
+    assert counts == [1, 11 + 1] + [6] * 3 * (turns - 1)
+
+
+def late(seed):
+    """`respond`, which gives each answer only when it has been asked a random number of times."""
+    rng = random.Random(seed)
+    return lambda requests, _: respond([r for r in requests if rng.random() < 0.2], 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("settings", [{}, {"static": "on"}, {"max_batch": 7, "budget": 3}])
+@pytest.mark.parametrize("family", ["qwen2", "gemma2", "qwen3_5_text"])
+def test_no_bit_of_a_reply_depends_on_when_answers_come(family, settings, dtype, monkeypatch):
+    monkeypatch.setattr(decode, "NARROWEST", 4)
+    policy = shared_policy(family, eos_token_id=STOP_IDS)
+    policy.dtype = dtype
+    samplers = [make(policy, **settings) for _ in range(3)]
+    at_once, *others = map(played, samplers, [respond, late(0), late(1)])
+    for requests in others:
+        assert [r.reply for r in requests] == [r.reply for r in at_once]
+    assert samplers[1].work["passes"] > samplers[0].work["passes"]
+
+
+@pytest.mark.parametrize("kind", [SharedSampler, HFSampler, UncachedSampler])
+def test_replies_go_on_while_one_waits_for_its_answer(kind):
+    def first_is_last(requests, seconds):
+        seen.update(requests)
+        others = [request for request in requests if request.place != (0, 0)]
+        is_alone = len(seen) == 15 and sum(not r.reply.is_over for r in seen) == 1
+        respond(requests if is_alone else others, seconds)
+
+    seen, sampler = set(), make(shared_policy(eos_token_id=STOP_IDS), kind)
+    found, expected = played(sampler, first_is_last), played(sampler)
+    assert [r.reply.ids for r in found] == [r.reply.ids for r in expected]
+    assert found[0].reply.mask, "the one that waited had more turns"
+
+
+def test_without_graphs_the_cache_grows_with_the_replies(monkeypatch):
+    advance, widths = decode.Ragged.advance, set()
+    monkeypatch.setattr(decode.Ragged, "advance", lambda r: widths.add(r.capacity) or advance(r))
+    played(make(shared_policy(eos_token_id=STOP_IDS), max_tokens=10_000))
+    assert max(widths) <= 128
 
 
 def test_the_start_up_comparison_covers_later_turns(monkeypatch):
-    def read(self, rows, positions):
-        return [[x[rows, :, 0] for x in layer] for layer in self.reply_cache]
-
     def choice(**settings):
         config = RolloutConfig(**settings)
         return fast_paths.choose_sampler(policy, TOKENIZER, config, None, "off")[1]
 
     policy = shared_policy()
     assert choice(env="guess").startswith("shared")
-    monkeypatch.setattr(decode.Decoding, "read", read)
+    monkeypatch.setattr(decode.Slots, "read", lambda *_: None)
     assert choice().startswith("shared")
     assert choice(env="guess").startswith("hf (not shared: log-probs differ")
 
@@ -126,14 +188,16 @@ def test_a_stop_string_lies_within_one_turn():
 
 
 def test_an_environment_does_not_run_under_the_policys_autocast():
-    policy, seen = shared_policy(), []
+    policy, seen = shared_policy(), set()
     policy.dtype = torch.bfloat16
 
-    def respond(requests):
-        seen.append((torch.ones(2, 2) @ torch.ones(2, 2)).dtype)
+    def respond(requests, seconds):
+        seen.add((torch.ones(2, 2) @ torch.ones(2, 2)).dtype)
+        for request in requests:
+            request.reply.is_over = True
 
     make(policy).sample(PROMPTS, [1, 2, 3], 2, 1.0, respond=respond)
-    assert seen == [torch.float32]
+    assert seen == {torch.float32}
 
 
 def test_bf16_turns_agree_with_the_trainer():

@@ -257,11 +257,13 @@ def test_later_turns_see_all_that_came_before_and_draw_anew(backend, monkeypatch
     sampler, policy = backend
     monkeypatch.setattr(sampler, "stop_ids", set(range(0, VOCAB, 3)))
 
-    def respond(requests):
+    def respond(requests, seconds):
         for place, reply in ((request.place, request.reply) for request in requests):
             turns.setdefault(place, []).append(reply.ids[reply.last_turn])
             if len(turns[place]) < 3:
                 reply.observe(random_ids(len(reply.ids), 60))
+            else:
+                reply.is_over = True
 
     groups, turns = make_requests(LONG_PROMPTS, [1, 2, 3], 8, 200), {}
     sampler.converse(groups, Sampling(2.0), respond)  # so hot that the random numbers mostly decide

@@ -50,7 +50,7 @@ def job_in(job, monkeypatch):
 
     def words(place):
         if place == "thread":
-            monkeypatch.setattr(worker, "while_quick", lambda *_: [])
+            monkeypatch.setattr(worker, "is_worth_sharing", lambda *_: True)
         return [*job, *PLACES[place]]
 
     return words
@@ -152,16 +152,16 @@ def test_a_signal_breaks_off_a_hang_and_saves(place, kind, name, job_in, fault, 
 def test_a_sampler_that_ranks_share_ends_its_turns_before_it_stops(
     job, fault, tmp_path, monkeypatch
 ):
-    def take_turns(sampler, *args):
+    def converse(sampler, *args):
         usual(sampler, *args)
         ended.append(struck.exists())
 
-    ended, usual, struck = [], rollout.Sampler.take_turns, fault("raise")
+    ended, usual, struck = [], rollout.Sampler.converse, fault("raise")
     job = [*job, *PLACES["environment"], "rollout.backend=hf"]
     with monkeypatch.context() as patch, pytest.raises(UserError, match="raised ValueError"):
         shared = property(lambda _: True, lambda *_: None)
         patch.setattr(rollout.Sampler, "waits_for_ranks", shared, raising=False)
-        patch.setattr(rollout.Sampler, "take_turns", take_turns)
+        patch.setattr(rollout.Sampler, "converse", converse)
         run_training(*job)
     assert ended[-1]
     assert_saved_and_ends_unbroken(job, tmp_path)
