@@ -37,7 +37,7 @@ CHOICES = [
     (0.6, [f"reward.function={GRADER}", f"reward.terms=[task,{GRADER}] reward.weights=[1,0.5]"]),
     (0.2, [f"rollout.env={CASES}/turns.py:Echo", f"rollout.env={CASES}/trl_envs.py:Dice"]),
     (0.15, ["rollout.tools=[calculator]"]),
-    (0.4, ["rollout.lag=1", "rollout.lag=2"]),
+    (0.5, [f"rollout.lag={k} rollout.partial={on}" for k in (1, 2) for on in ("true", "false")]),
     (0.4, ["rollout.static=on", "rollout.backend=hf", "rollout.max_batch=2"]),
     (0.3, ["lora.rank=2", "lora.rank=2 lora.targets=[q_proj,down_proj]"]),
     (0.3, ["model.dtype=bf16"]),

@@ -12,7 +12,7 @@ import update
 from config import UserError
 from harness import loading
 
-FULL = "parallel.shard=full"
+FULL, PARTIAL = "parallel.shard=full", "rollout.partial=true"
 JOBS = {f"lag-{lag}": [*VARIANTS["full"], f"rollout.lag={lag}"] for lag in (0, 1, 2)}
 JOBS |= {name: [*VARIANTS[name], "rollout.lag=2"] for name in ("ppo", "dapo", "turns")}
 JOBS |= {name: [*VARIANTS[name], "rollout.lag=1"] for name in ("scalerl", "turns-ppo", "idle")}
@@ -20,8 +20,13 @@ JOBS["scalerl"] += ["eval.top_k=2", "rollout.static=on"]
 JOBS["sharded"] = [*JOBS["ppo"], FULL, "parallel.bucket_mb=0.01"]
 JOBS["lora"] = [*JOBS["lag-1"], "lora.rank=2", FULL]
 JOBS["tools"] = [*JOBS["lag-1"], f"rollout.tools={ROOT}/tests/cases/turns.py:add"]
+JOBS["partial"] = [*JOBS["lag-2"], PARTIAL]
+JOBS["partial-dapo"] = [*JOBS["dapo"], "rollout.lag=1", PARTIAL, FULL]
+JOBS["partial-turns"] = [*JOBS["turns"], "rollout.lag=1", PARTIAL]
+JOBS["partial-trl"] = [*JOBS["partial"], f"rollout.env={ROOT}/tests/cases/trl_envs.py:Dice"]
+JOBS["partial-trl"] += ["reward.format=0", "rollout.prompts=1"]
 JOBS = {name: [*args, "steps=5", "eval.every=3"] for name, args in JOBS.items()}
-RESUMED = ("lag-2", "dapo", "turns", "sharded")
+RESUMED = ("lag-2", "dapo", "turns", "sharded", "partial-dapo", "partial-turns")
 
 
 def main(folder, apart, *job):

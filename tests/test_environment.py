@@ -570,6 +570,16 @@ def test_calls_of_different_replies_run_side_by_side(tmp_path):
     assert [results(episode) for episode in group] == [[("met", None)]] * 4
 
 
+def test_a_reply_takes_all_its_turns_while_another_waits_for_its_first_call(tmp_path):
+    """The first call of all returns only once the other reply has made its three."""
+    script = [call("queue_up", folder=str(tmp_path), count=4)] * 3 + ["a"]
+    (group,) = scripted(script, tools("queue_up"), "rollout.tool_timeout=60").play(
+        {0: ROW}, 1, 2, Sampling(1.0)
+    )
+    places = sorted([content for content, _ in results(episode)] for episode in group)
+    assert places == [["0", "4", "5"], ["1", "2", "3"]]
+
+
 @pytest.mark.sandbox
 @pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap is for Linux")
 def test_the_python_tool(tmp_path):

@@ -44,7 +44,7 @@ from decode import SharedSampler
 from harness import fast_paths, tiny
 from harness.loading import Source, load_policy, without_weights
 from model import Policy
-from rollout import Sampling, make_requests
+from rollout import Reply, Sampling, make_requests
 from support import cli
 
 
@@ -230,6 +230,28 @@ def test_replies_follow_from_their_seeds_and_differ_between_them(backend):
     assert sampler.sample([], [], 2, 1.0) == []
 
 
+def test_a_reply_pauses_at_its_limit_and_goes_on_with_new_weights(backend):
+    def stock(group):
+        with policy.using(None, torch.float32):
+            return [stock_logprobs(policy.lm, [(prompt, r.ids)], 0.7).tolist() for r in group]
+
+    (sampler, policy), prompt = backend, LONG_PROMPTS[0]
+    (begun,) = sampler.sample([prompt], [1], 8, 0.7, begun=[([Reply()] * 8, 5)])
+    assert {len(reply.ids) for reply in begun if not reply.stopped} == {5}
+    old = stock(begun)
+    sampler.sleep()
+    for parameter in policy.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    sampler.sync_weights(policy)
+    ended, fresh = sampler.sample(
+        [prompt] * 2, [1, 2], 8, 0.7, begun=[(begun, 12), ([Reply()] * 8, 5)]
+    )
+    assert [max(len(reply.ids) for reply in group) for group in (begun, ended, fresh)] == [5, 12, 5]
+    for first, reply, before, now in zip(begun, ended, old, stock(ended), strict=True):
+        assert reply.ids[:5] == first.ids
+        assert reply.logprobs == pytest.approx(before + now[5:], abs=1e-3)
+
+
 def test_temperature_zero_and_top_k_one_are_greedy(backend):
     sampler, _ = backend
     ((greedy,),) = sampler.sample(LONG_PROMPTS[:1], [0], 1, 0.0)
@@ -258,6 +280,8 @@ def test_later_turns_see_all_that_came_before_and_draw_anew(backend, monkeypatch
     monkeypatch.setattr(sampler, "stop_ids", set(range(0, VOCAB, 3)))
 
     def respond(requests, seconds):
+        if {len(own) for own in turns.values()} != {3} or len(turns) < len(groups[0]) * 3 - 1:
+            requests = [r for r in requests if r.place != (0, 0) or (0, 0) in turns]  # it is slow
         for place, reply in ((request.place, request.reply) for request in requests):
             turns.setdefault(place, []).append(reply.ids[reply.last_turn])
             if len(turns[place]) < 3:
@@ -498,6 +522,7 @@ def test_one_rank_two_replicas_and_a_split_engine_resume_each_others_run(wide_mo
 def test_a_split_engine_plays_turns_though_its_ranks_finish_apart(wide_model, tmp_path):
     turns = [f"rollout.env={ROOT}/tests/cases/turns.py:Echo", "rollout.max_turns=3"]
     job = [*turns, "rollout.max_tokens=30", "rollout.prompts=3", "eval.size=1"]
+    job += ["rollout.lag=1", "rollout.partial=true"]
     steps = trained(wide_model, tmp_path, 2, *job, "rollout.tensor_parallel_size=2")
     assert min(step["reply/turns"] for step in steps) > 1.5
 
@@ -523,6 +548,7 @@ def test_a_split_engine_follows_a_trainer_with_split_layers(tmp_path):
     [
         (2, "parallel.sampler_ranks=1"),
         (3, "parallel.sampler_ranks=2 rollout.tensor_parallel_size=2 lora.rank=4 rollout.lag=1"),
+        (2, "parallel.sampler_ranks=1 rollout.lag=1 rollout.partial=true"),
     ],
 )
 def test_vllm_on_sampler_ranks_follows_the_trainer(ranks, settings, wide_model, tmp_path):

@@ -1,8 +1,10 @@
 """Environments and tools as users write them."""
 
 import asyncio
+import contextlib
 import enum
 import functools
+import itertools
 import os
 import random
 import subprocess
@@ -103,6 +105,17 @@ def meet(folder: str, count: int):
     while len(os.listdir(folder)) < count:
         time.sleep(0.01)
     return "met"
+
+
+def queue_up(folder: str, count: int):
+    """Give the call's place among all. The first returns once there have been so many."""
+    for place in itertools.count():
+        with contextlib.suppress(FileExistsError):
+            Path(folder, str(place)).touch(exist_ok=False)
+            break
+    while place == 0 and len(os.listdir(folder)) < count:
+        time.sleep(0.01)
+    return place
 
 
 def undocumented(x: int):
