@@ -9,7 +9,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -341,13 +341,15 @@ class Ragged(Slots):
         super().read(row, known, ids, policy, budget)
 
     def advance(self) -> Tensor:
-        by_width = defaultdict(list)
-        for row, length in enumerate(self.lengths[: self.size].tolist()):
-            by_width[self.width_for(length + 1)].append(row)
-        self.make_room(max(by_width))
+        lengths, by_width = (self.lengths[: self.size] + 1).tolist(), defaultdict(list)
+        for row, length in enumerate(lengths):
+            by_width[self.width_for(length)].append(row)
+        self.make_room(max(lengths))
         self.parts = []
         for width, rows in by_width.items():
-            span = slice(0, self.size) if self.is_steady else slice(rows[0], rows[-1] + 1)
+            span = slice(0, self.size)
+            if not self.is_steady:
+                span, width = slice(rows[0], rows[-1] + 1), max(lengths[row] for row in rows)
             self.parts.append((width, span, torch.tensor(rows, device=self.lengths.device)))
         return super().advance()
 
@@ -364,7 +366,7 @@ class SharedSampler(ModelSampler):
     """A prefill for a batch's prompts, then a token a pass for the replies still going.
 
     `run` is the one decoding loop. Under rollout.static it gets a layout and a step of fixed
-    shapes. In slots, it pauses whenever a waiting reply can take a finished one's.
+    shapes. In slots, it returns whenever a new reply can take a finished one's place.
     """
 
     joins_layers = True
@@ -481,22 +483,23 @@ class SharedSampler(ModelSampler):
         most = STOP_CHECK if self.is_static and not (respond and layout.states) else 1
         while True:
             rows = [row for row, request in enumerate(requests) if request.goes_on]
-            waiting = awaiting(requests) if respond else []
-            if respond and (rows or waiting):
+            if respond and (rows or awaiting(requests)):
                 rows = list(range(len(requests)))
             requests = [requests[row] for row in layout.keep(rows)]
             if len(requests) <= until:
                 return requests
-            paused: Any = nullcontext()
-            if respond and isinstance(layout, Slots):
-                if waiting:
-                    respond(waiting, 0 if any(r.goes_on for r in requests) else math.inf)
-                paused = self.after_answers(layout, requests, job)
-            with paused:
+            with self.answered(layout, requests, job, respond) if respond else nullcontext():
                 self.decode_some(step, requests, layout.size, most)
 
-    def after_answers(self, slots: Slots, requests: list[Request], job: Job) -> Any:
-        """Decoding passes read an answer, unless it is too long for one pass of either kind."""
+    def answered(
+        self, slots: Any, requests: list[Request], job: Job, respond: Respond
+    ) -> AbstractContextManager[None]:
+        """Take the answers that have come. In the block, the rows that still wait are idle.
+
+        Decoding passes read an answer, unless it has more tokens than one of them may have.
+        """
+        if waiting := awaiting(requests):
+            respond(waiting, 0 if any(request.goes_on for request in requests) else math.inf)
         for row, request in enumerate(requests):
             unread = request.reply.ids[request.cached : -1]
             if request.goes_on and len(unread) > min(slots.size, job.budget):
@@ -512,16 +515,14 @@ class SharedSampler(ModelSampler):
         going = [(row, request) for row, request in enumerate(requests) if request.goes_on]
         if not going:
             return
-        steps = min(most, *(r.room + len(r.reply.ids) - 1 - r.cached for _, r in going))
-        given = np.zeros((size, steps), np.int64)  # idle rows: any input
-        draws = np.zeros((size, steps), np.float32)
-        for row, request in going:
-            first = request.cached
-            unread = request.reply.ids[first : first + steps]
-            given[row] = unread + [-1] * (steps - len(unread))
-            draws[row] = request.draws[first + 1 : first + 1 + steps]
+        rows = [row for row, _ in going]
+        steps = min(most, *(request.limit - request.cached - 1 for _, request in going))
+        # Idle rows get any input. -1 stands for the token that the pass before has drawn.
+        given, draws = np.zeros((steps, size), np.int64), np.zeros((steps, size), np.float32)
+        given.T[rows] = [(r.reply.ids[r.cached :] + [-1] * steps)[:steps] for _, r in going]
+        draws.T[rows] = [r.draws[r.cached + 1 : r.cached + 1 + steps] for _, r in going]
         drawn: list[tuple[Tensor, Tensor]] = []
-        inputs = (torch.from_numpy(x.T.copy()).to(self.policy.device) for x in (given, draws))
+        inputs = (torch.from_numpy(x).to(self.policy.device) for x in (given, draws))
         for tokens, uniform in zip(*inputs, strict=True):
             if drawn:
                 tokens = torch.where(tokens < 0, drawn[-1][0], tokens)

@@ -1,6 +1,5 @@
 """Sample, grade, keep: from rows to episodes, the record that joins sampling to the update."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -183,7 +182,8 @@ class Actor:
         sampler, turns, firsts = self.sampler, self.turns, [group[0] for group in groups]
         prompts, samples = [e.prompt_ids for e in firsts], max(map(len, groups), default=0)
         seeds = [derive_seed("reply", self.config.seed, e.step, e.index) for e in firsts]
-        begun = [([e.reply for e in g], limits.get(g[0].step, math.inf)) for g in groups]
+        longest = sampler.config.max_tokens
+        begun = [([e.reply for e in g], limits.get(g[0].step, longest)) for g in groups]
         places = [[episode.place for episode in group] for group in groups]
         with self.clock("sample"), turns.answering(places) if turns else nullcontext() as respond:
             if respond and sampler.waits_for_ranks:

@@ -81,8 +81,8 @@ class Request:
     prompt: list[int]
     seed: int  # for a sampler that draws its own random numbers
     draws: np.ndarray  # uniform in [0, 1): one for each token that the reply may have
+    limit: int  # the length that it is written to: less than it may have, in harness/pieces.py
     reply: Reply = field(default_factory=Reply)
-    limit: float = math.inf  # the reply pauses at this length: see harness/pieces.py
     cached: int = 0  # how many of the reply's ids decode.py has read
 
     @property
@@ -92,11 +92,12 @@ class Request:
 
     @property
     def room(self) -> int:
-        return int(min(len(self.draws), self.limit)) - len(self.reply.ids)
+        return self.limit - len(self.reply.ids)
 
     @property
     def goes_on(self) -> bool:
-        return not (self.reply.stopped or self.reply.is_over) and self.room > 0
+        reply = self.reply
+        return not (reply.stopped or reply.is_over) and len(reply.ids) < self.limit
 
     @property
     def awaits_answer(self) -> bool:
@@ -122,7 +123,10 @@ def make_requests(
     for number, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
         draws = np.random.default_rng(seed).random((samples, max_tokens), "float32")
         groups.append(
-            [Request((number, i), prompt, derive_seed(seed, i), draws[i]) for i in range(samples)]
+            [
+                Request((number, i), prompt, derive_seed(seed, i), own, max_tokens)
+                for i, own in enumerate(draws)
+            ]
         )
     return groups
 
@@ -227,7 +231,7 @@ class Sampler(ABC):
         top_k: int = 0,
         top_p: float = 1.0,
         respond: Respond | None = None,
-        begun: Sequence[tuple[list[Reply], float]] = (),
+        begun: Sequence[tuple[list[Reply], int]] = (),
     ) -> list[list[Reply]]:
         """`samples` replies to each prompt. With `respond`, they can have several turns.
 

@@ -55,7 +55,7 @@ def scripted_run(use: str, job: list[str]) -> dict[str, float]:
     from rollout import Sampler
 
     extend, sample, states = Sampler.extend, Sampler.sample, Policy.states
-    work = list[Counter[str]]()  # of each call of the sampler
+    run_steps, work = train.run_steps, list[Counter[str]]()  # of each call of the sampler
     call = functools.cache(lambda tokenizer: tokenizer.encode(CALL, add_special_tokens=False))
 
     def extend_by_script(sampler: Any, request: Any, token: int, logprob: float) -> bool:
@@ -75,18 +75,19 @@ def scripted_run(use: str, job: list[str]) -> dict[str, float]:
         work[-1].update(passes=1, computed=ids.numel())
         return states(policy, ids, **inputs)
 
-    def sample_by_script(*args: Any, **named: Any) -> Any:
+    def counted_sample(*args: Any, **named: Any) -> Any:
         work.append(Counter())
-        with (
-            mock.patch.object(Sampler, "extend", extend_by_script),
-            mock.patch.object(Policy, "states", counted_states),
-        ):
+        with mock.patch.object(Policy, "states", counted_states):
             return sample(*args, **named)
 
-    with mock.patch.object(Sampler, "sample", sample_by_script):
-        steps = train.train(job, lambda reply, row: 1.0).metrics[LEFT_OUT:]
-    counted = [own for own in work if own][-COUNTED:]
-    lines = [step | own for step, own in zip(steps, counted, strict=True)]
+    def scripted_steps(*args: Any) -> None:
+        with mock.patch.multiple(Sampler, extend=extend_by_script, sample=counted_sample):
+            run_steps(*args)
+
+    with mock.patch.object(train, "run_steps", scripted_steps):
+        lines = train.train(job, lambda reply, row: 1.0).metrics[LEFT_OUT:]
+    for line, own in zip(lines, [own for own in work if own][-COUNTED:], strict=False):
+        line |= own
     for line in lines:
         line["tokens"] = line["time/tokens_per_second"] * line["time/step"]
     return {key: statistics.mean(line[key] for line in lines) for key in lines[0]}

@@ -478,9 +478,10 @@ def compare_replies(sampler: Sampler, policy: Policy, dtype: torch.dtype) -> Non
         samples = tried.config.batch_limit // len(prompts) + 1
         if dtype != policy.dtype:  # a split policy cannot change precision. The sampler's copy can
             judge = sampler.policy
-    groups = make_requests(prompts, range(len(prompts)), samples, 12 if in_turns else 6)
+    longest = 12 if in_turns else 6
+    groups = make_requests(prompts, range(len(prompts)), samples, longest)
     with widened(judge, dtype), judge.using(kernel_in(dtype, policy.kernel), dtype):
-        for limit in [3, math.inf] if sampler.config.partial else [math.inf]:
+        for limit in [3, longest] if sampler.config.partial else [longest]:
             for request in (request for group in groups for request in group):
                 request.limit = limit
             tried.converse(groups, Sampling(1.0), respond if in_turns else None)

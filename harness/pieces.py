@@ -120,7 +120,7 @@ def replay(actor: Actor, turns: Turns, stored: list[Group], empty: list[Group]) 
     for number, group in enumerate(stored):
         for e in group:
             turns.dialogues[e.place].recalled = [turn for turn in e.turns if turn["role"] == "tool"]
-            request = Request((number, e.sample), e.prompt_ids, 0, draws)
+            request = Request((number, e.sample), e.prompt_ids, 0, draws, len(draws))
             scripts[request] = zip(e.reply.sampled_ids, e.reply.logprobs, strict=True)
     with turns.answering([[e.place for e in group] for group in stored]) as respond:
         while True:
