@@ -161,7 +161,6 @@ class Checkpoints:
     ) -> None:
         self.run, self.config, self.learner, self.actor = run, config, learner, actor
         self.origin = {"data": marks, "settings": settings_with_effect(config)}
-        self.in_flight = actor.in_flight if isinstance(actor, lag.Ahead) else {}
         self.first_settings = {
             role: optimizers.settings_of(learner.optimizers[network])
             for role, network in learner.trained().items()
@@ -200,7 +199,7 @@ class Checkpoints:
 
     def tensors(self) -> Named:
         yield from my_tensors(self.learner)
-        if in_flight := lag.packed(self.in_flight):
+        if isinstance(self.actor, lag.Ahead) and (in_flight := lag.packed(self.actor.in_flight)):
             yield f"{IN_FLIGHT}@0", torch.frombuffer(bytearray(in_flight), dtype=torch.uint8)
         if isinstance(self.actor, lag.Remote) and self.actor.broken_off:
             for name, parameter in self.learner.policy.named_parameters():
@@ -230,19 +229,24 @@ class Checkpoints:
         marker = read_marker(folder)
         learner.kl_coef, learner.state = marker["kl_coef"], marker.get("state", {})
         if isinstance(self.actor, lag.Ahead):
-            self.actor.rounds = marker.get("rounds", [])
-        if "broken_off" in marker and isinstance(self.actor, lag.Ahead):
-            with opened(folder) as saved:
-                fill_weights(learner.policy, SAMPLER, saved, folder)
-            self.actor.sync_weights(learner.policy)
-            self.actor.sample_ahead(*marker["broken_off"])
+            self.restore_in_flight(self.actor, folder, marker, dataset)
         with opened(folder) as saved:
             for role, network in learner.trained().items():
                 own = learner.optimizers[network]
                 optimizers.restore_groups(own, marker.get("optimizers", {}).get(role, PLAIN_ADAMW))
                 fill_state(own, fill_weights(network, role, saved, folder), saved)
+
+    def restore_in_flight(
+        self, actor: lag.Ahead, folder: Path, marker: dict[str, Any], dataset: Data
+    ) -> None:
+        with opened(folder) as saved:
             texts = [piece[:].numpy().tobytes() for _, piece in saved[IN_FLIGHT]]
-        self.in_flight.update(lag.unpacked(texts, dataset))
+            actor.in_flight, actor.rounds = lag.unpacked(texts, dataset), marker.get("rounds", [])
+            if "broken_off" not in marker:
+                return
+            fill_weights(self.learner.policy, SAMPLER, saved, folder)
+        self.actor.sync_weights(self.learner.policy)
+        actor.sample_ahead(*marker["broken_off"])
 
 
 def my_tensors(learner: Learner) -> Named:

@@ -116,9 +116,18 @@ class Ahead(ABC):
     def ask(self, order: Order) -> Batches:
         """This rank's share of what the order gives."""
 
+    def order_for(self, step: int, state: State) -> Order:
+        """What puts this step's batch in flight."""
+        return Collect(step, state)
+
     def sample_ahead(self, step: int, state: State) -> None:
-        state = copy.deepcopy(state)
-        self.in_flight[step] = Sampled(self.ask(Collect(step, state))[step], state)
+        self.keep(self.ask(self.order_for(step, state)), state)
+
+    def keep(self, batches: Batches, state: State) -> None:
+        """`state` has chosen the rows of those that are new."""
+        for step, batch in batches.items():
+            own = self.in_flight[step].state if step in self.in_flight else copy.deepcopy(state)
+            self.in_flight[step] = Sampled(batch, own)
 
 
 class Lagged(Ahead):
@@ -190,8 +199,8 @@ class Remote(Ahead):
     def __init__(self, link: Link, config: Config, clock: Clock, stops: Stops) -> None:
         super().__init__(config)
         self.link, self.clock, self.stops = link, clock, stops
-        self.under_way: Collect | None = None  # during this update
-        self.broken_off: Collect | None = None  # the samplers then keep their weights
+        self.under_way: tuple[int, State] | None = None  # what is ordered for during this update
+        self.broken_off: tuple[int, State] | None = None  # the samplers then keep their weights
 
     def play(
         self, rows: dict[int, Row], step: int, samples: int, sampling: Sampling
@@ -201,16 +210,19 @@ class Remote(Ahead):
         return self.ask(Play(all_rows, step, samples, sampling))[step][0]
 
     def collect(self, step: int, state: State) -> Batch:
-        state, lag = copy.deepcopy(state), self.config.rollout.lag
-        ahead = unsampled(self.in_flight, step, lag)
-        during_update = Collect(ahead.pop(), state) if lag else None
-        for due in ahead:
+        lag = self.config.rollout.lag
+        for due in unsampled(self.in_flight, step, max(lag - 1, 0)):
             self.sample_ahead(due, state)
-        if during_update:
-            self.stops.check()
-            self.link.tell(during_update)
-        self.under_way = during_update
-        return self.in_flight.pop(step).batch
+        self.stops.check()
+        return self.overlapped(step, state)
+
+    def overlapped(self, step: int, state: State) -> Batch:
+        """This step's batch. While the trainers learn from it, the samplers go on."""
+        batch = self.in_flight.pop(step).batch
+        if lag := self.config.rollout.lag:
+            self.under_way = step + lag, copy.deepcopy(state)
+            self.link.tell(self.order_for(*self.under_way))
+        return batch
 
     def ask(self, order: Order) -> Batches:
         self.stops.check()
@@ -239,11 +251,11 @@ class Remote(Ahead):
     def sync_weights(self, policy: Policy) -> None:
         """After an update: take the batch that was sampled meanwhile, and send the new weights."""
         if self.under_way:
-            (step, state), batches = self.under_way, self.receive()
+            batches = self.receive()
             if batches is None:
                 self.broken_off = self.under_way
                 return
-            self.in_flight[step] = Sampled(batches[step], state)
+            self.keep(batches, self.under_way[1])
         busy = self.clock.seconds.pop("sampler_busy", 0)
         self.clock.add("sampler_wait", max(0, self.clock.read()["step"] - busy))
         with self.clock("send_weights"):

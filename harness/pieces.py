@@ -10,7 +10,6 @@ with the newest weights, which read the earlier ones again, and each token keeps
 the weights that wrote it. Lengths alone decide where a piece ends.
 """
 
-import copy
 import math
 import sys
 from dataclasses import replace
@@ -32,7 +31,7 @@ RECENT_STEPS = 8  # dynamic sampling begins a batch with the most rounds that on
 
 
 class Advance(NamedTuple):
-    """A piece of each batch in flight. That of `step` is then whole, and is graded."""
+    """This step's piece of each of these batches. The step's own is then whole, and is graded."""
 
     step: int
     in_flight: dict[int, Sampled]  # a new batch has no groups yet
@@ -46,11 +45,13 @@ class Advance(NamedTuple):
             for due in self.in_flight
         }
         groups = actor.write(groups, Sampling(rollout.temperature), limits)
+        actor.stops.check()
         batches: Batches = {due: ([g for g in groups if g[0].step == due], []) for due in limits}
-        begun = batches[self.step][0]
-        batches[self.step] = actor.collect(self.step, self.in_flight[self.step].state, begun)
-        if actor.turns:  # those of rounds that it did not need
-            actor.turns.forget(episode.place for episode in flatten(begun))
+        if self.step in batches:
+            begun = batches[self.step][0]
+            batches[self.step] = actor.collect(self.step, self.in_flight[self.step].state, begun)
+            if actor.turns:  # those of rounds that it did not need
+                actor.turns.forget(episode.place for episode in flatten(begun))
         return {due: lag.measured(batch, policy, config) for due, batch in batches.items()}
 
     def groups(self, actor: Actor) -> list[Group]:
@@ -65,31 +66,41 @@ class Advance(NamedTuple):
         return groups
 
 
-def collect(actor: lag.Ahead, step: int, state: State) -> Batch:
-    """What is in flight changes only at the end, so a stop before that can still save it."""
-    rollout, in_flight = actor.config.rollout, dict(actor.in_flight)
-    if isinstance(actor, lag.Remote):  # a sampler's share is not that of any one trainer
-        for due, (batch, began_in) in in_flight.items():
-            in_flight[due] = Sampled(lag.merged(distributed.gather([batch])), began_in)
-    for due in lag.unsampled(in_flight, step, rollout.lag):
-        in_flight[due] = Sampled(([], []), copy.deepcopy(state))
-    batches = actor.ask(Advance(step, in_flight, max(actor.rounds, default=1)))
-    actor.in_flight |= {due: Sampled(batches[due], in_flight[due].state) for due in batches}
-    batch = actor.in_flight.pop(step).batch
-    if actor.config.algo.dynamic_sampling:
-        needed = sum(distributed.gather([len(batch[0])])) // rollout.prompts
-        actor.rounds = [*actor.rounds, needed][-RECENT_STEPS:]
-    return batch
+class InPieces(lag.Ahead):
+    """What is in flight changes only once a piece is done, so a stop within it loses nothing."""
+
+    def advance(self, step: int, dues: range, state: State, rounds: list[int]) -> Advance:
+        in_flight = {due: self.in_flight.get(due, Sampled(([], []), state)) for due in dues}
+        if isinstance(self, lag.Remote):  # a sampler's share is not that of any one trainer
+            for due, own in in_flight.items():
+                in_flight[due] = own._replace(batch=lag.merged(distributed.gather([own.batch])))
+        return Advance(step, in_flight, max(rounds[-RECENT_STEPS:], default=1))
+
+    def finish(self, step: int, dues: range, state: State) -> None:
+        """Write pieces of these batches, and so the last of this step's."""
+        self.keep(self.ask(self.advance(step, dues, state, self.rounds)), state)
+        if self.config.algo.dynamic_sampling:
+            drawn = sum(distributed.gather([len(self.in_flight[step].batch[0])]))
+            self.rounds = [*self.rounds[-RECENT_STEPS:], drawn // self.config.rollout.prompts]
+
+    def order_for(self, step: int, state: State) -> Advance:
+        """The other pieces of the step that begins this batch, after `finish` has left them out."""
+        now = step - self.config.rollout.lag
+        return self.advance(now, range(now + 1, step + 1), state, self.rounds[:-1])
 
 
-class Lagged(lag.Lagged):
-    collect = collect
+class Lagged(InPieces, lag.Lagged):
+    def collect(self, step: int, state: State) -> Batch:
+        self.finish(step, range(step, step + self.config.rollout.pieces), state)
+        return self.in_flight.pop(step).batch
 
 
-class Remote(lag.Remote):
-    """A batch's last piece needs the newest weights, so sampling does not overlap the update."""
+class Remote(InPieces, lag.Remote):
+    """The trainers wait only for their batch's last piece. The others overlap their update."""
 
-    collect = collect
+    def collect(self, step: int, state: State) -> Batch:
+        self.finish(step, range(step, step + 1), state)
+        return self.overlapped(step, state)
 
 
 # --- Turns after a resume -------------------------------------------------------------------------

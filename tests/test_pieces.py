@@ -1,6 +1,7 @@
 """Partial rollouts. test_lag.py has them on sampler ranks, and test_vllm.py in each sampler."""
 
 import math
+import shutil
 import signal
 from collections import Counter
 
@@ -10,6 +11,7 @@ from helpers import (
     assert_identical,
     assert_same_run,
     metrics_of,
+    python,
     read_jsonl,
     run_training,
     stock_logprobs,
@@ -24,7 +26,7 @@ import tasks
 from config import UserError
 from episodes import flatten
 from harness import checkpoint, pieces
-from harness.records import read_lines
+from harness.records import read_lines, read_marker
 
 CASES = ROOT / "tests/cases"
 LONG = ["rollout.max_tokens=12", "rollout.temperature=2.5", "rollout.stop=[]", "steps=5"]
@@ -122,6 +124,37 @@ def test_ctrl_c_within_a_piece_loses_nothing(name, owner, function, job, tmp_pat
     assert_identical(run_training(*job), run_training(*job, f"out={tmp_path / 'whole'}"))
 
 
+FAILS_ONCE = """
+import pathlib, random
+class Game:
+    def __init__(self, row):
+        here, self.total = pathlib.Path(__file__).parent, random.randrange(9)
+        is_due = (here / "run/checkpoints/step-2/flatzero.json").exists()
+        self.failed = here / "failed" if is_due else None
+    def step(self, text):
+        if self.failed and not self.failed.exists():
+            self.failed.touch()
+            raise ValueError("bad turn")
+        self.total += len(text)
+        return str(self.total % 9), self.total % 5 / 5, False
+"""
+
+
+@pytest.mark.slow
+def test_a_piece_that_is_broken_off_during_an_update_is_written_again(job, tmp_path):
+    (tmp_path / "own.py").write_text(FAILS_ONCE, "utf-8")
+    job += [*JOBS["partial-turns"], f"rollout.env={tmp_path / 'own.py'}:Game", "save.every=2"]
+    job += ["algo.dynamic_sampling=true", "algo.max_rounds=2", "eval.every=3"]
+    split = ["ranks.py", 2, "train.py", *job, "parallel.sampler_ranks=1"]
+    assert "bad turn" in python(*split).stderr
+    assert "broken_off" in read_marker(tmp_path / "run/checkpoints/step-3")
+    shutil.copytree(tmp_path / "run", tmp_path / "alone")
+    whole = run_training(*job, f"out={tmp_path / 'whole'}")
+    assert_same_run(run_training(*job, f"out={tmp_path / 'alone'}"), whole)
+    assert python(*split).returncode == 0
+    assert_same_run(tmp_path / "run", whole)
+
+
 def test_an_environment_that_does_not_repeat_itself_begins_anew(job, tmp_path, capsys):
     """Or a reply would be paid by a game that it has not played."""
     source = "class Game:\n    def __init__(self, row): ...\n"
@@ -151,7 +184,7 @@ def test_a_resume_runs_methods_again_but_no_tool(monkeypatch):
 
 def test_no_dialogue_outlives_its_batch(job, monkeypatch):
     job += [*JOBS["partial-turns"], "algo.dynamic_sampling=true", "algo.max_rounds=2"]
-    collect, held = pieces.collect, []
+    collect, held = pieces.Lagged.collect, []
 
     def watched(actor, step, state):
         actor.rounds = [2]
