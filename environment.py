@@ -380,6 +380,10 @@ class Tools:
         is_method = call.name in self.names and call.name not in self.specs
         return getattr(game.env, str(call.name)) if game and is_method else None
 
+    def may_wait(self, call: Call) -> bool:
+        is_run = call.name in self.names and not call.problem
+        return is_run and self.specs.get(str(call.name)) != "calculator"
+
     def outcome(self, call: Call, game: Game | None) -> tuple[str, str | None]:
         """The result, and which of FAULTS it is."""
         if call.name is not None and call.name not in self.names:
@@ -503,7 +507,7 @@ class Turns:
         self.settle(dialogue)
 
     def takes_a_thread(self, dialogue: Dialogue) -> bool:
-        """Calls do, and so do steps once they prove slow.
+        """Calls that may wait do, and so do steps once they prove slow.
 
         But as in TRL, a method that is not `async` stays on this thread. One that needs to, as for
         sqlite, would elsewhere raise what passes for its result.
@@ -511,8 +515,9 @@ class Turns:
         methods = filter(None, (self.tools.method(call, dialogue.game) for call in dialogue.calls))
         if self.workers == 1 or not all(map(inspect.iscoroutinefunction, methods)):
             return False
-        is_slow = worker.is_worth_sharing(self.step_seconds, self.steps, self.replies - 1)
-        return bool(dialogue.calls) or is_slow
+        if dialogue.calls:
+            return any(map(self.tools.may_wait, dialogue.calls))
+        return worker.is_worth_sharing(self.step_seconds, self.steps, self.replies - 1)
 
     def answer(self, dialogue: Dialogue) -> None:
         """A tool is not run if its result could not be used. A method is, for what it changes."""
