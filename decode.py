@@ -9,7 +9,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -56,15 +56,21 @@ FEWEST_SLOTS = 8  # fewer rows make a step no faster, and each size needs a grap
 STOP_CHECK = 16  # tokens between two waits for the device, in fixed-shape decoding
 HEADROOM = 1.125  # slots are made for longer prompts than they meet, since new ones need new graphs
 NARROWEST = 64  # tokens that `Ragged` attends over
+MOST_FED = 16  # tokens of an answer that it leaves to its decoding passes
 
 Step = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # see SharedSampler.next_tokens
 
 
-def close_gaps(rows: list[int], caches: list[Tensor]) -> list[int]:
-    """Move the last of `rows` into the places of those that have left, and return the new order."""
+def close_gaps(rows: list[int], caches: list[Tensor], swaps: int = 0) -> list[int]:
+    """Move the last of `rows` into the gaps between the first, and return the new order.
+
+    What was in the gaps is lost, unless `swaps` gives the number of all rows.
+    """
     gaps = sorted(set(range(len(rows))) - set(rows))
     moved = rows[len(rows) - len(gaps) :]
-    order = list(range(len(rows)))
+    if swaps:
+        gaps, moved = gaps + moved, moved + gaps
+    order = list(range(swaps or len(rows)))
     for gap, row in zip(gaps, moved, strict=True):
         order[gap] = row
     if gaps:
@@ -235,10 +241,20 @@ class Slots(Decoder):
         self.lengths[self.filled :] = 0  # so that idle rows are cheap, and stay in their slots
         return order
 
+    def only(self, rows: list[int]) -> list[int]:
+        """The next passes are for these rows alone. Returns the new order of all."""
+        return list(range(self.filled))
+
+    @property
+    def most_fed(self) -> int:
+        """A longer answer is not left to the decoding passes, but `read`."""
+        return self.size
+
     @contextmanager
     def holding(self, lengths: list[int], idle: list[int]) -> Iterator[None]:
         """In the block, rows go on from these lengths, but the `idle` ones stay as they are."""
         self.lengths[: self.filled] = self.lengths.new_tensor(lengths)
+        idle = [row for row in idle if row < self.size]
         rows = torch.tensor(idle, dtype=torch.long, device=self.lengths.device)
         before = [states[rows] for states in self.states]
         self.moves.index_fill_(0, rows, 0)
@@ -310,17 +326,34 @@ class Slots(Decoder):
 
 
 class Ragged(Slots):
-    """Slots without graphs, whose memory and attention go by the tokens that they hold."""
+    """Slots without graphs, whose memory and work go by the replies and tokens that they hold.
+
+    Rows are computed in eights, in which a CPU's kernels round a row alike whatever the others are.
+    """
 
     def __init__(
-        self, count: int, longest: int, prefill: Packed, dtype: torch.dtype, is_steady: bool
+        self, count: int, longest: int, prefill: Packed, dtype: torch.dtype, has_turns: bool
     ) -> None:
-        """`is_steady`: no row's length may change the shapes in which another is computed."""
         super().__init__(count, 1, prefill, dtype)
-        self.longest, self.is_steady = longest, is_steady
+        self.longest, self.has_turns = longest, has_turns
+        self.idle = 0  # the last of the filled slots, which wait for answers
 
     def size_for(self, replies: int) -> int:
-        return replies
+        return min(self.count, FEWEST_SLOTS * math.ceil((replies - self.idle) / FEWEST_SLOTS))
+
+    @property
+    def most_fed(self) -> int:
+        return MOST_FED
+
+    def keep(self, rows: list[int]) -> list[int]:
+        self.idle = 0
+        return super().keep(rows)
+
+    def only(self, rows: list[int]) -> list[int]:
+        if self.states:  # see `SharedSampler.run`
+            return super().only(rows)
+        self.idle = self.filled - len(rows)
+        return close_gaps(rows, list(chain(*self.cache)), swaps=self.filled)
 
     def width_for(self, tokens: int) -> int:
         return min(self.longest, max(NARROWEST, 1 << (tokens - 1).bit_length()))
@@ -347,9 +380,11 @@ class Ragged(Slots):
         self.make_room(max(lengths))
         self.parts = []
         for width, rows in by_width.items():
-            span = slice(0, self.size)
-            if not self.is_steady:
-                span, width = slice(rows[0], rows[-1] + 1), max(lengths[row] for row in rows)
+            span = slice(
+                rows[0] // FEWEST_SLOTS * FEWEST_SLOTS, self.size_for(self.idle + rows[-1] + 1)
+            )
+            if not self.has_turns:  # the width changes rounding, and the clock must not
+                width = max(lengths[row] for row in rows)
             self.parts.append((width, span, torch.tensor(rows, device=self.lengths.device)))
         return super().advance()
 
@@ -382,27 +417,24 @@ class SharedSampler(ModelSampler):
     def cache_dtype(self) -> torch.dtype:
         return self.policy.dtype
 
-    def write(self, groups: list[list[Request]], sampling: Sampling) -> None:
-        self.converse(groups, sampling)
-
-    def converse(
+    def write(
         self, groups: list[list[Request]], sampling: Sampling, respond: Respond | None = None
     ) -> None:
-        if not (groups := going_on(groups)):
+        if not (going := going_on(groups)):
             return
         if respond:  # users' code
             respond = torch.autocast(self.policy.device.type, enabled=False)(respond)
         with self.job_for(groups, sampling) as job:
-            if self.is_static:
+            if self.is_static:  # for finished replies too, so that a resumed run has as many slots
                 self.slots = self.slots_for(groups, job)
-                self.decode_in_slots(self.slots, groups, job, respond)
-            elif respond or any(group[0].reply.ids for group in groups):
-                longest = longest_prompt(groups) + len(groups[0][0].draws)
-                sizes = job.batch, longest, self.one_token(job), self.cache_dtype()
-                slots = Ragged(*sizes, is_steady=respond is not None)
-                self.decode_in_slots(slots, groups, job, respond)
+                self.decode_in_slots(self.slots, going, job, respond)
+            elif respond or any(group[0].reply.ids for group in going):
+                count = min(job.batch, sum(map(len, going)))
+                sizes = count, longest_prompt(going) + len(going[0][0].draws), self.one_token(job)
+                slots = Ragged(*sizes, self.cache_dtype(), has_turns=respond is not None)
+                self.decode_in_slots(slots, going, job, respond)
             else:
-                for batch in distributed.pack(groups, job.batch):
+                for batch in distributed.pack(going, job.batch):
                     self.decode(batch, job)
 
     def slots_for(self, groups: list[list[Request]], job: Job) -> Slots:
@@ -474,41 +506,42 @@ class SharedSampler(ModelSampler):
         respond: Respond | None = None,
         until: int = 0,
     ) -> list[Request]:
-        """Decode the layout's replies until no more than `until` are left, and return those.
-
-        With turns, the clock decides which rows are idle in a pass. So all keep their places until
-        the last is done: in passes of one shape, no row's rounding depends on the others.
-        """
+        """Decode the layout's replies until no more than `until` are left, and return those."""
         # A recurrent layer's state cannot be taken back to where a turn ended.
         most = STOP_CHECK if self.is_static and not (respond and layout.states) else 1
         while True:
-            rows = [row for row, request in enumerate(requests) if request.goes_on]
-            if respond and (rows or awaiting(requests)):
+            rows = [i for i, r in enumerate(requests) if r.goes_on or (respond and r.awaits_answer)]
+            # With turns, the clock decides who leaves first. A GPU rounds by the number of rows,
+            # and a recurrent layer by a row's place, so there all stay until the last is done.
+            if respond and rows and (self.is_static or layout.states):
                 rows = list(range(len(requests)))
             requests = [requests[row] for row in layout.keep(rows)]
             if len(requests) <= until:
                 return requests
-            with self.answered(layout, requests, job, respond) if respond else nullcontext():
+            if respond and isinstance(layout, Slots):
+                requests = self.take_answers(layout, requests, job, respond)
+                lengths = [len(request.prompt) + request.cached for request in requests]
+                idle = [row for row, request in enumerate(requests) if not request.goes_on]
+                with layout.holding(lengths, idle):
+                    self.decode_some(step, requests, layout.size, most)
+            else:
                 self.decode_some(step, requests, layout.size, most)
 
-    def answered(
-        self, slots: Any, requests: list[Request], job: Job, respond: Respond
-    ) -> AbstractContextManager[None]:
-        """Take the answers that have come. In the block, the rows that still wait are idle.
-
-        Decoding passes read an answer, unless it has more tokens than one of them may have.
-        """
+    def take_answers(
+        self, slots: Slots, requests: list[Request], job: Job, respond: Respond
+    ) -> list[Request]:
+        """Those that have come, or the first to come if all wait. Returns the rows' new order."""
         if waiting := awaiting(requests):
             respond(waiting, 0 if any(request.goes_on for request in requests) else math.inf)
-        for row, request in enumerate(requests):
+        going = {row: request for row, request in enumerate(requests) if request.goes_on}
+        for row, request in going.items():
             unread = request.reply.ids[request.cached : -1]
-            if request.goes_on and len(unread) > min(slots.size, job.budget):
+            if len(unread) > min(slots.most_fed, job.budget):
                 known = len(request.prompt) + request.cached
                 slots.read(row, known, unread, self.policy, job.budget)
                 self.work["passes"] += math.ceil(len(unread) / job.budget)
                 request.cached += len(unread)
-        lengths = [len(request.prompt) + request.cached for request in requests]
-        return slots.holding(lengths, [row for row, r in enumerate(requests) if not r.goes_on])
+        return [requests[row] for row in slots.only(list(going))]
 
     def decode_some(self, step: Step, requests: list[Request], size: int, most: int) -> None:
         """Up to `most` passes. A row reads the ids that it is behind by, then those it draws."""

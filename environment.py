@@ -461,7 +461,9 @@ class Turns:
     def answering(self, places: list[list[Place]]) -> Iterator[Respond]:
         """For one call of the sampler, with these groups."""
         groups = [[self.dialogues[place] for place in group] for group in places]
-        self.replies, self.steps, self.step_seconds = sum(map(len, groups)), 0, 0.0
+        by_step = Counter(step for group in places for step, _, _ in group)
+        self.replies = min(max(by_step.values(), default=0), self.sampler.config.batch_limit)
+        self.steps, self.step_seconds = 0, 0.0  # of the environments', on this thread
         with closing(worker.Pool(self.workers)) as pool, random_state_kept():
             yield partial(self.respond, groups, pool)
 
@@ -499,6 +501,8 @@ class Turns:
         if self.takes_a_thread(dialogue):
             dialogue.pending = pool.submit(self.answer, dialogue)
             return
+        if self.methods(dialogue):  # not on a thread, where it would disturb this one's draws
+            seed_random(self.config, *dialogue.place, dialogue.turns_taken)
         began = time.monotonic()
         self.answer(dialogue)
         if not dialogue.calls:
@@ -512,24 +516,26 @@ class Turns:
         But as in TRL, a method that is not `async` stays on this thread. One that needs to, as for
         sqlite, would elsewhere raise what passes for its result.
         """
-        methods = filter(None, (self.tools.method(call, dialogue.game) for call in dialogue.calls))
+        methods = (self.tools.method(call, dialogue.game) for call in self.methods(dialogue))
         if self.workers == 1 or not all(map(inspect.iscoroutinefunction, methods)):
             return False
-        if dialogue.calls:
+        if dialogue.calls or type(dialogue.game) is not Game:
             return any(map(self.tools.may_wait, dialogue.calls))
         return worker.is_worth_sharing(self.step_seconds, self.steps, self.replies - 1)
+
+    def methods(self, dialogue: Dialogue) -> list[Call]:
+        return [call for call in dialogue.calls if self.tools.method(call, dialogue.game)]
 
     def answer(self, dialogue: Dialogue) -> None:
         """A tool is not run if its result could not be used. A method is, for what it changes."""
         game = dialogue.game
-        methods = [call for call in dialogue.calls if self.tools.method(call, game)]
-        if game and (methods or not dialogue.calls):  # not for tools: a step may be drawing now
-            seed_random(self.config, *dialogue.place, dialogue.turns_taken)
         if not dialogue.calls:
+            if type(game) is Game:
+                seed_random(self.config, *dialogue.place, dialogue.turns_taken)
             dialogue.told = game.answer(dialogue) if game else None
             return
         dialogue.told = []
-        for call in dialogue.calls if self.may_go_on(dialogue) else methods:
+        for call in dialogue.calls if self.may_go_on(dialogue) else self.methods(dialogue):
             known = dialogue.recalled.pop(0) if dialogue.recalled else None
             if known is None or self.tools.method(call, game):
                 known = self.tools.answer(call, game)
@@ -539,8 +545,9 @@ class Turns:
         """Once it has its answer, it takes another turn or is over."""
         if dialogue.told is None or not self.tell(dialogue, dialogue.told):
             dialogue.reply.is_over = True
-            if dialogue.game:
+            if isinstance(dialogue.game, TrlGame):  # the other form's steps may be on threads now
                 seed_random(self.config, *dialogue.place, 0)
+            if dialogue.game:
                 dialogue.score = dialogue.game.score()
 
     def may_go_on(self, dialogue: Dialogue) -> bool:

@@ -218,8 +218,10 @@ class Sampler(ABC):
         """Give back what memory can be spared until the next `sync_weights`."""
 
     @abstractmethod
-    def write(self, groups: list[list[Request]], sampling: Sampling) -> None:
-        """Continue each request's context, by `extend`, until its reply no longer goes on."""
+    def write(
+        self, groups: list[list[Request]], sampling: Sampling, respond: Respond | None = None
+    ) -> None:
+        """Continue each request's context, by `extend`, until it neither goes on nor awaits."""
 
     @torch.no_grad()
     def sample(
@@ -242,25 +244,8 @@ class Sampler(ABC):
             for request, reply in zip(group, replies, strict=True):
                 request.reply, request.limit = reply.copy(), limit
         self.work = Counter()
-        self.converse(groups, Sampling(temperature, top_k, top_p), respond)
+        self.write(groups, Sampling(temperature, top_k, top_p), respond)
         return [[request.reply for request in group] for group in groups]
-
-    def converse(
-        self, groups: list[list[Request]], sampling: Sampling, respond: Respond | None = None
-    ) -> None:
-        """For a sampler that no reply can join midway: those that are answered take a turn."""
-        requests = [request for group in groups for request in group]
-        while (ready := going_on(groups)) or (respond and awaiting(requests)):
-            began = time.monotonic()
-            if ready:
-                self.write(ready, sampling)
-            # An answer that misses the next turn loses the time of one, so that long is waited for.
-            deadline = 2 * time.monotonic() - began
-            while respond and (waiting := awaiting(requests)):
-                left = deadline - time.monotonic()
-                respond(waiting, max(left, 0) if going_on(groups) else math.inf)
-                if left <= 0:
-                    break
 
     def text(self, reply: Reply) -> str:
         """The reply's last turn, for graders and people: all of it but a closing stop id."""
@@ -327,7 +312,24 @@ class ModelSampler(Sampler):
             for parameter in self.policy.parameters():
                 parameter.data = parameter.new_empty(0)
 
-    def write(self, groups: list[list[Request]], sampling: Sampling) -> None:
+    def write(
+        self, groups: list[list[Request]], sampling: Sampling, respond: Respond | None = None
+    ) -> None:
+        """No reply can join a batch midway, so those that have their answers take a turn."""
+        requests = [request for group in groups for request in group]
+        while (ready := going_on(groups)) or (respond and awaiting(requests)):
+            began = time.monotonic()
+            if ready:
+                self.take_turn(ready, sampling)
+            # An answer that misses the next turn loses the time of one, so that long is waited for.
+            deadline = 2 * time.monotonic() - began
+            while respond and (waiting := awaiting(requests)):
+                left = deadline - time.monotonic()
+                respond(waiting, max(left, 0) if going_on(groups) else math.inf)
+                if left <= 0:
+                    break
+
+    def take_turn(self, groups: list[list[Request]], sampling: Sampling) -> None:
         with self.job_for(groups, sampling) as job:
             while groups:  # `generate` stops a whole batch once one reply is out of room
                 for batch in distributed.pack(groups, job.batch):

@@ -96,10 +96,7 @@ class VllmSampler(Sampler):
             self.llm.wake_up(tags=["kv_cache"])
         self.llm.reset_prefix_cache()  # it holds keys and values of the old weights
 
-    def write(self, groups: list[list[Request]], sampling: Sampling) -> None:
-        self.converse(groups, sampling)
-
-    def converse(
+    def write(
         self, groups: list[list[Request]], sampling: Sampling, respond: Respond | None = None
     ) -> None:
         """A reply that is answered joins those that the engine is writing."""

@@ -484,7 +484,7 @@ def compare_replies(sampler: Sampler, policy: Policy, dtype: torch.dtype) -> Non
         for limit in [3, longest] if sampler.config.partial else [longest]:
             for request in (request for group in groups for request in group):
                 request.limit = limit
-            tried.converse(groups, Sampling(1.0), respond if in_turns else None)
+            tried.write(groups, Sampling(1.0), respond if in_turns else None)
         if judge is policy:
             sampler.sleep()
         requests = [request for group in groups for request in group[-3:]]

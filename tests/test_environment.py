@@ -52,7 +52,7 @@ from reading.conversation import said, user
 from reading.readers import Record
 from reading.rows import SOURCE
 from reward import Score
-from rollout import Sampler, Sampling
+from rollout import ModelSampler, Sampler, Sampling
 from support import cli, worker
 from support.console import transcript
 from tasks import TASKS
@@ -112,7 +112,9 @@ class Scripted(Sampler):
 
     def sleep(self): ...
 
-    def write(self, groups, sampling):
+    write = ModelSampler.write
+
+    def take_turn(self, groups, sampling):
         for request in (request for group in groups for request in group):
             turns = vars(request).setdefault("turns", iter(self.script))
             for token in self.tokenizer.encode(next(turns) + self.end, add_special_tokens=False):
@@ -770,6 +772,41 @@ def test_plain_methods_stay_on_their_thread_and_async_ones_run_together(monkeypa
     ]:
         (group,) = scripted([made, "a"], trl_env(name)).play({0: ROW}, 1, 4, Sampling(1.0))
         assert list(map(results, group)) == [[(result, None)]] * 4
+
+
+DRAWING = """
+import asyncio, random, time
+class Env:
+    def reset(self): ...
+    async def look(self) -> str:
+        "Look."
+        await asyncio.sleep(0.001)
+    def get_reward(self):
+        time.sleep(0.002)
+        return random.random()
+"""
+
+
+def test_async_methods_do_not_disturb_what_the_main_thread_draws(tmp_path):
+    def rewards(workers):
+        args = f"rollout.env={file}:Env", "rollout.max_turns=1", f"rollout.workers={workers}"
+        (group,) = scripted([call("look")], *args).play({0: ROW}, 1, 32, Sampling(1.0))
+        return [episode.score.reward for episode in group]
+
+    (file := tmp_path / "own.py").write_text(DRAWING, "utf-8")
+    assert rewards(8) == rewards(1)
+
+
+def test_steps_count_as_slow_by_the_replies_of_one_batch(monkeypatch):
+    counted = set()
+    monkeypatch.setattr(worker, "is_worth_sharing", lambda _, __, left: counted.add(left + 1))
+    for most in 100, 3:
+        actor = scripted(
+            "a", "rollout.env=guess", "rollout.max_turns=1", f"rollout.max_batch={most}"
+        )
+        groups = actor.begin({0: ROW}, 1, 4) + actor.begin({0: ROW}, 2, 4)
+        actor.generate(groups, Sampling(1.0), {})
+    assert counted == {4, 3}
 
 
 def test_a_method_is_run_in_the_last_turn_and_a_grader_gets_no_unseen_result(tmp_path):

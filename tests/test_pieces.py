@@ -94,12 +94,24 @@ def test_dynamic_sampling_begins_the_rounds_that_it_has_needed(job):
     assert [step["rollout/passes"] for step in steps] == [3 * 12, 6 + 2 * 12, 6, 6, 6]
 
 
-@pytest.mark.parametrize("name", ["partial", "partial-dapo", "partial-turns", "partial-trl"])
-def test_resumed_equals_uninterrupted(name, job, tmp_path, capsys):
-    job += [*JOBS[name], "eval.every=1"]
+@pytest.mark.parametrize(
+    ("name", "static"),
+    [
+        ("partial", "on"),
+        ("partial-dapo", "off"),
+        ("partial-trl", "off"),
+        ("partial-turns", "on"),
+        ("partial-turns", "off"),
+    ],
+)
+def test_resumed_equals_uninterrupted(name, static, job, tmp_path, capsys):
+    job += [*JOBS[name], "eval.every=1", f"rollout.static={static}"]
     for steps in 1, 3:
         run_training(*job, f"steps={steps}")
-    assert_identical(run_training(*job), run_training(*job, f"out={tmp_path / 'whole'}"))
+    runs = run_training(*job), run_training(*job, f"out={tmp_path / 'whole'}")
+    assert_identical(*runs)
+    passes = [[m.get("rollout/passes") for m in read_lines(run / "metrics.jsonl")] for run in runs]
+    assert passes[0] == passes[1]
     assert "begin anew" not in capsys.readouterr().out
 
 

@@ -128,7 +128,7 @@ class Engine(vllm_sampler.VllmSampler):
     def sync_weights(self, policy):
         pass
 
-    def write(self, groups, sampling):
+    def write(self, groups, sampling, respond=None):
         UncachedSampler(self.policy, TOKENIZER, self.config, None).write(groups, sampling)
 
 

@@ -45,7 +45,7 @@ def respond(requests, seconds):
 def played(sampler, respond=respond):
     groups = make_requests(PROMPTS, [1, 2, 3], 5, sampler.config.max_tokens)
     with torch.no_grad():
-        sampler.converse(groups, Sampling(0.9), respond)
+        sampler.write(groups, Sampling(0.9), respond)
     return [request for group in groups for request in group]
 
 
@@ -120,6 +120,19 @@ def test_each_token_takes_one_pass_however_many_turns_came_before(turns):
     make(policy, max_tokens=100).sample(PROMPTS, [1, 2, 3], 2, 1.0, respond=respond)
     # One token shows what a layer keeps. The second prompt is the first one's beginning.
     assert counts == [1, 11 + 1] + [6] * 3 * (turns - 1)
+
+
+def test_a_reply_that_goes_on_alone_costs_few_rows_and_its_long_answers_few_passes():
+    def respond(requests, seconds):
+        for request in requests:
+            if request.place == (0, 0) and request.reply.length < 4:
+                request.reply.observe(random_ids(0, 100))
+            else:
+                request.reply.is_over = True
+
+    sampler = make(shared_policy(eos_token_id=list(range(VOCAB))), max_tokens=500)
+    sampler.sample(PROMPTS, [1, 2, 3], 50, 1.0, respond=respond)
+    assert sampler.work == {"passes": 1 + 3 * 2, "rows": 150 + 3 * 8}
 
 
 def late(seed):

@@ -290,12 +290,12 @@ def test_later_turns_see_all_that_came_before_and_draw_anew(backend, monkeypatch
                 reply.is_over = True
 
     groups, turns = make_requests(LONG_PROMPTS, [1, 2, 3], 8, 200), {}
-    sampler.converse(groups, Sampling(2.0), respond)  # so hot that the random numbers mostly decide
+    sampler.write(groups, Sampling(2.0), respond)  # so hot that the random numbers mostly decide
     assert {len(firsts) for firsts in turns.values()} == {3}
     assert sum(len(set(firsts)) == 3 for firsts in turns.values()) >= 20
 
     groups, turns = make_requests(LONG_PROMPTS, [1, 2, 3], 3, 200), {}
-    sampler.converse(groups, Sampling(0.7), respond)
+    sampler.write(groups, Sampling(0.7), respond)
     with policy.using(None, torch.float32):
         for request in (request for group in groups for request in group):
             stock = stock_logprobs(policy.lm, [(request.prompt, request.reply.ids)], 0.7)

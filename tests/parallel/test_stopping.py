@@ -152,16 +152,16 @@ def test_a_signal_breaks_off_a_hang_and_saves(place, kind, name, job_in, fault, 
 def test_a_sampler_that_ranks_share_ends_its_turns_before_it_stops(
     job, fault, tmp_path, monkeypatch
 ):
-    def converse(sampler, *args):
+    def write(sampler, *args):
         usual(sampler, *args)
         ended.append(struck.exists())
 
-    ended, usual, struck = [], rollout.Sampler.converse, fault("raise")
+    ended, usual, struck = [], rollout.ModelSampler.write, fault("raise")
     job = [*job, *PLACES["environment"], "rollout.backend=hf"]
     with monkeypatch.context() as patch, pytest.raises(UserError, match="raised ValueError"):
         shared = property(lambda _: True, lambda *_: None)
         patch.setattr(rollout.Sampler, "waits_for_ranks", shared, raising=False)
-        patch.setattr(rollout.Sampler, "converse", converse)
+        patch.setattr(rollout.ModelSampler, "write", write)
         run_training(*job)
     assert ended[-1]
     assert_saved_and_ends_unbroken(job, tmp_path)
