@@ -435,12 +435,15 @@ def policy_objective(
     old = column(batch, "old_logprobs").to(device)
     advantages = column(batch, "advantages").to(device)
 
-    # With lag, the ratio goes back to the weights that sampled, unless an importance weight does.
     is_weighted = algo.importance_cap is not None or bool(algo.importance_range)
     sampled = sampler_logprobs(batch).to(device) if config.rollout.lag or is_weighted else old
-    ratio = objective.ratio(logprobs, old if is_weighted else sampled, lengths, algo.ratio)
+    # With lag, only a clip around the weights that sampled keeps stale replies from overshooting.
+    anchor = sampled if config.rollout.lag else old
+    ratio = objective.ratio(logprobs, anchor, lengths, algo.ratio)
     losses, clipped = objective.policy_loss(logprobs, ratio, advantages, algo)
     logged = {"clipped": clipped, "drift": objective.kl(old, logprobs.detach(), "k3")}
+    if is_weighted:  # the weight takes the place of the ratio's stale part, which is 1 at lag 0
+        losses = losses / objective.ratio(old, anchor, lengths, algo.ratio)
     if algo.importance_cap is not None:
         losses = losses * objective.importance_weights(old, sampled, algo.importance_cap)
     if algo.importance_range:

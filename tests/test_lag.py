@@ -87,24 +87,24 @@ def test_step_t_is_sampled_with_the_weights_after_step_t_minus_one_minus_lag(k, 
         assert metrics["logprob_gap"] < 1e-5
 
 
-@pytest.mark.parametrize("cap", [None, 1.1])
-def test_the_stale_step_s_gradient_is_the_formula_s(cap, job):
-    """The clipped ratio to the sampling policy; or, given a cap, a weight on the plain gradient."""
+@pytest.mark.parametrize("bound", ["cap=null", "cap=1.1", "range=[0.9,1.1]"])
+def test_the_stale_step_s_gradient_is_the_formula_s(bound, job):
+    """The clip is around the sampling policy. A cap or range only bounds what the clip leaves."""
     args = ["rollout.lag=2", "algo.entropy_coef=0", "reward.format=0.1", "rollout.temperature=1.5"]
-    args += [
-        f"algo.importance_cap={cap or 'null'}",
-        "optim.betas=[0,0.9]",
-        "optim.max_grad_norm=99",
-    ]
+    args += [f"algo.importance_{bound}", "optim.betas=[0,0.9]", "optim.max_grad_norm=99"]
     run, models, episodes = watched_run(*job, *args)
     lm, last = models[2], episodes[2]
     pairs = update.pairs(last)
     now, then = stock_logprobs(lm, pairs, 1.5), stock_logprobs(models[0], pairs, 1.5).detach()
-    ratio, advantages = (now - then).exp(), torch.cat([e.advantages for e in last])
-    gains = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
-    assert (gains != ratio * advantages).any()
-    if cap:
-        gains = ratio.detach().clamp(max=cap) * advantages * now
+    ratio, advantages = (now - then).exp().detach(), torch.cat([e.advantages for e in last])
+    is_clipped = torch.where(advantages > 0, ratio > 1.2, ratio < 0.8) & (advantages != 0)
+    assert is_clipped.any()
+    weights = {
+        "cap=null": ratio,
+        "cap=1.1": ratio.clamp(max=1.1),
+        "range=[0.9,1.1]": ratio * ((ratio >= 0.9) & (ratio <= 1.1)),
+    }[bound]
+    gains = weights * ~is_clipped * advantages * now
     by_name = torch.nn.ParameterList(p for _, p in sorted(lm.named_parameters()))
     assert_close_in_norm(momenta(run, 3)[0], flat_gradient(-gains.mean(), by_name), 1e-4)
 
