@@ -38,8 +38,8 @@ from update import Learner, annotate, assign_advantages, update
 
 END, DIGITS = 0, (1, 2, 3)  # a digit is its own id
 PROMPTS = [(1, 2), (2, 3), (3, 3, 1), (3, 3, 3)]  # whose replies differ in length and pass rate
-ASCENT_STEPS, ASCENT_LR = 12, 2e-3  # lag 4 then has about the default job's staleness/gap
-MAX_TOKENS = 8  # 9,841 replies to each prompt
+ASCENT_STEPS, ASCENT_SAMPLES = 40, 8
+LONGEST = 8  # 9,841 replies to each prompt
 JOB = ["rollout.prompts=16", "rollout.samples=8", "rollout.max_tokens=5", "rollout.lag=4"]
 # No update moves the weights, and no gradient is clipped.
 FIXED = ["optim.lr=0", "optim.max_grad_norm=1e30", "model.device=cpu", "eval.every=0"]
@@ -74,10 +74,29 @@ def chances(lm: Any, prompt: Sequence[int], rollout: RolloutConfig) -> Tensor:
     return (logprobs * in_reply).sum(dim=1).exp()
 
 
+def rewards(prompt: Sequence[int], rollout: RolloutConfig) -> Tensor:
+    return torch.tensor([float(sum(r) == sum(prompt)) for r in all_replies(rollout.max_tokens)])
+
+
 def expected_reward(lm: Any, rollout: RolloutConfig) -> Tensor:
-    sums = torch.tensor([sum(reply) for reply in all_replies(rollout.max_tokens)])
-    rates = [chances(lm, prompt, rollout)[sums == sum(prompt)].sum() for prompt in PROMPTS]
+    rates = [(chances(lm, prompt, rollout) * rewards(prompt, rollout)).sum() for prompt in PROMPTS]
     return torch.stack(rates).mean()
+
+
+def climb(lm: Any, rollout: RolloutConfig, steps: int, lr: float) -> list[Weights]:
+    """Adam on REINFORCE with a baseline, so that the weights move by noise too, as in a run."""
+    optimizer = torch.optim.Adam(lm.parameters(), lr, maximize=True)
+    generator, ascent = torch.Generator().manual_seed(0), []
+    for _ in range(steps):
+        for prompt in PROMPTS:
+            each = chances(lm, prompt, rollout)
+            drawn = each.multinomial(ASCENT_SAMPLES, replacement=True, generator=generator)
+            paid = rewards(prompt, rollout)[drawn]
+            ((paid - paid.mean()) * each[drawn].log()).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        ascent.append(copy.deepcopy(lm.state_dict()))
+    return ascent
 
 
 def flat_gradient(lm: Any) -> Tensor:
@@ -107,17 +126,10 @@ class World(NamedTuple):
     gradient: Tensor  # the true one, at those
 
 
-def make_world(folder: Path, rollout: RolloutConfig) -> World:
-    """Adam climbs the true gradient, so all objectives meet the same weights."""
-    require(rollout.max_tokens <= MAX_TOKENS, f"rollout.max_tokens can be {MAX_TOKENS} at most")
+def make_world(folder: Path, rollout: RolloutConfig, steps: int, lr: float) -> World:
     lm = new_model()
-    optimizer = torch.optim.Adam(lm.parameters(), ASCENT_LR, maximize=True)
-    ascent = []
-    for _ in range(ASCENT_STEPS + 1):
-        optimizer.step()  # the first has no gradient yet
-        optimizer.zero_grad()
-        expected_reward(lm, rollout).backward()
-        ascent.append(copy.deepcopy(lm.state_dict()))
+    ascent = climb(lm, rollout, steps, lr)
+    expected_reward(lm, rollout).backward()
 
     transformers.logging.disable_progress_bar()
     lm.save_pretrained(folder / "model")
@@ -137,7 +149,8 @@ def config_of(settings: Sequence[str]) -> Config:
     is_plain = not (config.lora.rank or config.rollout.has_turns or config.teacher.path)
     require(config.algo.uses_rewards, "the oracle needs an objective that learns from rewards")
     require(is_plain, "the oracle takes no LoRA, turns or teacher")
-    require(config.rollout.lag <= ASCENT_STEPS, f"rollout.lag can be {ASCENT_STEPS} at most")
+    require(config.rollout.lag < ASCENT_STEPS, f"rollout.lag must be below {ASCENT_STEPS}")
+    require(config.rollout.max_tokens <= LONGEST, f"rollout.max_tokens can be {LONGEST} at most")
     return config
 
 
@@ -225,12 +238,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("settings", nargs="*", help="recipes and key=value, as for train.py")
     parser.add_argument("--steps", type=int, default=400, help="that each figure is a mean of")
+    parser.add_argument("--lr", type=float, default=1e-3, help="of the ascent: how stale lag is")
     parser.add_argument("--columns", nargs="+", choices=COLUMNS, default=list(COLUMNS))
     args = parser.parse_intermixed_args()
     require(args.steps >= 2, "--steps must be at least 2")
     objectives = [args.settings] if args.settings else [o.split() for o in every_objective()]
     with tempfile.TemporaryDirectory() as folder:
-        world = make_world(Path(folder), config_of(objectives[0]).rollout)
+        world = make_world(Path(folder), config_of(objectives[0]).rollout, ASCENT_STEPS, args.lr)
         print("| Replies | Objective | Scale | Bias | Floor | Variance |\n" + "|---" * 6 + "|")
         for column in args.columns:
             batches: dict[bool, dict[int, Batch]] = {}  # only dynamic sampling draws its own
