@@ -38,13 +38,17 @@ from update import Learner, annotate, assign_advantages, update
 
 END, DIGITS = 0, (1, 2, 3)  # a digit is its own id
 PROMPTS = [(1, 2), (2, 3), (3, 3, 1), (3, 3, 3)]  # whose replies differ in length and pass rate
-ASCENT_STEPS, ASCENT_SAMPLES = 40, 8
+ASCENT_STEPS, ASCENT_SAMPLES = 40, 8  # the samples are for each prompt
 LONGEST = 8  # 9,841 replies to each prompt
 JOB = ["rollout.prompts=16", "rollout.samples=8", "rollout.max_tokens=5", "rollout.lag=4"]
 # No update moves the weights, and no gradient is clipped.
 FIXED = ["optim.lr=0", "optim.max_grad_norm=1e30", "model.device=cpu", "eval.every=0"]
 FIXED += ["data.prompt={question}", "data.train_on_eval=true", "reward.check=false"]
-COLUMNS = {"fresh": ["rollout.lag=0"], "lag": [], "partial": ["rollout.partial=true"]}
+REPLIES = {
+    "fresh": ["rollout.partial=false", "rollout.lag=0"],
+    "lag": ["rollout.partial=false"],
+    "partial": ["rollout.partial=true"],
+}
 DEFAULT_JOB = "algo.advantage=maxrl algo.average=token"
 NO_CLIP = "algo.clip_low=1 algo.clip_high=1e9"
 EXACT = f"{NO_CLIP} algo.importance_level=reply algo.importance_range=[0,1e9]"
@@ -237,24 +241,24 @@ def every_objective() -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("settings", nargs="*", help="recipes and key=value, as for train.py")
-    parser.add_argument("--steps", type=int, default=400, help="that each figure is a mean of")
+    parser.add_argument("--steps", type=int, default=300, help="that each figure is a mean of")
     parser.add_argument("--lr", type=float, default=1e-3, help="of the ascent: how stale lag is")
-    parser.add_argument("--columns", nargs="+", choices=COLUMNS, default=list(COLUMNS))
+    parser.add_argument("--replies", nargs="+", choices=REPLIES, default=list(REPLIES))
     args = parser.parse_intermixed_args()
     require(args.steps >= 2, "--steps must be at least 2")
     objectives = [args.settings] if args.settings else [o.split() for o in every_objective()]
     with tempfile.TemporaryDirectory() as folder:
         world = make_world(Path(folder), config_of(objectives[0]).rollout, ASCENT_STEPS, args.lr)
         print("| Replies | Objective | Scale | Bias | Floor | Variance |\n" + "|---" * 6 + "|")
-        for column in args.columns:
+        for kind in args.replies:
             batches: dict[bool, dict[int, Batch]] = {}  # only dynamic sampling draws its own
             for objective in objectives:
-                settings = [*objective, *COLUMNS[column]]
+                settings = [*objective, *REPLIES[kind]]
                 is_dynamic = config_of(settings).algo.dynamic_sampling
                 if is_dynamic not in batches:
                     batches[is_dynamic] = sample(world, settings, args.steps)
                 verdict = judge(estimates(world, settings, batches[is_dynamic]), world.gradient)
-                print(f"| {column} | {' '.join(objective)} | {verdict} |", flush=True)
+                print(f"| {kind} | {' '.join(objective)} | {verdict} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -105,7 +105,7 @@ def test_the_command_prints_a_row_for_each_kind_of_replies(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["oracle.py", "algo/ppo", "--steps=2", "rollout.lag=1"])
     oracle.main()
     rows = [line.split(" | ")[:2] for line in capsys.readouterr().out.splitlines()[2:]]
-    assert rows == [[f"| {kind}", "algo/ppo rollout.lag=1"] for kind in oracle.COLUMNS]
+    assert rows == [[f"| {kind}", "algo/ppo rollout.lag=1"] for kind in oracle.REPLIES]
 
 
 @pytest.mark.parametrize("settings", ["algo.advantage=none", "lora.rank=2", "rollout.lag=99"])
