@@ -437,7 +437,7 @@ def policy_objective(
 
     is_weighted = algo.importance_cap is not None or bool(algo.importance_range)
     sampled = sampler_logprobs(batch).to(device) if config.rollout.lag or is_weighted else old
-    # With lag, only a clip around the weights that sampled keeps stale replies from overshooting.
+    # With lag the clip must hold the policy near the weights that sampled: a cap would not.
     anchor = sampled if config.rollout.lag else old
     ratio = objective.ratio(logprobs, anchor, lengths, algo.ratio)
     losses, clipped = objective.policy_loss(logprobs, ratio, advantages, algo)
