@@ -66,13 +66,10 @@ class Dialogue:
     told: list[Message] | None = None  # the answer to that turn. None: it was the last
     turns: list[Message] = field(default_factory=list)
     score: Score = reward.NO_ANSWER  # what its game has paid
+    turns_taken: int = 0
     is_out_of_turns: bool = False
     pending: Future[None] | None = None  # while a thread answers it
     recalled: list[Message] = field(default_factory=list)  # calls' results from before a resume
-
-    @property
-    def turns_taken(self) -> int:
-        return sum(turn["role"] == "assistant" for turn in self.turns)
 
 
 # --- Environments ---------------------------------------------------------------------------------
@@ -496,6 +493,7 @@ class Turns:
         dialogue.calls = self.chat.calls(dialogue.posed, before, text) if may_call else []
         turn = calls.message(dialogue.calls) if dialogue.calls else {}
         dialogue.turns.append(turn | said(text))
+        dialogue.turns_taken += 1
 
     def ask(self, dialogue: Dialogue, pool: worker.Pool) -> None:
         if self.takes_a_thread(dialogue):

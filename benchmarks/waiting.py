@@ -9,7 +9,7 @@ out. Only what the replies say is scripted. Keep the machine otherwise idle.
 `lengths`: replies end at log-normal lengths. Plain lag is compared with rollout.partial. Every call
 of the model counts as a pass, so those that read prompts and earlier pieces do too.
 `tools`: each reply makes calls that take from 0.1 to 1 second.
-`turns`: each makes few or many calls that take no time.
+`turns`: 256 replies take 10 or 100 turns of one token, with an environment that takes no time.
 """
 
 import argparse
@@ -31,12 +31,17 @@ JOB = ["model.device=cpu", "tiny.warmup_steps=1", "optim.lr=0", "eval.every=0", 
 LENGTHS = ["tiny", "rollout.prompts=32", "rollout.max_tokens=1024", "rollout.max_batch=null"]
 MEDIAN, SIGMA = 300, 0.7  # of the lengths: cut off at 1,024, their mean is about 370
 CALLS = ["calculator", "rollout.prompts=4", "rollout.max_tokens=4096", "rollout.workers=32"]
-SLOW_TOOL = """
+GAME = ["guess", "rollout.max_tokens=256"]
+OWN_CODE = """
 import random, time
 def calculator(expression: str):
     "Take a while."
     time.sleep(0.1 * 10 ** random.random())
     return 7
+class Endless:
+    def __init__(self, row): ...
+    def step(self, text):
+        return "wrong", 0.0, False
 """
 CALL = "<tool_call>calculator:12*34</tool_call>"
 LEFT_OUT, COUNTED = 2, 5  # steps
@@ -56,7 +61,8 @@ def scripted_run(use: str, job: list[str]) -> dict[str, float]:
 
     extend, sample, states = Sampler.extend, Sampler.sample, Policy.states
     run_steps, work = train.run_steps, list[Counter[str]]()  # of each call of the sampler
-    call = functools.cache(lambda tokenizer: tokenizer.encode(CALL, add_special_tokens=False))
+    turn = CALL if use == "tools" else "7"
+    call = functools.cache(lambda tokenizer: tokenizer.encode(turn, add_special_tokens=False))
 
     def extend_by_script(sampler: Any, request: Any, token: int, logprob: float) -> bool:
         reply, (end,) = (
@@ -85,7 +91,9 @@ def scripted_run(use: str, job: list[str]) -> dict[str, float]:
             run_steps(*args)
 
     with mock.patch.object(train, "run_steps", scripted_steps):
-        lines = train.train(job, lambda reply, row: 1.0).metrics[LEFT_OUT:]
+        lines = train.train(job, None if use == "turns" else lambda reply, row: 1.0).metrics[
+            LEFT_OUT:
+        ]
     for line, own in zip(lines, [own for own in work if own][-COUNTED:], strict=False):
         line |= own
     for line in lines:
@@ -117,14 +125,17 @@ def compare_lengths(settings: list[str]) -> None:
 
 def compare_commits(use: str, against: str, settings: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        older, tool = Path(folder, "older"), Path(folder, "slow.py")
+        older, own_code = Path(folder, "older"), Path(folder, "own.py")
         subprocess.run(["git", "clone", "--quiet", ROOT, older], check=True)
         subprocess.run(["git", "checkout", "--quiet", against], cwd=older, check=True)
-        tool.write_text(SLOW_TOOL, "utf-8")
-        tools = [f"rollout.tools=[{tool}:calculator]"] if use == "tools" else []
+        own_code.write_text(OWN_CODE, "utf-8")
+        jobs = {
+            "tools": [*CALLS, f"rollout.tools=[{own_code}:calculator]"],
+            "turns": [*GAME, f"rollout.env={own_code}:Endless"],
+        }
         print(f"| Seconds to sample, and of a step | {against} | This checkout |\n|---|---|---|")
-        for turns in [9] if use == "tools" else [4, 40]:
-            job = [*CALLS, *tools, f"rollout.max_turns={turns}", *settings]
+        for turns in [9] if use == "tools" else [10, 100]:
+            job = [*jobs[use], f"rollout.max_turns={turns}", *settings]
             both = [measure(use, code, job) for code in (older, ROOT)]
             assert [own["reply/turns"] for own in both] == [turns] * 2
             cells = (f"{own['time/sample']:.2f}, {own['time/step']:.2f}" for own in both)
