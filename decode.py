@@ -265,16 +265,17 @@ class Slots(Decoder):
         for states, kept in zip(self.states, before, strict=True):
             states[rows] = kept
 
-    def read(self, row: int, known: int, ids: list[int], policy: Policy, budget: int) -> None:
-        """Add ids after a slot's first `known` tokens, as prefill does."""
+    def read(self, row: int, known: int, ids: list[int], policy: Policy, budget: int) -> Tensor:
+        """Add ids after a slot's first `known` tokens, as prefill does, and return the logits."""
         path, positions = np.arange(known + len(ids)), list(range(known, known + len(ids)))
         text = ids, positions, [Segment(path, len(ids))], {0: path}
         recorded = [[x[row, : len(path)] for x in layer] for layer in self.cache]  # views
         before = {known - 1: [states[row] for states in self.states]}
         packed = Packed(*text, policy.device, policy.kernel or "sdpa", known, recorded, before)
-        last_states(policy, packed, [path[-1]], budget)
+        last = last_states(policy, packed, [path[-1]], budget)
         for states, new in zip(self.states, states_after(packed, [0]), strict=True):
             states[row] = new[0]
+        return policy.logits(last)
 
     def advance(self) -> Tensor:
         """Begin the next forward pass, and return the positions of its tokens, (N, 1)."""
@@ -369,9 +370,9 @@ class Ragged(Slots):
         self.make_room(max(len(prefill.paths[prompt]) for prompt in prompts))
         super().admit(prefill, prompts)
 
-    def read(self, row: int, known: int, ids: list[int], policy: Policy, budget: int) -> None:
+    def read(self, row: int, known: int, ids: list[int], policy: Policy, budget: int) -> Tensor:
         self.make_room(known + len(ids))
-        super().read(row, known, ids, policy, budget)
+        return super().read(row, known, ids, policy, budget)
 
     def advance(self) -> Tensor:
         lengths, by_width = (self.lengths[: self.size] + 1).tolist(), defaultdict(list)
@@ -533,15 +534,16 @@ class SharedSampler(ModelSampler):
         """Those that have come, or the first to come if all wait. Returns the rows' new order."""
         if waiting := awaiting(requests):
             respond(waiting, 0 if any(request.goes_on for request in requests) else math.inf)
-        going = {row: request for row, request in enumerate(requests) if request.goes_on}
-        for row, request in going.items():
-            unread = request.reply.ids[request.cached : -1]
-            if len(unread) > min(slots.most_fed, job.budget):
+        for row, request in enumerate(requests):
+            unread = request.reply.ids[request.cached :]  # its turn's last id, and the answer
+            if request.goes_on and len(unread) - 1 > min(slots.most_fed, job.budget):
                 known = len(request.prompt) + request.cached
-                slots.read(row, known, unread, self.policy, job.budget)
-                self.work["passes"] += math.ceil(len(unread) / job.budget)
+                logits = slots.read(row, known, unread, self.policy, job.budget)
+                self.work["passes"] += math.ceil(len(unread) / job.budget) - 1
                 request.cached += len(unread)
-        return [requests[row] for row in slots.only(list(going))]
+                self.step([request], logits, job.sampling)
+        going = [row for row, request in enumerate(requests) if request.goes_on]
+        return [requests[row] for row in slots.only(going)]
 
     def decode_some(self, step: Step, requests: list[Request], size: int, most: int) -> None:
         """Up to `most` passes. A row reads the ids that it is behind by, then those it draws."""

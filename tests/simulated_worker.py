@@ -19,6 +19,7 @@ LAYOUTS = {  # with their numbers of ranks
     "lora": (1, ["lora.rank=2"]),
     "offload": (1, [FULL, "parallel.offload=true"]),
     "turns": (1, TURNS),
+    "partial": (1, [*TURNS, "rollout.lag=1", "rollout.partial=true"]),
     "compiled": (1, ["model.compile=on"]),
     "compiled-full": (1, [FULL, "model.compile=on"]),
     "zero1": (2, ["parallel.shard=optimizer"]),
@@ -34,8 +35,8 @@ def run(folder, args):
 
     counts, collect = {}, Actor.collect
 
-    def counted(actor, step, state):
-        batch = collect(actor, step, state)
+    def counted(actor, step, *rest):
+        batch = collect(actor, step, *rest)
         counts[step] = dict(card.counts)
         return batch
 

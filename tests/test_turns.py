@@ -132,7 +132,7 @@ def test_a_reply_that_goes_on_alone_costs_few_rows_and_its_long_answers_few_pass
 
     sampler = make(shared_policy(eos_token_id=list(range(VOCAB))), max_tokens=500)
     sampler.sample(PROMPTS, [1, 2, 3], 50, 1.0, respond=respond)
-    assert sampler.work == {"passes": 1 + 3 * 2, "rows": 150 + 3 * 8}
+    assert sampler.work == {"passes": 1 + 3, "rows": 150 + 3}
 
 
 def late(seed):
@@ -183,7 +183,8 @@ def test_the_start_up_comparison_covers_later_turns(monkeypatch):
 
     policy = shared_policy()
     assert choice(env="guess").startswith("shared")
-    monkeypatch.setattr(decode.Slots, "read", lambda *_: None)
+    read = decode.Slots.read
+    monkeypatch.setattr(decode.Slots, "read", lambda slots, row, *rest: read(slots, 0, *rest))
     assert choice().startswith("shared")
     assert choice(env="guess").startswith("hf (not shared: log-probs differ")
 

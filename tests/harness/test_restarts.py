@@ -46,12 +46,12 @@ def test_a_stop_in_an_evaluation_loses_no_step(every, job, tmp_path, monkeypatch
     job, generate = [*job, "eval.every=2", f"save.every={every}"], episodes.Actor.generate
     whole, run = run_training(*job, f"out={tmp_path / 'whole'}"), tmp_path / "run"
 
-    def stopped(actor, rows, step, *rest):
-        if step == 0 and (run / "eval/step-0.jsonl").exists():  # evaluations draw as step 0
+    def stopped(actor, groups, *rest):
+        if groups[0][0].step == 0 and (run / "eval/step-0.jsonl").exists():  # an evaluation
             assert checkpoint.complete_steps(run) == [2] * (every == 2)  # SIGKILL may follow
             signal.raise_signal(signal.SIGTERM)
             pytest.fail("the evaluation went on")
-        return generate(actor, rows, step, *rest)
+        return generate(actor, groups, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
         patch.setattr(episodes.Actor, "generate", stopped)
