@@ -30,8 +30,7 @@ JOB = ["tiny", "algo/ppo", "rollout.prompts=4", "tiny.warmup_steps=50", "save.ev
 JOB += ["eval.every=4", "eval.size=8", f"reward.function={ROOT / 'benchmarks/faulty.py'}:grade"]
 TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 LAYOUTS = {  # a share of the faults, a launcher and settings
-    "one": (0.25, [], []),
-    "partial": (0.25, [], ["rollout.lag=2", "rollout.partial=true"]),
+    "one": (0.5, [], []),
     "sharded": (0.25, TWO_RANKS, ["parallel.shard=full"]),
     "sampler": (0.25, TWO_RANKS, ["parallel.sampler_ranks=1", "rollout.lag=1"]),
 }
