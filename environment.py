@@ -443,6 +443,8 @@ class Turns:
         self.tools = Tools(config, chat)
         self.workers = config.rollout.workers or max(FEWEST_WORKERS, worker.cores())
         self.dialogues: dict[Place, Dialogue] = {}
+        self.replies = 0  # that take turns at once
+        self.steps, self.step_seconds = 0, 0.0  # of the environments', on this thread
 
     def begin(self, row: Row, step: int, index: int, samples: int) -> tuple[str, list[int]]:
         """A group's dialogues. Returns their prompt."""
@@ -460,7 +462,7 @@ class Turns:
         groups = [[self.dialogues[place] for place in group] for group in places]
         by_step = Counter(step for group in places for step, _, _ in group)
         self.replies = min(max(by_step.values(), default=0), self.sampler.config.batch_limit)
-        self.steps, self.step_seconds = 0, 0.0  # of the environments', on this thread
+        self.steps, self.step_seconds = 0, 0.0
         with closing(worker.Pool(self.workers)) as pool, random_state_kept():
             yield partial(self.respond, groups, pool)
 

@@ -1,6 +1,6 @@
 """Sample, grade, keep: from rows to episodes, the record that joins sampling to the update."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -96,19 +96,19 @@ class Actor:
         has_turns = self.config.rollout.has_turns
         return Turns(self.chat, self.config, self.sampler, self.clock) if has_turns else None
 
-    def collect(self, step: int, state: State, begun: Sequence[Group] = ()) -> Batch:
-        """This rank's share of a step, of which earlier steps may have `begun` some rounds.
+    def collect(self, step: int, state: State) -> Batch:
+        """This rank's share of a step.
 
         Dynamic sampling keeps the first rollout.prompts groups, in the order drawn over all
         ranks, that have both right and wrong replies.
         """
         wanted = self.config.rollout.prompts
         if not self.config.algo.dynamic_sampling:
-            groups = self.draw_round(step, 0, state, begun)
+            groups = self.draw_round(step, 0, state)
             return groups, groups
         drawn: list[Group] = []
         for round_number in range(self.config.algo.max_rounds):
-            drawn += self.draw_round(step, round_number, state, begun)
+            drawn += self.draw_round(step, round_number, state)
             mine = [group[0].index for group in drawn if is_mixed(group)]
             mixed = distributed.gather(mine)
             if len(mixed) >= wanted:
@@ -121,27 +121,19 @@ class Actor:
         indices = [round_number * prompts + index for index in distributed.my_share(prompts)]
         return {index: choose_row(self.dataset, step, index, state) for index in indices}
 
-    def draw_round(
-        self, step: int, round_number: int, state: State, begun: Sequence[Group]
-    ) -> list[Group]:
+    def draw_round(self, step: int, round_number: int, state: State) -> list[Group]:
         rollout, rows = self.config.rollout, self.rows_of(step, round_number, state)
         if self.config.algo.is_supervised:
             self.stops.check()
             return demonstrate(rows, self.chat)
-        begun = [group for group in begun if group[0].index in rows]
-        return self.play(rows, step, rollout.samples, Sampling(rollout.temperature), begun)
+        return self.play(rows, step, rollout.samples, Sampling(rollout.temperature))
 
     def play(
-        self,
-        rows: dict[int, Row],
-        step: int,
-        samples: int,
-        sampling: Sampling,
-        begun: Sequence[Group] = (),
+        self, rows: dict[int, Row], step: int, samples: int, sampling: Sampling
     ) -> list[Group]:
         """A graded group for each of this rank's rows, which are keyed by their place."""
         stops = self.stops
-        groups = list(begun) or stops.attempt(self.begin, rows, step, samples) or []
+        groups = stops.attempt(self.begin, rows, step, samples) or []
         groups = self.write(groups, sampling, {})
         with self.clock("grade"):
             graded = stops.attempt(self.grade, flatten(groups), step) or []
@@ -169,11 +161,9 @@ class Actor:
     ) -> list[Group]:
         """`generate`, on all ranks. If there is a reason to stop, the next check raises."""
         self.stops.check()
-        if not self.sampler.waits_for_ranks:
-            return self.stops.attempt(self.generate, groups, sampling, limits) or []
-        groups = self.generate(groups, sampling, limits)  # only its turns can be broken off
-        self.stops.check()
-        return groups
+        if self.sampler.waits_for_ranks:  # so only its turns can be broken off
+            return self.generate(groups, sampling, limits)
+        return self.stops.attempt(self.generate, groups, sampling, limits) or []
 
     def generate(
         self, groups: list[Group], sampling: Sampling, limits: Mapping[int, int]

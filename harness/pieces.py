@@ -24,10 +24,24 @@ from episodes import Actor, Batch, Group, State, flatten
 from harness import lag
 from harness.lag import Batches, Sampled
 from model import Policy
+from reading.rows import Row
 from rollout import Request, Sampling, awaiting
 from support import console
 
 RECENT_STEPS = 8  # dynamic sampling begins a batch with the most rounds that one of these needed
+
+
+class Finishing(Actor):
+    """The same actor, which draws a round from these written groups if they have it."""
+
+    written: list[Group]
+
+    def __init__(self, actor: Actor, written: list[Group]) -> None:
+        vars(self).update(vars(actor), turns=actor.turns, written=written)
+
+    def begin(self, rows: dict[int, Row], step: int, samples: int) -> list[Group]:
+        own = [group for group in self.written if group[0].index in rows]
+        return own or super().begin(rows, step, samples)
 
 
 class Advance(NamedTuple):
@@ -48,10 +62,10 @@ class Advance(NamedTuple):
         actor.stops.check()
         batches: Batches = {due: ([g for g in groups if g[0].step == due], []) for due in limits}
         if self.step in batches:
-            begun = batches[self.step][0]
-            batches[self.step] = actor.collect(self.step, self.in_flight[self.step].state, begun)
+            written, state = batches[self.step][0], self.in_flight[self.step].state
+            batches[self.step] = Finishing(actor, written).collect(self.step, state)
             if actor.turns:  # those of rounds that it did not need
-                actor.turns.forget(episode.place for episode in flatten(begun))
+                actor.turns.forget(episode.place for episode in flatten(written))
         return {due: lag.measured(batch, policy, config) for due, batch in batches.items()}
 
     def groups(self, actor: Actor) -> list[Group]:
