@@ -45,6 +45,7 @@ OPEN_BATCHES = 16  # how far back a group looks for room
 WORTH_CUTTING = 4  # times its prompt: the room for which a group is cut
 RENDEZVOUS = "FLATZERO_RENDEZVOUS"  # ranks.py names a file in this variable
 JOINS = itertools.count()  # a process that trains again must not find its old addresses
+LEFT_OPEN: list[Any] = []  # the process group of a run that failed, for the next one to close
 
 
 # --- Devices --------------------------------------------------------------------------------------
@@ -116,7 +117,7 @@ def process_group(
     """
     if device.index is not None and torch.accelerator.device_count() > 1:
         torch.accelerator.set_device_index(device)
-    if is_one_side():  # left by a run that failed
+    if LEFT_OPEN and LEFT_OPEN.pop() is dist.group.WORLD:
         dist.destroy_process_group()
     ranks, me = launched_ranks(), int(os.environ.get("RANK", 0))
     if dist.is_initialized() or (ranks == 1 and not even_alone):
@@ -136,24 +137,22 @@ def process_group(
     try:
         with link.watched() if link else nullcontext():
             yield link
-    except RuntimeError as error:
-        require(not LOST_PEER.search(str(error)), ANOTHER_ENDED)
+    except BaseException as error:
+        if ranks > 1:  # to close the group now could wait for the other ranks
+            LEFT_OPEN.append(dist.group.WORLD)
+        is_lost = isinstance(error, RuntimeError) and LOST_PEER.search(str(error))
+        require(not is_lost, ANOTHER_ENDED)
         raise
     finally:
         if ranks == 1:
             dist.destroy_process_group()
-    if ranks > 1:  # not after an error: closing the group could wait for the other ranks
+    if ranks > 1:
         dist.destroy_process_group()
 
 
 def launched_ranks() -> int:
     """On both sides, and before they have met."""
     return max(world_size(), int(os.environ.get("WORLD_SIZE", 1)))
-
-
-def is_one_side() -> bool:
-    """Whether this rank's world is only the trainers, or only the sampler ranks."""
-    return dist.is_initialized() and world_size() < launched_ranks()
 
 
 def meeting_place(ranks: int) -> Any:
@@ -182,7 +181,8 @@ def world_size() -> int:
 
 def is_sampler_rank() -> bool:
     """Trainers come first, so only they have the same rank in their world as at the launch."""
-    return is_one_side() and rank() != int(os.environ["RANK"])
+    is_one_side = dist.is_initialized() and world_size() < launched_ranks()
+    return is_one_side and rank() != int(os.environ["RANK"])
 
 
 def ranks_on_this_node() -> int:

@@ -43,10 +43,11 @@ def main(folder, apart, *job):
         return make_learner(*args)
 
     loading.load_policy, update.make_learner = frozen_on_samplers, only_on_trainers
-    # Either side's error reaches the other, and the process can train again.
-    for fault in "data.train=missing.jsonl", "reward.model=missing/model":
+    # Either side's error reaches the other, and the process can train again, on any split.
+    no_data, no_model = "data.train=missing.jsonl", "reward.model=missing/model"
+    for fault in [no_data, "parallel.sampler_ranks=0"], [no_data], [no_model]:
         with pytest.raises(UserError, match="missing"):
-            run_training(*job, "algo/rloo", fault, f"out={folder}/failed")
+            run_training(*job, "algo/rloo", *fault, f"out={folder}/failed")
     for name, args in JOBS.items():
         assert run_training(*job, *args, f"out={folder}/{name}") == Path(folder, name)
     for name in RESUMED:
