@@ -61,16 +61,11 @@ MOST_FED = 16  # tokens of an answer that it leaves to its decoding passes
 Step = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # see SharedSampler.next_tokens
 
 
-def close_gaps(rows: list[int], caches: list[Tensor], swaps: int = 0) -> list[int]:
-    """Move the last of `rows` into the gaps between the first, and return the new order.
-
-    What was in the gaps is lost, unless `swaps` gives the number of all rows.
-    """
+def close_gaps(rows: list[int], caches: list[Tensor]) -> list[int]:
+    """Move the last of `rows` into the gaps between the first, and return the new order."""
     gaps = sorted(set(range(len(rows))) - set(rows))
     moved = rows[len(rows) - len(gaps) :]
-    if swaps:
-        gaps, moved = gaps + moved, moved + gaps
-    order = list(range(swaps or len(rows)))
+    order = list(range(len(rows)))
     for gap, row in zip(gaps, moved, strict=True):
         order[gap] = row
     if gaps:
@@ -241,10 +236,6 @@ class Slots(Decoder):
         self.lengths[self.filled :] = 0  # so that idle rows are cheap, and stay in their slots
         return order
 
-    def only(self, rows: list[int]) -> list[int]:
-        """The next passes are for these rows alone. Returns the new order of all."""
-        return list(range(self.filled))
-
     @property
     def most_fed(self) -> int:
         """A longer answer is not left to the decoding passes, but `read`."""
@@ -254,7 +245,6 @@ class Slots(Decoder):
     def holding(self, lengths: list[int], idle: list[int]) -> Iterator[None]:
         """In the block, rows go on from these lengths, but the `idle` ones stay as they are."""
         self.lengths[: self.filled] = self.lengths.new_tensor(lengths)
-        idle = [row for row in idle if row < self.size]
         rows = torch.tensor(idle, dtype=torch.long, device=self.lengths.device)
         before = [states[rows] for states in self.states]
         self.moves.index_fill_(0, rows, 0)
@@ -327,34 +317,20 @@ class Slots(Decoder):
 
 
 class Ragged(Slots):
-    """Slots without graphs, whose memory and work go by the replies and tokens that they hold.
-
-    Rows are computed in eights, in which a CPU's kernels round a row alike whatever the others are.
-    """
+    """Slots without graphs, whose memory and work go by the replies and tokens that they hold."""
 
     def __init__(
         self, count: int, longest: int, prefill: Packed, dtype: torch.dtype, has_turns: bool
     ) -> None:
         super().__init__(count, 1, prefill, dtype)
         self.longest, self.has_turns = longest, has_turns
-        self.idle = 0  # the last of the filled slots, which wait for answers
 
     def size_for(self, replies: int) -> int:
-        return min(self.count, FEWEST_SLOTS * math.ceil((replies - self.idle) / FEWEST_SLOTS))
+        return replies
 
     @property
     def most_fed(self) -> int:
         return MOST_FED
-
-    def keep(self, rows: list[int]) -> list[int]:
-        self.idle = 0
-        return super().keep(rows)
-
-    def only(self, rows: list[int]) -> list[int]:
-        if self.states:  # see `SharedSampler.run`
-            return super().only(rows)
-        self.idle = self.filled - len(rows)
-        return close_gaps(rows, list(chain(*self.cache)), swaps=self.filled)
 
     def width_for(self, tokens: int) -> int:
         return min(self.longest, max(NARROWEST, 1 << (tokens - 1).bit_length()))
@@ -381,11 +357,10 @@ class Ragged(Slots):
         self.make_room(max(lengths))
         self.parts = []
         for width, rows in by_width.items():
-            span = slice(
-                rows[0] // FEWEST_SLOTS * FEWEST_SLOTS, self.size_for(self.idle + rows[-1] + 1)
-            )
-            if not self.has_turns:  # the width changes rounding, and the clock must not
-                width = max(lengths[row] for row in rows)
+            if self.has_turns:  # a shape changes rounding, so none may go by the other rows
+                span = slice(0, self.size)
+            else:
+                span, width = slice(rows[0], rows[-1] + 1), max(lengths[row] for row in rows)
             self.parts.append((width, span, torch.tensor(rows, device=self.lengths.device)))
         return super().advance()
 
@@ -512,15 +487,15 @@ class SharedSampler(ModelSampler):
         most = STOP_CHECK if self.is_static and not (respond and layout.states) else 1
         while True:
             rows = [i for i, r in enumerate(requests) if r.goes_on or (respond and r.awaits_answer)]
-            # With turns, the clock decides who leaves first. A GPU rounds by the number of rows,
-            # and a recurrent layer by a row's place, so there all stay until the last is done.
-            if respond and rows and (self.is_static or layout.states):
+            # With turns, the clock decides who leaves first. Kernels round by the number of rows
+            # and by a row's place, so all stay until the last is done.
+            if respond and rows:
                 rows = list(range(len(requests)))
             requests = [requests[row] for row in layout.keep(rows)]
             if len(requests) <= until:
                 return requests
             if respond and isinstance(layout, Slots):
-                requests = self.take_answers(layout, requests, job, respond)
+                self.take_answers(layout, requests, job, respond)
                 lengths = [len(request.prompt) + request.cached for request in requests]
                 idle = [row for row, request in enumerate(requests) if not request.goes_on]
                 with layout.holding(lengths, idle):
@@ -530,8 +505,8 @@ class SharedSampler(ModelSampler):
 
     def take_answers(
         self, slots: Slots, requests: list[Request], job: Job, respond: Respond
-    ) -> list[Request]:
-        """Those that have come, or the first to come if all wait. Returns the rows' new order."""
+    ) -> None:
+        """Those that have come, or the first to come if all wait."""
         if waiting := awaiting(requests):
             respond(waiting, 0 if any(request.goes_on for request in requests) else math.inf)
         for row, request in enumerate(requests):
@@ -542,8 +517,6 @@ class SharedSampler(ModelSampler):
                 self.work["passes"] += math.ceil(len(unread) / job.budget) - 1
                 request.cached += len(unread)
                 self.step([request], logits, job.sampling)
-        going = [row for row, request in enumerate(requests) if request.goes_on]
-        return [requests[row] for row in slots.only(going)]
 
     def decode_some(self, step: Step, requests: list[Request], size: int, most: int) -> None:
         """Up to `most` passes. A row reads the ids that it is behind by, then those it draws."""

@@ -122,7 +122,7 @@ def test_each_token_takes_one_pass_however_many_turns_came_before(turns):
     assert counts == [1, 11 + 1] + [6] * 3 * (turns - 1)
 
 
-def test_a_reply_that_goes_on_alone_costs_few_rows_and_its_long_answers_few_passes():
+def test_a_long_answer_takes_one_pass_of_one_row():
     def respond(requests, seconds):
         for request in requests:
             if request.place == (0, 0) and request.reply.length < 4:
@@ -153,6 +153,18 @@ def test_no_bit_of_a_reply_depends_on_when_answers_come(family, settings, dtype,
     for requests in others:
         assert [r.reply for r in requests] == [r.reply for r in at_once]
     assert samplers[1].work["passes"] > samplers[0].work["passes"]
+
+
+@pytest.mark.parametrize("threads", [2, 3, 7])
+@pytest.mark.parametrize("max_batch", [7, 16])
+@pytest.mark.parametrize("family", ["qwen2", "gemma2"])
+def test_no_bit_depends_on_the_clock_on_several_threads(family, max_batch, threads, request):
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(threads)
+    # So wide that threads share an activation. The end of a share rounds unlike the rest of it.
+    policy = shared_policy(family, eos_token_id=STOP_IDS, intermediate_size=8960)
+    found = [played(make(policy, max_batch=max_batch), r) for r in (respond, late(0))]
+    assert [r.reply for r in found[0]] == [r.reply for r in found[1]]
 
 
 @pytest.mark.parametrize("kind", [SharedSampler, HFSampler, UncachedSampler])
