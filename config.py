@@ -10,7 +10,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import Field, dataclass, field, fields, is_dataclass
+from dataclasses import Field, dataclass, field, fields, is_dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -481,10 +481,23 @@ class ParallelConfig:
     tensor: int = adjustable(
         1, "Ranks that share each layer in training. With full, such groups shard it too", least=1
     )
+    pipeline: int = adjustable(
+        1, "Stages that the layers are split into in training, each on its own ranks", least=1
+    )
+
+    @property
+    def splits_layers(self) -> bool:
+        return self.tensor > 1 or self.pipeline > 1
 
     @property
     def splits_weights(self) -> bool:
-        return self.shard == "full" or self.tensor > 1
+        return self.shard == "full" or self.splits_layers
+
+    def in_effect(self) -> "ParallelConfig":
+        """Split layers are always under FSDP, where ZeRO-1 is to stay whole through an update."""
+        if self.shard == "optimizer" and self.splits_layers:
+            return replace(self, shard="full", reshard=False, defer_reduce=True)
+        return self
 
 
 @dataclass
@@ -722,10 +735,6 @@ def check_dependent_settings(config: Config) -> None:
     for name, is_set in sharded.items():
         if is_set:
             require(parallel.shard == "full", f"parallel.{name} needs parallel.shard=full")
-    require(
-        parallel.tensor == 1 or parallel.shard != "optimizer",
-        "parallel.tensor works with parallel.shard=none or full, not optimizer",
-    )
     require(config.eval.every or not config.save.best, "save.best needs eval.every above 0")
     require(
         config.rollout.lag or not config.rollout.partial,
@@ -748,14 +757,19 @@ def check_ranks(config: Config, ranks: int, ranks_a_node: int) -> None:
         f"parallel.sampler_ranks is {apart}, which leaves none of the {ranks} rank(s) to train. "
         "Start more, or set parallel.sampler_ranks=0: the run is the same",
     )
-    trainers, tensor = ranks - apart, config.parallel.tensor
-    across = min(trainers, ranks_a_node) if config.parallel.within_node else trainers
+    trainers, stages, tensor = ranks - apart, config.parallel.pipeline, config.parallel.tensor
     require(
-        trainers % across == 0,
-        f"parallel.within_node needs as many trainers on every node, but there are {trainers} "
-        f"for nodes of {ranks_a_node}",
+        trainers % stages == 0,
+        f"parallel.pipeline is {stages}, which does not divide the {trainers} rank(s) that train",
     )
-    where = " on a node" if config.parallel.within_node else ""
+    across, where = trainers // stages, " in a stage" if stages > 1 else ""
+    if config.parallel.within_node and ranks_a_node < across:
+        require(
+            across % ranks_a_node == 0,
+            f"parallel.within_node needs as many trainers on every node, but there are {across}"
+            f"{where} for nodes of {ranks_a_node}",
+        )
+        across, where = ranks_a_node, " on a node"
     require(
         across % tensor == 0,
         f"parallel.tensor is {tensor}, which does not divide the {across} rank(s) that "

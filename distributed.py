@@ -15,8 +15,8 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import lru_cache, wraps
-from typing import Any, ParamSpec, TypeVar
+from functools import lru_cache, partial, wraps
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -27,8 +27,9 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from config import ParallelConfig, UserError, require
-from parallel import spread, tensor_parallel
+from parallel import pipeline, spread, tensor_parallel
 from parallel.link import ANOTHER_ENDED, LONGEST_WAIT, LOST_PEER, Link
+from parallel.tensor_parallel import FILLER
 from support import logprobs
 from support.console import end_now
 
@@ -341,29 +342,30 @@ def what_fits(group: list[T], room: int, cost: Callable[[list[T]], int]) -> tupl
 # --- Sharding and gradients, among the trainers ---------------------------------------------------
 def make_optimizer(kind: Any, groups: Any, config: ParallelConfig, **options: Any) -> Any:
     """`kind(groups, **options)`; or under ZeRO-1, a wrapper of one for this rank's parameters."""
-    if config.shard != "optimizer" or world_size() == 1:
+    if config.in_effect().shard != "optimizer" or world_size() == 1:
         return kind(groups, **options)
     from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
 
     return ZeroRedundancyOptimizer(groups, kind, **options)
 
 
+class Split(NamedTuple):
+    """How a network lies on the ranks. `shard` leaves it in the network's `split`."""
+
+    config: ParallelConfig
+    tensor_group: Any  # under parallel.tensor: the ranks that share this one's layers
+    stage: pipeline.Stage | None
+
+
 def shard(network: Any, config: ParallelConfig) -> None:
     """FSDP2. Each layer is gathered when it runs; all else, for the network's whole pass.
 
-    A layer is first split among parallel.tensor ranks, and it is those pieces that are sharded.
+    A stage of parallel.pipeline keeps only its own layers. Each is first split among
+    parallel.tensor ranks, and it is those pieces that are sharded.
     """
-    across = min(ranks_on_this_node(), world_size()) if config.within_node else world_size()
-    is_even = len(set(gather([across]))) == 1
-    require(is_even, "parallel.within_node needs as many ranks on every node")
-    across = across if config.shard == "full" else config.tensor
-    copies = {"replicate": world_size() // across} if across < world_size() else {}
-    mesh = of_layers = make_mesh(dist.group.WORLD, network.device, **copies, shard=across)
-    if config.tensor > 1:
-        logging.getLogger(SLOW_GATHER_WARNER).setLevel(logging.ERROR)
-        sizes = copies | {"shard": across // config.tensor}
-        grid = make_mesh(dist.group.WORLD, network.device, **sizes, tensor=config.tensor)
-        of_layers, network.tensor_group = grid[tuple(sizes)], grid.get_group("tensor")
+    config = config.in_effect()
+    mesh, grid = meshes(config, network.device)
+    stage = pipeline.Stage(network, grid.get_group("stage")) if config.pipeline > 1 else None
     dtypes = network.dtype, DTYPES[config.reduce_dtype]
     precision = fsdp.MixedPrecisionPolicy(*dtypes, cast_forward_inputs=False)
     options: dict[str, Any] = {"mp_policy": precision}
@@ -371,18 +373,47 @@ def shard(network: Any, config: ParallelConfig) -> None:
         options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=network.device.type != "cpu")
     for layer in network.layers():
         spread.make_whole(layer.parameters())
+        if stage and layer not in stage.layers:
+            pipeline.drop(layer, layer.parameters())
+            continue
         if config.tensor > 1:
             tensor_parallel.split(network.lm, layer, grid["tensor"])
-        fsdp.fully_shard(layer, mesh=of_layers, reshard_after_forward=config.reshard, **options)
+        of_layer = grid[mesh.mesh_dim_names or ()]
+        fsdp.fully_shard(layer, mesh=of_layer, reshard_after_forward=config.reshard, **options)
         logprobs.trim_heap()  # of the rows that it was made from
-    fsdp.fully_shard(network, mesh=mesh, **options)
+    elsewhere = {parameter for parameter in network.parameters() if parameter.is_meta}
+    fsdp.fully_shard(network, mesh=mesh, ignored_params=elsewhere, **options)
     for unit in units(network):
         unit.set_gradient_divide_factor(1.0)  # losses are already divided by the global count
         unit.set_force_sum_reduction_for_comms(True)
     if hasattr(network, "set_reduce_scatter_unused_params"):  # older versions of torch lack it
         network.set_reduce_scatter_unused_params(True)
+    group = grid.get_group("tensor") if config.tensor > 1 else None
+    if group:
+        tensor_parallel.connect(network, group, has_loss=not (stage and stage.stages_after))
+    if stage:
+        stage.connect()
+    network.split = Split(config, group, stage)
+
+
+def meshes(config: ParallelConfig, device: torch.device) -> tuple[DeviceMesh, DeviceMesh]:
+    """The ranks of this stage, to shard over; and all ranks, with an axis for each way to split.
+
+    Ranks that share a layer are neighbours, and stages lie farthest apart, since they send least.
+    """
+    ranks = world_size() // config.pipeline
+    across = min(ranks_on_this_node(), ranks) if config.within_node else ranks
+    is_even = len(set(gather([across]))) == 1
+    require(is_even, "parallel.within_node needs as many ranks on every node")
+    across = across if config.shard == "full" else config.tensor
+    stages = {"stage": config.pipeline} if config.pipeline > 1 else {}
+    copies = {"replicate": ranks // across} if across < ranks else {}
+    make = partial(make_mesh, dist.group.WORLD, device, **stages, **copies)
+    whole_layers = grid = make(shard=across)
     if config.tensor > 1:
-        tensor_parallel.weigh_outputs(network, config.tensor)
+        logging.getLogger(SLOW_GATHER_WARNER).setLevel(logging.ERROR)
+        grid = make(shard=across // config.tensor, tensor=config.tensor)
+    return whole_layers[*copies, "shard"], grid
 
 
 @lru_cache(2)  # the networks share them, since each of NCCL's groups takes memory
@@ -396,34 +427,61 @@ def is_in_pieces(network: nn.Module) -> bool:
     return isinstance(network, fsdp.FSDPModule) or any(map(spread.is_hollow, network.parameters()))
 
 
-def reshard(network: Any) -> None:
-    """A pass without a backward leaves weights gathered."""
-    for unit in units(network):
-        unit.reshard()
-
-
 def units(network: nn.Module) -> list[Any]:
     return [module for module in network.modules() if isinstance(module, fsdp.FSDPModule)]
 
 
-def in_lockstep(network: Any, batches: list[T], config: ParallelConfig) -> Iterator[T | None]:
-    """The batches; and for a sharded network, None for each more pass that another rank makes."""
-    if not isinstance(network, fsdp.FSDPModule):
-        yield from batches
-        return
-    counts, size = gather([len(batches)]), config.tensor
-    # Ranks that share a layer all compute each other's batches, and so take turns.
-    turns = [None] * sum(counts[rank() - rank() % size : rank()]) + batches
-    count = max(sum(counts[first : first + size]) for first in range(0, len(counts), size))
-    for number in range(count):
-        is_last = number == count - 1
+def in_lockstep(
+    network: Any, batches: list[T], one_pass: Callable[[T], Tensor], pairs: Callable[[T], Any]
+) -> list[Tensor]:
+    """`one_pass` for each batch, on a network that may be split. It gives the network its `pairs`.
+
+    In a pipeline, the last stage makes those calls, and each rank gets the results of its own.
+    """
+    if network.split is None:
+        return list(map(one_pass, batches))
+    config, tensor_group, stage = network.split
+    parts = gather([batches], stage.pipeline) if stage else [batches]
+    turns = taking_turns([batch for part in parts for batch in part], config.tensor)
+
+    def before_backward(number: int) -> None:
+        is_last = number == len(turns) - 1
         network.set_requires_gradient_sync(is_last or not config.defer_reduce)
         network.set_requires_all_reduce(is_last)  # between nodes
         network.set_reshard_after_backward(is_last or config.reshard)
-        yield turns[number] if number < len(turns) else None
-    reshard(network)
-    if size > 1 and torch.is_grad_enabled():
-        tensor_parallel.align_copies(network)
+
+    results = []
+    if stage and stage.stages_after:
+        stage.feed([pairs(batch) if batch else FILLER for batch in turns], before_backward)
+    else:
+        for number, batch in enumerate(turns):
+            before_backward(number)
+            if batch:
+                results.append(one_pass(batch))
+                continue
+            nothing = 0 * network(FILLER)[0].sum()
+            if nothing.requires_grad:
+                nothing.backward()
+    for unit in units(network):  # a pass without a backward leaves weights gathered
+        unit.reshard()
+    if stage:
+        stage.finish()
+        first = sum(map(len, parts[: stage.index]))
+        results = gather([x.cpu() for x in results], stage.pipeline)[first : first + len(batches)]
+    if tensor_group and torch.is_grad_enabled():
+        tensor_parallel.align_copies(network, tensor_group, world_size() // config.pipeline)
+    return results
+
+
+def taking_turns(batches: list[T], size: int) -> list[T | None]:
+    """The batches, with None for each more pass that another rank makes.
+
+    The `size` ranks that share a layer all compute each other's batches, and so take turns.
+    """
+    counts = gather([len(batches)])
+    before = sum(counts[rank() - rank() % size : rank()])
+    most = max(sum(counts[first : first + size]) for first in range(0, len(counts), size))
+    return [None] * before + batches + [None] * (most - before - len(batches))
 
 
 @contextmanager
@@ -453,10 +511,19 @@ def summed_gradients(parameters: Sequence[Tensor], config: ParallelConfig) -> It
         buffer.copy_(sent)
 
 
-def whole(tensor: Tensor, device: torch.device) -> Tensor:
-    """All of a tensor that may be sharded. Every rank must call this."""
-    tensor = (spread.gather(tensor) if spread.is_hollow(tensor) else tensor).detach().to(device)
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+def whole(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """All of a tensor that may be split, rounded before it is sent. Every rank must call this."""
+    home = pipeline.home_of(tensor)
+    if home and tensor.is_meta:
+        tensor = torch.empty_like(tensor, device=device, dtype=dtype)
+    elif spread.is_hollow(tensor):
+        tensor = spread.gather(tensor)
+    tensor = tensor.detach().to(device=device, dtype=dtype)
+    if isinstance(tensor, DTensor):
+        tensor = tensor.full_tensor()
+    if home:
+        dist.broadcast(tensor, group=home.pipeline, group_src=home.stage)
+    return tensor
 
 
 def local_block(tensor: Tensor) -> tuple[Tensor, int, int]:
@@ -476,25 +543,26 @@ def local_rows(tensor: Tensor) -> tuple[Tensor, int]:
     return local_block(tensor)[:2]
 
 
-def holds_first_copy(tensor: Tensor) -> bool:
-    """Whether no lower rank holds the same part."""
-    if not isinstance(tensor, DTensor):
-        return rank() == 0
-    mesh = tensor.device_mesh
-    copies = [axis for axis, placement in enumerate(tensor.placements) if placement.is_replicate()]
-    return 0 in mesh.mesh and not any(map(mesh.get_local_rank, copies))
+def holds_first_copy(parameter: Tensor) -> bool:
+    """Whether this rank holds a part of it, and no lower rank holds the same part."""
+    if not isinstance(parameter, DTensor):
+        return rank() == 0 and not parameter.is_meta
+    mesh, home = parameter.device_mesh, pipeline.home_of(parameter)
+    copies = [axis for axis, place in enumerate(parameter.placements) if place.is_replicate()]
+    first_rank = home.first_rank if home else 0
+    return first_rank in mesh.mesh and not any(map(mesh.get_local_rank, copies))
 
 
 def clip_gradients(parameters: Sequence[Tensor], max_norm: float) -> float:
     """Scale the gradient down to `max_norm`, and return its norm from before."""
-    gradients = [p.grad for p in parameters if p.grad is not None]
+    gradients = {p: local_rows(p.grad)[0] for p in parameters if p.grad is not None}
     if isinstance(parameters[0], DTensor):
-        mine = nn.utils.get_total_norm([local_rows(g)[0] for g in gradients if holds_first_copy(g)])
+        mine = nn.utils.get_total_norm([g for p, g in gradients.items() if holds_first_copy(p)])
         norm = mine.new_tensor(math.hypot(*gather([mine.item()])))
     else:
-        norm = nn.utils.get_total_norm(gradients)
+        norm = nn.utils.get_total_norm(gradients.values())
     if norm > max_norm:
-        torch._foreach_mul_([local_rows(g)[0] for g in gradients], max_norm / (norm + 1e-6))
+        torch._foreach_mul_(list(gradients.values()), max_norm / (norm + 1e-6))
     return norm.item()
 
 

@@ -20,7 +20,6 @@ from transformers import GenerationConfig
 
 import attention
 import layer_kinds
-from parallel import tensor_parallel
 from support import fusion, linear, logprobs
 from support.precision import extend_autocast
 
@@ -51,7 +50,7 @@ class Network(nn.Module, ABC):
         self.kernel: str | None = None  # a key of KERNELS; None stands for padded rows
         self.stock_attention = lm.config._attn_implementation
         self.vocab_size = lm.config.get_text_config().vocab_size
-        self.tensor_group: Any = None  # the ranks that share its layers, under parallel.tensor
+        self.split: Any = None  # a distributed.Split, once several ranks share its weights
         self.row_multiple = 1  # of a packed row's length
         self.least_reply_cost = layer_kinds.least_reply_cost(lm)  # in a packed row, in tokens
         self.is_compiled = False  # see `compiles_this_pass`
@@ -89,15 +88,11 @@ class Network(nn.Module, ABC):
         return self.is_compiled and self.kernel is not None and torch.is_grad_enabled()
 
     def trainable(self) -> list[nn.Parameter]:
-        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+        """But for those that only other ranks hold."""
+        return [p for p in self.parameters() if p.requires_grad and not p.is_meta]
 
     def reply_states(self, pairs: Sequence[Pair]) -> Tensor:
         """The final state just before each reply token, reply after reply: (R, width)."""
-        if self.tensor_group:
-            return tensor_parallel.pooled(self.run_body, list(pairs), self.tensor_group)
-        return self.run_body(pairs)
-
-    def run_body(self, pairs: Sequence[Pair]) -> Tensor:
         # A reply's last token predicts nothing, and its first is predicted by the prompt's last.
         sequences = [prompt + reply[:-1] for prompt, reply in pairs]
         with self.autocast():

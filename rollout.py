@@ -304,7 +304,7 @@ class ModelSampler(Sampler):
             weights = dict(sorted(policy.lm.named_parameters(), key=lambda x: ".lora_" in x[0]))
             rooms = room_for(list(weights.values()), policy.dtype, policy.device)
             for (name, weight), room in zip(weights.items(), rooms, strict=True):
-                whole = distributed.whole(weight, policy.device)
+                whole = distributed.whole(weight, policy.device, policy.dtype)
                 self.policy.lm.get_parameter(name).data = room.copy_(whole)
 
     def sleep(self) -> None:

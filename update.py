@@ -7,8 +7,7 @@ the sampled tokens of its replies, reply after reply. The equations are in objec
 import math
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
@@ -26,7 +25,6 @@ from distributed import make_optimizer
 from episodes import Episode, Group, State, flatten, is_tied
 from model import Critic, Network, Pair, Policy
 from objective import Counts
-from parallel.tensor_parallel import FILLER
 from support.precision import rounded_once
 
 Metrics = dict[str, float]
@@ -106,8 +104,8 @@ class Example:
 
 Examples = list[list[Example]]  # in their groups
 ByReply = dict[tuple[int, int], Any]  # by Example.key
-# A micro-batch to its share of the loss, and to values to log: see `accumulate_gradient`.
-LossFunction = Callable[[list[Example]], tuple[Tensor, dict[str, Tensor]]]
+# Of a micro-batch: the network's output (T,), its share of the loss, and values to log.
+Loss = tuple[Tensor, Tensor, dict[str, Tensor]]
 
 
 def as_examples(groups: list[Group]) -> Examples:
@@ -158,10 +156,7 @@ def annotate(learner: Learner, episodes: list[Group], config: Config) -> Example
     if learner.reference is not None and config.algo.kl_in == "reward":
         groups = filled(groups, "old_logprobs", logprobs_under(learner.policy, groups, config))
     if learner.critic is not None:
-        values: ByReply = {}
-        with rounded(learner.critic, groups, config):
-            for batch in micro_batches(learner.critic, groups, config):
-                values |= by_reply(batch, at_sampled(batch, learner.critic(pairs(batch))))
+        values = in_passes(learner.critic, groups, config, partial(critic_pass, learner.critic))
         groups = filled(groups, "values", values)
     return groups
 
@@ -374,15 +369,17 @@ def update_policy(
     ahead = flatten(groups for groups, _ in minibatches[1:])
     if not any(distributed.gather([bool(scored)])):  # one group, only to measure the gap
         scored = ahead = as_examples([group for group in drawn if group[0].index == 0])
-    old = logprobs_under(policy, [g for g in ahead if g[0].old_logprobs is None], config)
+    old = {e.key: e.old_logprobs for e in flatten(scored) if e.old_logprobs is not None}
+    old |= logprobs_under(policy, [group for group in ahead if group[0].key not in old], config)
 
     totals: Counter[str] = Counter()
     norms: list[float] = []
     for groups, counts in minibatches * algo.epochs:
-        loss_function = partial(policy_batch_loss, learner, counts, config, old)
+        loss_function = partial(policy_batch_loss, learner, counts, config)
         groups = filled(groups, "old_logprobs", old)
         make_room_for_state(learner, policy)
-        sums = accumulate_gradient(policy, groups, loss_function, config)
+        logprobs, sums = accumulate_gradient(policy, groups, loss_function, config)
+        old = logprobs | old
         if algo.kl_stop and sums.get("sum/drift", 0) / counts.tokens > algo.kl_stop:
             policy.zero_grad()
             break
@@ -411,14 +408,10 @@ def update_policy(
 
 
 def policy_batch_loss(
-    learner: Learner, counts: Counts, config: Config, old: ByReply, batch: list[Example]
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """In the step's first update, the pass gives the old log-probs too. They go into `old`."""
+    learner: Learner, counts: Counts, config: Config, batch: list[Example]
+) -> Loss:
     logprobs, entropy = policy_pass(learner.policy, batch, config, needs_entropy(config.algo))
-    if batch[0].old_logprobs is None:
-        old |= by_reply(batch, logprobs.detach())
-        (batch,) = filled([batch], "old_logprobs", old)
-    return policy_objective(batch, logprobs, entropy, learner.kl_coef, counts, config)
+    return logprobs, *policy_objective(batch, logprobs, entropy, learner.kl_coef, counts, config)
 
 
 def policy_objective(
@@ -432,7 +425,8 @@ def policy_objective(
     """A micro-batch's share of the loss, and values whose means go into the metrics."""
     algo, device = config.algo, logprobs.device
     lengths = lengths_of(batch).to(device)
-    old = column(batch, "old_logprobs").to(device)
+    is_first_update = batch[0].old_logprobs is None  # whose pass is the old policy's too
+    old = logprobs.detach() if is_first_update else column(batch, "old_logprobs").to(device)
     advantages = column(batch, "advantages").to(device)
 
     is_weighted = algo.importance_cap is not None or bool(algo.importance_range)
@@ -469,7 +463,7 @@ def update_critic(
     for groups, counts in [minibatch.balanced() for minibatch in minibatches] * config.algo.epochs:
         loss_function = partial(critic_batch_loss, critic, counts, config)
         make_room_for_state(learner, critic)
-        sums = accumulate_gradient(critic, groups, loss_function, config)
+        _, sums = accumulate_gradient(critic, groups, loss_function, config)
         norms.append(apply_gradient(critic, learner, sums["loss"], config.optim.max_grad_norm))
         totals.update(sums)
     lr = parameter_groups(learner.optimizers[critic])[0]["lr"]
@@ -479,13 +473,12 @@ def update_critic(
     return {f"critic/{name}": value for name, value in metrics.items()}
 
 
-def critic_batch_loss(
-    critic: Critic, counts: Counts, config: Config, batch: list[Example]
-) -> tuple[Tensor, dict[str, Tensor]]:
+def critic_batch_loss(critic: Critic, counts: Counts, config: Config, batch: list[Example]) -> Loss:
     old, returns = (column(batch, name).to(critic.device) for name in ("values", "returns"))
-    values = at_sampled(batch, critic(pairs(batch)))
+    values = critic_pass(critic, batch)
     losses = objective.value_loss(values, old, returns, config.algo.value_clip)
-    return objective.average(losses, lengths_of(batch).to(critic.device), counts, "token"), {}
+    lengths = lengths_of(batch).to(critic.device)
+    return values, objective.average(losses, lengths, counts, "token"), {}
 
 
 def control_kl(
@@ -546,27 +539,25 @@ def token_count(group: list[Example], least: int = 0) -> int:
     return prompt_length(group) + sum(max(len(e.episode.reply.ids), least) for e in group)
 
 
-def rounded(network: Network, groups: Examples, config: Config) -> AbstractContextManager[None]:
-    """Around the passes over `groups`. FSDP rounds each layer by itself, as it gathers it."""
-    if config.parallel.splits_weights or not groups:
-        return nullcontext()
-    return rounded_once(network, network.dtype)
-
-
-def micro_batches(network: Network, groups: Examples, config: Config) -> Iterator[list[Example]]:
-    """Each is to get one pass. Passes that only keep a sharded network in step are made here."""
+def micro_batches(network: Network, groups: Examples, config: Config) -> list[list[Example]]:
     widest = max((token_count([example]) for example in flatten(groups)), default=0)
     packed = partial(token_count, least=network.least_reply_cost)
     cost = packed if network.kernel else lambda group: len(group) * widest
     budget = distributed.token_budget(config.optim.micro_batch_tokens, network.device)
-    batches = distributed.fill(groups, budget, cost, prompt_length)
-    for batch in distributed.in_lockstep(network, batches, config.parallel):
-        if batch is not None:
-            yield batch
-        else:
-            nothing = 0 * network(FILLER)[0].sum()
-            if nothing.requires_grad:
-                nothing.backward()
+    return distributed.fill(groups, budget, cost, prompt_length)
+
+
+def in_passes(
+    network: Network, groups: Examples, config: Config, one_pass: Callable[[list[Example]], Tensor]
+) -> ByReply:
+    """Each reply's part of the flat tensors that `one_pass` gives for the micro-batches."""
+    batches, outputs = micro_batches(network, groups, config), []
+    if network.split:
+        outputs = distributed.in_lockstep(network, batches, one_pass, pairs)
+    elif batches:
+        with rounded_once(network, network.dtype):
+            outputs = [one_pass(batch) for batch in batches]
+    return by_reply(flatten(batches), torch.cat(outputs)) if batches else {}
 
 
 def at_sampled(batch: list[Example], values: Tensor) -> Tensor:
@@ -590,39 +581,45 @@ def policy_pass(
     return at_sampled(batch, logprobs), None if entropy is None else at_sampled(batch, entropy)
 
 
+def critic_pass(critic: Critic, batch: list[Example]) -> Tensor:
+    return at_sampled(batch, critic(pairs(batch)))
+
+
 @torch.no_grad()
 def logprobs_under(
     policy: Policy, groups: Examples, config: Config, ends: Sequence[int] = ()
 ) -> ByReply:
-    found: ByReply = {}
-    with rounded(policy, groups, config):
-        for batch in micro_batches(policy, groups, config):
-            found |= by_reply(batch, policy_pass(policy, batch, config, ends=ends)[0])
-    return found
+    return in_passes(policy, groups, config, lambda b: policy_pass(policy, b, config, ends=ends)[0])
 
 
 def accumulate_gradient(
-    network: Network, groups: Examples, loss_function: LossFunction, config: Config
-) -> dict[str, float]:
-    """Leave one update's gradient in `.grad`, and return its sums. Both are over all ranks.
+    network: Network,
+    groups: Examples,
+    loss_function: Callable[[list[Example]], Loss],
+    config: Config,
+) -> tuple[ByReply, dict[str, float]]:
+    """Leave one update's gradient in `.grad`. Returns the outputs, and sums over all ranks.
 
     A logged tensor is summed and counted entry by entry, be those tokens or replies. A single
     number is taken for a mean over its micro-batch's tokens, and counts once for each of them.
     """
-    sums: dict[str, Any] = {"loss": torch.zeros((), device=network.device)}
-    summed = distributed.summed_gradients(network.trainable(), config.parallel)
-    with summed, rounded(network, groups, config):
-        for batch in micro_batches(network, groups, config):
-            loss, logged = loss_function(batch)
-            loss.backward()
-            sums["loss"] = sums["loss"] + loss.detach()
-            for name, given in logged.items():
-                values = torch.as_tensor(given).detach()
-                if values.dim() == 0:
-                    values = values.expand(int(lengths_of(batch).sum()))
-                sums[f"sum/{name}"] = sums.get(f"sum/{name}", 0) + values.sum(dtype=torch.float32)
-                sums[f"count/{name}"] = sums.get(f"count/{name}", 0) + values.numel()
-    return distributed.sum_over_ranks({name: float(total) for name, total in sums.items()})
+    sums: dict[str, Any] = {"loss": 0.0}
+
+    def forward_and_backward(batch: list[Example]) -> Tensor:
+        output, loss, logged = loss_function(batch)
+        loss.backward()
+        sums["loss"] = sums["loss"] + loss.detach()
+        for name, given in logged.items():
+            values = torch.as_tensor(given).detach()
+            if values.dim() == 0:
+                values = values.expand(len(output))
+            sums[f"sum/{name}"] = sums.get(f"sum/{name}", 0) + values.sum(dtype=torch.float32)
+            sums[f"count/{name}"] = sums.get(f"count/{name}", 0) + values.numel()
+        return output.detach()
+
+    with distributed.summed_gradients(network.trainable(), config.parallel):
+        outputs = in_passes(network, groups, config, forward_and_backward)
+    return outputs, distributed.sum_over_ranks({name: float(x) for name, x in sums.items()})
 
 
 # --- Metrics --------------------------------------------------------------------------------------

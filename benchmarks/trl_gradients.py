@@ -145,8 +145,8 @@ def compare(name: str, path: str) -> tuple[float, float]:
     move_alike([trainer.model, policy.lm], 0.1)  # away from the old policy, past every clip
     trainer.compute_loss(trainer.model, batch).backward()
 
-    loss_function = partial(update.policy_batch_loss, learner, minibatch.counts, config, {})
-    sums = update.accumulate_gradient(policy, minibatch.groups, loss_function, config)
+    loss_function = partial(update.policy_batch_loss, learner, minibatch.counts, config)
+    _, sums = update.accumulate_gradient(policy, minibatch.groups, loss_function, config)
     theirs, ours = gradient(trainer.model), gradient(policy.lm)
     changed = sums.get("sum/masked_fraction", sums["sum/clipped"]) / minibatch.counts.tokens
     return ((ours - theirs).norm() / theirs.norm()).item(), changed

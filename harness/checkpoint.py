@@ -265,8 +265,9 @@ def my_tensors(learner: Learner) -> Named:
                 is_mine = distributed.holds_first_copy(parameter)
                 is_mine |= kind != "weight" and splits_state
                 if rows.shape[1:] != tensor.shape[1:]:  # parallel.tensor has split its columns
-                    count = math.ceil(len(tensor) / distributed.world_size())
-                    first, is_mine = distributed.rank() * count, True
+                    ranks = tensor.device_mesh.size()  # type: ignore[attr-defined]
+                    count = math.ceil(len(tensor) / ranks)
+                    first, is_mine = distributed.rank() % ranks * count, True
                     rows = distributed.whole(tensor, network.device)[first : first + count]
                 if is_mine and len(rows):
                     yield f"{role}/{name}/{kind}@{first}", rows
@@ -493,7 +494,8 @@ def fill_weights(
     network: model.Network, role: str, saved: dict[str, Pieces], folder: Path
 ) -> dict[str, Tensor]:
     """Fill the trained parameters, and return them by their keys."""
-    trained = {f"{role}/{n}": p for n, p in network.named_parameters() if p.requires_grad}
+    own = set(network.trainable())
+    trained = {f"{role}/{name}": p for name, p in network.named_parameters() if p in own}
     for key, parameter in trained.items():
         fill_weight(parameter, key, saved, folder)
     return dict(trained)

@@ -324,12 +324,22 @@ def check_compiled(network: Network, tokens: int) -> None:
 @torch.no_grad()
 def last_layer_states(network: Network) -> dict[str, Tensor]:
     """For a small batch. Unlike its values, they tell something of a new critic too."""
-    pairs, seen = probe_pairs(network), []
-    with network.layers()[-1].register_forward_hook(lambda _, __, output: seen.append(output)):
-        network(pairs)
-    distributed.reshard(network)
-    states = seen[0][0] if isinstance(seen[0], tuple) else seen[0]  # (rows, L, width)
-    return {"states": nn.functional.normalize(states[: len(pairs)].float(), dim=-1)}
+
+    def one_pass(pairs: list[Pair]) -> Tensor:
+        seen = []
+        with network.layers()[-1].register_forward_hook(lambda _, __, output: seen.append(output)):
+            network(pairs)
+        states = seen[0][0] if isinstance(seen[0], tuple) else seen[0]  # (rows, L, width)
+        return nn.functional.normalize(states[: len(pairs)].float(), dim=-1)
+
+    return {"states": own_pass(network, probe_pairs(network), one_pass)}
+
+
+def own_pass(
+    network: Network, pairs: list[Pair], one_pass: Callable[[list[Pair]], Tensor]
+) -> Tensor:
+    """Of a network that may be split, so that other ranks compute it."""
+    return distributed.in_lockstep(network, [pairs], one_pass, list)[0].to(network.device)
 
 
 def wants_vllm(config: RolloutConfig) -> bool:
@@ -465,9 +475,9 @@ def compare_replies(sampler: Sampler, policy: Policy, dtype: torch.dtype) -> Non
 
     def score(requests: list[Request]) -> dict[str, Tensor]:
         mask = [x for r in requests for x in r.reply.is_sampled]
+        pairs = [(request.prompt, request.reply.ids) for request in requests]
         with judge.using(None, dtype):
-            logprobs = judge([(r.prompt, r.reply.ids) for r in requests])[0]
-        distributed.reshard(judge)
+            logprobs = own_pass(judge, pairs, lambda own: judge(own)[0])
         return {"log-probs": logprobs[mask]}
 
     sampler.sleep()  # as before every step
@@ -490,7 +500,8 @@ def compare_replies(sampler: Sampler, policy: Policy, dtype: torch.dtype) -> Non
         requests = [request for group in groups for request in group[-3:]]
         found = [x for request in requests for x in request.reply.logprobs]
         sampled = {"log-probs": torch.tensor(found, device=policy.device)}
-        alike = is_ours and not judge.tensor_group  # split layers round their partial sums
+        rounds_partial_sums = judge.split and judge.split.tensor_group
+        alike = is_ours and not rounds_partial_sums
         tolerance = TOLERANCE if alike and isinstance(tried, SharedSampler) else FOREIGN_TOLERANCE
         compare_with_stock(judge, dtype, sampled, partial(score, requests), alike, tolerance)
     sampler.sleep()

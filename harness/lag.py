@@ -279,7 +279,7 @@ def send_weights(link: Link, policy: Policy, config: Config) -> None:
     buckets = distributed.pack([[name] for name in trained], budget, lambda own: sizes[own[0]])
     for bucket in buckets:
         names = [name for (name,) in bucket]
-        whole = [distributed.whole(trained[name], policy.device).to(dtypes[name]) for name in names]
+        whole = [distributed.whole(trained[name], policy.device, dtypes[name]) for name in names]
         layout = [(name, trained[name].shape, dtypes[name]) for name in names]
         link.tell(Load(layout, is_last=bucket is buckets[-1]))
         link.broadcast(torch.cat([weight.flatten().view(torch.uint8) for weight in whole]))

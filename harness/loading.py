@@ -40,7 +40,7 @@ from model import (
     run_layer,
     without_sampling_defaults,
 )
-from parallel import spread, tensor_parallel
+from parallel import pipeline, spread, tensor_parallel
 from reading.chat import end_ids
 from support import linear
 from support.cli import is_checkpoint
@@ -59,6 +59,7 @@ def prepare_for_training(network: Network, config: Config) -> None:
     parallel, unsplit = config.parallel, None
     if parallel.tensor > 1:
         network.row_multiple = tensor_parallel.ROW_MULTIPLE
+    if parallel.splits_layers:
         unsplit = last_layer_states(network)
     for layer in network.layers():
         if any(map(spread.is_hollow, layer.parameters())):
@@ -87,8 +88,8 @@ def prepare_for_training(network: Network, config: Config) -> None:
         problem = problem_on_any_rank(
             compare_with_stock, network, network.dtype, unsplit, split, False
         )
-        name = network.lm.name_or_path
-        require(not problem, f"parallel.tensor: {name} does not work once it is split: {problem}")
+        name, advice = network.lm.name_or_path, "parallel.shard=full works on any model"
+        require(not problem, f"{name} does not work once it is split: {problem}. {advice}")
 
 
 class Source(NamedTuple):
@@ -143,12 +144,15 @@ def without_weights(source: Source, kind: Any = AutoModelForCausalLM) -> Any:
         return kind.from_config(config, trust_remote_code=source.trusted)
 
 
-def check_tensor_plans(config: Config, policy: Source) -> None:
-    """Before any weight is read."""
+def check_plans(config: Config, policy: Source) -> None:
+    """Refuse networks whose layers cannot be split as the settings ask, before any is read."""
     paths = {"critic.path": config.critic.path, "teacher.path": config.teacher.path}
     for source in [policy, *(Source.of(config, key, path) for key, path in paths.items() if path)]:
         lm = without_weights(source, kind_of(source))
-        tensor_parallel.check(lm, layers_of(lm), config.parallel.tensor, source.path)
+        if config.parallel.tensor > 1:
+            tensor_parallel.check(lm, layers_of(lm), config.parallel.tensor, source.path)
+        if config.parallel.pipeline > 1:
+            pipeline.check(lm, layers_of(lm), config.parallel.pipeline, source.path)
 
 
 def context_length(source: Source) -> int | None:

@@ -425,8 +425,8 @@ def in_its_folder(inputs: Inputs, passed: Passed) -> Inputs:
     if config.model.path is None:
         create_tiny(config, folder)
         marks |= identity.marks_of(config, ["model.path"], folder)
-    if config.parallel.tensor > 1:
-        loading.check_tensor_plans(config, inputs.source)
+    if config.parallel.splits_layers:
+        loading.check_plans(config, inputs.source)
     return replace(inputs, start=start, marks=marks)
 
 

@@ -115,7 +115,7 @@ def await_sum(_: nn.Module, __: Any, output: Any) -> None:
         output.trigger_wait()
 
 
-def pooled(body: Callable[[list[Any]], Tensor], pairs: list[Any], group: Any) -> Tensor:
+def pooled(body: Callable[[list[Any]], Tensor], group: Any, pairs: list[Any]) -> Tensor:
     """Run `body` on the pairs of the whole group, and return the states of this rank's replies."""
     parts: list[Any] = [None] * group.size()
     dist.all_gather_object(parts, pairs, group)
@@ -134,11 +134,11 @@ def mean_over(group: Any, gradient: Tensor) -> Tensor:
     return share
 
 
-def weigh_outputs(network: Any, size: int) -> None:
-    """Make one divisor right for the weights outside the layers, some of which are tied.
+def connect(network: Any, group: Any, has_loss: bool) -> None:
+    """Pool a sharded network's inputs, and make one divisor right for the weights around its layers.
 
     Before `pooled` hands the states out, each rank's gradient is that of the whole group, and
-    after it, only its own part. Scaled by `size`, those parts too have the whole for their mean.
+    after it, only its own part. Scaled by the group's size, those too have the whole for their mean.
     """
 
     def scale(_: nn.Module, __: Any, outputs: Tensor | tuple[Tensor, ...]) -> None:
@@ -146,14 +146,16 @@ def weigh_outputs(network: Any, size: int) -> None:
             outputs = (outputs,)
         for output in outputs:
             if output is not None and output.requires_grad:
-                output.register_hook(lambda gradient: size * gradient)
+                output.register_hook(lambda gradient: group.size() * gradient)
 
-    network.register_forward_hook(scale)
-    network.set_gradient_divide_factor(size)
+    network.reply_states = partial(pooled, network.reply_states, group)
+    if has_loss:  # an earlier stage of a pipeline gets the whole group's gradient
+        network.register_forward_hook(scale)
+    network.set_gradient_divide_factor(group.size())
 
 
-def align_copies(network: Any) -> None:
+def align_copies(network: Any, group: Any, ranks: int) -> None:
     """Copy one rank's gradients of unsplit weights to its group: GPUs may round them unequally."""
     for parameter in network.parameters():
-        if parameter.grad is not None and parameter.device_mesh.size() < dist.get_world_size():
-            dist.broadcast(parameter.grad.to_local(), group=network.tensor_group, group_src=0)
+        if parameter.grad is not None and parameter.device_mesh.size() < ranks:
+            dist.broadcast(parameter.grad.to_local(), group=group, group_src=0)

@@ -25,6 +25,7 @@ LAYOUTS = {  # with their numbers of ranks
     "zero1": (2, ["parallel.shard=optimizer"]),
     "full": (2, [FULL]),
     "tensor": (2, ["parallel.tensor=2"]),
+    "pipeline": (2, ["parallel.pipeline=2"]),
     "sampler-rank": (2, ["parallel.sampler_ranks=1", "rollout.lag=1"]),
 }
 

@@ -39,6 +39,7 @@ OTHERS = {  # on four ranks only
     "lora": ("qwen3", f"{PPO} lora.rank=2 model.recompute=true"),
     "recompute": ("gemma", f"{PPO} model.recompute=true algo.entropy_coef=0.02"),
     "deferred": ("qwen3", f"algo/grpo {DEFERRED}"),
+    "zero1": ("qwen3", "algo/grpo parallel.shard=optimizer"),
     "offload": ("qwen3", "algo/grpo parallel.shard=full parallel.offload=true"),
     "idle": ("qwen3", f"{PPO} rollout.prompts=1 rollout.backend=hf"),
     "teacher": ("qwen3", "teacher.path={models}/llama rollout.lag=1"),
@@ -72,7 +73,7 @@ def main(folder, layout):
         return
     own = [tensor] if layout == "2" else [tensor, full]
     for name, case in (OTHERS if layout == "2x2-others" else CASES).items():
-        run(folder, f"{layout}/{name}", case, *own)
+        run(folder, f"{layout}/{name}", case, *([tensor] if name == "zero1" else own))
     if layout == "2":
         with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match="once it is"):
             patch.setattr(tensor_parallel, "split", split_off_by_one_head)
@@ -100,8 +101,7 @@ def check_copies_stay_equal_and_no_filler_is_padded(folder):
 
         norm.register_forward_hook(round_differently)
         mine = [[([3, 4, 5], [6, 7])]] * distributed.rank()
-        for batch in distributed.in_lockstep(policy, mine, config.parallel):
-            (bool(batch) * policy(batch or tensor_parallel.FILLER)[0].sum()).backward()
+        distributed.in_lockstep(policy, mine, lambda own: policy(own)[0].sum().backward(), list)
         first, second = distributed.gather([norm.weight.grad.to_local()])
     assert shapes == [(1, 4)] and first.norm() > 0 and torch.equal(first, second)
 

@@ -136,7 +136,6 @@ def test_what_cannot_be_split_is_refused_before_loading(
         ("", 3, "is 2, which does not divide the 3 rank"),
         ("parallel.sampler_ranks=1", 4, "does not divide the 3 rank"),
         ("parallel.shard=full parallel.within_node=true", 6, "3 rank.s. that train on a node"),
-        ("parallel.shard=optimizer", 2, "not optimizer"),
     ],
 )
 def test_the_ranks_must_make_whole_groups(settings, ranks, message):

@@ -1,9 +1,18 @@
-"""Gloo in NCCL's place, behind NCCL's rules. Each collective has finished when it returns."""
+"""Gloo in NCCL's place, behind NCCL's rules. Each collective has finished when it returns.
+
+So has a send or a receive, unless it is in a batch. Ranks that would block each other's streams
+therefore hang here too.
+"""
+
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
 from simulated_gpu.card import counts, each, host, tensors
+
+started = set()  # the names of the groups that have had a collective on the card
+batches = []  # the one under way, if any
 
 
 def check(name, given):
@@ -18,8 +27,21 @@ def collective(op, *args, **kwargs):
     result = op(*each(host, args), **each(host, kwargs))
     has_outputs = isinstance(result, tuple)
     work = result[-1] if has_outputs else result
-    dist.Work.unbox(work).wait()
+    if not batches:
+        group = next(x for x in args if isinstance(x, torch.ScriptObject))
+        started.add(dist.ProcessGroup.unbox(group).group_name)
+        dist.Work.unbox(work).wait()
     return (args[0], work) if has_outputs else work
+
+
+def batch_isend_irecv(real, operations):
+    if operations[0].group.group_name not in started:
+        raise RuntimeError("NCCL's first call in a group needs all of its ranks")
+    batches.append(operations)
+    for work in real(operations):
+        work.wait()
+    batches.pop()
+    return []  # Gloo's would wait for another message if they were asked again
 
 
 class ProcessGroupNCCL(dist.ProcessGroupGloo):
@@ -37,4 +59,5 @@ def install():
         return join(backend.replace("nccl", "gloo"), *args, **kwargs)
 
     dist.init_process_group, dist.ProcessGroupNCCL = init_process_group, ProcessGroupNCCL
+    dist.batch_isend_irecv = partial(batch_isend_irecv, dist.batch_isend_irecv)
     dist.is_backend_available = lambda name: name in ("gloo", "nccl")
