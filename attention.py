@@ -381,3 +381,16 @@ def check_flash_can_run(device: torch.device, dtype: torch.dtype) -> None:
         import flash_attn  # noqa: F401
     except ImportError as error:
         raise Unsupported(f"flash-attn does not import ({error})") from error
+
+
+def rope_switches(config: Any) -> set[int]:
+    """Under LongRoPE, a pass over a longer text than this has other rotary frequencies for all.
+
+    Dynamic scaling changes them too, but only past the model's context, where no text goes.
+    """
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    kinds = [rope, *(kind for kind in rope.values() if isinstance(kind, dict))]  # by layer type
+    scaled = [kind for kind in kinds if kind.get("rope_type") == "longrope"]
+    switches = {kind["original_max_position_embeddings"] for kind in scaled}
+    return {switch for switch in switches if switch < text.max_position_embeddings}

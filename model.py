@@ -4,7 +4,6 @@ Trained weights are fp32; compute may be bf16, and then frozen matrices are too.
 throughout, or the policy would differ from itself between sampling and scoring.
 """
 
-import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,7 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import GenerationConfig
 
 import attention
 import layer_kinds
@@ -125,7 +123,7 @@ class Network(nn.Module, ABC):
 class Policy(Network):
     """A causal LM: the policy, or its reference."""
 
-    for_sampling: "Policy | None" = None  # once it is sharded, an `empty_copy` from before
+    for_sampling: "Policy | None" = None  # once it is split, a copy from before, without weights
     ends: Sequence[int] = ()  # with a teacher: each token that ends a reply for either
 
     def __init__(self, lm: Any, dtype: torch.dtype = torch.float32) -> None:
@@ -259,20 +257,3 @@ def recompute(layers: Iterable[Any]) -> None:
 
     for layer in layers:
         layer.forward = partial(recomputed, layer.forward)
-
-
-# --- For sampling ---------------------------------------------------------------------------------
-def empty_copy(policy: Policy) -> Policy:
-    """Its layers and adapters, for a sampler to fill with whole weights."""
-    empty = {id(p): nn.Parameter(p.new_empty(0), False) for p in policy.parameters()}
-    return copy.deepcopy(policy, empty)
-
-
-@contextmanager
-def without_sampling_defaults(lm: Any) -> Iterator[None]:
-    """Hide the checkpoint's top-k, penalties and the like, which fill any option left unset."""
-    defaults, lm.generation_config = lm.generation_config, GenerationConfig()
-    try:
-        yield
-    finally:
-        lm.generation_config = defaults

@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 
 import distributed
-from attention import Unsupported
+from attention import Unsupported, rope_switches
 from config import RolloutConfig, derive_seed, require
 from lora import adapted_layers, as_in_files, merged_weights
 from model import Policy
-from rollout import CACHE_SHARE, Request, Respond, Sampler, Sampling, awaiting, rope_switches
+from rollout import CACHE_SHARE, Request, Respond, Sampler, Sampling, awaiting
 
 CPU_CACHE_BYTES = 2**30  # left to itself, vLLM takes most of the machine's memory
 ENGINE_STEPS = 16  # between two looks for replies that have had their answers

@@ -25,18 +25,10 @@ import layer_kinds
 from attention import FLASH_KERNELS, Unsupported
 from config import Config, RolloutConfig, require
 from decode import SharedSampler
+from hf_sampler import HFSampler, UncachedSampler, UnforkedSampler
 from layer_kinds import CHUNK
 from model import Network, Pair, Policy
-from rollout import (
-    HFSampler,
-    ModelSampler,
-    Request,
-    Sampler,
-    Sampling,
-    UncachedSampler,
-    UnforkedSampler,
-    make_requests,
-)
+from rollout import ModelSampler, Request, Sampler, Sampling, make_requests
 from support.console import say
 from support.linear import fp32_linear, replaced
 from support.precision import LINEAR, rounded_once

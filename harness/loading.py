@@ -29,17 +29,9 @@ from harness.fast_paths import (
     last_layer_states,
     problem_on_any_rank,
 )
+from hf_sampler import without_sampling_defaults
 from lora import add_adapters, import_peft, saved_buffers
-from model import (
-    Critic,
-    Network,
-    Policy,
-    empty_copy,
-    layers_of,
-    recompute,
-    run_layer,
-    without_sampling_defaults,
-)
+from model import Critic, Network, Policy, layers_of, recompute, run_layer
 from parallel import pipeline, spread, tensor_parallel
 from reading.chat import end_ids
 from support import linear
@@ -52,6 +44,12 @@ def narrow_frozen_weights(network: Network) -> None:
     for parameter in matrices(network):
         if not parameter.requires_grad:
             parameter.data = parameter.data.to(network.dtype)
+
+
+def empty_copy(policy: Policy) -> Policy:
+    """Its layers and adapters, for a sampler to fill with whole weights."""
+    empty = {id(p): nn.Parameter(p.new_empty(0), False) for p in policy.parameters()}
+    return copy.deepcopy(policy, empty)
 
 
 def prepare_for_training(network: Network, config: Config) -> None:

@@ -61,7 +61,6 @@ from reading import calls, readers
 from reading.chat import Chat, Posed
 from reading.rows import Row, source_of
 from reward import Grader, Graders
-from rollout import rope_switches
 from support import cli, worker
 from support.console import Clock, quoted, say
 from update import Learner
@@ -611,7 +610,7 @@ def check_long_rope(config: Config, chat: Chat, rows: Iterable[Row]) -> int:
     for key in "critic.path", "teacher.path", "model.path":
         if path := cli.value_of(config, key):
             shape = loading.from_pretrained(transformers.AutoConfig, Source.of(config, key, path))
-            switches |= dict.fromkeys(rope_switches(shape), key)
+            switches |= dict.fromkeys(attention.rope_switches(shape), key)
     if not switches:
         return sys.maxsize
     reply = config.rollout.max_tokens

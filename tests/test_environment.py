@@ -44,6 +44,7 @@ from grading.conventions import Trial
 from grading.functions import load_graders
 from harness import startup, tiny
 from harness.metrics import sample_records, summarize
+from hf_sampler import BatchSampler
 from model import Policy
 from reading import calls, problems
 from reading.calls import Call
@@ -52,7 +53,7 @@ from reading.conversation import said, user
 from reading.readers import Record
 from reading.rows import SOURCE
 from reward import Score
-from rollout import ModelSampler, Sampler, Sampling
+from rollout import Sampler, Sampling
 from support import cli, worker
 from support.console import transcript
 from tasks import TASKS
@@ -112,7 +113,7 @@ class Scripted(Sampler):
 
     def sleep(self): ...
 
-    write = ModelSampler.write
+    write = BatchSampler.write
 
     def take_turn(self, groups, sampling):
         for request in (request for group in groups for request in group):

@@ -7,8 +7,8 @@ from transformers import Cache
 
 from config import RolloutConfig
 from harness import fast_paths
+from hf_sampler import HFSampler, UnforkedSampler
 from model import Policy
-from rollout import HFSampler, UnforkedSampler
 
 PROMPTS = [random_ids(0, 11), random_ids(1, 4), random_ids(2, 1)]
 FORKED = sorted({"gpt2", "qwen3_5_text", "lfm2", "gemma4_text", *NOT_SERVED, *OTHERS} - {"minimax"})

@@ -30,7 +30,8 @@ from config import LoraConfig, RolloutConfig, UserError
 from decode import STOP_CHECK, SharedSampler
 from episodes import Episode
 from harness import fast_paths, loading, startup
-from model import Policy, empty_copy
+from harness.loading import empty_copy
+from model import Policy
 from support import cli, linear, logprobs
 from support.precision import room_for, rounded_once
 

@@ -11,7 +11,7 @@ from support.imports import PACKAGES
 COMMANDS = {"train", "evaluate", "compare", "launch", "ranks"}
 COMPONENTS = {"rollout", "model", "distributed", "reward", "attention", "objective", "episodes"}
 COMPONENTS |= {"update", "data", "tasks", "config", "environment", "decode", "lora"}
-COMPONENTS |= {"vllm_sampler", "layer_kinds", "curriculum"}
+COMPONENTS |= {"hf_sampler", "vllm_sampler", "layer_kinds", "curriculum"}
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path
     for folder in (".", *PACKAGES)

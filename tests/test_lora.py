@@ -18,7 +18,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import lora
 from config import LoraConfig, RolloutConfig, UserError
 from harness import fast_paths, loading
-from model import Policy, empty_copy
+from harness.loading import empty_copy
+from model import Policy
 from support import cli
 from support.precision import rounded_once
 

@@ -37,8 +37,8 @@ from config import LoraConfig, RolloutConfig, UserError
 from decode import SharedSampler
 from harness import fast_paths, loading
 from harness.loading import Source
+from hf_sampler import HFSampler, UncachedSampler
 from model import Policy
-from rollout import HFSampler, UncachedSampler
 from support import cli, precision
 
 BF16 = torch.bfloat16

@@ -25,9 +25,10 @@ import decode
 from config import RolloutConfig, UserError
 from decode import SharedSampler
 from harness import fast_paths
+from hf_sampler import HFSampler, UncachedSampler
 from model import Policy
 from reward import grade_countdown
-from rollout import HFSampler, Sampling, UncachedSampler, draw, make_requests
+from rollout import Sampling, draw, make_requests
 
 PROMPTS = [random_ids(0, 3) + random_ids(1, 8), random_ids(0, 3), random_ids(2, 1)]
 SEEDS = [11, 12, 13]

@@ -21,8 +21,8 @@ import vllm_sampler
 from config import RolloutConfig, UserError
 from decode import SharedSampler
 from harness import fast_paths
+from hf_sampler import HFSampler, UncachedSampler
 from model import Policy
-from rollout import HFSampler, UncachedSampler
 
 SWITCH = 40
 LONG = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}

@@ -25,8 +25,8 @@ import distributed
 from config import RolloutConfig, UserError
 from decode import STOP_CHECK, SharedSampler
 from harness import fast_paths
+from hf_sampler import HFSampler, UncachedSampler
 from model import Policy
-from rollout import HFSampler, UncachedSampler
 from support import cli
 
 PROMPTS = [random_ids(0, 3) + random_ids(1, 8), random_ids(0, 3), random_ids(2, 1)]

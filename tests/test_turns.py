@@ -20,8 +20,9 @@ import decode
 from config import RolloutConfig
 from decode import SharedSampler
 from harness import fast_paths
+from hf_sampler import HFSampler, UncachedSampler
 from model import Policy
-from rollout import HFSampler, Sampling, UncachedSampler, make_requests
+from rollout import Sampling, make_requests
 
 PROMPTS = [random_ids(0, 3) + random_ids(1, 8), random_ids(0, 3), random_ids(2, 1)]
 STOP_IDS = list(range(2, 22))

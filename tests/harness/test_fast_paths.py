@@ -12,7 +12,8 @@ from attention import SdpaPlan, Unsupported, VarlenPlan
 from config import LoraConfig, RolloutConfig
 from decode import Decoding, SharedSampler, Slots
 from harness import fast_paths, loading
-from model import Policy, empty_copy
+from harness.loading import empty_copy
+from model import Policy
 
 BF16 = torch.bfloat16
 MIXTURE = {"num_hidden_layers": 4, "num_experts": 16, "norm_topk_prob": True}

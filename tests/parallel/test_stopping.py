@@ -23,6 +23,7 @@ import rollout
 import train
 from config import UserError
 from harness import checkpoint, records
+from hf_sampler import BatchSampler
 from support import console, worker
 from support.console import Interrupted
 
@@ -156,12 +157,12 @@ def test_a_sampler_that_ranks_share_ends_its_turns_before_it_stops(
         usual(sampler, *args)
         ended.append(struck.exists())
 
-    ended, usual, struck = [], rollout.ModelSampler.write, fault("raise")
+    ended, usual, struck = [], BatchSampler.write, fault("raise")
     job = [*job, *PLACES["environment"], "rollout.backend=hf"]
     with monkeypatch.context() as patch, pytest.raises(UserError, match="raised ValueError"):
         shared = property(lambda _: True, lambda *_: None)
         patch.setattr(rollout.Sampler, "waits_for_ranks", shared, raising=False)
-        patch.setattr(rollout.ModelSampler, "write", write)
+        patch.setattr(BatchSampler, "write", write)
         run_training(*job)
     assert ended[-1]
     assert_saved_and_ends_unbroken(job, tmp_path)

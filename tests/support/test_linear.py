@@ -14,7 +14,7 @@ import lora
 import model
 from config import LoraConfig, RolloutConfig
 from decode import SharedSampler
-from rollout import HFSampler
+from hf_sampler import HFSampler
 from support import linear, logprobs
 
 with_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
