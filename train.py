@@ -30,7 +30,7 @@ import curriculum
 from config import Config
 from episodes import Acting
 from evaluate import evaluate
-from harness import startup
+from harness import lag, startup
 from harness.checkpoint import Checkpoints
 from harness.log import Log
 from harness.metrics import sample_records, summarize_step
@@ -91,6 +91,8 @@ def run_steps(
             actor.sync_weights(learner.policy)
 
             metrics = summarize_step(drawn, session.clock, config) | learned
+            if config.rollout.lag:
+                metrics |= lag.staleness(metrics["logprob_gap"], drawn, config.rollout.lag, step)
             if config.data.curriculum:
                 metrics |= curriculum.update(learner.state, drawn, inputs.dataset)
             with checkpoints.saved_if_stopped(step):

@@ -301,13 +301,6 @@ def update(
     minibatches = split_minibatches(groups, config)
     for_policy = minibatches if step > config.algo.critic_warmup else []
     metrics = update_policy(learner, for_policy, drawn, config)
-    if config.rollout.lag:  # the gap that the update saw is mostly the weights' own change
-        metrics["staleness/steps"] = min(config.rollout.lag, step - 1)
-        metrics["staleness/gap"] = metrics["logprob_gap"]
-    if config.rollout.lag and step > 1:  # the first step's own gap checks the weights' transfer too
-        measured = [e for e in flatten(as_examples(drawn)) if e.episode.fresh_logprobs]
-        fresh = torch.tensor(flatten(e.episode.fresh_logprobs for e in measured))
-        metrics["logprob_gap"] = mean_over_ranks((fresh - sampler_logprobs(measured)).abs())
     if not minibatches:
         return metrics
     examples = flatten(groups)

@@ -28,7 +28,7 @@ import torch
 import distributed
 from config import Config
 from data import Data
-from episodes import Actor, Batch, Episode, Group, State, choose_row
+from episodes import Actor, Batch, Episode, Group, State, choose_row, flatten
 from model import Policy
 from parallel.link import Link
 from parallel.stopping import Stops
@@ -37,7 +37,7 @@ from reward import Score
 from rollout import Reply, Sampling
 from support import precision, worker
 from support.console import Clock, Interrupted, Reason
-from update import as_examples, logprobs_under
+from update import Metrics, as_examples, logprobs_under, mean_over_ranks, sampler_logprobs
 
 GAP_GROUPS = 4  # of a step, on which logprob_gap is measured under lag
 
@@ -94,6 +94,16 @@ def measured(batch: Batch, policy: Policy, config: Config) -> Batch:
 
     drawn, kept = ([list(map(with_fresh, group)) for group in part] for part in batch)
     return drawn, kept
+
+
+def staleness(gap: float, drawn: list[Group], lag: int, step: int) -> Metrics:
+    """The `gap` that the update saw is mostly the weights' own change."""
+    metrics = {"staleness/steps": min(lag, step - 1), "staleness/gap": gap}
+    if step > 1:  # the first step's own gap checks the weights' transfer too
+        measured = [e for e in flatten(as_examples(drawn)) if e.episode.fresh_logprobs]
+        fresh = torch.tensor(flatten(e.episode.fresh_logprobs for e in measured))
+        metrics["logprob_gap"] = mean_over_ranks((fresh - sampler_logprobs(measured)).abs())
+    return metrics
 
 
 def unsampled(in_flight: dict[int, Sampled], step: int, lag: int) -> list[int]:
