@@ -514,15 +514,15 @@ def summed_gradients(parameters: Sequence[Tensor], config: ParallelConfig) -> It
 def whole(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """All of a tensor that may be split, rounded before it is sent. Every rank must call this."""
     home = pipeline.home_of(tensor)
-    if home and tensor.is_meta:
+    if home is not None and tensor.is_meta:
         tensor = torch.empty_like(tensor, device=device, dtype=dtype)
     elif spread.is_hollow(tensor):
         tensor = spread.gather(tensor)
     tensor = tensor.detach().to(device=device, dtype=dtype)
     if isinstance(tensor, DTensor):
         tensor = tensor.full_tensor()
-    if home:
-        dist.broadcast(tensor, group=home.pipeline, group_src=home.stage)
+    if home is not None:  # once for all pipelines, or each would take it over the slow link
+        dist.broadcast(tensor, home)
     return tensor
 
 
@@ -547,9 +547,8 @@ def holds_first_copy(parameter: Tensor) -> bool:
     """Whether this rank holds a part of it, and no lower rank holds the same part."""
     if not isinstance(parameter, DTensor):
         return rank() == 0 and not parameter.is_meta
-    mesh, home = parameter.device_mesh, pipeline.home_of(parameter)
+    mesh, first_rank = parameter.device_mesh, pipeline.home_of(parameter) or 0
     copies = [axis for axis, place in enumerate(parameter.placements) if place.is_replicate()]
-    first_rank = home.first_rank if home else 0
     return first_rank in mesh.mesh and not any(map(mesh.get_local_rank, copies))
 
 

@@ -12,6 +12,7 @@ import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +27,7 @@ from harness import loading
 from harness.fast_paths import wants_vllm
 from harness.loading import Source
 from layer_kinds import state_width
-from parallel import tensor_parallel
+from parallel import pipeline, tensor_parallel
 from rollout import CACHE_SHARE, DRAWING_BYTES
 from support import cli, precision
 from support.console import say
@@ -36,6 +37,7 @@ from support.logprobs import slice_width
 M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 SPARE = 0.1  # the share of a GPU that is kept free for copying new weights to vLLM
 BUDGETS = (1024, 2048, 4096, 8192, 16384)  # for an unset optim.micro_batch_tokens on a GPU
+STAGE_BUDGETS = BUDGETS[:3]  # the fewer passes a pipeline makes, the longer its stages wait
 BATCHES = (256, 512, 1024)  # and for an unset rollout.max_batch
 USABLE = 0.9  # of a GPU's free memory, after NCCL's buffers and the allocator's waste
 PASS_SLACK = 1.25  # activations may take this many times their forecast
@@ -64,6 +66,7 @@ class Shape(NamedTuple):
     in_layers: int  # the parameters inside the layers, so not embeddings or the output layer
     splittable: int  # the parameters that parallel.tensor splits among ranks
     tensors: tuple[int, ...]  # the parameters in each
+    by_layer: tuple[int, ...]  # the parameters that go with each, into a stage of parallel.pipeline
 
 
 Weights = list[tuple[float, Shape]]  # for each network, the bytes of its weights and its shape
@@ -115,6 +118,7 @@ def shape_of(lm: Any, kept: Any, adapted: LoraConfig) -> Shape:
             adapters += size
             adapted_experts += size if hasattr(layer, "num_experts") else 0
 
+    by_layer = pipeline.weights_by_layer(kept, layers, lm.get_input_embeddings())
     active_experts = getattr(text, "num_experts_per_tok", 0) or 0
     expert_width = getattr(text, "moe_intermediate_size", 0) or 0
     return Shape(
@@ -132,6 +136,7 @@ def shape_of(lm: Any, kept: Any, adapted: LoraConfig) -> Shape:
         in_layers=sum(p.numel() for layer in layers for p in layer.parameters()),
         splittable=sum(tensor_parallel.planned_size(lm, layer) for layer in layers),
         tensors=tuple(parameter.numel() for parameter in kept.parameters()),
+        by_layer=tuple(map(pipeline.size_of, by_layer)),
     )
 
 
@@ -171,6 +176,7 @@ def forecast(config: Config, job: Job) -> Forecast:
     """The peak is the highest of three phases: sampling, the update, and loading."""
     if job.only_samples:
         return sampler_rank_forecast(config, job)
+    config = replace(config, parallel=config.parallel.in_effect())
     parallel, on_cpu = config.parallel, job.device.type == "cpu"
     is_offloaded = parallel.offload and not on_cpu
 
@@ -204,7 +210,7 @@ def forecast(config: Config, job: Job) -> Forecast:
     a_pass = max(pass_bytes(config, job, shape, tokens) for _, shape in trained)
     update = held + graphs
     if parallel.defer_reduce:  # gradients stay unsharded until the last micro-batch
-        update += max(total for total, _ in trained) / parallel.tensor
+        update += max(total * in_stage(config, shape) for total, shape in trained) / parallel.tensor
     elif not is_offloaded:
         update += gradients
 
@@ -257,14 +263,23 @@ def holders(config: Config, job: Job) -> int:
     parallel = config.parallel
     if parallel.shard != "full":
         return parallel.tensor
-    return min(job.ranks_a_node, job.ranks) if parallel.within_node else job.ranks
+    ranks = job.ranks // parallel.pipeline
+    return min(job.ranks_a_node, ranks) if parallel.within_node else ranks
+
+
+def in_stage(config: Config, shape: Shape) -> float:
+    """The fraction of a network's weights that its largest stage has."""
+    if config.parallel.pipeline == 1:
+        return 1
+    stages = pipeline.even_stages(shape.by_layer, config.parallel.pipeline)
+    return max(sum(shape.by_layer[layer] for layer in stage) for stage in stages) / shape.parameters
 
 
 def share(config: Config, job: Job, shape: Shape) -> float:
     """The fraction of a network's weights that one rank holds."""
     # What parallel.tensor cannot split of a layer is repeated on each of its ranks.
     repeated = (shape.in_layers - shape.splittable) * (config.parallel.tensor - 1)
-    return (1 + repeated / shape.parameters) / holders(config, job)
+    return in_stage(config, shape) * (1 + repeated / shape.parameters) / holders(config, job)
 
 
 def pinned_bytes(config: Config, job: Job, total: float, shape: Shape) -> float:
@@ -335,8 +350,11 @@ def cache_bytes(config: Config, job: Job, room: float) -> tuple[float, float]:
 
 
 def pass_bytes(config: Config, job: Job, shape: Shape, tokens: int) -> float:
-    """What one micro-batch adds, forward and backward."""
-    size, parallel = job.dtype.itemsize, config.parallel
+    """What one micro-batch adds, forward and backward.
+
+    The first of n stages has 1/n of the layers, but keeps the activations of n micro-batches.
+    """
+    size, parallel = job.dtype.itemsize, config.parallel.in_effect()
 
     # The activations that one layer keeps for the backward pass.
     inside = 5 * shape.width + 2 * shape.inner  # a token's numbers within attention and the MLP
@@ -367,6 +385,8 @@ def pass_bytes(config: Config, job: Job, shape: Shape, tokens: int) -> float:
     if parallel.splits_weights and parallel.reshard:  # only three layers are gathered at a time
         outside_layers = shape.parameters - shape.in_layers
         converted = 2 * outside_layers + 3 * (converted - outside_layers) / shape.layers
+    else:
+        converted *= in_stage(config, shape)
     return activations + logits + gradients + size * converted
 
 
@@ -406,7 +426,8 @@ def largest_budget(config: Config, job: Job) -> int:
         return pass_bytes(config, job, shape, int(PASS_SLACK * budget)) + copies <= room
 
     shapes = [job.policy, job.critic or job.policy]
-    fitting = [budget for budget in BUDGETS if all(fits(budget, shape) for shape in shapes)]
+    budgets = BUDGETS if config.parallel.pipeline == 1 else STAGE_BUDGETS
+    fitting = [budget for budget in budgets if all(fits(budget, shape) for shape in shapes)]
     return max(fitting, default=BUDGETS[0])
 
 

@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -44,7 +44,7 @@ def check(lm: Any, layers: list[nn.Module], count: int, name: str) -> None:
 def weights_by_layer(
     model: nn.Module, layers: list[nn.Module], embeddings: nn.Module
 ) -> list[set[Tensor]]:
-    """The embeddings go with the first layer, and all else with the last. Tied ones go with both."""
+    """The embeddings go with the first layer, all else with the last, and tied ones with both."""
     weights: list[set[Tensor]] = [set(layer.parameters()) for layer in layers]
     placed = {module for part in (embeddings, *layers) for module in part.modules()}
     weights[0].update(embeddings.parameters())
@@ -73,18 +73,8 @@ def even_stages(sizes: Sequence[int], count: int) -> list[range]:
     return [range(*ends) for ends in pairwise([0, *best(0, count)[1]])]
 
 
-class Home(NamedTuple):
-    """Of a parameter: the first stage that holds it."""
-
-    pipeline: Any  # this rank's, as a process group
-    stage: int
-
-    @property
-    def first_rank(self) -> int:
-        return self.stage * dist.get_world_size() // self.pipeline.size()
-
-
-def home_of(parameter: Tensor) -> Home | None:
+def home_of(parameter: Tensor) -> int | None:
+    """The lowest rank of the first stage that holds it. None without stages."""
     return vars(parameter).get("home")
 
 
@@ -117,8 +107,9 @@ class Stage:
     def connect(self) -> None:
         network, span = self.network, self.spans[self.index]
         layers, embeddings = network.layers(), network.lm.get_input_embeddings()
+        ranks_a_stage = dist.get_world_size() // self.pipeline.size()
         for name, parameter in network.named_parameters():
-            vars(parameter)["home"] = Home(self.pipeline, self.holders[name][0])
+            vars(parameter)["home"] = self.holders[name][0] * ranks_a_stage
         if self.index > 0:
             width = embeddings.weight.shape[1]
             embeddings.forward = lambda ids: torch.zeros(*ids.shape, width, device=ids.device)
@@ -176,7 +167,7 @@ class Stage:
                 gradient.copy_(mine + self.receive(other, like=mine))
 
     def send(self, stage: int, tensor: Tensor) -> None:
-        """It leaves with the next receive. On NCCL, two ranks that both send first wait for ever."""
+        """It leaves with the next receive. On NCCL, two ranks that both send first would hang."""
         sent = tensor.detach().contiguous()
         self.unsent.append(dist.P2POp(dist.isend, sent, group=self.pipeline, group_peer=stage))
 

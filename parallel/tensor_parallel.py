@@ -135,10 +135,10 @@ def mean_over(group: Any, gradient: Tensor) -> Tensor:
 
 
 def connect(network: Any, group: Any, has_loss: bool) -> None:
-    """Pool a sharded network's inputs, and make one divisor right for the weights around its layers.
+    """Pool a sharded network's inputs, and make one divisor right for the weights at its ends.
 
     Before `pooled` hands the states out, each rank's gradient is that of the whole group, and
-    after it, only its own part. Scaled by the group's size, those too have the whole for their mean.
+    after it, only its own part. Scaled by the group's size, the parts have the whole as their mean.
     """
 
     def scale(_: nn.Module, __: Any, outputs: Tensor | tuple[Tensor, ...]) -> None:

@@ -88,7 +88,7 @@ def main(folder, layout):
         run(folder, f"{layout}/moved", RESUMED, *own, "steps=3")
     if layout == "2":
         run(folder, "2/bf16", CASES["ppo"], *own, "model.dtype=bf16")
-        with pytest.raises(UserError, match="a stage of parallel.pipeline with nothing to train"):
+        with pytest.raises(UserError, match=r"a stage of parallel\.pipeline with nothing to train"):
             run(folder, "2/idle", ("hybrid", "lora.rank=2 lora.targets=[q_proj]"), *own)
         doubled = mock.patch.object(pipeline, "hand_over", hand_over_twice_as_much)
         with doubled, pytest.raises(UserError, match="does not work once it is split"):

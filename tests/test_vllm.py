@@ -541,6 +541,16 @@ def test_a_split_engine_follows_a_trainer_with_split_layers(tmp_path):
     assert len(trained(path, tmp_path / "run", 2, *job, "optim.lr=3e-3")) == 3
 
 
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs")
+@pytest.mark.vllm
+@pytest.mark.parametrize("settings", ["rollout.tensor_parallel_size=2", "lora.rank=4"])
+def test_engines_follow_a_trainer_in_stages(settings, tmp_path):
+    shape = {"hidden_size": 128, "num_attention_heads": 2, "head_dim": 64}
+    lm = random_lm("qwen3", **shape, initializer_range=0.08, tie_word_embeddings=True)
+    job = ["parallel.pipeline=2", settings, "rollout.prompts=3", "eval.size=1", "optim.lr=3e-3"]
+    assert len(trained(save_lm(lm, tmp_path / "model"), tmp_path / "run", 2, *job)) == 3
+
+
 @pytest.mark.skipif(torch.cuda.device_count() in (1, 2), reason="three ranks need three GPUs")
 @pytest.mark.vllm
 @pytest.mark.parametrize(

@@ -193,6 +193,27 @@ def test_offloaded_weights_and_gradients_are_pinned_in_powers_of_two(ranks, qwen
     assert memory.forecast(config, job).host == pytest.approx(expected, rel=0.005)
 
 
+@pytest.mark.parametrize(
+    ("settings", "ranks", "layers", "holders"),
+    [
+        ("parallel.pipeline=2", 2, 14, 1),
+        ("parallel.pipeline=2", 4, 14, 1),
+        ("parallel.pipeline=2 parallel.shard=full", 4, 14, 2),
+        ("parallel.pipeline=2 parallel.shard=optimizer", 4, 14, 2),
+        ("parallel.pipeline=4", 4, 6, 1),  # the embeddings count as over two layers: 6, 8, 8, 6
+    ],
+)
+def test_a_rank_is_forecast_its_share_of_the_largest_stage(
+    settings, ranks, layers, holders, qwen_7b
+):
+    config, job = on_gpus([*qwen_7b, *settings.split()], 80e9, ranks)
+    stage = 152_064 * 3584 + layers * job.policy.in_layers / 28
+    parts = memory.forecast(config, job).parts
+    assert parts["optimizer"] == pytest.approx(8 * stage / holders, rel=1e-4)
+    assert parts["sampler's weights"] == 2 * job.policy.parameters
+    assert memory.choose_sizes(config, job._replace(room=500e9))[BUDGET] == 4096
+
+
 def test_the_graphs_of_the_largest_batch_stay_through_the_update(qwen_7b):
     def added(*args, held_out=0):
         updates = []
