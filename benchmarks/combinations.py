@@ -8,6 +8,8 @@ They run on a tiny model, on the CPU, under one launch. A refusal is shown with 
 import argparse
 import contextlib
 import io
+import itertools
+import json
 import os
 import random
 import subprocess
@@ -20,6 +22,8 @@ from unittest import mock
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
 import distributed
 import train
 from config import UserError
@@ -28,18 +32,29 @@ from support import cli
 
 CASES = ROOT / "tests/cases"
 GRADER = f"{CASES}/noise.py:grade"
-BASE = "tiny model.device=cpu tiny.width=32 tiny.heads=4 tiny.warmup_steps=100 data.max_number=9 "
-BASE += "data.max_target=27 rollout.prompts=4 rollout.samples=4 rollout.max_tokens=16 eval.size=3"
+FILES = "data.train=[{folder}/low.jsonl,{folder}/high.jsonl]"
+GYM = "data.train=reasoning_gym:chain_sum:max_terms=2:max_digits=2:size=40 data.prompt=null"
+JUDGED = "reward.model={folder}/judge reward.weights=[1,0.5]"
+TWO_TERMS = f"reward.terms=[task,{GRADER}] reward.weights=[1,0.5]"
+MIXTURES = ["data.weights=[3,1]", "data.weights=[1,2] data.curriculum=true"]
+MIXTURES += [f"reward.function=null {TWO_TERMS} reward.sources=[grade=high]"]
+MIXTURES += ["data.eval={folder}/low.jsonl data.train_on_eval=true eval.per_source=false"]
+BASE = "tiny model.device=cpu tiny.width=32 tiny.heads=4 tiny.layers=3 tiny.warmup_steps=100 "
+BASE += "data.max_number=9 data.max_target=27 rollout.prompts=4 rollout.samples=4 "
+BASE += "rollout.max_tokens=16 eval.size=3"
 # Each line is drawn from with its chance.
 CHOICES = [
     (0.8, [name for name in cli.recipes() if name.startswith("algo/")]),
-    (0.3, ["teacher.path={model}"]),
-    (0.6, [f"reward.function={GRADER}", f"reward.terms=[task,{GRADER}] reward.weights=[1,0.5]"]),
+    (0.3, ["teacher.path={folder}/model"]),
+    (0.6, [f"reward.function={GRADER}", TWO_TERMS, f"{JUDGED} reward.terms=[task,model]"]),
+    (0.4, [GYM, f"{GYM} data.curriculum=true", *(f"{FILES} {own}" for own in MIXTURES)]),
     (0.2, [f"rollout.env={CASES}/turns.py:Echo", f"rollout.env={CASES}/trl_envs.py:Dice"]),
     (0.15, ["rollout.tools=[calculator]"]),
     (0.5, [f"rollout.lag={k} rollout.partial={on}" for k in (1, 2) for on in ("true", "false")]),
     (0.4, ["rollout.static=on", "rollout.backend=hf", "rollout.max_batch=2"]),
     (0.3, ["lora.rank=2", "lora.rank=2 lora.targets=[q_proj,down_proj]"]),
+    (0.05, ["lora.rank=2 lora.peft_targets=true"]),
+    (0.07, ["model.compile=on"]),  # seldom, since it takes a minute
     (0.3, ["model.dtype=bf16"]),
     (0.3, ["model.recompute=true"]),
     (0.3, ["optim.micro_batch_tokens=40"]),
@@ -52,12 +67,25 @@ CHOICES = [
     (0.2, [f"parallel.shard=full parallel.{key}" for key in ("offload=true", "reshard=false")]),
     (0.1, ["parallel.shard=full parallel.defer_reduce=true", "parallel.reduce_dtype=bf16"]),
 ]
+TENSOR, STAGES, SAMPLERS = (f"parallel.{key}" for key in ("tensor", "pipeline", "sampler_ranks"))
 LAYOUTS = {  # by the number of ranks
     1: [""],
-    2: ["", "parallel.tensor=2", "parallel.tensor=2", "parallel.sampler_ranks=1"],
-    3: ["", "parallel.tensor=2 parallel.sampler_ranks=1", "parallel.sampler_ranks=2"],
-    4: ["parallel.tensor=2", "parallel.tensor=4", "parallel.tensor=2 parallel.sampler_ranks=2"],
+    2: ["", f"{TENSOR}=2", f"{STAGES}=2", f"{STAGES}=2", f"{SAMPLERS}=1"],
+    3: [f"{STAGES}=3", f"{STAGES}=2 {SAMPLERS}=1", f"{TENSOR}=2 {SAMPLERS}=1", f"{SAMPLERS}=2", ""],
+    4: [f"{STAGES}=2", f"{STAGES}=2 {TENSOR}=2", f"{TENSOR}=2", f"{TENSOR}=4"],
 }
+LAYOUTS[4] += [f"{TENSOR}=2 {SAMPLERS}=2", f"{STAGES}=3 {SAMPLERS}=1"]
+
+
+def make_inputs(folder: Path) -> None:
+    tiny.create(cli.load_config(BASE.split()), folder / "model")
+    judge = AutoModelForSequenceClassification.from_pretrained(folder / "model", num_labels=1)
+    judge.save_pretrained(folder / "judge")
+    AutoTokenizer.from_pretrained(folder / "model").save_pretrained(folder / "judge")
+    for name, numbers in ("low", range(1, 6)), ("high", range(5, 10)):
+        puzzles = itertools.combinations_with_replacement(numbers, 3)
+        lines = [json.dumps({"numbers": own, "target": sum(own)}) for own in puzzles]
+        (folder / f"{name}.jsonl").write_text("\n".join(lines), "utf-8")
 
 
 def outcome(words: list[str], out: Path) -> str:
@@ -81,7 +109,7 @@ def main(folder: Path, count: int, seed: int) -> None:
     for number in range(count):
         drawn = [rng.choice(own) for chance, own in CHOICES if rng.random() < chance]
         drawn.append(rng.choice(LAYOUTS[distributed.launched_ranks()]))
-        words = [word.format(model=folder / "model") for word in " ".join(drawn).split()]
+        words = [word.format(folder=folder) for word in " ".join(drawn).split()]
         found = outcome([*BASE.split(), f"model.path={folder}/model", *words], folder / str(number))
         totals[found.partition(":")[0]] += 1
         if os.environ["RANK"] == "0":
@@ -100,6 +128,6 @@ if __name__ == "__main__":
         with mock.patch("harness.log.Log.plot"):  # it takes longer than such a run
             main(args.folder, args.count, args.seed)
     with tempfile.TemporaryDirectory() as folder:
-        tiny.create(cli.load_config(BASE.split()), Path(folder, "model"))
+        make_inputs(Path(folder))
         command = [sys.executable, str(ROOT / "ranks.py"), str(args.ranks), *sys.argv]
         sys.exit(subprocess.run([*command, f"--folder={folder}"]).returncode)

@@ -52,13 +52,14 @@ WAYS = [
     {"": "", "R": "model.recompute=true"},
     {"": "", "M": "optim.micro_batch_tokens=1024"},
 ]
+NODE = 8  # cards
 TRAINERS = 4
 JOB = ["tiny", "model.device=cpu", "steps=2", "rollout.prompts=4", "rollout.samples=4"]
 JOB += ["rollout.max_tokens=48", "algo.entropy_coef=0.01", "eval.every=0", "save.every=0"]
 
 
 def smallest_layout(path: str, card: float, given: list[str]) -> str:
-    """The fewest cards, and on those the cheapest settings."""
+    """The fewest cards, and on those the cheapest settings. Past one node, also in stages."""
     base = ["countdown", "algo/grpo", f"model.path={path}", "rollout.max_batch=32", *given]
     source, cpu = loading.Source(path), torch.device("cpu")
     job = memory.describe(cli.load_config(base), source, 150, cpu, torch.bfloat16)
@@ -70,11 +71,18 @@ def smallest_layout(path: str, card: float, given: list[str]) -> str:
             configs[" ".join(filter(None, way))] = cli.load_config(
                 base + " ".join(way.values()).split()
             )
-    for cards in (1, 2, 4, 8, 16, 32, 64):
-        for name, config in configs.items():
-            if fits(config, job._replace(ranks=cards)):
-                return f"{cards}: {name}" if name else str(cards)
-    return "over 64"
+
+    def fewest(in_stages: bool) -> tuple[int, str] | None:
+        for cards in (1, 2, 4, 8, 16, 32, 64):
+            stages = max(1, cards // NODE) if in_stages else 1
+            for name, config in configs.items():
+                config.parallel.pipeline = stages
+                if fits(config, job._replace(ranks=cards)):
+                    return cards, f"P{stages} {name}" if stages > 1 else name
+        return None
+
+    found = dict.fromkeys(filter(None, map(fewest, (False, True))))
+    return "; or ".join(f"{n}: {name}" if name else str(n) for n, name in found) or "over 64"
 
 
 def fits(config: Config, job: memory.Job) -> bool:
