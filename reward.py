@@ -8,25 +8,22 @@ so `**`, `//` and decimal points earn nothing. docs/tasks.md and docs/rewards.md
 import operator
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, Literal
 
-from config import ENV_TERM, Config, RewardConfig, derive_seed
-from grading import forms, notation, sandbox
+from config import ENV_TERM, Config, RewardConfig
+from grading import notation, sandbox
 from grading.conventions import Context, Replies
+from grading.notation import equivalent
 from reading.rows import UNGRADED, Row, has_answer, source_of
-from support import answers, worker
-from support.worker import Worker, WorkerError
+from support import answers
+from support.worker import WorkerError
 
 SYMBOLS = str.maketrans("×÷−", "*/-")
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 MAX_NESTING = 50
-MATH_WORKER = Path(__file__).parent / "grading/math_worker.py"
-TIMED_OUT: set[int] = set()  # hashes of programs with their tests: a group's replies often agree
 
 
 @dataclass(frozen=True)
@@ -41,137 +38,23 @@ class Score:
 
 
 NO_ANSWER = Score(reward=0.0, correct=False, formatted=False)
+TIMED_OUT = Score(reward=0.0, correct=False, formatted=True, failure="timeout")
+FAILED = Score(reward=0.0, correct=False, formatted=True, failure="error")
 DOES_NOT_APPLY = Score(reward=0.0, correct=None, formatted=None, applies=False)
 Grader = Callable[..., Any]  # a user's: of (reply, row), or as TRL or verl would call it
 
 
-# --- Built-in graders -----------------------------------------------------------------------------
 def verdict(correct: bool, format_reward: float) -> Score:
     return Score(reward=1.0 if correct else format_reward, correct=correct, formatted=True)
 
 
+# --- Countdown ------------------------------------------------------------------------------------
 def grade_countdown(reply: str, row: Row, format_reward: float = 0.1) -> Score:
     """Grade the last answer in tags against the row's `nums` and `target`."""
     found = answers.all_tags(answers.marked(reply))
     if not found:
         return NO_ANSWER
     return verdict(solves(found[-1].text, row["nums"], row["target"]), format_reward)
-
-
-def grade_multiply(reply: str, row: Row, format_reward: float = 0.1) -> Score:
-    """Only the plain number counts: to math-verify, the question would be its own answer."""
-    answer = answers.final_answer(answers.after_thinking(reply), "offered")
-    if not answer:
-        return NO_ANSWER
-    value = answers.exact_value(answer)
-    return verdict(
-        value is not None and value in map(answers.exact_value, golds(row)), format_reward
-    )
-
-
-def grade_math(
-    reply: str,
-    row: Row,
-    format_reward: float = 0.0,
-    timeout: float = RewardConfig.timeout,
-) -> Score:
-    """Grade the last marked answer against the row's `answer`, or any of a list of them."""
-    expected, said = golds(row), answers.after_thinking(reply)
-    if not (answer := answers.final_answer(said, "offered")):
-        return NO_ANSWER
-    question = str(row.get("question") or "")
-
-    def answers_to(gold: str) -> bool:
-        is_part = notation.count(answer) < notation.count(gold)  # each may have a box of its own
-        whole = answers.final_answer(said, "all") if is_part else None
-        return any(equivalent(gold, text, timeout, question) for text in (answer, whole) if text)
-
-    try:
-        is_right = answer in expected or any(map(answers_to, expected))
-        if choice := row.get("right_choice"):
-            is_right |= notation.plain(answer) == notation.plain(str(choice))
-        return verdict(is_right, format_reward)
-    except TimeoutError:
-        return Score(0.0, correct=False, formatted=True, failure="timeout")
-    except WorkerError:
-        return Score(0.0, correct=False, formatted=True, failure="error")
-
-
-def grade_code(
-    reply: str, row: Row, format_reward: float = 0.0, config: RewardConfig | None = None
-) -> Score:
-    """Run the last Python block against the row's `tests`: all or nothing."""
-    code, config = answers.last_code(answers.after_thinking(reply)), config or RewardConfig()
-    if code is None:
-        return NO_ANSWER
-    attempt = derive_seed(code, row["tests"], row.get("starter"), config)
-    try:
-        if attempt in TIMED_OUT:
-            raise TimeoutError
-        passes = sandbox.failure(code, row, config) is None
-        if not (passes and sandbox.passes_anything(row, config)):
-            return verdict(passes, format_reward)
-    except TimeoutError:
-        TIMED_OUT.add(attempt)
-        return Score(0.0, correct=False, formatted=True, failure="timeout")
-    except OSError:
-        pass
-    return Score(0.0, correct=False, formatted=True, failure="error")
-
-
-def golds(row: Row) -> list[str]:
-    listed = row["answer"] if isinstance(row["answer"], list) else [row["answer"]]
-    texts = ["" if value is None else str(value).strip() for value in listed]
-    if not texts or not all(texts):
-        raise ValueError("the row's answer is empty, so no reply can be graded against it")
-    return texts
-
-
-def gold(row: Row) -> str:
-    return golds(row)[0]
-
-
-def equivalent(expected: str, answer: str, timeout: float, question: str = "") -> bool:
-    """Whether the answer has the gold's value, and does more than hand the question back."""
-    if answer == expected or max(len(answer), len(expected)) > answers.MAX_LENGTH:
-        return answer == expected
-    outcome = notation.compare(expected, answer, question)
-    if isinstance(outcome, bool):
-        return outcome
-    gold, given = outcome
-
-    def has_value(text: str) -> bool:
-        verdict = notation.same_number(gold, text, question)
-        if verdict is None:
-            texts = notation.for_library(gold, text), notation.for_library(text, gold)
-            verdict = ask_math_verify(*texts, timeout)
-        if verdict is None:
-            raise TimeoutError
-        return verdict
-
-    if forms.count(gold) == 1 and len(parts := forms.items(given)) > 1:  # as in 1/2 or 0.5
-        return all(equivalent(gold, part, timeout, question) for part in dict.fromkeys(parts))
-    if not has_value(given):
-        return False
-    posed, result = notation.tidy_question(question), forms.result(given, gold)
-    if forms.is_undone(result, gold, posed) or forms.is_given(given, gold, posed):
-        return False
-    if forms.lists_differ(result, gold, posed):
-        return False
-    with suppress(TimeoutError, WorkerError):  # the question's fault, and not the reply's
-        return not any(map(has_value, forms.rivals(result, gold, posed)))
-    return True
-
-
-@lru_cache(maxsize=4096)  # a group's replies often agree, in their timeouts too
-def ask_math_verify(expected: str, answer: str, timeout: float) -> bool | None:
-    with suppress(TimeoutError):
-        return math_worker().ask([expected, answer], timeout)
-    return None
-
-
-def math_worker() -> Worker:
-    return worker.own(MATH_WORKER)
 
 
 def solves(answer: str, nums: list[int], target: int) -> bool:
@@ -224,6 +107,66 @@ def calculate(expression: str) -> Fraction:
     if tokens != [""]:
         raise ValueError(f"not an arithmetic expression: {expression!r}")
     return value
+
+
+# --- The other tasks ------------------------------------------------------------------------------
+def grade_multiply(reply: str, row: Row, format_reward: float = 0.1) -> Score:
+    """Only the plain number counts: to math-verify, the question would be its own answer."""
+    answer = answers.final_answer(answers.after_thinking(reply), "offered")
+    if not answer:
+        return NO_ANSWER
+    value = answers.exact_value(answer)
+    is_right = value is not None and value in map(answers.exact_value, golds(row))
+    return verdict(is_right, format_reward)
+
+
+def grade_math(
+    reply: str, row: Row, format_reward: float = 0.0, timeout: float = RewardConfig.timeout
+) -> Score:
+    """Grade the last marked answer against the row's `answer`, or any of a list of them."""
+    expected, said = golds(row), answers.after_thinking(reply)
+    if not (answer := answers.final_answer(said, "offered")):
+        return NO_ANSWER
+    question = str(row.get("question") or "")
+
+    def answers_to(gold: str) -> bool:
+        is_part = notation.count(answer) < notation.count(gold)  # each may have a box of its own
+        whole = answers.final_answer(said, "all") if is_part else None
+        return any(equivalent(gold, text, timeout, question) for text in (answer, whole) if text)
+
+    try:
+        is_right = answer in expected or any(map(answers_to, expected))
+        if choice := row.get("right_choice"):
+            is_right |= notation.plain(answer) == notation.plain(str(choice))
+        return verdict(is_right, format_reward)
+    except TimeoutError:
+        return TIMED_OUT
+    except WorkerError:
+        return FAILED
+
+
+def grade_code(
+    reply: str, row: Row, format_reward: float = 0.0, config: RewardConfig | None = None
+) -> Score:
+    """Run the last Python block against the row's `tests`: all or nothing."""
+    code, config = answers.last_code(answers.after_thinking(reply)), config or RewardConfig()
+    if code is None:
+        return NO_ANSWER
+    try:
+        passes = sandbox.passes(code, row, config)
+        if passes and sandbox.passes_anything(row, config):
+            return FAILED
+    except OSError:
+        return FAILED
+    return TIMED_OUT if passes is None else verdict(passes, format_reward)
+
+
+def golds(row: Row) -> list[str]:
+    listed = row["answer"] if isinstance(row["answer"], list) else [row["answer"]]
+    texts = ["" if value is None else str(value).strip() for value in listed]
+    if not texts or not all(texts):
+        raise ValueError("the row's answer is empty, so no reply can be graded against it")
+    return texts
 
 
 # --- A run's graders ------------------------------------------------------------------------------

@@ -14,14 +14,7 @@ from functools import lru_cache
 from typing import Any
 
 import reward
-from config import (
-    Config,
-    DataConfig,
-    RewardConfig,
-    check_choice,
-    derive_seed,
-    require,
-)
+from config import Config, DataConfig, RewardConfig, check_choice, derive_seed, require
 from grading import sandbox
 from grading.conventions import Replies
 from reading import conversation, gym, programs
@@ -246,10 +239,8 @@ def grade_gym(reply: str, row: Row, config: RewardConfig) -> Score:
     try:
         score = gym.score(answer, source, split, number, config.timeout, config.memory_mb)
     except worker.WorkerError:
-        return Score(0.0, correct=False, formatted=True, failure="error")
-    if score is None:
-        return Score(0.0, correct=False, formatted=True, failure="timeout")
-    return reward.verdict(score == 1, 0.0)
+        return reward.FAILED
+    return reward.TIMED_OUT if score is None else reward.verdict(score == 1, 0.0)
 
 
 THE_BITS_OF_3 = [f"{gym.NAME}:count_bits:min_n=3:max_n=3:size=1", "test", 0]
@@ -281,7 +272,7 @@ TASKS = {
         identity=lambda row: sorted(re.findall(r"\d+|[-+*]", row["question"])),
         parse=lambda fields, config: parse_math(fields, config, "multiply"),
         columns=ANSWER_COLUMNS,
-        solution=reward.gold,
+        solution=lambda row: reward.golds(row)[0],
         sources="multiply|arithmetic",
         generate=products,
         demonstrate=lambda config, row: tagged(row["answer"]),
@@ -313,7 +304,7 @@ TASKS = {
         parse=parse_math,
         columns=ANSWER_COLUMNS
         | {"choices": ("choices", "options"), "label": ("answerkey", "label", "correct")},
-        solution=reward.gold,
+        solution=lambda row: reward.golds(row)[0],
         sources="gsm8k|math|aime|numina",
     ),
     "custom": Task(

@@ -1,4 +1,4 @@
-"""Compare two LaTeX answers with math-verify. reward.py runs this file as a killable worker.
+"""Compare two LaTeX answers with math-verify. notation.py runs this file as a killable worker.
 
 The library's own timeouts are off: they use SIGALRM, which Windows and threads lack, and which
 cannot stop a power tower. Its dropping of units is off too, since notation.py does that with more

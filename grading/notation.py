@@ -1,31 +1,27 @@
-"""What a written answer means, where math-verify would misread it: words, choices, times and bases.
+"""Whether a written answer is the gold: `equivalent`, at the end. docs/tasks.md has the rules.
 
-`compare` settles what it can, and leaves two tidy values for the rest. docs/tasks.md has the rules.
-Answers are at most answers.MAX_LENGTH long here.
+`compare` settles what math-verify would misread, such as words, choices, times and bases, and
+leaves it two tidy values for the rest. Answers are at most answers.MAX_LENGTH long there.
 """
 
 import re
 import unicodedata
+from contextlib import suppress
 from fractions import Fraction
 from functools import lru_cache
+from pathlib import Path
 
 from grading import forms, units
 from grading.forms import FUNCTION, NUMBER_WORDS, REPEATING, has_variable, number, without_percent
 from grading.units import HEDGES, Quantity, stems, words_in
-from support import answers
+from support import answers, worker
 
+MATH_WORKER = Path(__file__).with_name("math_worker.py")
 COMMANDS = {"×": "times", "·": "cdot", "⋅": "cdot", "÷": "div", "π": "pi", "∞": "infty", "±": "pm"}
 COMMANDS |= {"≤": "le", "≥": "ge", "≠": "ne", "≈": "approx", "∪": "cup", "∈": "in", "θ": "theta"}
 SIGNS = {sign: f"\\{name} " for sign, name in COMMANDS.items()}
-SIGNS |= {
-    "−": "-",
-    "–": "-",
-    "°": r"^\circ ",
-    "º": r"^\circ ",
-    "℃": r"^\circ C",
-    "℉": r"^\circ F",
-    "⁄": "/",
-}
+SIGNS |= {"−": "-", "–": "-", "⁄": "/"}
+SIGNS |= {"°": r"^\circ ", "º": r"^\circ ", "℃": r"^\circ C", "℉": r"^\circ F"}
 SIGNS |= {"¢": " cents", "ℝ": r"\mathbb{R}"} | dict.fromkeys("€£¥₹。✅✓", "")
 SIGNS |= {
     sign: "\\frac{" + unicodedata.normalize("NFKC", sign).replace("⁄", "}{") + "}"
@@ -84,17 +80,8 @@ NAMED = re.compile(r"^([^\W\d_]{3}[^=<>!]*)= ?")  # words that name the value: L
 LAST_VERB = re.compile(r".* (?=(is|are|was|were|be|equals|has|have|had) )")
 # What such words may not say, beyond what a unit may not.
 BOUNDS = {"than", "over", "under", "above", "below", "between", "near", "twice", "double", "times"}
-BOUNDS |= {
-    "square",
-    "cube",
-    "factor",
-    "multiple",
-    "divisible",
-    "never",
-    "isn",
-    "reciprocal",
-    "from",
-}
+BOUNDS |= {"square", "cube", "reciprocal", "factor", "multiple", "divisible"}
+BOUNDS |= {"never", "isn", "from"}
 ASKS_PERCENT = re.compile(
     r"(?i)(?<![\d -]) ?\bper ?cent|^percent|(\bin |\bwhat |\()\\?%|百分|\bpct"
 )
@@ -169,7 +156,7 @@ def scaled(quantity: Quantity, asked: set[str]) -> str:
     return text + r"\%" if units.PERCENT.intersection(words) else text
 
 
-def same_number(gold: str, answer: str, question: str = "") -> bool | None:
+def same_number(gold: str, answer: str, question: str) -> bool | None:
     """None unless both are numbers. 10% is 0.1, and also 10 where a percentage is meant."""
     expected, found = (number(without_percent(text)) for text in (gold, answer))
     if expected is None or found is None:
@@ -331,3 +318,41 @@ def for_library(text: str, other: str) -> str:
     text = re.sub(r"(?<=\d)i\b", " i", text)  # or 4i has an i that is real
     text = re.sub(r"(?<![\^_]\d)(?<=[\d)])(?=\(-?[\d./]+\))", r" \\cdot ", text)  # or 5(4) is 9
     return text if has_eulers else E_NOTATION.sub(r"(\1 \\times 10^{\2})", text)
+
+
+def equivalent(expected: str, answer: str, timeout: float, question: str = "") -> bool:
+    """Whether the answer has the gold's value, and does more than hand the question back."""
+    if answer == expected or max(len(answer), len(expected)) > answers.MAX_LENGTH:
+        return answer == expected
+    outcome = compare(expected, answer, question)
+    if isinstance(outcome, bool):
+        return outcome
+    gold, given = outcome
+
+    def has_value(text: str) -> bool:
+        verdict = same_number(gold, text, question)
+        if verdict is None:
+            verdict = ask_math_verify(for_library(gold, text), for_library(text, gold), timeout)
+        if verdict is None:
+            raise TimeoutError
+        return verdict
+
+    if forms.count(gold) == 1 and len(parts := forms.items(given)) > 1:  # as in 1/2 or 0.5
+        return all(equivalent(gold, part, timeout, question) for part in dict.fromkeys(parts))
+    if not has_value(given):
+        return False
+    posed, result = tidy_question(question), forms.result(given, gold)
+    if forms.is_undone(result, gold, posed) or forms.is_given(given, gold, posed):
+        return False
+    if forms.lists_differ(result, gold, posed):
+        return False
+    with suppress(TimeoutError, worker.WorkerError):  # the question's fault, and not the reply's
+        return not any(map(has_value, forms.rivals(result, gold, posed)))
+    return True
+
+
+@lru_cache(maxsize=4096)  # a group's replies often agree, in their timeouts too
+def ask_math_verify(expected: str, answer: str, timeout: float) -> bool | None:
+    with suppress(TimeoutError):
+        return worker.own(MATH_WORKER).ask([expected, answer], timeout)
+    return None

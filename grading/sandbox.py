@@ -38,12 +38,23 @@ NUMBER = re.compile(  # but not 007
 )
 ASKS_FOR_LIST = re.compile(r"(?i)(\breturns?( \w+){0,2}? |-> ?)(list|array)( of| with|[.,:\[]|$)")
 PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))  # not a venv's
+TIMED_OUT: set[int] = set()  # hashes of programs with their tests: a group's replies often agree
 PASS_ANYTHING: dict[int, bool] = {}  # by a hash of the tests
 
 
 class Outcome(NamedTuple):
     output: str
     problem: str | None  # None: the program ended normally
+
+
+def passes(code: str, row: dict[str, Any], config: RewardConfig) -> bool | None:
+    """Whether `code` passes all the row's tests. None if it times out, or has done so before."""
+    attempt = derive_seed(code, row["tests"], row.get("starter"), config)
+    if attempt not in TIMED_OUT:
+        with contextlib.suppress(TimeoutError):
+            return failure(code, row, config) is None
+        TIMED_OUT.add(attempt)
+    return None
 
 
 def failure(code: str, row: dict[str, Any], config: RewardConfig) -> str | None:
@@ -112,10 +123,7 @@ def passes_anything(row: dict[str, Any], config: RewardConfig) -> bool:
         return False
     key = derive_seed(row["tests"], row.get("starter"))
     if key not in PASS_ANYTHING:
-        try:
-            PASS_ANYTHING[key] = failure("", row, config) is None
-        except TimeoutError:
-            PASS_ANYTHING[key] = False
+        PASS_ANYTHING[key] = bool(passes("", row, config))
     return PASS_ANYTHING[key]
 
 

@@ -8,7 +8,6 @@ from helpers import ROOT, read_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import reward
 from grading import notation
 from reward import Score, grade_countdown, grade_math, grade_multiply
 from support import answers
@@ -266,7 +265,7 @@ def test_a_thought_is_no_answer_except_in_countdown():
 def test_a_timeout_is_not_waited_for_twice(monkeypatch):
     tower, row = r"\boxed{9^{9^{9^{9}}}}", {"answer": "12"}
     assert grade_math(tower, row, timeout=0.3).failure == "timeout"
-    monkeypatch.setattr(reward, "math_worker", None)
+    monkeypatch.setattr(notation.worker, "own", None)
     assert grade_math(tower, row, timeout=0.3) == Score(0.0, False, True, "timeout")
 
 

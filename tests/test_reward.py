@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 import reward
 import tasks
 from config import RewardConfig, UserError
-from grading import functions
+from grading import functions, notation
 from reward import Score, calculate, grade_countdown, grade_math, grade_multiply
+from support import worker
 
 RIGHT, WRONG, NO_ANSWER = Score(1.0, True, True), Score(0.1, False, True), Score(0.0, False, False)
 ROW = {"nums": [4, 6, 9], "target": 30}
@@ -191,7 +192,7 @@ def test_a_power_tower_times_out_off_the_main_thread_and_the_next_reply_is_grade
 
 def test_a_dead_worker_is_an_error_not_a_wrong_answer_and_is_replaced():
     assert grade_math(r"\boxed{\sqrt{9}}", {"answer": "3"}) == RIGHT
-    reward.math_worker().process.kill()
+    worker.own(notation.MATH_WORKER).process.kill()
     assert grade_math(r"\boxed{\sqrt{25}}", {"answer": "5"}).failure == "error"
     assert grade_math(r"\boxed{\sqrt{25}}", {"answer": "5"}) == RIGHT
 
