@@ -5,7 +5,6 @@ command, do all ranks read the same, and does a file found elsewhere stand for o
 Imports no torch, unless a model must be compared with a checkpoint of format 1.
 """
 
-import copy
 import itertools
 import json
 import os
@@ -19,7 +18,7 @@ from config import IN_MEMORY, Config, UserError, require, settings
 from harness import contents, records
 from reading import readers
 from support import cli
-from support.cli import CODE_KEYS, DATA_KEYS, MODEL_KEYS, PATH_KEYS, value_of
+from support.cli import CODE_KEYS, DATA_KEYS, MODEL_KEYS, PATH_KEYS, as_list, places_of, value_of
 from support.console import say
 
 MOST_PLACES = 50  # that are tried for one setting
@@ -40,15 +39,11 @@ def marks_of(config: Config, keys: Iterable[str], run: Path | None = None) -> Ma
                 marks[key] = readers.digest(value, "train" if key == "data.train" else "test")
             elif key in MODEL_KEYS and value:
                 marks |= {f"{key} {part}": own for part, own in contents.of_model(value).items()}
-            elif key in CODE_KEYS and (places := code_places(value)):
+            elif key in CODE_KEYS and (places := places_of(key, value)):
                 marks[f"{key} code"] = mark_of_code(places)
         except UserError as error:
             raise UserError(f"{key}: {error}") from None
     return marks
-
-
-def code_places(value: str | list[str] | None) -> list[str]:
-    return [spec.rpartition(":")[0] for spec in as_list(value) if ":" in spec]
 
 
 def mark_of_code(places: list[str]) -> str:
@@ -58,10 +53,6 @@ def mark_of_code(places: list[str]) -> str:
     for file in files:
         require(file.is_file(), f"there is no file {file}")
     return contents.of_code(files)
-
-
-def as_list(value: Any) -> list[str]:
-    return value if isinstance(value, list) else [value] if value else []
 
 
 def recorded(run: Path, marker: records.Record) -> Marks:
@@ -87,17 +78,16 @@ def differences(config: Config, key: str, before: Marks, now: Marks) -> list[str
 def mark_of_format_1(config: Config, key: str) -> str | None:
     path = value_of(config, key)
     if key in CODE_KEYS:
-        has_files = any(not place.startswith(IN_MEMORY) for place in code_places(path))
+        has_files = any(not place.startswith(IN_MEMORY) for place in places_of(key, path))
         return records.hash_of_graders(config) if has_files else None
     from harness import loading, tiny  # which import torch
 
-    source = loading.Source.of(config, key, path)
-    if key != "teacher.path":
-        return loading.fingerprint(source, loading.load_tokenizer(source))
-    if config.model.path is None:
-        return loading.fingerprint(source, tiny.tokenizer_for(config))
-    policy = loading.Source.of(config, "model.path", config.model.path)
-    return loading.fingerprint(source, loading.load_tokenizer(policy))
+    source = reader = loading.Source.of(config, key, path)
+    if key == "teacher.path":  # it was marked with the policy's tokenizer
+        if config.model.path is None:
+            return loading.fingerprint(source, tiny.tokenizer_for(config))
+        reader = loading.Source.of(config, "model.path", config.model.path)
+    return loading.fingerprint(source, loading.load_tokenizer(reader))
 
 
 # --- A folder against a command -------------------------------------------------------------------
@@ -164,10 +154,6 @@ def check_contents(
         f"another out, or name the originals, as {folder / 'config.yaml'} does"
         + (". The values that a grader holds count as its code" if grader else ""),
     )
-
-
-def places_of(key: str, value: Any) -> list[str]:
-    return code_places(value) if key in CODE_KEYS else as_list(value)
 
 
 def is_same_place(before: str, now: str) -> bool:
@@ -240,11 +226,11 @@ def elsewhere(path: str) -> list[str]:
 
 def find(config: Config, key: str, marks: Marks, *more: Any) -> Any:
     """A value for the setting that has the recorded contents; else None. `more` are tried last."""
-    value, trial = value_of(config, key), copy.deepcopy(config)
+    value = value_of(config, key)
     choices = itertools.product(*([path, *elsewhere(path)] for path in as_list(value)))
     places = [list(paths) for paths in itertools.islice(choices, MOST_PLACES)]
     for number, paths in enumerate([*places, *map(as_list, more)]):
-        cli.assign(trial, key, paths if isinstance(value, list) else paths[0])
+        trial = cli.with_values(config, {key: paths if isinstance(value, list) else paths[0]})
         with suppress(UserError, OSError):
             changed = differences(trial, key, marks, marks_of(trial, [key]))
             if changed == [] or (changed is None and number == 0):
@@ -254,14 +240,13 @@ def find(config: Config, key: str, marks: Marks, *more: Any) -> Any:
 
 def moved(config: Config, keys: Iterable[str], marks: Marks) -> dict[str, Any]:
     """New values for the settings whose recorded contents are elsewhere now."""
-    config, found = copy.deepcopy(config), {}
+    found: dict[str, Any] = {}
     for key in sorted(keys):
         value = value_of(config, key)
         others = [other for path in as_list(value) for other in elsewhere(path)]
-        place = find(config, key, marks) if others and marks else value
+        place = find(cli.with_values(config, found), key, marks) if others and marks else value
         if place not in (None, value):
             say(f"warning: what the run had as {key}={value} is now in {place}")
-            cli.assign(config, key, place)
             found[key] = place
         elif others and any(map(is_gone, as_list(value))):
             say(f"warning: {key}={value} is gone, and {others[0]} is not known to hold the same")
@@ -276,8 +261,7 @@ def with_moved_inputs(words: Sequence[str]) -> list[str]:
         return list(words)
     keys = PATH_KEYS.difference(word.partition("=")[0] for word in overrides)
     marks = recorded(saved.parent, records.newest_marker(saved.parent))
-    found = moved(cli.load_config(words), keys, marks)
-    for key, value in found.items():
+    for key, value in moved(cli.load_config(words), keys, marks).items():
         text = json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
         words = [*words, f"{key}={text}"]
     return list(words)

@@ -80,11 +80,9 @@ def evaluation_arguments(args: Sequence[str]) -> list[str]:
     graders = {"reward.function", "reward.terms"} if config.eval.problem is not None else set()
     for key in sorted(CODE_KEYS - given - graders):  # a typed problem is not graded
         value = value_of(config, key)
-        specs = value if isinstance(value, list) else [value or ""]
-        if key == "reward.function" and specs[0].startswith(IN_MEMORY):  # never read from a file
-            continue
+        is_in_memory = key == "reward.function" and str(value).startswith(IN_MEMORY)  # not a file
         require(
-            not any(":" in spec for spec in specs),
+            is_in_memory or not places_of(key, value),
             f"{saved} names code to run ({key}={value}). If you trust it, pass that file too, as "
             f'in: evaluate.py "{saved}" "model.path={paths[-1]}". Or set {key} yourself',
         )
@@ -114,13 +112,22 @@ def is_run_config(path: Path) -> bool:
     return is_marked or any(map(path.read_bytes().__contains__, headers))
 
 
+def as_list(value: Any) -> list[str]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def places_of(key: str, value: Any) -> list[str]:
+    """The files, folders and hub names in a setting. Built-in code has none."""
+    if key in CODE_KEYS:
+        return [spec.rpartition(":")[0] for spec in as_list(value) if ":" in spec]
+    return as_list(value) if key in PATH_KEYS else []
+
+
 def portable(key: str, value: Any) -> Any:
     """A setting's value with absolute paths, so that it means the same in any folder."""
-    if key not in PATH_KEYS or value is None:
-        return value
     if isinstance(value, list):
         return [portable(key, item) for item in value]
-    return value if key in CODE_KEYS and ":" not in value else absolute(value)
+    return absolute(value) if places_of(key, value) else value
 
 
 def absolute(value: str) -> str:
