@@ -23,16 +23,14 @@ PACKAGES = {"grading", "harness", "parallel", "reading", "support"}
 OWN_NAMES = PACKAGES | {path.stem for path in ROOT.glob("[!_]*.py")}
 
 
-def builtins_with(rename: Callable[[str], str]) -> dict[str, Any]:
-    def renamed(
-        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
-    ) -> ModuleType:
-        first, dot, rest = name.partition(".")
-        real = first if level else rename(first)
-        found = builtins.__import__(real + dot + rest, globals, locals, fromlist, level)
-        return found if fromlist or real == first else sys.modules[real]
-
-    return vars(builtins) | {"__import__": renamed}
+def own_import(
+    name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+) -> ModuleType:
+    """`__import__` for the installed package's modules."""
+    first = name.partition(".")[0]
+    prefix = PREFIX if first in OWN_NAMES and not level else ""
+    found = builtins.__import__(prefix + name, globals, locals, fromlist, level)
+    return sys.modules[prefix + first] if prefix and not fromlist else found
 
 
 def folder_of(name: str) -> Path | None:
@@ -56,8 +54,7 @@ class Package(SourceFileLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         if self.is_package(self.name) or any(folder_of(name) != ROOT for name in OWN_NAMES):
-            qualified = builtins_with(lambda name: PREFIX + name if name in OWN_NAMES else name)
-            vars(module)["__builtins__"] = qualified
+            vars(module)["__builtins__"] = vars(builtins) | {"__import__": own_import}
             super().exec_module(module)
         else:  # as in a checkout: flatzero.reward is reward, or there would be two kinds of Score
             sys.modules[self.name] = importlib.import_module(self.name.removeprefix(PREFIX))
