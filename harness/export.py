@@ -69,8 +69,12 @@ def save_adapter(policy: Policy, source: Source, dtype: torch.dtype, folder: Pat
         records.write_json(folder / contents.TRAINED_ON, {"step": step})
 
 
-def export(path: str | Path, options: Options) -> None:
-    folder = weights_in(Path(path).expanduser(), options.adapter)
+def main(args: list[str]) -> None:
+    options = Options()
+    paths = cli.read_options(args, __doc__, options)
+    require(len(paths) == 1, f"name one checkpoint or run to export, not {len(paths)}")
+    transformers.logging.disable_progress_bar()
+    folder = weights_in(Path(paths[0]).expanduser(), options.adapter)
     require(options.out, "name the new folder, as in out=model")
     out, dtype = Path(str(options.out)).expanduser().absolute(), DTYPES[options.dtype]
     is_free = not out.exists() or (out.is_dir() and not os.listdir(out))
@@ -99,14 +103,6 @@ def export(path: str | Path, options: Options) -> None:
             save_model(policy, tokenizer, partial, weights, dtype)
     kind = f"an adapter for {source.path}" if options.adapter else "a model"
     say(f"{folder} is now {kind}, in {options.dtype}: {out}")
-
-
-def main(args: list[str]) -> None:
-    options = Options()
-    paths = cli.read_options(args, __doc__, options)
-    require(len(paths) == 1, f"name one checkpoint or run to export, not {len(paths)}")
-    transformers.logging.disable_progress_bar()
-    export(paths[0], options)
 
 
 if __name__ == "__main__":

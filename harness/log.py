@@ -11,30 +11,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 import distributed
 from config import Config, UserError, require
 from episodes import Group
-from harness import memory
+from harness import memory, records
 from harness.checkpoint import OPTIMISTIC
-from harness.records import (
-    ATTEMPTS,
-    BEST,
-    LOGS,
-    Record,
-    add_to_line,
-    check_lock,
-    first_unused,
-    read_json,
-    read_line,
-    read_lines,
-    replacing,
-    series,
-    write_lines,
-)
+from harness.records import BEST, Record, read_json, read_line, read_lines, replacing, series
 from harness.watch import Watch
 from support.console import Interrupted, Progress, quoted, say, transcript
 from tasks import task_named
@@ -74,11 +59,11 @@ def keep_attempt(run: Path) -> None:
     """A run that left no checkpoint starts anew. Its logs are all that it leaves, so they stay."""
     if not any(line.get("step") for line in read_lines(run / "metrics.jsonl")):
         return
-    check_lock(run)
-    aside = first_unused(run / ATTEMPTS)
+    records.check_lock(run)
+    aside = records.first_unused(run / records.ATTEMPTS)
     aside.mkdir(parents=True)
     shutil.copy(run / "config.yaml", aside)
-    for name in reversed(LOGS):  # metrics.jsonl last, so that a crash here loses none of them
+    for name in reversed(records.LOGS):  # metrics.jsonl last, so that a crash here loses none
         if (run / name).exists():
             (run / name).rename(aside / name)
     say(f"warning: {run} has no checkpoint, so it starts anew. Its logs are now in {aside}")
@@ -104,7 +89,7 @@ def rewind(run: Path, step: int) -> Record:
             file.writelines(damaged)
         say(f"warning: {len(damaged)} damaged line(s) of {metrics} were moved to {aside.name}")
     with replacing(metrics) as path:
-        write_lines(path, kept)
+        records.write_lines(path, kept)
     cut_after(run / "samples.jsonl", last_kept)
     for path in run.glob("eval/*.jsonl"):
         named = re.fullmatch(r"(?:step|sampled)-([0-9]+)", path.stem)
@@ -191,7 +176,7 @@ class Log:
     def add_evaluation(self, step: int, metrics: Record) -> None:
         """Add to the step's line, which is written first so that its checkpoint need not wait."""
         if distributed.rank() == 0:
-            add_to_line(self.run / "metrics.jsonl", self.last, metrics)
+            records.add_to_line(self.run / "metrics.jsonl", self.last, metrics)
             self.warn(self.last | metrics)
         self.track(step, metrics)
 
@@ -203,9 +188,11 @@ class Log:
             self.wandb.log({"step": step, **metrics})
 
     def step(self, step: int, metrics: Record, samples: list[Record], groups: list[Group]) -> None:
-        self.append("samples.jsonl", step, samples)
-        self.append("metrics.jsonl", step, [metrics])
         self.last = {"step": step, **metrics}
+        if distributed.rank() == 0:
+            lines = ({"step": step, **sample} for sample in samples)
+            records.write_lines(self.run / "samples.jsonl", lines, "a")
+            records.write_lines(self.run / "metrics.jsonl", [self.last], "a")
         self.track(step, metrics)
         self.stop_if_diverged(step, metrics)
         if distributed.rank() != 0:
@@ -218,10 +205,6 @@ class Log:
         self.progress.advance(step, ", ".join(status))
         if time.monotonic() - self.last_plot > SECONDS_BETWEEN_PLOTS:
             self.plot()
-
-    def append(self, name: str, step: int, records: list[Record]) -> None:
-        if distributed.rank() == 0:
-            write_lines(self.run / name, ({"step": step, **record} for record in records), "a")
 
     def stop_if_diverged(self, step: int, metrics: Record) -> None:
         skipped = metrics["skipped_updates"] or metrics.get("critic/skipped_updates")
@@ -255,10 +238,8 @@ class Log:
                 say(f"  {label:18} {points[0]} -> {points[-1]}")
         best = read_json(self.run / BEST)
         if best:
-            score = ("{accuracy:.1%}" if "accuracy" in best else "reward {reward:.3f}").format(
-                **best
-            )
-            say(f"  best checkpoint    {self.run / best['checkpoint']}, at {score}")
+            score = "{accuracy:.1%}" if "accuracy" in best else "reward {reward:.3f}"
+            say(f"  best checkpoint    {self.run / best['checkpoint']}, at {score.format(**best)}")
             say(f"                     {OPTIMISTIC}")
         peak = max(distributed.gather([memory.peak_bytes() or 0]))
         if peak:
@@ -266,10 +247,6 @@ class Log:
         say(f"  curves             {self.run / 'curves.png'}")
         say(f'  for a report       flatzero report "{self.run}" (or: python launch.py report)')
         say(f"  model              {self.run / 'final'}")
-
-
-def trailing_mean(values: np.ndarray, window: int) -> list[float]:
-    return [values[max(0, end - window) : end].mean() for end in range(1, len(values) + 1)]
 
 
 def plot_curves(history: list[Record], path: Path) -> None:
@@ -283,7 +260,8 @@ def plot_curves(history: list[Record], path: Path) -> None:
         title, held_out = PANELS[key]
         steps, values = series(history, key)
         axes.plot(steps, values, ".", color="C0", alpha=0.25, markersize=3)
-        smooth = trailing_mean(values, window=1 + len(values) // 40)
+        back = len(values) // 40  # the line is a trailing mean
+        smooth = [values[max(0, n - back) : n + 1].mean() for n in range(len(values))]
         axes.plot(steps, smooth, color="C0", label="training, sampled" if len(steps) else None)
         if held_out in logged:
             points = series(history, held_out)
@@ -302,8 +280,8 @@ def plot_curves(history: list[Record], path: Path) -> None:
 
 
 def check_trackers(config: Config) -> None:
-    for name, is_on in {"tensorboard": config.log.tensorboard, "wandb": config.log.wandb}.items():
-        if is_on:
+    for name in ("tensorboard", "wandb"):
+        if getattr(config.log, name):
             require(importlib.util.find_spec(name), f"log.{name}: pip install {name}")
     if config.log.wandb:
         distributed.main_only(log_in_to_wandb)()

@@ -150,13 +150,10 @@ def title_of(metric: str) -> str:
 
 def charts_of(history: list[Record]) -> dict[tuple[str, int], Curves]:
     """By title, and by their place among those of that title."""
-    points, families = defaultdict(list), defaultdict(list)
-    for line in history:
-        for key, value in line.items():
-            if key != "step" and value is not None:
-                points[key].append((line["step"], value))
-    for key in sorted(points, key=lambda key: (key.startswith("eval/"), key)):
-        families[title_of(key)].append((key, np.array(points[key], dtype=float).T))
+    keys = {key for line in history for key in line if line[key] is not None} - {"step"}
+    families = defaultdict(list)
+    for key in sorted(keys, key=lambda key: (key.startswith("eval/"), key)):
+        families[title_of(key)].append((key, records.series(history, key)))
     return {
         (title, place): dict(families[title][start : start + CURVES])
         for title in sorted(families, key=lambda title: ("by source" not in title, title))
@@ -301,9 +298,8 @@ def fit(items: Sequence[Any], kilobytes: int, noun: str, caller: Callable[[Any],
 def page(run: Path) -> str:
     config = records.config_as_trained(run)
     history, stride = read_metrics(run / "metrics.jsonl")
-    samples = read_samples(
-        run / "samples.jsonl", [line["step"] for line in history if line["step"]]
-    )
+    steps = [line["step"] for line in history if line["step"]]
+    samples = read_samples(run / "samples.jsonl", steps)
     names = (re.fullmatch(r"step-([0-9]+)\.jsonl", path.name) for path in run.glob("eval/*"))
     files = {int(name[1]): run / "eval" / name[0] for name in names if name}
     evaluations, problem_stride = read_evaluations(files)

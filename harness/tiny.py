@@ -10,7 +10,7 @@ import itertools
 import random
 import re
 import string
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -42,32 +42,30 @@ HINTS = ("higher", "lower", "wrong")
 
 
 def build_tokenizer(config: DataConfig) -> PreTrainedTokenizerFast:
-    """A token for each number, operator and answer tag, and for each word of the prompt."""
-    prompt = plain_text(config, tasks.countdown_row([0, 0], 0))
-    words = [*"+-*/()", *numbers_up_to(max(config.max_number, config.max_target))]
-    return word_tokenizer(r"</?answer>|\d+|\p{L}+|\S", words, prompt)
+    largest = max(config.max_number, config.max_target)
+    return number_tokenizer(config, tasks.countdown_row([0, 0], 0), "+-*/()", largest)
 
 
-def plain_text(config: DataConfig, row: Row) -> str:
-    return data.build_prompt(Chat(config, word_tokenizer(".", [], "")), row)[0]
-
-
-def numbers_up_to(largest: int) -> list[str]:
+def number_tokenizer(
+    config: DataConfig, row: Row, words: Iterable[str], largest: int
+) -> PreTrainedTokenizerFast:
+    """A token for each answer tag, each of `words`, each number and each word of the prompt."""
+    prompt, _ = data.build_prompt(Chat(config, word_tokenizer(".", [], "")), row)
     require(
         largest <= MAX_NUMBER,
         f"the tiny model has a token for each number, up to {MAX_NUMBER} at most: lower "
         "data.max_number and data.max_target, or set model.path",
     )
-    return list(map(str, range(largest + 1)))
+    numbers = map(str, range(largest + 1))
+    return word_tokenizer(r"</?answer>|\d+|\p{L}+|\S", [*words, *numbers], prompt)
 
 
 def tokenizer_for(config: Config) -> PreTrainedTokenizerFast:
     if config.tiny.format == "countdown":
         return build_tokenizer(config.data)
     if config.tiny.format == "guess":
-        words = [*HINTS, *numbers_up_to(config.data.max_number)]
-        prompt = plain_text(config.data, tasks.secret_row(0, 0, 0))
-        return word_tokenizer(r"</?answer>|\d+|\p{L}+|\S", words, prompt)
+        row = tasks.secret_row(0, 0, 0)
+        return number_tokenizer(config.data, row, HINTS, config.data.max_number)
     # A token for each tag and each word of the prompt. All else is spelled out, numbers too.
     chat = chat_for(config, word_tokenizer(".", [], ""))
     prompt, _ = data.build_prompt(chat, tasks.product_row(1, 1))
@@ -162,9 +160,8 @@ def examples(
                 own = tokenizer.encode(message["content"])
                 reply.ids, reply.mask = reply.ids + own, (reply.mask or []) + [True] * len(own)
             else:
-                reply.observe(
-                    chat.observation(data.posed(config.data, row), prompt, [message], None)
-                )
+                posed = data.posed(config.data, row)
+                reply.observe(chat.observation(posed, prompt, [message], None))
         yield ids, reply
 
 

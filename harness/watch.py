@@ -224,17 +224,16 @@ def hack(run: Path, config: Config, history: list[Record]) -> str:
             courses += held_out_courses(run, history, keys)
         for course in courses:
             if windows := clearest_fall(course, config, history):
-                break
-        else:
-            return ""
-        rewards = [course.mean("reward", lines) for lines in windows]
-        accuracies = [course.mean("accuracy", lines) for lines in windows]
-        spans = [span(history[lines[0]]["step"], history[lines[-1]]["step"]) for lines in windows]
-        return (
-            f"{course.where}the reward rose while accuracy fell: from {rewards[0]:z.3f} and "
-            f"{accuracies[0]:.0%} {spans[0]} to {rewards[1]:z.3f} and {accuracies[1]:.0%} "
-            f"{spans[1]}. What pays is {payer(course, config, *windows)}"
-        )
+                before, after = (
+                    f"{course.mean('reward', lines):z.3f} and {course.mean('accuracy', lines):.0%} "
+                    + span(history[lines[0]]["step"], history[lines[-1]]["step"])
+                    for lines in windows
+                )
+                return (
+                    f"{course.where}the reward rose while accuracy fell: from {before} to {after}. "
+                    f"What pays is {payer(course, config, *windows)}"
+                )
+    return ""
 
 
 def figures_under(prefix: str, history: list[Record], keys: set[str]) -> dict[str, np.ndarray]:
