@@ -26,10 +26,10 @@ import sys
 import textwrap
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -352,15 +352,13 @@ def group_runs(runs: list[Run], warnings: list[str]) -> list[Group]:
     apart = distinct({key: run.settings[key] for key in keys} for run in runs)
     groups = []
     for own in apart:
-        members: dict[int, Run] = {}
-        for run in (run for run in runs if all(run.settings[key] == own[key] for key in keys)):
-            first = members.setdefault(run.config.seed, run)
-            if first is not run:
-                warnings.append(
-                    f"{run.folder} is left out: it repeats {first.folder}, seed and all"
-                )
-        name = name_of(own, apart, next(iter(members.values())).config)
-        groups.append(Group(name, own, dict(sorted(members.items()))))
+        alike = [run for run in runs if all(run.settings[key] == own[key] for key in keys)]
+        firsts = {run.config.seed: run for run in reversed(alike)}
+        for run in alike:
+            if (first := firsts[run.config.seed].folder) != run.folder:
+                warnings.append(f"{run.folder} is left out: it repeats {first}, seed and all")
+        name = name_of(own, apart, alike[0].config)
+        groups.append(Group(name, own, dict(sorted(firsts.items()))))
     return groups
 
 
@@ -388,10 +386,10 @@ def name_of(own: dict[str, Any], everyone: list[dict[str, Any]], config: Config)
         shown = {k: v for k, v in own.items() if k not in algo or not (words or v == defaults[k])}
     for key, value in shown.items():
         if key in cli.PATH_KEYS and value:
-            paths = [p for other in everyone if other[key] for p in np.atleast_1d(other[key])]
+            paths = [path for other in everyone for path in cli.as_list(other[key])]
             with suppress(ValueError):  # a hub name beside a folder
                 shared = os.path.commonpath(map(os.path.dirname, paths)) + os.sep
-                short = [path.removeprefix(shared) for path in np.atleast_1d(value)]
+                short = [path.removeprefix(shared) for path in cli.as_list(value)]
                 value = short[0] if isinstance(value, str) else short
         is_word = isinstance(value, str) and re.fullmatch(r"\S+", value)
         text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
@@ -402,22 +400,17 @@ def name_of(own: dict[str, Any], everyone: list[dict[str, Any]], config: Config)
 def mismatches(runs: list[Run]) -> list[str]:
     """What, beside their settings, may set the runs apart."""
     lines = [(run, line) for run in runs for line in run.provenance]
-
-    def described(value: Callable[[Record], Any]) -> str:
-        """Each value with a run that has it, if there are several."""
-        examples = {str(value(line)): run.folder for run, line in reversed(lines)}
-        listed = [f"{text} in {folder}" for text, folder in examples.items()]
-        return "; ".join(sorted(listed)) if len(listed) > 1 else ""
-
-    def code(line: Record) -> str:
-        commit = str(line.get("commit") or "unknown")[:7]
-        if line.get("edited"):
-            commit += ", edited"
-        return f"{line.get('source')!s:.6} (commit {commit})"
-
-    found = []
-    if described(lambda line: line.get("source")):
-        found.append(f"the runs differ in code: {described(code)}")
+    examples: dict[str, dict[str, Path]] = defaultdict(dict)  # by fact, a run with each value
+    for run, line in lines:
+        for fact, value in facts_of(line).items():
+            examples[fact].setdefault(value, run.folder)
+    if len(distinct(line.get("source") for _, line in lines)) == 1:  # at whichever commit
+        del examples["code"]
+    found = [
+        f"the runs differ in {fact}: " + "; ".join(sorted(f"{v} in {own[v]}" for v in own))
+        for fact, own in examples.items()
+        if len(own) > 1
+    ]
     for run in runs:
         for step, whose in records.code_changes(run.provenance):
             found.append(f"{whose} changed after step {step} of {run.folder}")
@@ -426,11 +419,6 @@ def mismatches(runs: list[Run]) -> list[str]:
         if len(distinct(mark for _, mark in known)) > len(distinct(names for names, _ in known)):
             found.append("the runs differ in the code of their reward functions or tools")
             break
-    for name in ["python", *records.LIBRARIES]:
-        if text := described(partial(version_of, name)):
-            found.append(f"the runs differ in {name}: {text}")
-    if text := described(lambda line: f"{line.get('ranks')} x {line.get('device')}"):
-        found.append(f"the runs differ in hardware, and so in their times: {text}")
     contents: dict[tuple[str, str], set[str]] = defaultdict(set)  # by mark and path
     for run in runs:
         for name, mark in records.newest_marker(run.folder).get("data", {}).items():
@@ -445,8 +433,15 @@ def mismatches(runs: list[Run]) -> list[str]:
     return found
 
 
-def version_of(library: str, line: Record) -> str:
-    return line.get("versions", {}).get(library, "none")
+def facts_of(line: Record) -> dict[str, str]:
+    """Of a line of provenance.jsonl."""
+    commit = str(line.get("commit") or "unknown")[:7] + (", edited" if line.get("edited") else "")
+    versions = line.get("versions", {})
+    return {
+        "code": f"{line.get('source')!s:.6} (commit {commit})",
+        **{name: str(versions.get(name, "none")) for name in ["python", *records.LIBRARIES]},
+        "hardware, and so in their times": f"{line.get('ranks')} x {line.get('device')}",
+    }
 
 
 # --- The report -----------------------------------------------------------------------------------
