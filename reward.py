@@ -8,16 +8,16 @@ so `**`, `//` and decimal points earn nothing. docs/tasks.md and docs/rewards.md
 import operator
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any, Literal
 
 from config import ENV_TERM, Config, RewardConfig
 from grading import notation, sandbox
-from grading.conventions import Context, Replies
+from grading.conventions import Context, Replies, places_for
 from grading.notation import equivalent
-from reading.rows import UNGRADED, Row, has_answer, source_of
+from reading.rows import UNGRADED, Row, has_answer
 from support import answers
 from support.worker import WorkerError
 
@@ -34,7 +34,7 @@ class Score:
     failure: Literal["timeout", "error"] | None = None  # the grader reached no verdict
     terms: dict[str, float] = field(default_factory=dict, compare=False, repr=False)  # to log
     applies: bool = field(default=True, repr=False)  # False: it gets no advantage
-    is_guess: bool = field(default=False, compare=False, repr=False)  # of `correct`: see `rated`
+    is_guess: bool = field(default=False, compare=False, repr=False)  # a 0 or 1 with no gold
 
 
 NO_ANSWER = Score(reward=0.0, correct=False, formatted=False)
@@ -109,6 +109,44 @@ def calculate(expression: str) -> Fraction:
     return value
 
 
+# --- A run's graders ------------------------------------------------------------------------------
+Term = Callable[[Replies, Context], list[Score]]  # a score for each reply, in their order
+
+
+@dataclass(frozen=True)
+class Graders:
+    """The terms of a run's reward. By default there is one, `tasks.grade_all`."""
+
+    config: Config
+    terms: dict[str, Term]  # by name, in the order of config.terms
+
+    def grade(self, replies: Replies, context: Context) -> list[Score]:
+        by_reply: list[dict[str, Score]] = [{} for _ in replies]
+        for name, term in self.terms.items():
+            places = places_for(name, replies, self.config.reward)
+            scores = term([replies[place] for place in places], context.at(places))
+            for place, score in zip(places, scores, strict=True):
+                if score.applies:
+                    by_reply[place][name] = score
+        weights = dict(zip(self.terms, self.config.terms.values(), strict=True))
+        return [combine(own, weights, row) for own, (_, row) in zip(by_reply, replies, strict=True)]
+
+
+def combine(scores: dict[str, Score], weights: dict[str, float], row: Row) -> Score:
+    """The terms that apply to a reply, by name. The first gives the verdict, and no bonus does."""
+    if not scores:
+        unscored = Score(0.0, False, None, applies=False, is_guess=not has_answer(row))
+        return DOES_NOT_APPLY if row.get("task") == UNGRADED else unscored
+    total = sum(weights[name] * score.reward for name, score in scores.items())
+    terms = {name: score.reward for name, score in scores.items()}
+    for name, score in scores.items():
+        prefix = "" if name == ENV_TERM else f"{name}/"  # its figures have its class's name
+        terms |= {prefix + key: value for key, value in score.terms.items()}
+    failure = next((score.failure for score in scores.values() if score.failure), None)
+    first = next(iter(scores.values()))
+    return Score(total, first.correct, first.formatted, failure, terms, is_guess=first.is_guess)
+
+
 # --- The other tasks ------------------------------------------------------------------------------
 def grade_multiply(reply: str, row: Row, format_reward: float = 0.1) -> Score:
     """Only the plain number counts: to math-verify, the question would be its own answer."""
@@ -167,51 +205,3 @@ def golds(row: Row) -> list[str]:
     if not texts or not all(texts):
         raise ValueError("the row's answer is empty, so no reply can be graded against it")
     return texts
-
-
-# --- A run's graders ------------------------------------------------------------------------------
-Term = Callable[[Replies, Context], list[Score]]  # a score for each reply, in their order
-
-
-@dataclass(frozen=True)
-class Graders:
-    """The terms of a run's reward. By default there is one, the task's grader."""
-
-    config: Config
-    terms: dict[str, Term]  # by name, in the order of config.terms
-
-    def grade(self, replies: Replies, context: Context) -> list[Score]:
-        by_reply: list[dict[str, Score]] = [{} for _ in replies]
-        for name, term in self.terms.items():
-            only = self.config.reward.sources_of(name)
-            places = [n for n, (_, row) in enumerate(replies) if not only or source_of(row) in only]
-            scores = term([replies[place] for place in places], context.at(places))
-            for place, score in zip(places, scores, strict=True):
-                if score.applies:
-                    by_reply[place][name] = score
-        weights = dict(zip(self.terms, self.config.terms.values(), strict=True))
-        return [combine(own, weights, row) for own, (_, row) in zip(by_reply, replies, strict=True)]
-
-
-def combine(scores: dict[str, Score], weights: dict[str, float], row: Row) -> Score:
-    """The terms that apply to a reply, by name. The first gives the verdict, and no bonus does."""
-    if not scores:
-        is_graded = row.get("task") != UNGRADED
-        return replace(rated(0.0, row), applies=False) if is_graded else DOES_NOT_APPLY
-    total = sum(weights[name] * score.reward for name, score in scores.items())
-    terms = {name: score.reward for name, score in scores.items()}
-    for name, score in scores.items():
-        prefix = "" if name == ENV_TERM else f"{name}/"  # its figures have its class's name
-        terms |= {prefix + key: value for key, value in score.terms.items()}
-    failure = next((score.failure for score in scores.values() if score.failure), None)
-    first = next(iter(scores.values()))
-    return Score(total, first.correct, first.formatted, failure, terms, is_guess=first.is_guess)
-
-
-def rated(value: float, row: Row) -> Score:
-    """A plain number. Where the row has no answer, it may be a judge's, which gives no verdict."""
-    if has_answer(row):
-        return Score(value, correct=value >= 1, formatted=None)
-    if value in (0, 1):
-        return Score(value, correct=value == 1, formatted=None, is_guess=True)
-    return Score(value, correct=None, formatted=None)

@@ -14,9 +14,9 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
-from config import require
+from config import RewardConfig, require
 from reading.conversation import Messages, said, words_of
-from reading.rows import SOURCE, Row, listed
+from reading.rows import SOURCE, Row, listed, source_of
 from support import answers
 
 Function = Callable[..., Any]
@@ -56,8 +56,15 @@ class Trial(NamedTuple):
     context: Context
     has_tools: bool = False
 
-    def at(self, places: list[int]) -> "Trial":
-        return Trial([self.replies[n] for n in places], self.context.at(places), self.has_tools)
+    def for_term(self, term: str, config: RewardConfig) -> "Trial | None":
+        places = places_for(term, self.replies, config)
+        replies = [self.replies[place] for place in places]
+        return Trial(replies, self.context.at(places), self.has_tools) if places else None
+
+
+def places_for(term: str, replies: Replies, config: RewardConfig) -> list[int]:
+    """Of the replies that reward.sources gives to the term. By default, that is all."""
+    return [n for n, (_, row) in enumerate(replies) if config.applies(term, source_of(row))]
 
 
 def convention_of(function: Function) -> Literal["ours", "trl", "verl", "verl batch"]:
@@ -110,24 +117,19 @@ def reply_name(function: Function, s: str) -> str:
     return usual if {usual, f"reward_input{s}"}.intersection(names) else next(others, usual)
 
 
-def call_as_verl(function: Function, offered: dict[str, Any], whole: Any, s: str = "") -> Any:
-    """`s` ends each name in the batch form. `whole` is for EasyR1's, which take one argument."""
-    offered = {name + s: offered[name] for name in offered}
+def call_as_verl(function: Function, arguments: dict[str, Any], s: str = "") -> Any:
+    """`s` ends each name in the batch form."""
+    offered = {name + s: value for name, value in arguments.items()}
+    if f"reward_input{s}" not in parameters_of(function):  # no **kwargs of verl's expects it
+        del offered[f"reward_input{s}"]
     offered[reply_name(function, s)] = offered.pop(f"solution_str{s}")
-    if f"reward_input{s}" in parameters_of(function):
-        offered[f"reward_input{s}"] = whole
     return by_keyword(function, offered)
-
-
-def easy_r1_input(reply: str, row: Row) -> dict[str, Any]:
-    truth = verl_arguments(reply, row)["ground_truth"]
-    return {"response": reply, "response_length": row.get(LENGTH), "ground_truth": truth}
 
 
 def call_on_one(function: Function, reply: str, row: Row) -> Any:
     """A coroutine, if the function is `async`."""
     if convention_of(function) == "verl":
-        return call_as_verl(function, verl_arguments(reply, row), easy_r1_input(reply, row))
+        return call_as_verl(function, verl_arguments(reply, row))
     return function(reply, users_copy(row))
 
 
@@ -140,8 +142,7 @@ def call_on_all(
         return call_as_trl(function, replies, context, form)
     if convention == "verl batch":
         columns = as_columns([verl_arguments(*pair) for pair in replies])
-        inputs = [easy_r1_input(*pair) for pair in replies]
-        return awaited(call_as_verl(function, columns, inputs, "s")), {}
+        return awaited(call_as_verl(function, columns, "s")), {}
 
     async def together() -> list[Any]:
         return await asyncio.gather(*(call_on_one(function, *pair) for pair in replies))
@@ -171,11 +172,13 @@ def verl_arguments(reply: str, row: Row) -> dict[str, Any]:
     turns = 2 * (sum(turn["role"] == "assistant" for turn in row.get(TURNS, ())) or 1)
     require(truth is not None or extra, "no ground truth: name it with data.columns=[answer=A]")
     extra = extra | {"num_turns": turns} if isinstance(extra, dict) else extra
+    easy_r1 = {"response": reply, "response_length": row.get(LENGTH), "ground_truth": truth}
     return {
         "data_source": row.get("data_source", row.get("raw_task", row.get("task"))),
         "solution_str": reply,
         "ground_truth": copy.deepcopy(truth),  # a group shares its row
         "extra_info": copy.deepcopy(extra),
+        "reward_input": copy.deepcopy(easy_r1),
     }
 
 

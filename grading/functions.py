@@ -33,7 +33,7 @@ from grading import conventions
 from grading.conventions import Context, Replies, Trial
 from grading.trial import form_for_trl, form_for_verl
 from reading.rows import Row, has_answer, source_of
-from reward import DOES_NOT_APPLY, Grader, Graders, Score, Term, rated
+from reward import DOES_NOT_APPLY, Grader, Graders, Score, Term
 from support import answers, imports, worker
 from support.console import say
 
@@ -44,6 +44,7 @@ FORMS = {
     "auto": "text, or messages where a row's prompt is a list of them",
     "with_prompt": "the prompt before each reply",
 }
+load_file: Any = cache(imports.import_file)  # terms from one file share it
 
 
 def load_graders(config: Config, passed: Grader | None, trial: Trial | None = None) -> Graders:
@@ -65,13 +66,11 @@ def load_graders(config: Config, passed: Grader | None, trial: Trial | None = No
         if spec in own:
             terms[name] = own[spec]
             continue
-        function, tried = function_named(spec, passed), trial
-        if trial:
-            sources = (source_of(row) for _, row in trial.replies)
-            tried = trial.at(
-                [n for n, source in enumerate(sources) if reward.applies(name, source)]
-            )
-        form = settled_form(spec, function, config, tried if tried and tried.replies else None)
+        function = passed if spec.startswith(IN_MEMORY) else load_function(spec)
+        if function is None:
+            missing = spec.rpartition(":")[2]
+            raise UserError(f"pass the grader {missing} to train() again, or set reward.function")
+        form = settled_form(spec, function, config, trial.for_term(name, reward) if trial else None)
         workers, is_alone = reward.workers or 1, len(config.terms) == 1
         terms[name] = partial(grade_with, spec, function, form, workers=workers, is_alone=is_alone)
     return Graders(config, terms)
@@ -151,8 +150,15 @@ def scores_from(
         return [grade_one(spec, function, reply, row) for reply, row in replies]
     with blamed(spec, function, replies):
         results, logged = conventions.call_on_all(function, replies, context, form)
-    scores = as_scores(spec, results, replies, nan_skips=convention == "trl")
-    return [replace(score, terms=score.terms | logged) for score in scores]
+    results = results.tolist() if hasattr(results, "tolist") else results
+    if not isinstance(results, list | tuple) or len(results) != len(replies):
+        raise failure(spec, f"returned {results!r:.200}, not {len(replies)} rewards,", replies)
+    scores = []
+    for result, pair in zip(results, replies, strict=True):
+        is_skipped = result is None or (convention == "trl" and result != result)  # NaN
+        score = DOES_NOT_APPLY if is_skipped else as_score(spec, result, *pair)
+        scores.append(replace(score, terms=score.terms | logged))
+    return scores
 
 
 def grade_one(spec: str, function: Grader, reply: str, row: Row) -> Score:
@@ -162,17 +168,6 @@ def grade_one(spec: str, function: Grader, reply: str, row: Row) -> Score:
 
 
 # --- Results --------------------------------------------------------------------------------------
-def as_scores(spec: str, results: Any, replies: Replies, nan_skips: bool) -> list[Score]:
-    """None says that the function does not apply to a reply, and for TRL so does NaN."""
-    results = results.tolist() if hasattr(results, "tolist") else results
-    if not isinstance(results, list | tuple) or len(results) != len(replies):
-        raise failure(spec, f"returned {results!r:.200}, not {len(replies)} rewards,", replies)
-    return [
-        DOES_NOT_APPLY if r is None or (nan_skips and r != r) else as_score(spec, r, *pair)
-        for r, pair in zip(results, replies, strict=True)
-    ]
-
-
 def as_score(spec: str, result: Any, reply: str, row: Row) -> Score:
     """A plain number is the reward, and so is a dict's `score`."""
     extras = dict(result) if isinstance(result, Mapping) else {}
@@ -180,25 +175,27 @@ def as_score(spec: str, result: Any, reply: str, row: Row) -> Score:
         extras["score"] = extras.pop("overall")
         extras |= {"acc": extras.pop("accuracy")} if "accuracy" in extras else {}
     with suppress(AttributeError, TypeError, ValueError, RuntimeError, OverflowError):
-        # Not isinstance: an installed flatzero can be imported under two names.
         value = extras.pop("score", getattr(result, "reward", result))
         if abs(value) <= MAX_REWARD:
-            if hasattr(result, "reward"):
-                right, form = (
-                    x if x is None else bool(x) for x in (result.correct, result.formatted)
-                )
-                return Score(float(value), right, form, result.failure)
-            numbers = {str(k): float(v) for k, v in extras.items() if is_number(v)}
-            if "acc" in numbers or type(value).__name__ == "bool":  # NumPy's too
-                return Score(
-                    float(value), bool(numbers.get("acc", value) >= 1), None, terms=numbers
-                )
-            if extras.get("acc", 0) is None:
-                return Score(float(value), None, None, terms=numbers)
-            return replace(rated(float(value), row), terms=numbers)
+            # Not isinstance: an installed flatzero can be imported under two names.
+            if not hasattr(result, "reward"):
+                return rated(value, extras, row)
+            right, form = (x if x is None else bool(x) for x in (result.correct, result.formatted))
+            return Score(float(value), right, form, result.failure)
     forms = f"a finite number {IN_RANGE}, a bool, a Score or a dict with a score"
-    problem = f"returned {result!r:.200}, not {forms},"
-    raise failure(spec, problem, [(reply, row)])
+    raise failure(spec, f"returned {result!r:.200}, not {forms},", [(reply, row)])
+
+
+def rated(value: Any, extras: dict[Any, Any], row: Row) -> Score:
+    """Where the row has no answer, a plain number may be a judge's, which gives no verdict."""
+    reward, numbers = float(value), {str(k): float(v) for k, v in extras.items() if is_number(v)}
+    score = Score(reward, correct=numbers.get("acc", reward) >= 1, formatted=None, terms=numbers)
+    if "acc" in numbers or type(value).__name__ == "bool":  # NumPy's too
+        return score
+    is_guess = not has_answer(row)
+    if extras.get("acc", 0) is None or (is_guess and reward not in (0, 1)):
+        return replace(score, correct=None)
+    return replace(score, is_guess=is_guess)
 
 
 def is_number(value: Any) -> bool:
@@ -262,22 +259,8 @@ def code_of(spec: str) -> dict[str, str]:
 
 
 # --- Loading --------------------------------------------------------------------------------------
-def function_named(spec: str, passed: Grader | None) -> Grader:
-    if not spec.startswith(IN_MEMORY):
-        return load_function(spec)
-    if passed is None:
-        name = spec.rpartition(":")[2]
-        raise UserError(f"pass the grader {name} to train() again, or set reward.function")
-    return passed
-
-
 def file_of(spec: str) -> Path:
     return Path(spec.rpartition(":")[0]).expanduser().resolve()
-
-
-@cache  # terms from one file share it
-def load_file(path: Path) -> Any:
-    return imports.import_file(path)
 
 
 @cache  # for one run: an edit takes effect in the next, and never in the middle of one

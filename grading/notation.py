@@ -73,6 +73,7 @@ NAMED_BASE = re.compile(
 CHOICE = re.compile(
     r"(?:(?i:option|choice) )?(?:\(([A-Za-z])\)|([A-Z])(?:$|\)|[.:](?= )|(?= \d)))(.*)"
 )
+LETTERED = re.compile(r"^(\\text\{ ?\(?[A-J][).:] ?\}|\(?[A-J][).:] ) ?(?=[\d\\])")  # (C) 12
 WORDS = re.compile(r"(?![xyz]+$)(?=.*[^\W\d_]{3}|[A-Z]{2}$|[Nn]o$).*")
 
 LEAD = re.compile(r"(?:[^\W\d_]++(?:'s)?[,:]? )++(?=-?\.?\d|-?\\(?!text)|[(\[])")  # before a value
@@ -279,9 +280,7 @@ def compare(gold: str, answer: str, question: str = "") -> bool | tuple[str, str
     if (HEDGES - {"or"}).intersection(words_in(spoken[1])).difference(words_in(spoken[0])):
         return False
 
-    answer = re.sub(
-        r"^(\\text\{ ?\(?[A-J][).:] ?\}|\(?[A-J][).:] ) ?(?=[\d\\])", "", answer
-    )  # (C) 12
+    answer = LETTERED.sub("", answer)
     asked = units.asked_for(question)
     quantities = [units.split_unit(text, asked) for text in (gold, answer)]
     if any(has_variable(q.value) or is_product(q, question) for q in quantities):

@@ -44,8 +44,7 @@ class Program(Bridge):
     def is_twin(self, cls: type) -> bool:
         return cls.__qualname__ in self.twins and cls.__module__ == "solution"
 
-    def mirror(self, module: str, name: str, bases: tuple[type, ...], methods: set[str]) -> type:
-        return handles.mirror(module, name, bases, methods)
+    mirror = staticmethod(handles.mirror)
 
     def do_load(self, code: str, starter: str, shared: list[str], twins: list[str]) -> list[str]:
         """`shared`: the tests' classes that the program names. Returns what it defines."""
@@ -59,15 +58,13 @@ class Program(Bridge):
     def do_global(self, name: str) -> Any:
         return vars(self.module)[name]
 
-    def do_getattr(self, value: Any, name: str) -> Any:
-        return getattr(value, name)
-
     def do_setattr(self, value: Any, name: str, item: Any) -> None:
         setattr(self.module if value is None else value, name, item)
 
     def do_delattr(self, value: Any, name: str) -> None:
         delattr(self.module if value is None else value, name)
 
+    do_getattr = staticmethod(getattr)
     do_method = staticmethod(handles.call_method)
     do_seed = staticmethod(random.seed)
     do_setrecursionlimit = staticmethod(sys.setrecursionlimit)
