@@ -155,7 +155,7 @@ def scores_from(
         raise failure(spec, f"returned {results!r:.200}, not {len(replies)} rewards,", replies)
     scores = []
     for result, pair in zip(results, replies, strict=True):
-        is_skipped = result is None or (convention == "trl" and result != result)  # NaN
+        is_skipped = result is None or (convention == "trl" and is_nan(result))
         score = DOES_NOT_APPLY if is_skipped else as_score(spec, result, *pair)
         scores.append(replace(score, terms=score.terms | logged))
     return scores
@@ -196,6 +196,12 @@ def rated(value: Any, extras: dict[Any, Any], row: Row) -> Score:
     if extras.get("acc", 0) is None or (is_guess and reward not in (0, 1)):
         return replace(score, correct=None)
     return replace(score, is_guess=is_guess)
+
+
+def is_nan(value: Any) -> bool:
+    with suppress(ValueError, RuntimeError):  # an array or a tensor of several, which is no reward
+        return bool(value != value)
+    return False
 
 
 def is_number(value: Any) -> bool:

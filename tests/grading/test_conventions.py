@@ -223,6 +223,7 @@ def test_each_shape_of_function(name, graders):
         ("['a', 'b']", "returned 'a', not a finite number"),
         ("[{'acc': 1}] * 2", "a dict with a score"),
         ("[1e999] * 2", "returned inf"),
+        ("[__import__('numpy').ones(2)] * 2", "returned array"),
         ("kwargs['solution']", "raised KeyError: 'solution' at line 1"),
     ],
 )
