@@ -56,7 +56,7 @@ CURVE_POINTS = 25  # at most, of a training metric: each is the mean of a block 
 OF_REPLIES = re.compile(r"eval/(?:(?!term/)(?P<source>[^/]+)/)?(?P<name>accuracy|reward|avg@\d+)")
 SHARES = re.compile(
     r"(?!.*/term/)(.*/)?(accuracy|format|\w+@\d+|share|unscored|cut_off|out_of_turns|slot_use"
-    r"|(tied|dropped)_groups|(clip|masked)_fraction)"
+    r"|(tied|dropped)_groups|(clip|masked)_fraction)|curriculum/\w+"
 )
 
 SIZE = 5.5, 2  # inches, without the legend: as wide as the text of a NeurIPS or ICLR page
@@ -302,6 +302,8 @@ def read_scores(run: Run) -> Scores:
     found = defaultdict(list)
     for line in records.read_lines(run.folder / "eval" / f"{name}-{run.steps[-1]}.jsonl"):
         is_scored = isinstance(line.get(key), int | float) and "row" in line
+        if key == "reward" and line.get("terms") == {}:  # none applied: its 0 is not in the mean
+            continue
         if is_scored and metric["source"] in (None, line.get("source")):
             found[identity(line["row"])].append(line[key])
     mean = statistics.fmean(itertools.chain(*found.values())) if found else math.nan
@@ -321,12 +323,16 @@ def distinct(values: Iterable[Any]) -> list[Any]:
 
 
 def unify_seeded_paths(runs: list[Run]) -> None:
-    """Paths that differ only by the run's seed (sft-0/final, sft-1/final) count as one setting."""
+    """Paths that differ only by the run's seed (sft-0/final, sft-1/final) count as one setting.
+
+    Values are compared as JSON, since some are lists of paths.
+    """
     for key in sorted(cli.PATH_KEYS):
-        with_path = [run for run in runs if isinstance(run.settings.get(key), str)]
+        with_path = [run for run in runs if run.settings.get(key)]
+        texts = [json.dumps(run.settings[key], ensure_ascii=False) for run in with_path]
         seeds: dict[str, set[int]] = defaultdict(set)
-        for run in with_path:
-            seeds[run.settings[key]].add(run.config.seed)
+        for run, text in zip(with_path, texts, strict=True):
+            seeds[text].add(run.config.seed)
         paths = defaultdict(list)  # by pattern
         for path, (seed, *others) in seeds.items():
             if others:  # several seeds share this path
@@ -334,8 +340,8 @@ def unify_seeded_paths(runs: list[Run]) -> None:
             for found in re.finditer(rf"(?<![\d.]){seed}(?![^\W_]|\.\d)", path):
                 paths[f"{path[: found.start()]}SEED{path[found.end() :]}"].append(path)
         patterns = {path: pattern for pattern, own in paths.items() if own[1:] for path in own}
-        for run in with_path:
-            run.settings[key] = patterns.get(run.settings[key], run.settings[key])
+        for run, text in zip(with_path, texts, strict=True):
+            run.settings[key] = json.loads(patterns.get(text, text))
 
 
 def group_runs(runs: list[Run], warnings: list[str]) -> list[Group]:

@@ -174,6 +174,11 @@ def test_what_else_sets_runs_apart_is_warned_of(change, warning, fake):
         (["algo/grpo", "algo/dapo", "algo/dapo seed=1"], ["algo/grpo", "algo/dapo"]),
         (["algo.epochs=1", "algo.epochs=2"], ["algo.epochs=1", "algo.epochs=2"]),
         (["model.path=/r/sft-1/final seed=1", "model.path=/r/sft-2/final seed=2"], ["all runs"]),
+        (["data.train=[/a,/b-1.csv] seed=1", "data.train=[/a,/b-2.csv] seed=2"], ["all runs"]),
+        (
+            ["data.train=/d/b-1.csv", "data.train=/d/b-2.csv"],
+            ['data.train=["b-1.csv"]', 'data.train=["b-2.csv"]'],
+        ),
         (
             ["model.path=q/Q-1.5B seed=1", "model.path=q/Q-0.5B"],
             ["model.path=Q-1.5B", "model.path=Q-0.5B"],
@@ -293,6 +298,7 @@ def test_runs_without_evaluations_compare_by_training_metrics(fake):
 
 def test_only_shares_are_in_percent():
     shares = "reward/tied_groups eval/a/pass@4 source/a/accuracy clip_fraction reply/cut_off"
+    shares += " curriculum/solved"
     others = "entropy eval/a/reward reward/term/format eval/term/accuracy sampling/kept_groups"
     assert all(compare.describe(name)["is_share"] for name in shares.split())
     assert not any(compare.describe(name)["is_share"] for name in others.split())
@@ -381,6 +387,16 @@ def test_a_real_mixture_compares_by_each_source(job, tmp_path):
         result = compare.compare([str(run)], compare.Options(**options))
         assert result["groups"][0]["mean"] == metrics_of(run)[-1][metric]
         assert (result["metric"], result["interval_over"]) == (metric, over)
+
+
+def test_replies_that_no_term_scored_do_not_pass_for_damaged(job, tmp_path):
+    code = "def odd(completions, target, **_): return [t if t % 2 else None for t in target]"
+    (tmp_path / "odd.py").write_text(code, "utf-8")
+    run = run_training(*job, f"reward.function={tmp_path / 'odd.py'}:odd", "steps=1")
+    assert {} in [line["terms"] for line in records.read_lines(run / "eval/step-1.jsonl")]
+    for metric in ("eval/reward", "eval/accuracy"):
+        result = compare.compare([str(run)], compare.Options(metric=metric))
+        assert result["interval_over"] == "seeds and problems"
 
 
 def test_released_runs_compare_beside_new_ones(tmp_path):
