@@ -72,17 +72,18 @@ def smallest_layout(path: str, card: float, given: list[str]) -> str:
                 base + " ".join(way.values()).split()
             )
 
-    def fewest(in_stages: bool) -> tuple[int, str] | None:
+    def fewest(in_stages: bool) -> str:
         for cards in (1, 2, 4, 8, 16, 32, 64):
             stages = max(1, cards // NODE) if in_stages else 1
             for name, config in configs.items():
                 config.parallel.pipeline = stages
                 if fits(config, job._replace(ranks=cards)):
-                    return cards, f"P{stages} {name}" if stages > 1 else name
-        return None
+                    letters = f"P{stages} {name}".strip() if stages > 1 else name
+                    return f"{cards}: {letters}" if letters else str(cards)
+        return "over 64"
 
-    found = dict.fromkeys(filter(None, map(fewest, (False, True))))
-    return "; or ".join(f"{n}: {name}" if name else str(n) for n, name in found) or "over 64"
+    plain, staged = fewest(in_stages=False), fewest(in_stages=True)
+    return plain if staged == plain else f"{plain}; or {staged}"
 
 
 def fits(config: Config, job: memory.Job) -> bool:
