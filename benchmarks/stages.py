@@ -30,6 +30,7 @@ import update
 from config import Config
 from harness import memory
 from support.console import say
+from update import accumulate_gradient, micro_batches
 
 JOB = "smollm2 algo/grpo model.path=HuggingFaceTB/SmolLM2-360M-Instruct model.device=cpu steps=2 "
 JOB += "rollout.prompts=8 rollout.samples=2 rollout.max_tokens=16 optim.micro_batch_tokens=128 "
@@ -58,10 +59,10 @@ def measure(settings: list[str]) -> None:
 
         return counting
 
-    def timed(*args: Any, accumulate: Any = update.accumulate_gradient) -> Any:
-        seen["batches"] = sum(distributed.gather([len(update.micro_batches(*args[:2], args[3]))]))
+    def timed(network: Any, groups: update.Examples, loss_function: Any, config: Config) -> Any:
+        seen["batches"] = sum(distributed.gather([len(micro_batches(network, groups, config))]))
         began, used = time.perf_counter(), time.thread_time()
-        result = accumulate(*args)
+        result = accumulate_gradient(network, groups, loss_function, config)
         seen["idle"] = 1 - (time.thread_time() - used) / (time.perf_counter() - began)
         return result
 
