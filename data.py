@@ -23,19 +23,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from config import (
-    IN_MEMORY,
-    Config,
-    DataConfig,
-    UserError,
-    check_replies,
-    derive_seed,
-    require,
-)
+from config import IN_MEMORY, Config, DataConfig, UserError, check_replies, derive_seed, require
 from reading import gym, readers
 from reading.chat import Chat, Lesson, Posed, most_tokens
 from reading.conversation import (
@@ -212,49 +204,35 @@ def as_taught(row: Row) -> Row:
     return row[TAUGHT] | {SOURCE: source_of(row)} if TAUGHT in row else row
 
 
-@dataclass
-class Table:
-    """Rows, each pickled in memory, where that takes a fraction of what dicts do."""
+class Packed(NamedTuple):
+    """A row, pickled in memory, where that takes a fraction of what a dict does."""
 
-    packed: list[bytes | None] = field(default_factory=list)  # None: it does not suit the model
-    identities: list[int] = field(default_factory=list)
-    tasks: set[str] = field(default_factory=set)
-    samples: dict[str, list[Row]] = field(default_factory=dict)  # from each source, to check
-    spans: list[range] = field(default_factory=list)  # each source's places in `packed`
-    ungraded: set[int] = field(default_factory=set)  # places in `packed`
+    pickled: bytes  # empty if it does not suit the model
+    problem: int
+    task: str
 
-    def add(self, rows: Sequence[Row], fitting: list[bool]) -> None:
-        pairs = zip(rows, fitting, strict=True)
-        self.packed += [pickle.dumps(row) if fits else None for row, fits in pairs]
-        self.identities += map(identity, rows)
-        self.tasks.update(row["task"] for row in rows)
-        first = len(self.packed) - len(rows)
-        self.ungraded.update(n for n, row in enumerate(rows, first) if row["task"] == UNGRADED)
 
-    def shares(self, size: int, per_source: bool) -> list[tuple[range, int]]:
-        """Of `size` problems to evaluate on."""
-        spans = self.spans if per_source else [range(len(self.packed))]
-        return [(span, max(1, size // len(spans))) for span in spans]
+def choose(rows: list[Packed], count: int) -> set[int]:
+    """`count` problems, by their hashes. Length matters only if none of them would fit."""
+    fitting = {row.problem for row in rows if row.pickled}
+    chosen = set(heapq.nsmallest(count, {row.problem for row in rows}))
+    return chosen if chosen & fitting else set(heapq.nsmallest(count, fitting))
 
-    def choose(self, span: range, count: int) -> set[int]:
-        """`count` problems, by their hashes. Length matters only if none of them would fit."""
-        fitting = {self.identities[n] for n in span if self.packed[n] is not None}
-        chosen = set(heapq.nsmallest(count, {self.identities[n] for n in span}))
-        return chosen if chosen & fitting else set(heapq.nsmallest(count, fitting))
 
-    def hold_out(self, span: range, size: int) -> set[int]:
-        def share_of(problems: int) -> int:
-            return min(size, max(problems // FILE_HELD_OUT_ONE_IN, problems > 1))
+def hold_out(rows: list[Packed], size: int, tasks: set[str]) -> set[int]:
+    def share_of(problems: int) -> int:
+        return min(size, max(problems // FILE_HELD_OUT_ONE_IN, problems > 1))
 
-        chosen = self.choose(span, share_of(len({self.identities[n] for n in span})))
-        if self.ungraded:  # RL skips those, and a cold start must not train on what RL holds out
-            graded = {self.identities[n] for n in span if n not in self.ungraded}
-            chosen.update(heapq.nsmallest(share_of(len(graded)), graded))
-        return chosen
+    chosen = choose(rows, share_of(len({row.problem for row in rows})))
+    if UNGRADED in tasks:  # RL skips those, and a cold start must not train on what RL holds out
+        graded = {row.problem for row in rows if row.task != UNGRADED}
+        chosen.update(heapq.nsmallest(share_of(len(graded)), graded))
+    return chosen
 
-    def rows(self, wanted: Callable[[int], bool]) -> list[bytes]:
-        pairs = zip(self.packed, self.identities, strict=True)
-        return [text for text, problem in pairs if text is not None and wanted(problem)]
+
+def has_sources(config: Config) -> bool:
+    """Whether held-out figures are given for each source too."""
+    return bool(config.data.eval or config.data.train[1:])
 
 
 @dataclass
@@ -264,7 +242,7 @@ class Data:
     held_out: list[Row]
     tasks: set[str]
     avoid: set[int]  # the problems of data.eval, which the generator leaves out
-    samples: dict[str, list[Row]] = field(default_factory=dict)  # as in Table
+    samples: dict[str, list[Row]] = field(default_factory=dict)  # from each source, to check
 
     @cached_property
     def pools(self) -> tuple[range, ...]:
@@ -347,18 +325,16 @@ def load_rows(config: Config, fits: Fits, notify: Notify, passed: list[Record] |
     `passed` are the rows that `train` was given, for which data.train has a name.
     """
     size, files, evaluating = config.eval.size, config.data, config.eval.every > 0
-    train = read_table(files.train, "train", config, fits, notify, passed)
-    test = read_table(files.eval, "test", config, fits, notify)
-    chosen = set[int]()
-    if files.eval:
-        for share in test.shares(size or sys.maxsize, config.eval.per_source):
-            chosen |= test.choose(*share)
-        held_out = [pickle.loads(text) for text in test.rows(chosen.__contains__)]
-        chosen = left_out(train, test, files, notify)
-    elif files.train:
-        for share in train.shares(size or DEFAULT_EVAL_SIZE, config.eval.per_source):
-            chosen |= train.hold_out(*share)
-        held_out = [pickle.loads(text) for text in train.rows(chosen.__contains__)]
+    trains = read_tables(files.train, "train", config, fits, notify, passed)
+    tests = read_tables(files.eval, "test", config, fits, notify, None)
+    train, test = [*itertools.chain(*trains)], [*itertools.chain(*tests)]
+    tasks, chosen = {row.task for row in train + test}, set[int]()
+    if rows := test or train:
+        tables = (tests or trains) if config.eval.per_source else [rows]
+        share = max(1, (size or (sys.maxsize if test else DEFAULT_EVAL_SIZE)) // len(tables))
+        for table in tables:
+            chosen |= choose(table, share) if test else hold_out(table, share, tasks)
+        held_out = [pickle.loads(r.pickled) for r in rows if r.pickled and r.problem in chosen]
     else:
         check_replies("eval.size", size or 0)
         puzzles = held_out_puzzles(files, (size or DEFAULT_EVAL_SIZE) if evaluating else 0)
@@ -367,25 +343,33 @@ def load_rows(config: Config, fits: Fits, notify: Notify, passed: list[Record] |
         raise UserError("no row is left to evaluate on: set data.eval or eval.every=0")
     check_replies("eval.samples x the held-out problems", config.eval.samples * len(held_out))
 
-    samples = train.samples | test.samples
-    if files.train:
-        training = train.rows(lambda problem: problem not in chosen)
-        remedy = "data.train_on_eval=true" if files.eval else "data.eval"
-        require(training, f"no row is left to train on, once some are held out: set {remedy}")
-        tasks = train.tasks | test.tasks
-        return Data(config, training, held_out, tasks, set(), samples)
-    generated = {files.task or "countdown"} if task_named(files.task).generate else set()
-    tasks, avoid = test.tasks | generated, set(test.identities)
-    return Data(config, None, held_out, tasks, avoid, samples)
+    samples = dict(zip([*files.train, *files.eval], map(sample_of, trains + tests), strict=True))
+    if not train:
+        tasks |= {files.task or "countdown"} if task_named(files.task).generate else set()
+        return Data(config, None, held_out, tasks, {row.problem for row in test}, samples)
+    barred = left_out(train, test, files, notify) if test else chosen
+    training = [row.pickled for row in train if row.pickled and row.problem not in barred]
+    remedy = "data.train_on_eval=true" if test else "data.eval"
+    require(training, f"no row is left to train on, once some are held out: set {remedy}")
+    return Data(config, training, held_out, tasks, set(), samples)
 
 
-def left_out(train: Table, test: Table, config: DataConfig, notify: Notify) -> set[int]:
+def sample_of(table: list[Packed]) -> list[Row]:
+    """At random: a stride may meet a file's own period, as of answers yes and no in turn."""
+    kept = [row.pickled for row in table if row.pickled]
+    places = random.Random(0).sample(range(len(kept)), min(len(kept), ROWS_TO_CHECK))
+    return [pickle.loads(kept[place]) for place in sorted(places)]
+
+
+def left_out(
+    train: list[Packed], test: list[Packed], files: DataConfig, notify: Notify
+) -> set[int]:
     """All of data.eval, and not only what eval.size takes of it: it may be scored whole later."""
-    shared = set(test.identities).intersection(train.identities)
+    shared = {row.problem for row in test}.intersection(row.problem for row in train)
     if shared:
-        rows = sum(problem in shared for problem in train.identities)
+        rows = sum(row.problem in shared for row in train)
         notice = f"{rows:,} row(s) of data.train pose {len(shared):,} problem(s) of data.eval"
-        if config.train_on_eval:
+        if files.train_on_eval:
             notify(f"warning: {notice}, and are trained on (data.train_on_eval)")
             return set()
         notify(f"{notice}, and are left out of training")
@@ -415,30 +399,31 @@ def rare_garbage_collection() -> Iterator[None]:
 
 
 @rare_garbage_collection()
-def read_table(
+def read_tables(
     sources: list[str],
     split: str,
     config: Config,
     fits: Fits,
     notify: Notify,
-    passed: list[Record] | None = None,
-) -> Table:
-    table = Table()
+    passed: list[Record] | None,
+) -> list[list[Packed]]:
+    tables = []
     for source, name in zip(sources, short_names(sources), strict=True):
-        long, lost = [], Skipped()
-        before = len(table.packed)
+        table, long, lost = list[Packed](), [], Skipped()
         usable = rows_for_terms(source, name, split, config, notify, passed)
         # One job at a time over a batch is faster than all jobs on each row in turn.
         while batch := list(itertools.islice(usable, readers.ROWS_PER_BATCH)):
-            fitting = [False] * len(batch)
-            for number, (place, row) in enumerate(batch):
+            for place, row in batch:
+                pickled = b""
                 try:
-                    fitting[number] = not is_huge(row) and fits(row)
-                    long += [] if fitting[number] else [place]
+                    if not is_huge(row) and fits(row):
+                        pickled = pickle.dumps(row | {SOURCE: name})
+                    else:
+                        long.append(place)
                 except Lost as error:
                     lost.add(place, error)
-            table.add([row | {SOURCE: name} for _, row in batch], fitting)
-        lost.check(source, len(table.packed) - before)
+                table.append(Packed(pickled, identity(row), row["task"]))
+        lost.check(source, len(table))
         if lost:
             notify(f"{source}: skipped {len(lost):,} row(s), {lost}")
         if long:
@@ -447,14 +432,10 @@ def read_table(
                 "data.max_prompt_tokens or 1 MB, or leaves no room in the model for "
                 "rollout.max_tokens"
             )
-            require(any(table.packed[before:]), f"{notice}. No row is left")
+            require(any(row.pickled for row in table), f"{notice}. No row is left")
             notify(notice)
-        table.spans.append(range(before, len(table.packed)))
-        kept = list(filter(None, table.packed[before:]))
-        # At random: a stride may meet a file's own period, as of answers yes and no in turn.
-        places = random.Random(0).sample(range(len(kept)), min(len(kept), ROWS_TO_CHECK))
-        table.samples[source] = [pickle.loads(kept[place]) for place in sorted(places)]
-    return table
+        tables.append(table)
+    return tables
 
 
 def short_names(sources: list[str]) -> list[str]:

@@ -32,7 +32,6 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
 
 import data
 import distributed
@@ -56,15 +55,7 @@ GREEDY = Sampling(temperature=0.0)
 Z_95 = 1.959964
 
 Figures = dict[str, dict[str, float]]  # by name, a mean and its interval
-
-
-class Outcome(NamedTuple):
-    """Of one held-out row."""
-
-    problem: int  # which other rows may pose too
-    greedy: bool
-    right: int  # of the sampled replies
-    majority: float
+Outcome = tuple[int, dict[str, float]]  # a row's problem, which others may pose too, and its scores
 
 
 def my_rows(rows: list[Row]) -> dict[int, Row]:
@@ -79,11 +70,6 @@ def write_replies(groups: list[Group], path: Path) -> list[bool | None]:
         with records.replacing(path) as new:
             records.write_lines(new, lines)
     return [line["correct"] for line in lines]
-
-
-def has_sources(config: Config) -> bool:
-    """Whether held-out figures are given for each source too."""
-    return bool(config.data.eval or config.data.train[1:])
 
 
 def measure(
@@ -106,10 +92,10 @@ def measure(
     for index, (row, verdict) in enumerate(zip(inputs.dataset.held_out, verdicts, strict=True)):
         own = tries[index * k : (index + 1) * k]
         if verdict is not None and None not in own:  # else there is a score at most
-            right = sum(map(bool, own))
+            scores = {"accuracy": float(verdict)}
+            scores |= sampled_scores(sum(map(bool, own)), k, votes[index]) if k else {}
             for name in ("", source_of(row)):
-                outcome = Outcome(tasks.identity(row), verdict, right, votes.get(index, 0.0))
-                parts.setdefault(name, []).append(outcome)
+                parts.setdefault(name, []).append((tasks.identity(row), scores))
     return greedy, sampled, {name: figures_of(part, k) for name, part in parts.items()}
 
 
@@ -132,7 +118,7 @@ def evaluate(inputs: Inputs, actor: Acting, policy: Policy, step: int) -> dict[s
             say(f"step {step} held-out: {in_words(own)}, on {len(rows)} problems")
         elif len(summaries) > 2:
             say(f"  {source}: {in_words(own)}")
-        if not source or has_sources(config):
+        if not source or data.has_sources(config):
             found |= {"/".join(filter(None, ["eval", source, name])): own[name] for name in own}
     return found
 
@@ -210,18 +196,19 @@ def interval(scores: list[float], samples: int, problems: Sequence[int]) -> dict
     return {"mean": mean, "low": max(centre - half, 0.0), "high": min(centre + half, 1.0)}
 
 
+def sampled_scores(right: int, samples: int, vote: float) -> dict[str, float]:
+    """A row's avg@k, its pass@k at powers of two, and its maj@k."""
+    sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    passes = {f"pass@{k}": pass_at(k, right, samples) for k in sizes}
+    return {f"avg@{samples}": right / samples, **passes, f"maj@{samples}": vote}
+
+
 def figures_of(outcomes: list[Outcome], samples: int) -> Figures:
-    """Greedy accuracy; and of sampled replies avg@k, pass@k at powers of two, and maj@k."""
-    problems = [outcome.problem for outcome in outcomes]
-    found = {"accuracy": interval([float(outcome.greedy) for outcome in outcomes], 1, problems)}
-    if not samples:
-        return found
-    right = [outcome.right for outcome in outcomes]
-    scores = {f"avg@{samples}": [count / samples for count in right]}
-    for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
-        scores[f"pass@{k}"] = [pass_at(k, count, samples) for count in right]
-    scores[f"maj@{samples}"] = [outcome.majority for outcome in outcomes]
-    return found | {name: interval(values, samples, problems) for name, values in scores.items()}
+    problems, rows = zip(*outcomes, strict=True)
+    return {
+        name: interval([row[name] for row in rows], 1 if name == "accuracy" else samples, problems)
+        for name in rows[0]
+    }
 
 
 def report(inputs: Inputs, actor: Actor, config: Config, trained_on: int | None) -> None:
@@ -250,7 +237,7 @@ def report(inputs: Inputs, actor: Actor, config: Config, trained_on: int | None)
             **counts,
             **acted,
         }
-        if has_sources(config):
+        if data.has_sources(config):
             record["sources"] = {
                 name: {"problems": n, **results.get(name, {}), **scores[name]}
                 for name, n in sizes.items()

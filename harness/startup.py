@@ -532,7 +532,7 @@ def load_data(config: Config, chat: Chat, passed: Passed, is_trained_on: bool = 
     names = ", ".join(sorted(dataset.tasks))
     say(f"task       {names}: {source}{len(dataset.held_out):,} held out")
     files = config.data.eval or config.data.train
-    if config.data.eval or len(config.data.train) > 1:
+    if data.has_sources(config):
         counts = Counter(map(source_of, dataset.held_out))
         names = ", ".join(f"{counts[name]:,} of {name}" for name in data.short_names(files))
         say(f"           {names}")
