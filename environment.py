@@ -14,7 +14,7 @@ import threading
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -56,7 +56,6 @@ Place = tuple[int, int, int]  # of a reply: its step, its prompt's index, and it
 class Dialogue:
     """A reply while it is being written."""
 
-    place: Place
     posed: Posed
     prompt: str
     game: "Game | None"  # with rollout.env
@@ -98,8 +97,9 @@ class BlindGuess(Guess):
 class Game:
     """One reply's environment, and what it has paid. This form's `step` answers and pays turns."""
 
-    def __init__(self, spec: str, row: Row) -> None:
+    def __init__(self, spec: str, row: Row, seed: Callable[[int], None]) -> None:
         self.spec, self.row, self.paid = spec, row, list[Score]()
+        self.seed = seed  # sets the random numbers for a turn of this reply
         self.has_verdict = False  # whether its last reward decides what is correct
         kind = load("rollout.env", spec)
         with self.blamed("before turn 1"):
@@ -111,6 +111,7 @@ class Game:
 
     def answer(self, dialogue: Dialogue) -> list[Message] | None:
         """What follows a turn without a call; None once the game is over."""
+        self.seed(dialogue.turns_taken)
         with self.blamed(f"in turn {dialogue.turns_taken}", dialogue.text):
             result = conventions.awaited(self.env.step(dialogue.text))
             observation, score, done = self.read(result)
@@ -172,6 +173,7 @@ class TrlGame(Game):
         """A turn without a call is the last."""
 
     def score(self) -> Score:
+        self.seed(0)  # not in the other form, whose steps may be on threads now
         with self.blamed("after the last turn"):
             paid = conventions.awaited(getattr(self.env, "get_reward", lambda: None)())
             if paid is None or paid != paid:
@@ -239,9 +241,9 @@ def begin_group(
         return posed, games
     form = form_of(spec)
     with random_state_kept():
-        for _ in range(samples):
+        for sample in range(samples):
             seed_random(config, step, index)  # alike for the whole group
-            games.append(form(spec, row))
+            games.append(form(spec, row, partial(seed_random, config, step, index, sample)))
     opening, *others = dict.fromkeys(game.opening for game in games)
     if others:
         raise UserError(
@@ -452,8 +454,8 @@ class Turns:
             posed, games = begin_group(self.config, self.chat, row, step, index, samples)
         prompt, ids = self.chat.prompt(posed)
         for sample in range(samples):
-            place = step, index, sample
-            self.dialogues[place] = Dialogue(place, posed, prompt, games[sample] if games else None)
+            game = games[sample] if games else None
+            self.dialogues[step, index, sample] = Dialogue(posed, prompt, game)
         return prompt, ids
 
     @contextmanager
@@ -501,8 +503,8 @@ class Turns:
         if self.takes_a_thread(dialogue):
             dialogue.pending = pool.submit(self.answer, dialogue)
             return
-        if self.methods(dialogue):  # not on a thread, where it would disturb this one's draws
-            seed_random(self.config, *dialogue.place, dialogue.turns_taken)
+        if dialogue.game and self.methods(dialogue):
+            dialogue.game.seed(dialogue.turns_taken)  # not on a thread, to spare this one's draws
         began = time.monotonic()
         self.answer(dialogue)
         if not dialogue.calls:
@@ -530,8 +532,6 @@ class Turns:
         """A tool is not run if its result could not be used. A method is, for what it changes."""
         game = dialogue.game
         if not dialogue.calls:
-            if type(game) is Game:
-                seed_random(self.config, *dialogue.place, dialogue.turns_taken)
             dialogue.told = game.answer(dialogue) if game else None
             return
         dialogue.told = []
@@ -545,8 +545,6 @@ class Turns:
         """Once it has its answer, it takes another turn or is over."""
         if dialogue.told is None or not self.tell(dialogue, dialogue.told):
             dialogue.reply.is_over = True
-            if isinstance(dialogue.game, TrlGame):  # the other form's steps may be on threads now
-                seed_random(self.config, *dialogue.place, 0)
             if dialogue.game:
                 dialogue.score = dialogue.game.score()
 
