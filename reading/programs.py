@@ -39,7 +39,7 @@ def code_fields(fields: dict[str, Any], runs_here: bool) -> Row:
     posed += text_of(fields.get("starter_code"))
 
     lines = listed(fields.get("tests"))
-    if isinstance(lines, list) and all(isinstance(x, str) for x in lines):
+    if are_texts(lines):
         # Show one test, since MBPP has no other signature. If it is the only one, hide its result.
         shown = lines[0] if lines[1:] else re.sub(r"(?s)==.*", "== ...", "".join(lines))
         if "\n" not in shown.strip() and "assert" in shown:
@@ -49,9 +49,8 @@ def code_fields(fields: dict[str, Any], runs_here: bool) -> Row:
     if isinstance(row["tests"], dict):
         needed = {row["tests"].get("fn_name", "")}
     else:
-        problem = missing_import(row.get("starter", ""), "starter code") if runs_here else None
-        if problem:
-            raise Unusable(problem)
+        if runs_here:
+            check_imports(row.get("starter", ""), "starter code")
         needed = called_names(row["tests"]) - defined_names(row.get("starter", ""))
     if unnamed := sorted(name for name in needed if name and not re.search(rf"\b{name}\b", posed)):
         row["hints"].append(f"The tests call {', '.join(f'`{name}`' for name in unnamed)}.")
@@ -60,10 +59,9 @@ def code_fields(fields: dict[str, Any], runs_here: bool) -> Row:
 
 def all_tests(fields: dict[str, Any], runs_here: bool) -> str | dict[str, Any]:
     """Those of every column together: a program could copy the public ones from the question."""
-    cells = map(unpacked, [fields.get("tests"), *fields.get("hidden_tests", [])])
-    given = [cell for cell in cells if not is_empty(cell)] or [unpacked(fields.get("tests"))]
+    cells = list(map(unpacked, [fields.get("tests"), *fields.get("hidden_tests", [])]))
     found: list[Any] = []
-    for tests in given:
+    for tests in [cell for cell in cells if not is_empty(cell)] or cells[:1]:
         if isinstance(tests, dict | list):
             name = found[0].get("fn_name") if found and isinstance(found[0], dict) else None
             found.append(input_output_tests(tests, name or function_name(fields)))
@@ -97,8 +95,11 @@ def unpacked(cell: Any) -> Any:
             raise Lost("its hidden tests cannot be read") from None
     if isinstance(tests, dict) and tests.get("functional"):
         return tests["functional"]
-    is_lines = isinstance(tests, list) and all(isinstance(x, str) for x in tests)
-    return "\n".join(tests) if is_lines else tests
+    return "\n".join(tests) if are_texts(tests) else tests
+
+
+def are_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
 def is_empty(tests: Any) -> bool:
@@ -182,7 +183,7 @@ def input_output_tests(tests: Any, name: str | None) -> dict[str, Any]:
     if name := tests.get("fn_name") or name:
         if not str(name).isidentifier():
             raise Unusable(f"its tests' fn_name is no name of a function: {name!r:.60}")
-        if all(isinstance(text, str) for text in inputs + outputs):
+        if are_texts(inputs + outputs):
             try:  # LiveCodeBench: a line of JSON for each argument
                 inputs = [list(map(json.loads, text.strip().split("\n"))) for text in inputs]
                 outputs = list(map(json.loads, outputs))
@@ -192,14 +193,13 @@ def input_output_tests(tests: Any, name: str | None) -> dict[str, Any]:
             raise Unusable("its tests do not pair each list of arguments with a result")
         return {"fn_name": name, "inputs": inputs, "outputs": outputs}
     inputs, outputs = (list(map(joined_lines, texts)) for texts in (inputs, outputs))
-    if len(inputs) != len(outputs) or not all(isinstance(text, str) for text in inputs + outputs):
+    if len(inputs) != len(outputs) or not are_texts(inputs + outputs):
         raise Unusable("its tests do not pair each input text with an output text")
     return {"inputs": inputs, "outputs": outputs}
 
 
 def joined_lines(value: Any) -> Any:
-    is_lines = isinstance(value, list) and all(isinstance(line, str) for line in value)
-    return "\n".join(value) + "\n" if is_lines else value
+    return "\n".join(value) + "\n" if are_texts(value) else value
 
 
 def from_cases(cases: list[Any], name: str | None) -> dict[str, Any]:
@@ -217,7 +217,9 @@ def from_cases(cases: list[Any], name: str | None) -> dict[str, Any]:
 # --- Asserts --------------------------------------------------------------------------------------
 def script(tests: Any, fields: dict[str, Any], runs_here: bool) -> str:
     """The tests with their set-up, and with what it takes to point them at the entry point."""
-    if isinstance(tests, str) and is_python(tests):
+    if not isinstance(tests, str) or not tests.strip():
+        raise Unusable("it has no tests")
+    if is_python(tests):
         if setup := joined_lines(listed(fields.get("setup")) or ""):
             tests = f"{text_of(setup)}\n{tests}"
         name = text_of(fields.get("entry_point"))
@@ -228,25 +230,16 @@ def script(tests: Any, fields: dict[str, Any], runs_here: bool) -> str:
                 tests += f"\n\ncheck({name})\n"
             elif "candidate" in called_names(tests) and name != "candidate":
                 tests = f"candidate = {name}\n{tests}"
-    problem = problem_with_asserts(tests)
-    if runs_here and not problem:
-        problem = what_cannot_run(tests)
-    if problem:
-        raise Unusable(problem)
-    return tests
-
-
-def problem_with_asserts(tests: Any) -> str | None:
-    if not isinstance(tests, str) or not tests.strip():
-        return "it has no tests"
     try:
         statements = parsed(tests).body
     except SyntaxError as error:
-        return f"its tests are not Python: {error}"
+        raise Unusable(f"its tests are not Python: {error}") from None
     run = reached(tests, *uncalled_tests(tests))
     if not any(may_test(s) for s in statements if not isinstance(s, DEFINITIONS) or s.name in run):
-        return "its tests run no assert, so any program would pass"
-    return None
+        raise Unusable("its tests run no assert, so any program would pass")
+    if runs_here:
+        check_can_run(tests)
+    return tests
 
 
 def may_test(statement: ast.AST) -> bool:
@@ -306,9 +299,9 @@ def uncalled_tests(tests: str) -> list[str]:
     return found
 
 
-def missing_import(source: str, part: str) -> str | None:
+def check_imports(source: str, part: str) -> None:
     if "import" not in source or not is_python(source):
-        return None
+        return
     waiting: list[ast.AST] = [parsed(source)]
     while waiting:
         node = waiting.pop()
@@ -318,19 +311,18 @@ def missing_import(source: str, part: str) -> str | None:
         if isinstance(node, ast.ImportFrom):
             modules = [node.module or "."]
         if missing := [name for name in modules if name.partition(".")[0] not in IMPORTABLE]:
-            return f"its {part} would import {missing[0]}, but there is the standard library only"
-    return None
+            cause = f"its {part} would import {missing[0]}"
+            raise Unusable(f"{cause}, but there is the standard library only")
 
 
-def what_cannot_run(tests: str) -> str | None:
-    """What the tests need that the sandbox lacks, so that no reply could pass them."""
-    if problem := missing_import(tests, "tests"):
-        return problem
+def check_can_run(tests: str) -> None:
+    """If the tests need what the sandbox lacks, no reply could pass them."""
+    check_imports(tests, "tests")
     if missing := sorted(set(re.findall(r"\bpytest\.((?:mark\.)?\w+)", tests)) - PYTEST):
-        return f"its tests use pytest.{missing[0]}, which the sandbox lacks"
+        raise Unusable(f"its tests use pytest.{missing[0]}, which the sandbox lacks")
     for name in definitions(tests):
         if name in ("setup_function", "setup_module"):
-            return f"its tests have a {name}, which the sandbox does not call"
+            raise Unusable(f"its tests have a {name}, which the sandbox does not call")
     for test in (definitions(tests)[name] for name in uncalled_tests(tests)):
         for function in ast.walk(test):
             if isinstance(function, ast.FunctionDef) and function.name.startswith("test"):
@@ -338,8 +330,7 @@ def what_cannot_run(tests: str) -> str | None:
                 wanted = function.args.args[: len(function.args.args) - len(function.args.defaults)]
                 names = [a.arg for a in wanted if a.arg != "self" and a.arg not in given]
                 if names and "patch" not in given:
-                    return f"{function.name} in its tests wants a fixture, {names[0]}"
-    return None
+                    raise Unusable(f"{function.name} in its tests wants a fixture, {names[0]}")
 
 
 def defined_names(source: str) -> set[str]:
