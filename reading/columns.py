@@ -24,14 +24,8 @@ from reading.rows import (
 )
 from tasks import SOLUTIONS, TASKS, Columns, Fields
 
-QUESTIONS = (
-    "question",
-    "problem",
-    "problem_description",
-    "instruction",
-    "query",
-    "question_content",
-)
+SURE_QUESTIONS = ("question", "problem", "problem_description")
+QUESTIONS = (*SURE_QUESTIONS, "instruction", "query", "question_content")
 VAGUE_QUESTIONS = ("description", "text", "input")  # beside a prompt, these may be anything
 REPLIES = ("reply", "completion", "response", "output", "solution", "answer")
 PARTS: Columns = {  # of a problem, around its question
@@ -153,18 +147,14 @@ def layout_of(names: tuple[str, ...], mappings: tuple[str, ...]) -> Layout:
         if meaning not in mapped:
             columns[meaning] = list(itertools.islice(found, None if meaning in REPEATED else 1))
     asking = column_key("".join(columns["question"]))
-    if "input" not in mapped and asking in ("", "input", *QUESTIONS[:3]):
+    if "input" not in mapped and asking in ("", "input", *SURE_QUESTIONS):
         columns["input"] = []
     if columns["nums"] and columns["answer"] == columns["target"]:
         columns["answer"] = []
 
-    chats = [(column_key(name), name) for name in columns["prompt"]]
-    chats = [(key if key == "prompt" else CHATS[0], name) for key, name in chats]
+    chats = [("prompt" if column_key(n) == "prompt" else CHATS[0], n) for n in columns["prompt"]]
     offered = free + (columns["answer"] if "answer" in mapped else [])
     replies = [(key, n) for key in (*CHATS, *REPLIES) for n in offered if column_key(n) == key]
-    replies = (
-        [("reply", name) for name in columns["reply"]] if "reply" in mapped else replies + chats
-    )
     read = set(itertools.chain(*columns.values()))
     tests = [name for name in free if name not in read and re.search("(?i)test|_output", name)]
     choices = sorted(name for name in free if CHOICE_COLUMN.fullmatch(name.strip()))
@@ -177,7 +167,7 @@ def layout_of(names: tuple[str, ...], mappings: tuple[str, ...]) -> Layout:
         choices if is_open and has_choices else [],
         [name for name in free if is_open and WRONG_COLUMN.fullmatch(name.strip())],
         tests if columns["tests"] and "hidden_tests" not in mapped else [],
-        replies,
+        [("reply", name) for name in columns["reply"]] if "reply" in mapped else replies + chats,
     )
 
 
@@ -252,7 +242,7 @@ def choose_between(fields: Fields, layout: Layout) -> None:
     """Of a prompt and a question, one is posed. It must hold the other, unless that is code."""
     prompt, question = fields["prompt"], fields["question"]
     is_chosen = "question" in layout.mapped and "prompt" not in layout.mapped
-    is_named = "question" in layout.mapped or layout.keys["question"] in QUESTIONS[:3]
+    is_named = "question" in layout.mapped or layout.keys["question"] in SURE_QUESTIONS
     has_words = isinstance(question, str) and len(WORD.findall(question[:200])) > 2
     is_code = "tests" in fields and isinstance(prompt, str) and programs.is_starter(prompt)
     poses = is_code and programs.is_stub(prompt) and programs.is_described(prompt)
@@ -280,10 +270,8 @@ def read_prompt(fields: Fields) -> None:
     elif "prompt" in fields:
         fields["prompt"] = str(fields["prompt"]) if text_of(fields["prompt"]) else None
     if question := fields.pop("must_hold", None):
-        prompt = fields["prompt"]
-        if not holds(
-            prompt if isinstance(prompt, str) else conversation.words_of(prompt), question
-        ):
+        text = conversation.words_of(fields["prompt"]) if turns else fields["prompt"]
+        if not holds(text, question):
             raise Lost(
                 f"its prompt does not hold its question: {question!r:.60}: choose one, with "
                 "data.columns=[prompt=null] or [question=null], or join them as [body=A,question=B]"
@@ -299,10 +287,7 @@ def reply_in(cells: dict[str, Any], layout: Layout, fields: Fields) -> OwnReply 
     has_gold = bool(fields.keys() & {"answer", "nums", "tests"})
     offered = [(key, column, cells[column]) for key, column in layout.replies]
     reply = conversation.own_reply(offered, has_gold, has_thought=bool(thought))
-    if reply is None or reply.turns[-1]["content"] in (
-        fields.get("question"),
-        fields.get("prompt"),
-    ):
+    if reply is None or reply.turns[-1]["content"] in map(fields.get, ("question", "prompt")):
         return None
     last = conversation.with_thought_apart(reply.turns[-1])
     if thought and conversation.THOUGHT not in last and thought not in last["content"]:

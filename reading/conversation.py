@@ -159,10 +159,8 @@ def tools_of(value: Any) -> list[dict[str, Any]]:
         own = {key: part for key, part in function.items() if key != "type"}
         inputs = without_nulls(listed(own.get("parameters")) or {})
         if isinstance(inputs, dict) and "properties" not in inputs:  # xLAM's has only those
-            inputs = {
-                "type": "object",
-                "properties": inputs if inputs.get("type") != "object" else {},
-            }
+            is_bare = inputs.get("type") != "object"
+            inputs = {"type": "object", "properties": inputs if is_bare else {}}
         named = inputs.get("properties") if isinstance(inputs, dict) else None
         if not (isinstance(named, dict) and all(isinstance(x, dict) for x in named.values())):
             raise Lost(f"the parameters of its tool are no JSON schema: {inputs!r:.60}")

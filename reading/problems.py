@@ -147,10 +147,8 @@ def row_to_teach(cells: dict[str, Any], layout: Layout, fields: Fields, config: 
     except Unusable as error:
         lack = {NO_REPLY: str(error)}
     prompt, column = fields.get("prompt"), layout.keys.get("prompt")
-    asked, is_elsewhere = (
-        conversation.without_solution(prompt, None, fields["is_chat"], config),
-        False,
-    )
+    asked = conversation.without_solution(prompt, None, fields["is_chat"], config)
+    is_elsewhere = False
     if reply and reply.before and "question" not in layout.mapped:
         asked, is_elsewhere = reply.before, column_key(reply.column) != column
     elif fields["is_chat"] and conversation.ends_in_reply(prompt):  # not this one's first words
@@ -274,7 +272,7 @@ def usable_rows(
     """Each row, with its place. The others are counted. `passed` are the source's, if in memory."""
     if gym.task_of(source):  # data.columns is for the files beside it
         config = replace(config, data=replace(config.data, columns=[]))
-    skipped, survey = Skipped(), Survey(source, config, wants_replies=split == "train")
+    skipped, survey = Skipped(), Survey(config, wants_replies=split == "train")
     known = columns.known_columns(config.data.columns)
     records = readers.read(source, split, known, notify) if passed is None else iter(passed)
     records, config = with_choice_reading(source, records, config, notify)
@@ -307,14 +305,16 @@ def usable_rows(
         raise UserError(f"{source}: `task` cannot grade most rows, {skipped}. {LEAVE_TO_OTHERS}")
     if skipped:
         notify(f"{source}: skipped {len(skipped):,} unusable row(s), {skipped}")
-    survey.report(notify)
+    with blamed(source):
+        for notice in survey.notices():
+            notify(f"{source}: {notice}")
 
 
 class Survey:
     """What a file's usable rows show together: of their reading, and of what it left unused."""
 
-    def __init__(self, source: str, config: Config, wants_replies: bool) -> None:
-        self.source, self.config, self.wants_replies = source, config, wants_replies
+    def __init__(self, config: Config, wants_replies: bool) -> None:
+        self.config, self.wants_replies = config, wants_replies
         self.usable = self.ungraded = self.bare = 0
         self.lists = Counter[str]()  # answers that are lists, by their reading
         self.unused: dict[object, list[str]] = {}  # for each task and set of columns
@@ -338,49 +338,40 @@ class Survey:
                 reply = columns.reply_in(*read_fields(record, config))
                 self.replies = self.replies or (reply.column if reply else None)
         if (layout := (row["task"], *record.columns)) not in self.unused:
-            self.unused[layout] = unused_columns(record, row, config)
-            self.added += (
-                n for n in added_columns(record, row, config) if n not in self.unused[layout]
-            )
+            unused = self.unused[layout] = unused_columns(record, row, config)
+            self.added += (n for n in added_columns(record, row, config) if n not in unused)
         first = self.first = self.first or row
         words = row.get("prompt") or row.get("question")
         is_same = words == (first.get("prompt") or first.get("question"))
         if words and is_same and row.get(EARLIER) == first.get(EARLIER):
             self.golds[derive_seed([row.get(key) for key in ("answer", "tests", "nums")])] += 1
 
-    def report(self, notify: Notify) -> None:
-        source, config = self.source, self.config
+    def notices(self) -> Iterator[str]:
+        config = self.config
         names = ", ".join(dict.fromkeys(itertools.chain(*self.unused.values())))
         has_secret = config.rollout.has_turns or self.first["task"] == "custom"
         require(
             has_secret or not names or len(self.golds) < 2 or 2 * self.golds.total() <= self.usable,
-            f"{source}: most rows have one prompt but different answers, so their problem may be "
-            f"in another column ({names}). Name it, as in data.columns=[question=A] or [input=A]",
+            "most rows have one prompt but different answers, so their problem may be in another "
+            f"column ({names}). Name it, as in data.columns=[question=A] or [input=A]",
         )
         if names:
             but = " but by your grader" if config.reward.functions else ""
             but = " but by the environment" if config.rollout.env else but
-            notify(f"{source}: columns left unused{but}: {names}. See data.columns")
+            yield f"columns left unused{but}: {names}. See data.columns"
         if added := ", ".join(dict.fromkeys(self.added)):
-            notify(f"{source}: the prompt also has the columns {added}. See data.columns")
+            yield f"the prompt also has the columns {added}. See data.columns"
         if self.replies:
-            notify(
-                f"{source}: this run does not train on the replies in {self.replies}. algo/sft does"
-            )
+            yield f"this run does not train on the replies in {self.replies}. algo/sft does"
         if self.ungraded:
-            notify(
-                f"{source}: {self.ungraded:,} row(s) mark no answer: they are put as they stand, "
-                "ungraded"
-            )
+            yield f"{self.ungraded:,} row(s) mark no answer: they are put as they stand, ungraded"
         for how, count in self.lists.items():
-            notify(
-                f"{source}: {count:,} row(s) have a list of answers, {how}. See data.list_answers"
-            )
+            yield f"{count:,} row(s) have a list of answers, {how}. See data.list_answers"
         is_worded = config.data.task or "{question}" in str(config.data.prompt)
         if self.bare and not is_worded and not config.rollout.env:
-            notify(
-                f"{source}: with reward.function and no data.task, questions are put as they "
-                "stand, without the instruction to box the answer. For that, set data.task=math"
+            yield (
+                "with reward.function and no data.task, questions are put as they stand, without "
+                "the instruction to box the answer. For that, set data.task=math"
             )
 
 
@@ -409,10 +400,8 @@ def unused_columns(record: Record, row: Row, config: Config) -> list[str]:
     used += [name for meaning in read for name in layout.columns.get(meaning, [])]
     used += [name for name in cells if any(other.startswith(f"{name}.") for other in used)]
     opened = cells.keys() - record.columns.keys()
-    holders = [
-        n for n in cells if isinstance(o := parsing.listed(cells[n]), dict) and opened & {*o}
-    ]
-    unused = [name for name in cells if name not in used + holders]
+    used += [n for n in cells if isinstance(o := parsing.listed(cells[n]), dict) and opened & {*o}]
+    unused = [name for name in cells if name not in used]
     pair = [layout.keys.get(name) for name in ("question", "answer")]
     if pair == ["input", "output"] and "question" in fields.keys() - layout.mapped:
         longer = [name for name in unused if len(str(cells[name])) > len(row["question"])]
@@ -450,9 +439,8 @@ def with_choice_reading(
         for record in everything:
             with suppress(Unusable):
                 if found := multiple_choice(read_fields(record, config)[2]):
-                    pairs += [
-                        (one, found[1]) for one in found[0] if parsing.readings(one, found[1])
-                    ]
+                    given, choices = found
+                    pairs += [(one, choices) for one in given if parsing.readings(one, choices)]
         reading: Any = parsing.choice_reading(pairs)
     if reading != "text" and any(reading in parsing.readings(*pair) for pair in pairs):
         notify(

@@ -66,7 +66,7 @@ def read(source: str, split: str, known: Collection[str], notify: Notify) -> Ite
         if gym.task_of(source) is not None:
             yield from read_gym(source, split)
         elif os.path.isfile(path):
-            yield from read_file(path, known, notify)
+            yield from read_file(path, known, lambda notice: notify(f"{path}: {notice}"))
         else:
             yield from read_hub(source, split)
     except UserError as error:
@@ -103,9 +103,6 @@ def check_limits(record: Record) -> None:
 
 
 def read_file(path: Path, known: Collection[str], notify: Notify) -> Iterator[Record]:
-    def say(notice: str) -> None:
-        notify(f"{path}: {notice}")
-
     with path.open("rb") as file:
         zipped = file.read(2) == b"\x1f\x8b"
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -117,14 +114,14 @@ def read_file(path: Path, known: Collection[str], notify: Notify) -> Iterator[Re
             return
         is_workbook = magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
         require(not is_workbook, "this is a workbook or a zip archive: save the rows as CSV")
-        text = decode(read_bytes(stream), say)
+        text = decode(read_bytes(stream), notify)
     first = NOT_SPACE.search(text)
     if first is None:
         raise UserError("the file is empty")
     if "json" in suffix or (first[0] in "[{" and suffix not in (".csv", ".tsv")):
-        yield from read_json(text, say)
+        yield from read_json(text, notify)
     else:
-        yield from read_csv(text, known, "\t,;|" if suffix == ".tsv" else ",;\t|", say)
+        yield from read_csv(text, known, "\t,;|" if suffix == ".tsv" else ",;\t|", notify)
 
 
 def read_parquet(stream: Any) -> Iterator[Record]:
@@ -239,7 +236,7 @@ def is_text(reading: CharsetMatch) -> bool:
     return bool(has_shape) and "\0" not in str(reading)[:4]
 
 
-def read_json(text: str, notify: Notify = print) -> Iterator[Record]:
+def read_json(text: str, notify: Notify) -> Iterator[Record]:
     """Objects one after another, an array of them, or such an array under a key like `data`."""
     line, start, end = 1, 0, 0
     while found := NOT_SPACE.search(text, end):

@@ -67,10 +67,8 @@ class Choices(NamedTuple):
 def from_json(value: Any) -> Any:
     """CSV cells, and some Parquet files, hold lists and objects as JSON text."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        try:
+        with suppress(ValueError, RecursionError):
             return json.loads(value)
-        except (ValueError, RecursionError):
-            pass
     return value
 
 
@@ -129,12 +127,8 @@ def problem_parts(fields: dict[str, Any]) -> Row:
     outline, posed = text_of(fields.get("starter_code")), str(fields.get("prompt") or question)
     if not all(line.strip() in f"{posed} pass ..." for line in outline.splitlines()):
         after.append(f"Start from this code:\n\n```python\n{outline}\n```")
-    return {
-        "question": question,
-        "before": passages(fields.get("body", [])),
-        "after": after,
-        "hints": [],
-    }
+    before = passages(fields.get("body", []))
+    return {"question": question, "before": before, "after": after, "hints": []}
 
 
 def passages(cells: list[Any]) -> str:
@@ -143,10 +137,9 @@ def passages(cells: list[Any]) -> str:
     for cell in cells:
         if isinstance(cell, list) and all(isinstance(item, str) for item in cell):
             cell = "\n\n".join(cell)
-        is_data = isinstance(cell, list | dict)
-        texts.append(
-            text_of(json.dumps(cell, ensure_ascii=False, default=str) if is_data else cell)
-        )
+        elif isinstance(cell, list | dict):
+            cell = json.dumps(cell, ensure_ascii=False, default=str)
+        texts.append(text_of(cell))
     return "\n\n".join(dict.fromkeys(filter(None, texts)))
 
 
@@ -174,20 +167,15 @@ def countdown_fields(fields: dict[str, Any]) -> Row:
 
 def gold_answers(value: Any, task: str, delimiter: str, config: Config) -> str | list[str]:
     """A list, if any one of them is right. `delimiter` is that of a CSV file."""
-    several, reading = listed(value), config.data.list_answers
-    if not (isinstance(several, list) and {type(item) for item in several} == {str}):
-        return gold_answer(value, task, delimiter, config)  # a list of numbers may be a vector
-    if reading == "whole" or (reading == "auto" and is_printed_list(value, delimiter)):
-        return gold_answer(
-            value if isinstance(value, str) else repr(value), task, delimiter, config
-        )
-    found = list(dict.fromkeys(gold_answer(item, task, delimiter, config) for item in several))
-    return any_or_all(found, config)
-
-
-def is_printed_list(value: Any, delimiter: str) -> bool:
-    """As Python prints one, in a file that could have held a real list."""
-    return isinstance(value, str) and not delimiter and isinstance(from_json(value), str)
+    golds, reading = listed(value), config.data.list_answers
+    # As Python prints a list, in a file that could have held a real one.
+    is_printed = not delimiter and isinstance(from_json(value), str)
+    if not (isinstance(golds, list) and {type(item) for item in golds} == {str}):
+        golds = [value]  # a list of numbers may be a vector
+    elif reading == "whole" or (reading == "auto" and is_printed):
+        golds = [str(value)]
+    found = dict.fromkeys(gold_answer(gold, task, delimiter, config) for gold in golds)
+    return any_or_all(list(found), config)
 
 
 def any_or_all(golds: list[str], config: Config, kind: str = "answers") -> str | list[str]:
