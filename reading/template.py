@@ -42,7 +42,6 @@ class Template:
     def __init__(self, tokenizer: Any, args: Sequence[str] = ()) -> None:
         self.tokenizer, self.variables = tokenizer, variables_of(args)
         self.added = [token for token in tokenizer.get_added_vocab() if token.strip()]
-        self.sources: dict[bool, str] = {}  # by whether there are tools: a model may have two
         self.openings = {"user": "", "tool": ""}  # of a turn, after a message of that role
         self.prefill = ""  # with which a prompt begins a turn, but a finished one may not
         # Around a thought. Without marks of its own, a model gets DeepSeek-R1's in its text.
@@ -58,6 +57,8 @@ class Template:
         self.call_form: calls.Form | None = None  # if it describes tools and shows their results
         self.writes_calls = False  # SmolLM3's only tells the model how to
         if tokenizer.chat_template:
+            # By whether there are tools: a model may have two.
+            self.sources = {False: self.dated(None), True: self.dated([])}
             self.learn_replies()
             self.learn_tools()
 
@@ -87,7 +88,7 @@ class Template:
 
     def learn_thoughts(self, opening: str, before: str, past: str) -> None:
         """`before` and `past` precede a plain answer, in the last turn and in an earlier one."""
-        self.thinks = CLOSE_THOUGHT in self.source(False) or OPEN_THOUGHT in opening
+        self.thinks = CLOSE_THOUGHT in self.sources[False] or OPEN_THOUGHT in opening
         self.has_thought_field = True  # until the probes show otherwise
         head, found, tail = self.probe(said(SAID) | {THOUGHT: MUSED}).partition(MUSED)
         if found:
@@ -114,9 +115,8 @@ class Template:
         described = ""
         with suppress(Lost):
             described = self.render([user(ASKED)], tools, opens=True)
-        answered, is_shown, opening = self.probe(turn, RESULT, opens=True, tools=tools).partition(
-            TOLD
-        )
+        whole = self.probe(turn, RESULT, opens=True, tools=tools)
+        answered, is_shown, opening = whole.partition(TOLD)
         if not (is_shown and calls.PROBE_SCHEMA["function"]["name"] in described):
             return
         ended = self.probe(turn, tools=tools)
@@ -150,24 +150,18 @@ class Template:
         return [token for token in ends if token and token not in self.close_thought]
 
     # --- Writing ----------------------------------------------------------------------------------
-    def source(self, has_tools: bool) -> str:
-        """With a fixed date, so that a resumed run has the same prompts."""
-        if has_tools not in self.sources:
-            # transformers accepts no function as a variable, so replace the calls in the text.
-            text, today = (
-                self.tokenizer.get_chat_template(tools=[] if has_tools else None),
-                self.variables["today"],
-            )
-            dated = CLOCK_CALL.sub(lambda call: json.dumps(today.strftime(call[2])), text)
-            self.sources[has_tools] = dated
-        return self.sources[has_tools]
+    def dated(self, tools: Schemas | None) -> str:
+        """The template's text with a fixed date, so that a resumed run has the same prompts."""
+        # transformers accepts no function as a variable, so replace the calls in the text.
+        text, today = self.tokenizer.get_chat_template(tools=tools), self.variables["today"]
+        return CLOCK_CALL.sub(lambda call: json.dumps(today.strftime(call[2])), text)
 
     def render(self, messages: Messages, tools: Schemas, opens: bool, **options: Any) -> str:
         """`opens`: with the beginning of the model's next turn."""
         options |= {name: value for name, value in self.variables.items() if name != "today"}
         if tools:
             options["tools"] = list(tools)
-        options |= {"chat_template": self.source("tools" in options), "tokenize": False}
+        options |= {"chat_template": self.sources["tools" in options], "tokenize": False}
         turns = list(map(self.as_it_takes, with_call_ids(messages)))
         try:
             return self.tokenizer.apply_chat_template(turns, add_generation_prompt=opens, **options)
@@ -185,9 +179,8 @@ class Template:
             return message
         if self.has_thought_field:
             return message | dict.fromkeys(THOUGHTS, message[THOUGHT])
-        return {key: value for key, value in message.items() if key != THOUGHT} | {
-            "content": self.with_thought(message)
-        }
+        rest = {key: value for key, value in message.items() if key != THOUGHT}
+        return rest | {"content": self.with_thought(message)}
 
     def with_thought(self, message: Message) -> str:
         if THOUGHT not in message:
@@ -224,7 +217,7 @@ class Template:
             offset += len(pieces[2 * number]) + len(pieces[2 * number + 1])
             if before + 1 < len(messages) and messages[before + 1]["role"] == "assistant":
                 gap, is_last = pieces[2 * number + 2], before + 2 == len(messages)
-                start = self.start_in(gap, messages[before]["role"])
+                start = self.start_in(gap, "tool" if messages[before]["role"] == "tool" else "user")
                 if is_last:
                     start, gap = self.as_last_turn(gap, start, messages[-1])
                     text = text[:offset] + gap
@@ -234,7 +227,7 @@ class Template:
 
     def header(self, role: str) -> str:
         """What opens every turn after a message of that role, whether it has a thought or not."""
-        opening = self.openings["tool" if role == "tool" else "user"].removesuffix(self.prefill)
+        opening = self.openings[role].removesuffix(self.prefill)
         # Where a thought is a message of its own, a header is what closes it.
         for mark in () if self.open_answer else (self.open_thought, self.close_thought):
             opening = opening.partition(mark.strip())[0]
@@ -245,7 +238,7 @@ class Template:
         at = gap.find(self.header(role).rstrip())
         if at < 0:
             raise Lost("the model's chat template begins a reply otherwise than its prompts end")
-        return at + shared_length(gap[at:], self.openings["tool" if role == "tool" else "user"])
+        return at + shared_length(gap[at:], self.openings[role])
 
     def end_in(self, gap: str, start: int, turn: Message) -> int:
         ends = filter(None, [self.end, self.past_end, self.call_end])
