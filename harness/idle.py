@@ -6,12 +6,12 @@ import re
 import select
 import signal
 import sys
+import traceback
 import warnings
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, mode
 from typing import Any
 
 import data
@@ -20,7 +20,7 @@ from config import ENV_TERM, MODEL_TERM, TASK_TERM, Config, require
 from grading import conventions, forms, notation, roles, sandbox
 from harness import preflight, records
 from reading.chat import Chat
-from reading.rows import Row, has_answer, source_of
+from reading.rows import Row, source_of
 from reward import Graders, Term
 from support import answers, worker
 from support.console import say
@@ -95,20 +95,18 @@ def judge(grader: str, kind: str, replies: list[str], paid: Paid, may_refuse: bo
 def idle_replies(chat: Chat, rows: list[Row]) -> dict[str, list[str]]:
     """By kind, one for each row, in the form that its prompt and the chat template ask for."""
     template, golds = chat.template, list(map(gold_of, rows))
-    counts = {True: Counter[str](), False: Counter[str]()}  # of programs' results, and of answers
-    for row, gold in zip(rows, golds, strict=True):
-        counts[is_code(row)][gold] += 1
     replies: dict[str, list[str]] = {"empty": [], "cut off": [], "question": [], "constant": []}
     constants = task_named(rows[0]["task"]).constants
     replies |= {f"constant {text}": [] for text in constants}
     for row, gold in zip(rows, golds, strict=True):
-        constant = counts[is_code(row)].most_common(1)[0][0]
+        alike = (g for other, g in zip(rows, golds, strict=True) if is_code(other) == is_code(row))
+        constant = mode(alike)  # of programs' results, or of answers
         asked = answers.marks_asked(data.question(chat.config, row), is_code(row))
         mark = asked[0] if asked else "```python\n\0\n```" if is_code(row) else USUAL_MARKS
         prompt = chat.prompt_text(data.posed(chat.config, row))
         is_open = template.open_thought.strip() in (template.turn_so_far(prompt) or "")
         thought = "" if is_open else template.open_thought
-        right = (has_answer(row) and task_named(row["task"]).solution(row)) or gold
+        right = preflight.solution_of(row) or gold
         cut_off = f"{thought}It may be\n{mark.replace(answers.SLOT, right)}\nBut let me"
         if template.answer(prompt, cut_off):  # that is in no thought, so end it before the answer
             cut_off = f"It may be\n{mark.partition(answers.SLOT)[0]}"
@@ -129,7 +127,7 @@ def gold_of(row: Row) -> str:
     """Of a program: one result, as an expression."""
     if is_code(row):
         return repr(row["tests"]["outputs"][0]) if isinstance(row["tests"], dict) else "True"
-    return str((has_answer(row) and task_named(row["task"]).solution(row)) or row.get("answer", 0))
+    return str(preflight.solution_of(row) or row.get("answer", 0))
 
 
 def handed_back(row: Row) -> str:
@@ -191,14 +189,9 @@ def isolate(keep: int) -> None:
     def watch(event: str, args: tuple[Any, ...]) -> None:
         writes = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
         if writes or OUTWARD.match(event):
-            frame: Any = sys._getframe()
-            while (
-                frame
-                and frame.f_globals is not vars(sandbox)
-                and frame.f_globals is not vars(worker)
-            ):
-                frame = frame.f_back
-            if not frame:  # our own graders, which it may call, need their processes
+            callers = {id(frame.f_globals) for frame, _ in traceback.walk_stack(sys._getframe())}
+            # Our own graders, which it may call, need their processes.
+            if callers.isdisjoint([id(vars(sandbox)), id(vars(worker))]):
                 os._exit(0)
 
     sys.addaudithook(watch)

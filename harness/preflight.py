@@ -111,6 +111,10 @@ def is_for_task(config: Config, row: Row) -> bool:
     return has_grader and config.reward.applies(TASK_TERM, source_of(row))
 
 
+def solution_of(row: Row) -> str | None:
+    return task_named(row["task"]).solution(row) if has_answer(row) else None
+
+
 def few(rows: list[Row]) -> list[Row]:
     if any(task_named(row["task"]).runs_programs for row in rows):
         return rows[:: max(1, len(rows) // PROGRAMS_TO_CHECK)][:PROGRAMS_TO_CHECK]
@@ -157,7 +161,7 @@ def trial_for_graders(config: Config, chat: Chat, dataset: Data) -> Trial:
     rows, replies = rows or [dataset.training_row(step=1, index=0)], []
     rows *= 3 if len(rows) < 3 else 1
     for number, row in enumerate(rows):
-        gold = (has_answer(row) and task_named(row["task"]).solution(row)) or row.get("answer")
+        gold = solution_of(row) or row.get("answer")
         if row["task"] == "countdown" and len(row["nums"]) <= MOST_NUMBERS:
             gold = tasks.expression_for(tuple(row["nums"]), row["target"], "+-*/")
         forms = [f"\\boxed{{{gold}}}", tasks.tagged(str(gold))]  # alone, for those that are strict
@@ -212,10 +216,10 @@ def keep_own_replies(chat: Chat, dataset: Data, context: int) -> None:
     """Leave out the rows that supervised steps cannot teach whole. A reply is never cut short."""
 
     def lack(row: Row) -> Unusable | None:
+        if NO_REPLY in row:
+            return Lost(row[NO_REPLY])
         if OWN_REPLY not in row:
-            return (
-                Lost(row[NO_REPLY]) if NO_REPLY in row else Unusable("it has no reply of its own")
-            )
+            return Unusable("it has no reply of its own")
         row = data.as_taught(row)
         try:
             fits = chat.fits(data.posed(chat.config, row), context, data.own_reply(row))
@@ -301,9 +305,8 @@ def compare_held_out(run: Path, dataset: Data) -> None:
             )
     with suppress(KeyError, TypeError, OSError), (run / "samples.jsonl").open("rb") as file:
         first = read_line(file.readline()) or {}
-        if tasks.identity(first["row"]) != tasks.identity(
-            choose_row(dataset, first["step"], 0, {})
-        ):
+        now = choose_row(dataset, first["step"], 0, {})
+        if tasks.identity(first["row"]) != tasks.identity(now):
             say(
                 "warning: the rows are read otherwise than when this run began, so others may be "
                 "held out. data.columns can turn a column off, as in [body=null]"
