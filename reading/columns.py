@@ -269,7 +269,8 @@ def read_prompt(fields: Fields) -> None:
         fields["prompt"] = conversation.messages_of(turns)
     elif "prompt" in fields:
         fields["prompt"] = str(fields["prompt"]) if text_of(fields["prompt"]) else None
-    if question := fields.pop("must_hold", None):
+    question = fields.pop("must_hold", None)
+    if question and fields["prompt"]:
         text = conversation.words_of(fields["prompt"]) if turns else fields["prompt"]
         if not holds(text, question):
             raise Lost(

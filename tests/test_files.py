@@ -66,6 +66,7 @@ LAYOUTS = {
         "4",
         "5",
     ),
+    "a prompt of spaces": ({"prompt": " " * 20, "answer": 4}, "Q?\n\nWork", "4", "5"),
     "a passage": ({"passage": "Once.", "answer": 4}, "Once.\n\nQ?", "4", "5"),
     "a printed list": ({"answer": "['4', '-4']"}, "Q?", "['4', '-4']", "-4"),
     "one-hot labels": ({"choices": [*"xyz"], "label": [0, 0, 1]}, ABC, "C", "A"),
