@@ -464,7 +464,7 @@ class ParallelConfig:
     )
     bucket_mb: float = adjustable(
         32.0,
-        "Gradients, or weights for sampler ranks, sent at once. With full, a layer's gradients are",
+        "Gradients, or weights for sampler ranks, sent at once. Sharded gradients go by layer",
         above=0,
     )
     data_parallel_size: int | None = adjustable(

@@ -456,6 +456,8 @@ def in_lockstep(
     else:
         for number, batch in enumerate(turns):
             before_backward(number)
+            if stage:
+                stage.is_due = True
             if batch:
                 results.append(one_pass(batch))
                 continue

@@ -132,9 +132,9 @@ class Actor:
         self, rows: dict[int, Row], step: int, samples: int, sampling: Sampling
     ) -> list[Group]:
         """A graded group for each of this rank's rows, which are keyed by their place."""
-        stops = self.stops
+        stops = self.stops  # `attempt` keeps a failure until `check`, where all ranks stop together
         groups = stops.attempt(self.begin, rows, step, samples) or []
-        groups = self.write(groups, sampling, {})
+        groups = self.generate_or_stop(groups, sampling, {})
         with self.clock("grade"):
             graded = stops.attempt(self.grade, flatten(groups), step) or []
         stops.check()
@@ -156,7 +156,7 @@ class Actor:
                 groups.append([replace(empty, sample=sample) for sample in range(samples)])
         return groups
 
-    def write(
+    def generate_or_stop(
         self, groups: list[Group], sampling: Sampling, limits: Mapping[int, int]
     ) -> list[Group]:
         """`generate`, on all ranks. If there is a reason to stop, the next check raises."""
@@ -168,7 +168,11 @@ class Actor:
     def generate(
         self, groups: list[Group], sampling: Sampling, limits: Mapping[int, int]
     ) -> list[Group]:
-        """The groups with their replies written: to the end, or up to their step's limit."""
+        """The groups with their replies written.
+
+        In a plain step the replies begin empty, there are no `limits` at which harness/pieces.py
+        has them pause, and there are no `turns`.
+        """
         sampler, turns, firsts = self.sampler, self.turns, [group[0] for group in groups]
         prompts, samples = [e.prompt_ids for e in firsts], max(map(len, groups), default=0)
         seeds = [derive_seed("reply", self.config.seed, e.step, e.index) for e in firsts]
@@ -198,11 +202,10 @@ class Actor:
                 request.reply.is_over = True
 
     def grade(self, episodes: list[Episode], step: int) -> list[Score]:
-        """Evaluation draws as step 0, and learns nothing."""
         # The last turn is graded. A user's grader finds the others in its row.
         replies = [(e.text, e.row | {TURNS: e.turns} if e.turns else e.row) for e in episodes]
         scores = self.graders.grade(replies, self.context(episodes, step))
-        if step and self.config.algo.advantage == "maxrl":
+        if step and self.config.algo.advantage == "maxrl":  # step 0 is evaluation
             require(
                 all(score.reward >= 0 for score in scores),
                 "algo.advantage=maxrl divides by the mean reward, so it cannot take the grader's "

@@ -90,7 +90,7 @@ class Network(nn.Module, ABC):
         return [p for p in self.parameters() if p.requires_grad and not p.is_meta]
 
     def reply_states(self, pairs: Sequence[Pair]) -> Tensor:
-        """The final state just before each reply token, reply after reply: (R, width)."""
+        """The final state just before each reply token, reply after reply: (T, width)."""
         # A reply's last token predicts nothing, and its first is predicted by the prompt's last.
         sequences = [prompt + reply[:-1] for prompt, reply in pairs]
         with self.autocast():
@@ -99,7 +99,7 @@ class Network(nn.Module, ABC):
         return states.flatten(0, 1).index_select(0, torch.as_tensor(index, device=self.device))
 
     def packed(self, sequences: list[list[int]]) -> tuple[Tensor, dict[int, np.ndarray]]:
-        """Final states, (1, T, width), and where each sequence's tokens lie among them."""
+        """Final states, (1, L, width), and where each sequence's tokens lie among them."""
         layout = attention.pack(sequences, self.device, self.kernel or "sdpa", self.row_multiple)
         with logprobs.without_products():  # here, so that the start-up comparison covers it
             states = self.states(layout.ids, **layout.inputs())
@@ -123,7 +123,7 @@ class Network(nn.Module, ABC):
 class Policy(Network):
     """A causal LM: the policy, or its reference."""
 
-    for_sampling: "Policy | None" = None  # once it is split, a copy from before, without weights
+    for_sampling: "Policy | None" = None  # with split weights: a whole copy, which a sampler fills
     ends: Sequence[int] = ()  # with a teacher: each token that ends a reply for either
 
     def __init__(self, lm: Any, dtype: torch.dtype = torch.float32) -> None:
@@ -140,15 +140,14 @@ class Policy(Network):
     ) -> tuple[Tensor, Tensor | None]:
         """The log-prob of each reply token, reply after reply; and if asked for, the entropy.
 
-        `ends` count as one token: each gets the log-prob of stopping with any of them.
+        With a teacher, the `ends` of either count as one token.
         """
         states = self.reply_states(pairs)
         logprobs, entropy = self.score(states, pairs, temperature, with_entropy)
-        tokens = [token for _, reply in pairs for token in reply] if ends else []
-        if places := [place for place, token in enumerate(tokens) if token in ends]:
-            with self.autocast():
-                logits = self.logits(states[places]) / temperature
-            logprobs[places] = logits.log_softmax(dim=-1)[:, ends].logsumexp(dim=-1)
+        if ends:
+            tokens = [token for _, reply in pairs for token in reply]
+            places = [place for place, token in enumerate(tokens) if token in ends]
+            logprobs[places] = self.logprob_of_any(ends, states[places], temperature)
         return logprobs, entropy if with_entropy else None
 
     def score(
@@ -167,6 +166,11 @@ class Policy(Network):
         inputs = states.to(self.dtype), *layer.parameters()  # rounded once, and not for each slice
         fuse = self.compiles_this_pass()
         return logprobs.from_states(logits, targets, with_entropy, *inputs, fuse=fuse)
+
+    def logprob_of_any(self, tokens: Sequence[int], states: Tensor, temperature: float) -> Tensor:
+        with self.autocast():
+            logits = self.logits(states) / temperature
+        return logits.log_softmax(dim=-1)[:, tokens].logsumexp(dim=-1)
 
     def states(self, ids: Tensor, **inputs: Any) -> Tensor:
         """What the model feeds to its output layer, which is given nothing to compute instead."""

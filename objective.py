@@ -1,6 +1,6 @@
 """Advantages and losses, as pure tensor functions. docs/objectives.md maps them to the papers.
 
-Tokens lie in one flat tensor (T,), reply after reply, and `lengths` (N,) says where each ends.
+Tokens lie in one flat tensor (T,), reply after reply, and `lengths` (N,) has their lengths.
 A loss is a weighted sum whose weights come from counts over the whole update, so micro-batches
 and ranks simply add up.
 """
@@ -44,7 +44,7 @@ def group_advantages(rewards: Tensor, estimator: str) -> Tensor:
 
 def gae(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, lam: float) -> Tensor:
     """Each token's advantage. `values[t]` is read just before token t, and is 0 after the end."""
-    rewards, values = as_rows(rewards, lengths), as_rows(values, lengths)  # (N, L)
+    rewards, values = as_rows(rewards, lengths), as_rows(values, lengths)  # (N, longest)
     next_values = torch.nn.functional.pad(values[:, 1:], (0, 1))
     advantages = rewards + gamma * next_values - values
     for t in reversed(range(advantages.shape[1] - 1)):

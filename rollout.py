@@ -195,7 +195,7 @@ class Sampler(ABC):
 
     @abstractmethod
     def sync_weights(self, policy: Policy) -> None:
-        """Call this on every rank after every update."""
+        """Call this on every rank after every step."""
 
     @abstractmethod
     def sleep(self) -> None:

@@ -344,7 +344,7 @@ def needs_entropy(algo: AlgoConfig) -> bool:
     return algo.entropy_coef > 0
 
 
-def worth_scoring(groups: Examples, algo: AlgoConfig) -> Examples:
+def worth_a_pass(groups: Examples, algo: AlgoConfig) -> Examples:
     """Leave out replies without an advantage, unless another term needs their pass."""
     if (algo.kl_coef and algo.kl_in == "loss") or needs_entropy(algo) or algo.kl_stop:
         return groups
@@ -356,14 +356,14 @@ def update_policy(
     learner: Learner, minibatches: list[Minibatch], drawn: list[Group], config: Config
 ) -> Metrics:
     policy, algo = learner.policy, config.algo
-    minibatches = [Minibatch(worth_scoring(part, algo), n).balanced() for part, n in minibatches]
-    scored = flatten(groups for groups, _ in minibatches)
+    minibatches = [Minibatch(worth_a_pass(part, algo), n).balanced() for part, n in minibatches]
+    passed = flatten(groups for groups, _ in minibatches)
     # The first mini-batch meets the weights that sampled it, and needs no pass for old log-probs.
-    ahead = flatten(groups for groups, _ in minibatches[1:])
-    if not any(distributed.gather([bool(scored)])):  # one group, only to measure the gap
-        scored = ahead = as_examples([group for group in drawn if group[0].index == 0])
-    old = {e.key: e.old_logprobs for e in flatten(scored) if e.old_logprobs is not None}
-    old |= logprobs_under(policy, [group for group in ahead if group[0].key not in old], config)
+    later = flatten(groups for groups, _ in minibatches[1:])
+    if not any(distributed.gather([bool(passed)])):  # logprob_gap still needs a pass of one group
+        passed = later = as_examples([group for group in drawn if group[0].index == 0])
+    old = {e.key: e.old_logprobs for e in flatten(passed) if e.old_logprobs is not None}
+    old |= logprobs_under(policy, [group for group in later if group[0].key not in old], config)
 
     totals: Counter[str] = Counter()
     norms: list[float] = []
@@ -379,7 +379,7 @@ def update_policy(
         norms.append(apply_gradient(policy, learner, sums["loss"], config.optim.max_grad_norm))
         totals.update({**sums, "tokens": counts.tokens})
 
-    examples = flatten(filled(scored, "old_logprobs", old))
+    examples = flatten(filled(passed, "old_logprobs", old))
     metrics = {
         "loss": totals["loss"] / max(len(norms), 1),
         "clip_fraction": totals["sum/clipped"] / max(totals["tokens"], 1),
@@ -392,7 +392,7 @@ def update_policy(
     else:
         gaps = column(examples, "old_logprobs") - sampler_logprobs(examples)
         metrics["logprob_gap"] = mean_over_ranks(gaps.abs())
-    if algo.kl_coef and algo.kl_in == "loss" and minibatches:  # then every reply was scored
+    if algo.kl_coef and algo.kl_in == "loss" and minibatches:  # then every reply had a pass
         metrics["kl"] = mean_over_ranks(kl_to_reference(examples, algo.kl_estimator))
     for name, mean in logged_means(totals).items():
         if name not in ("clipped", "drift"):
@@ -422,6 +422,7 @@ def policy_objective(
     old = logprobs.detach() if is_first_update else column(batch, "old_logprobs").to(device)
     advantages = column(batch, "advantages").to(device)
 
+    # Without lag or importance weights, `sampled`, `anchor` and `old` are the same.
     is_weighted = algo.importance_cap is not None or bool(algo.importance_range)
     sampled = sampler_logprobs(batch).to(device) if config.rollout.lag or is_weighted else old
     # With lag the clip must hold the policy near the weights that sampled: a cap would not.

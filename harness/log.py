@@ -230,7 +230,8 @@ class Log:
     def show_summary(self) -> None:
         history = read_lines(self.run / "metrics.jsonl")
         minutes = (time.monotonic() - self.progress.began) / 60
-        say(f"\nFinished: {self.config.steps - self.progress.start} steps in {minutes:.1f} min")
+        steps = self.config.steps - self.progress.start
+        say(f"\nFinished: {steps} {'step' if steps == 1 else 'steps'} in {minutes:.1f} min")
         for key, label in SUMMARY.items():
             form = ".1%" if key.endswith("accuracy") else ".3f"
             points = [f"{y:{form}} at step {x:.0f}" for x, y in series(history, key).T]

@@ -58,7 +58,7 @@ class Advance(NamedTuple):
             due: math.ceil(rollout.max_tokens * (1 - Fraction(due - self.step, rollout.pieces)))
             for due in self.in_flight
         }
-        groups = actor.write(groups, Sampling(rollout.temperature), limits)
+        groups = actor.generate_or_stop(groups, Sampling(rollout.temperature), limits)
         actor.stops.check()
         batches: Batches = {due: ([g for g in groups if g[0].step == due], []) for due in limits}
         if self.step in batches:

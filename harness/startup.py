@@ -296,6 +296,9 @@ def load_learner(inputs: Inputs) -> Learner:
     if config.teacher.path:
         loading.add_teachers_ends(config, policy, inputs.tokenizer)
     loading.prepare_for_training(policy, config)
+    if config.parallel.pipeline > 1:
+        counts = " + ".join(str(len(span)) for span in policy.split.stage.spans)
+        say(f"stages     {counts} layers")
     reference = critic = teacher = None
     if config.algo.advantage == "gae":
         critic = loading.load_critic_for(config, source, policy)

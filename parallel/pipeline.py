@@ -26,6 +26,11 @@ from config import require
 from parallel import spread
 from support import logprobs
 
+OUT_OF_TURN = (
+    "under parallel.pipeline, a loss can make only one pass, over the network that it trains. "
+    "Make other passes in update.annotate, by logprobs_under"
+)
+
 
 def check(lm: Any, layers: list[nn.Module], count: int, name: str) -> None:
     """Refuse a model that has no `count` stages. Needs its shapes only, not its weights."""
@@ -89,6 +94,7 @@ class Stage:
         self.network, self.pipeline, self.index = network, pipeline, pipeline.rank()
         self.stages_after = pipeline.size() - 1 - self.index
         self.unsent: list[dist.P2POp] = []
+        self.is_due = False  # in the last stage: the others make this pass too
         weights = weights_by_layer(network, network.layers(), network.lm.get_input_embeddings())
         self.spans = even_stages(list(map(size_of, weights)), pipeline.size())
         held = [set().union(*weights[span.start : span.stop]) for span in self.spans]
@@ -128,6 +134,8 @@ class Stage:
         if self.index == 0:
             self.exchange()
             return args
+        require(self.is_due or self.stages_after, OUT_OF_TURN)
+        self.is_due = False
         states = self.receive(self.index - 1, like=args[0])
         if torch.is_grad_enabled():
             states.requires_grad_().register_hook(partial(self.send, self.index - 1))

@@ -93,6 +93,7 @@ def main(folder, layout):
         doubled = mock.patch.object(pipeline, "hand_over", hand_over_twice_as_much)
         with doubled, pytest.raises(UserError, match="does not work once it is split"):
             run(folder, "2/wrong", CASES["grpo"], *own)
+        a_second_pass_is_refused(folder)
     if layout == "3":
         record_a_rank_s_share(folder)
 
@@ -101,14 +102,34 @@ def hand_over_twice_as_much(states, *_, **__):
     raise pipeline.Handover(2 * states)
 
 
+def in_stages(folder):
+    config, source = Config(), loading.Source(str(folder / "tied"))
+    config.parallel.pipeline = distributed.world_size()
+    policy = loading.load_policy(source, CPU, torch.float32, in_shares=True)
+    loading.prepare_for_training(policy, config)
+    return policy
+
+
+@torch.no_grad()
+def a_second_pass_is_refused(folder):
+    """As in a fork's loss. The stage before would never send its input."""
+
+    def twice(pairs):
+        logprobs = policy(pairs)[0]
+        with pytest.raises(UserError, match="can make only one pass"):
+            policy(pairs)
+        return logprobs
+
+    with distributed.process_group(CPU, False, 0):
+        policy = in_stages(folder)
+        assert len(distributed.in_lockstep(policy, [[([3, 4], [5, 6])]], twice, list)) == 1
+
+
 def record_a_rank_s_share(folder):
     """The weights that it holds, and the order of its passes over five batches."""
-    config, order = Config(), []
-    config.parallel.pipeline = 3
+    order = []
     with distributed.process_group(CPU, False, 0):
-        source = loading.Source(str(folder / "tied"))
-        policy = loading.load_policy(source, CPU, torch.float32, in_shares=True)
-        loading.prepare_for_training(policy, config)
+        policy = in_stages(folder)
 
         def note(_, __, output):
             order.append("F")

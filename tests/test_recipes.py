@@ -27,6 +27,7 @@ from support import cli
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="no torchrun")]
 JOB = ["algo.entropy_coef=0", "reward.format=0.1", "eval.every=2", "save.every=1", "save.keep=9"]
 JOB += ["eval.size=2", "optim.warmup_steps=4", "log.samples=8"]
+STAGES = "stages:parallel.pipeline=2"
 SHARDS = "two:,zero1:parallel.shard=optimizer,zero3:parallel.shard=full"
 
 
@@ -35,11 +36,13 @@ def fork(title, folder):
     recipe = (ROOT / "docs/step.md").read_text("utf-8").split(f"### {title}\n")[1]
     diff = re.search(r"```diff\n(.*?)```", recipe, re.S)[1]
     for hunk in diff.split("--- ")[1:]:
-        name, *lines = hunk.splitlines(keepends=True)
+        header, *lines = hunk.splitlines(keepends=True)
+        name, function = header.strip().split(": ")
         before, after = ("".join(x[1:] for x in lines if x[0] != sign) for sign in "+-")
-        text = (folder / name.strip()).read_text("utf-8")
+        text = (folder / name).read_text("utf-8")
         assert text.count(before) == 1
-        (folder / name.strip()).write_text(text.replace(before, after), "utf-8")
+        assert re.findall(r"(?m)^def (\w+)", text.partition(before)[0])[-1] == function
+        (folder / name).write_text(text.replace(before, after), "utf-8")
 
 
 def forked_runs(title, base, folder, alone, on_two):
@@ -76,7 +79,9 @@ def orthogonalised(x):
 
 
 def test_muon(base, warm_model, tmp_path):
-    runs = forked_runs("Muon", base, tmp_path, "one:", SHARDS)
+    runs = forked_runs("Muon", base, tmp_path, "one:,lora:lora.rank=2", f"{SHARDS},{STAGES}")
+    adapted = set(after_one_step(runs.pop("lora"), "momentum_buffer"))
+    assert adapted and all(".lora_" in name for name in adapted)
     first, expected = load_file(warm_model / "model.safetensors"), runs["one"]
     for run in runs.values():
         momenta, weights = after_one_step(run, "momentum_buffer"), after_one_step(run, "weight")
@@ -111,11 +116,11 @@ def test_prompts_that_follow_results(base, tmp_path):
     settings = cli.load_config(base).data
     for name, run in forked_runs("Prompts that follow results", base, tmp_path, *layouts).items():
         accuracies, levels = [step["reward/accuracy"] for step in metrics_of(run)[1:]], set()
-        assert read_marker(run / "checkpoints/step-4")["state"] == {"solved": sum(accuracies)}
+        assert read_marker(run / "checkpoints/step-4")["state"] == {"solved": accuracies[-1]}
         for line in read_jsonl(run / "samples.jsonl"):
             step, index = line["step"], line["group"]
-            known = accuracies[: max(0, step - 1 - ("lag" in name))]
-            levels.add(level := min(3, int(16 * sum(known))))
+            known = [0, *accuracies][max(0, step - 1 - ("lag" in name))]
+            levels.add(level := min(3, int(8 * known)))
             rows = [data.training_puzzle(settings, 0, 4 * step + n, index) for n in range(4)]
             assert line["row"] == sorted(rows, key=lambda row: row["target"])[level]
         assert len(levels) > 1

@@ -83,6 +83,10 @@ def test_so_they_do_on_the_simulated_card(layout, folder, simulator):
         assert_same_step(found / name, alone / name, folder / model)
 
 
+def test_a_run_says_where_it_cuts(folder):
+    assert "stages     2 + 2 layers" in launch(folder, "2").stdout
+
+
 def test_in_bf16_the_sampler_agrees_with_the_stages(folder):
     (step,) = metrics_of(launched(folder, "2") / "bf16")
     assert step["logprob_gap"] < 0.05 and step["grad_norm"] > 0
