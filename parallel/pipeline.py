@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from config import require
+from config import UserError, require
 from parallel import spread
 from support import logprobs
 
@@ -44,6 +44,20 @@ def check(lm: Any, layers: list[nn.Module], count: int, name: str) -> None:
     require(not others, f"{refusal}: its plan has no stage for {others}. {advice}")
     shares_keys = getattr(text, "num_kv_shared_layers", 0)
     require(not shares_keys, f"{refusal}: its layers share keys and values. {advice}")
+    try:
+        run_without_layers(lm.get_decoder(), layers)
+    except Exception as error:  # a model's own code can fail in any way
+        raise UserError(f"{refusal}: its layers return more than states. {advice}") from error
+
+
+@torch.no_grad()
+def run_without_layers(body: nn.Module, layers: list[nn.Module]) -> None:
+    """A trial on a model without weights. Its ends get empty ones, which take no memory."""
+    for layer in layers:
+        layer.forward = pass_on
+    for module in set(body.modules()).difference(*(layer.modules() for layer in layers)):
+        module.to_empty(device="cpu", recurse=False)
+    body(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
 
 
 def weights_by_layer(
@@ -122,7 +136,7 @@ class Stage:
         # Sharded states have the precision of compute. The final norm, which says so, may be away.
         embeddings.register_forward_hook(lambda _, __, states: states.to(network.dtype))
         for layer in layers[: span.start]:
-            layer.forward = lambda states, *_, **__: states
+            layer.forward = pass_on
         layers[span.start].register_forward_pre_hook(self.fetch_input, prepend=True)
         if self.stages_after:
             layers[span.stop].forward = hand_over
@@ -189,6 +203,10 @@ class Stage:
         if operations:
             for work in dist.batch_isend_irecv(operations):
                 work.wait()
+
+
+def pass_on(states: Tensor, *_: Any, **__: Any) -> Tensor:
+    return states
 
 
 def hand_over(states: Tensor, *_: Any, **__: Any) -> None:

@@ -27,6 +27,7 @@ from support import cli
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="no torchrun")]
 JOB = ["algo.entropy_coef=0", "reward.format=0.1", "eval.every=2", "save.every=1", "save.keep=9"]
 JOB += ["eval.size=2", "optim.warmup_steps=4", "log.samples=8"]
+LORA = "lora:lora.rank=2 parallel.shard=optimizer,lora-stages:lora.rank=2 parallel.pipeline=2"
 STAGES = "stages:parallel.pipeline=2"
 SHARDS = "two:,zero1:parallel.shard=optimizer,zero3:parallel.shard=full"
 
@@ -79,9 +80,10 @@ def orthogonalised(x):
 
 
 def test_muon(base, warm_model, tmp_path):
-    runs = forked_runs("Muon", base, tmp_path, "one:,lora:lora.rank=2", f"{SHARDS},{STAGES}")
-    adapted = set(after_one_step(runs.pop("lora"), "momentum_buffer"))
-    assert adapted and all(".lora_" in name for name in adapted)
+    runs = forked_runs("Muon", base, tmp_path, "one:", f"{SHARDS},{STAGES},{LORA}")
+    adapted = runs.pop("lora"), runs.pop("lora-stages")
+    names, in_stages = (set(after_one_step(run, "momentum_buffer")) for run in adapted)
+    assert names and names == in_stages and all(".lora_" in name for name in names)
     first, expected = load_file(warm_model / "model.safetensors"), runs["one"]
     for run in runs.values():
         momenta, weights = after_one_step(run, "momentum_buffer"), after_one_step(run, "weight")

@@ -157,6 +157,7 @@ def test_no_other_cuts_are_more_even(count):
         ("critic", "gpt2", {}, "no pipeline plan for gpt2"),
         ("model", "gemma4_text", {}, "no stage for embed_tokens_per_layer"),
         ("model", "gemma4_text", PLAIN_GEMMA4 | {"num_kv_shared_layers": 2}, "share keys"),
+        ("model", "glm_moe_dsa", {}, "its layers return more than states"),
     ],
 )
 def test_what_cannot_be_split_is_refused_before_loading(
