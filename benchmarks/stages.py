@@ -66,7 +66,7 @@ def measure(settings: list[str]) -> None:
         seen["idle"] = 1 - (time.thread_time() - used) / (time.perf_counter() - began)
         return result
 
-    def report(*_: object) -> None:
+    def report(*_: object, **__: object) -> None:
         ranks = distributed.world_size()
         peak = max(distributed.gather([memory.process_bytes() - seen["bare"]]))
         idle = sum(distributed.gather([seen["idle"]])) / ranks
