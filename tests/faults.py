@@ -40,16 +40,16 @@ def shifted_positions(shift, where):
 
 
 def shifted_in_training(shift):
-    run_body = Network.run_body
+    reply_states = Network.reply_states
 
     def planted(self, pairs):
         def replies(row):
             return list({i for n, pair in enumerate(pairs) for i in row.paths[n][len(pair[0]) :]})
 
         with shifted_positions(shift, replies):
-            return run_body(self, pairs)
+            return reply_states(self, pairs)
 
-    return mock.patch.object(Network, "run_body", planted)
+    return mock.patch.object(Network, "reply_states", planted)
 
 
 def shifted_in_decoding(kind, shift):

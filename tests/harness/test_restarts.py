@@ -22,7 +22,7 @@ from helpers import (
 
 import episodes
 from config import UserError
-from harness import checkpoint, log
+from harness import checkpoint, log, records
 from support import cli
 from support.console import Interrupted
 
@@ -101,7 +101,7 @@ def test_a_folder_that_turns_read_only_is_named(number, job, monkeypatch):
     def refuse(path, *_):  # permissions do not bind root
         raise OSError(number, os.strerror(number), str(path))
 
-    during_step(2, monkeypatch, lambda: monkeypatch.setattr(log, "write_lines", refuse))
+    during_step(2, monkeypatch, lambda: monkeypatch.setattr(records, "write_lines", refuse))
     with pytest.raises(UserError, match=f"cannot write to .*run: .*{os.strerror(number)}"):
         run_training(*job)
 
