@@ -146,8 +146,8 @@ class Policy(Network):
         logprobs, entropy = self.score(states, pairs, temperature, with_entropy)
         if ends:
             tokens = [token for _, reply in pairs for token in reply]
-            places = [place for place, token in enumerate(tokens) if token in ends]
-            logprobs[places] = self.logprob_of_any(ends, states[places], temperature)
+            if places := [place for place, token in enumerate(tokens) if token in ends]:
+                logprobs[places] = self.logprob_of_any(ends, states[places], temperature)
         return logprobs, entropy if with_entropy else None
 
     def score(
