@@ -16,7 +16,17 @@ import zlib
 from functools import lru_cache
 from typing import Any
 
-from reading.rows import Lost, Row, Unusable, from_json, is_blank, listed, problem_parts, text_of
+from reading.rows import (
+    Lost,
+    Row,
+    Unusable,
+    are_texts,
+    from_json,
+    is_blank,
+    listed,
+    problem_parts,
+    text_of,
+)
 from support import answers
 
 PYTEST = {"approx", "raises", "fail", "main", "mark.parametrize"}  # what the sandbox has of it
@@ -96,10 +106,6 @@ def unpacked(cell: Any) -> Any:
     if isinstance(tests, dict) and tests.get("functional"):
         return tests["functional"]
     return "\n".join(tests) if are_texts(tests) else tests
-
-
-def are_texts(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
 def is_empty(tests: Any) -> bool:

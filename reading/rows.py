@@ -79,6 +79,10 @@ def text_of(value: Any) -> str:
     return checked(text)
 
 
+def are_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
 def checked(text: str) -> str:
     if not text.isascii() and re.search("[\ud800-\udfff]", text):
         raise Unusable("its text has half of a character, which no tokenizer reads")
@@ -135,7 +139,7 @@ def passages(cells: list[Any]) -> str:
     """Texts follow one another. A table or other data is shown as JSON."""
     texts = []
     for cell in cells:
-        if isinstance(cell, list) and all(isinstance(item, str) for item in cell):
+        if are_texts(cell):
             cell = "\n\n".join(cell)
         elif isinstance(cell, list | dict):
             cell = json.dumps(cell, ensure_ascii=False, default=str)
